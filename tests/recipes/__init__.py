@@ -1,0 +1,1 @@
+"""Scripts that make the test checkpoints with the real frameworks, on CPU ranks."""
