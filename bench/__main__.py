@@ -1,0 +1,68 @@
+"""Measures `reshard merge` and prints a Markdown table.
+
+Exits with 0 if every target is met, 1 if one is missed, and 2 if a command fails or its output
+is wrong.
+"""
+
+import argparse
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+from bench import inputs, report
+from bench.errors import BenchError
+from bench.jobs import JOBS
+from bench.measure import find_gnu_time
+from bench.runner import run_job
+
+
+def parse_arguments() -> argparse.Namespace:
+    names = [job.name for job in JOBS]
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    parser.add_argument("--reshard", type=Path, required=True, help="the command to measure")
+    parser.add_argument("--work", type=Path, required=True, help="a folder for inputs and outputs")
+    parser.add_argument("--runs", type=int, default=7, metavar="N", help="timed runs (default 7)")
+    parser.add_argument(
+        "--only", nargs="+", choices=names, default=names, metavar="NAME", help=", ".join(names)
+    )
+    parser.add_argument(
+        "--small", action="store_true", help="tiny inputs, to try the benchmark itself"
+    )
+    args = parser.parse_args()
+    if args.runs < 1:
+        parser.error("--runs must be at least 1")
+    if not args.reshard.is_file():
+        parser.error(f"{args.reshard} does not exist; run `make build`")
+    return args
+
+
+def benchmark(args: argparse.Namespace) -> bool:
+    """Prints the report, and returns whether every target is met."""
+    jobs = [job for job in JOBS if job.name in args.only]
+    if args.small:
+        jobs = [replace(job, input=job.input.small()) for job in jobs]
+    # Whatever can fail or disturb the machine comes before the first timing.
+    find_gnu_time()
+    for job in jobs:
+        inputs.cached(job.input, args.work)
+
+    results = []
+    for job in jobs:
+        print(f"measuring {job.name}", file=sys.stderr)
+        results.append(run_job(job, args.reshard.resolve(), args.work, args.runs))
+    print(report.table(results))
+    print(f"\nTimes are medians, with the range in brackets. {report.machine(args.work)}.")
+    return not any(result.missed_targets for result in results)
+
+
+def main() -> int:
+    try:
+        return 0 if benchmark(parse_arguments()) else 1
+    except (BenchError, OSError, subprocess.CalledProcessError) as error:
+        print(f"bench: {error}", file=sys.stderr)
+        return 2
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,101 @@
+"""The checkpoints that the benchmark reads, and their cache."""
+
+import math
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from bench.errors import BenchError
+
+Shapes = dict[str, tuple[int, ...]]
+
+_ELEMENT_BYTES = {"bfloat16": 2, "float32": 4}
+_SMALL_WIDTH_DIVISOR = 16
+
+
+def llama_shapes(layers: int) -> Shapes:
+    """The weights of TinyLlama 1.1B, which has 22 layers and untied embeddings."""
+    vocab, hidden, intermediate, heads, kv_heads = 32000, 2048, 5632, 32, 4
+    kv_width = hidden // heads * kv_heads
+    layer: Shapes = {
+        "self_attn.q_proj": (hidden, hidden),
+        "self_attn.k_proj": (kv_width, hidden),
+        "self_attn.v_proj": (kv_width, hidden),
+        "self_attn.o_proj": (hidden, hidden),
+        "mlp.gate_proj": (intermediate, hidden),
+        "mlp.up_proj": (intermediate, hidden),
+        "mlp.down_proj": (hidden, intermediate),
+        "input_layernorm": (hidden,),
+        "post_attention_layernorm": (hidden,),
+    }
+    shapes: Shapes = {"model.embed_tokens.weight": (vocab, hidden)}
+    for index in range(layers):
+        shapes |= {f"model.layers.{index}.{name}.weight": shape for name, shape in layer.items()}
+    return shapes | {"model.norm.weight": (hidden,), "lm_head.weight": (vocab, hidden)}
+
+
+@dataclass(frozen=True)
+class Input:
+    """A DCP checkpoint of `{"model": weights}`."""
+
+    name: str
+    shapes: Shapes
+    dtype: str = "bfloat16"
+    # The dimension along which matrices are cut.
+    shard_dim: int = 0
+    # Zeros stored as holes, which take almost no disk, in place of random values.
+    sparse: bool = False
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(map(math.prod, self.shapes.values())) * _ELEMENT_BYTES[self.dtype]
+
+    def small(self) -> "Input":
+        """The same tensors, much narrower."""
+        shapes = {
+            name: tuple(size // _SMALL_WIDTH_DIVISOR for size in shape)
+            for name, shape in self.shapes.items()
+        }
+        return replace(self, name=f"{self.name}-small", shapes=shapes)
+
+
+ROWS = Input("rows-bf16", llama_shapes(layers=22))
+COLUMNS = replace(ROWS, name="columns-bf16", shard_dim=1)
+ROWS_FP32 = replace(ROWS, name="rows-fp32", dtype="float32")
+TENFOLD = Input("tenfold-sparse", llama_shapes(layers=247), sparse=True)
+ONE_TENSOR = Input("one-tensor-sparse", {"weight": (50_000, 50_000)}, sparse=True)
+
+BY_NAME = {
+    variant.name: variant
+    for full in (ROWS, COLUMNS, ROWS_FP32, TENFOLD, ONE_TENSOR)
+    for variant in (full, full.small())
+}
+
+
+def require_free_space(folder: Path, size_bytes: int) -> None:
+    free_bytes = shutil.disk_usage(folder).free
+    if free_bytes < size_bytes:
+        raise BenchError(
+            f"{folder}: needs {size_bytes / 1e9:.1f} GB free, but has {free_bytes / 1e9:.1f} GB"
+        )
+
+
+def cached(spec: Input, work: Path) -> Path:
+    """The folder of the checkpoint under `work`. Saves it first if it is not there."""
+    folder = work / "inputs" / spec.name
+    if folder.exists():
+        return folder
+    print(f"saving {folder}", file=sys.stderr)
+    # An interrupted save must not pass for a cached input.
+    staging = folder.with_suffix(".partial")
+    shutil.rmtree(staging, ignore_errors=True)
+    staging.mkdir(parents=True)
+    require_free_space(staging, 0 if spec.sparse else spec.size_bytes)
+    subprocess.run([sys.executable, "-m", "bench.save_input", spec.name, staging], check=True)
+    staging.rename(folder)
+    # Writing back later would slow whichever contender happened to be running.
+    os.sync()
+    return folder

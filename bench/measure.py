@@ -1,0 +1,83 @@
+"""Wall time and peak memory of commands."""
+
+import mmap
+import shutil
+import statistics
+import subprocess
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from bench.errors import BenchError
+
+Command = Sequence[str | Path]
+
+
+@dataclass(frozen=True)
+class Run:
+    seconds: float
+    peak_bytes: int
+
+
+@dataclass(frozen=True)
+class Series:
+    """The timed runs of one command."""
+
+    runs: Sequence[Run]
+
+    @property
+    def seconds(self) -> list[float]:
+        return [run.seconds for run in self.runs]
+
+    @property
+    def median_seconds(self) -> float:
+        return statistics.median(self.seconds)
+
+    @property
+    def peak_bytes(self) -> int:
+        return max(run.peak_bytes for run in self.runs)
+
+
+def find_gnu_time() -> str:
+    if path := shutil.which("time"):
+        return path
+    raise BenchError("GNU time is not on PATH; apt and conda-forge both call the package `time`")
+
+
+def run_once(command: Command) -> Run:
+    # A child's ru_maxrss starts at its parent's, so the parent must be smaller than Python.
+    with tempfile.NamedTemporaryFile("r") as peak_kib:
+        launcher = [find_gnu_time(), "--format=%M", f"--output={peak_kib.name}"]
+        start = time.perf_counter()
+        done = subprocess.run([*launcher, *command], capture_output=True, text=True)
+        seconds = time.perf_counter() - start
+        if done.returncode != 0:
+            raise BenchError(f"{command[0]} exited with {done.returncode}:\n{done.stderr.strip()}")
+        return Run(seconds, int(peak_kib.read()) * 1024)
+
+
+def _touch_free_memory(size_bytes: int) -> None:
+    """Leaves that much free memory recently used.
+
+    A virtual machine may hand idle free pages back to its host, which makes their next use slow.
+    Without this, a contender's time would depend on how much the one before it had written.
+    """
+    mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE).close()
+
+
+def alternate(commands: Sequence[Command], out: Path, out_bytes: int, runs: int) -> list[Series]:
+    """Times the commands in turn. Each writes the folder `out`, of about `out_bytes` at most."""
+
+    def run_and_delete(command: Command) -> Run:
+        _touch_free_memory(out_bytes)
+        run = run_once(command)
+        shutil.rmtree(out)
+        return run
+
+    # Untimed: brings the input and the programs into the page cache.
+    for command in commands:
+        run_and_delete(command)
+    rounds = [[run_and_delete(command) for command in commands] for _ in range(runs)]
+    return [Series(column) for column in zip(*rounds, strict=True)]

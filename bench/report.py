@@ -1,0 +1,70 @@
+"""The results as Markdown, and the machine that gave them."""
+
+import os
+import platform
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+from bench.jobs import MAX_PEAK_BYTES
+from bench.measure import Series
+from bench.runner import Result
+
+_COLUMNS = (
+    "Job",
+    "Input",
+    "reshard",
+    "Baseline",
+    "Time ratio",
+    "Target",
+    f"Peak memory (≤ {MAX_PEAK_BYTES // 2**20} MiB)",
+    "Result",
+)
+
+
+def _time(series: Series) -> str:
+    median = f"{series.median_seconds:.2f} s"
+    if len(series.runs) == 1:
+        return median
+    return f"{median} ({min(series.seconds):.2f} to {max(series.seconds):.2f})"
+
+
+def _cells(result: Result) -> list[str]:
+    job = result.job
+    comparison = ["", "", ""]
+    if job.speed and result.baseline:
+        comparison = [
+            f"`{job.speed.baseline.label}` {_time(result.baseline)}",
+            f"{result.ratio:.3f}",
+            f"≤ {job.speed.max_ratio}",
+        ]
+    missed = " and ".join(result.missed_targets)
+    return [
+        job.title,
+        f"{job.input.size_bytes / 1e9:.3g} GB",
+        _time(result.reshard),
+        *comparison,
+        f"{result.reshard.peak_bytes / 2**20:.1f} MiB",
+        f"**missed {missed}**" if missed else "met",
+    ]
+
+
+def table(results: Sequence[Result]) -> str:
+    rows = [_COLUMNS, ["---"] * len(_COLUMNS), *map(_cells, results)]
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def _cpu_name() -> str:
+    for line in Path("/proc/cpuinfo").read_text().splitlines():
+        if line.startswith("model name"):
+            return line.partition(":")[2].strip()
+    # Arm kernels give no model name.
+    return platform.machine()
+
+
+def machine(work: Path) -> str:
+    df = subprocess.run(["df", "--output=fstype", work], capture_output=True, text=True, check=True)
+    return (
+        f"{_cpu_name()}, {len(os.sched_getaffinity(0))} cores, "
+        f"{platform.system()} {platform.release()}, {df.stdout.split()[-1]}"
+    )
