@@ -1,0 +1,50 @@
+cmake_minimum_required(VERSION 3.20)
+project(reshard VERSION 0.1.0 LANGUAGES CXX)
+
+option(RESHARD_TESTS "Build the C++ tests" OFF)
+option(RESHARD_WERROR "Treat warnings as errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+# -O3 doubles the build time, and pays only in the loops over elements.
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+set_source_files_properties(src/engine/elementwise.cc src/engine/strided_copy.cc
+  PROPERTIES COMPILE_OPTIONS -O3)
+
+include(GNUInstallDirs)
+include(cmake/dependencies.cmake)
+
+add_compile_options(-Wall -Wextra -Wpedantic -Wshadow -Wconversion -Wno-sign-conversion
+  -Wno-missing-field-initializers $<$<BOOL:${RESHARD_WERROR}>:-Werror>)
+# GCC's guesses about std::variant and std::optional are wrong once it has inlined them.
+add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+
+file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/*.cc)
+list(FILTER library_sources EXCLUDE REGEX "/src/cli/[^/]*$")
+add_library(reshard_library STATIC ${library_sources})
+set_target_properties(reshard_library PROPERTIES OUTPUT_NAME reshard)
+target_include_directories(reshard_library PUBLIC include src)
+target_link_libraries(reshard_library PUBLIC reshard_dependencies)
+
+file(GLOB command_sources CONFIGURE_DEPENDS src/cli/*.cc)
+add_executable(reshard ${command_sources})
+target_compile_definitions(reshard PRIVATE RESHARD_VERSION="${PROJECT_VERSION}")
+target_link_libraries(reshard PRIVATE reshard_library)
+
+if(SKBUILD)
+  install(TARGETS reshard DESTINATION "${SKBUILD_SCRIPTS_DIR}")
+else()
+  install(TARGETS reshard)
+endif()
+
+if(RESHARD_TESTS)
+  add_subdirectory(tests)
+endif()

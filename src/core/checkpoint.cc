@@ -1,0 +1,44 @@
+#include "core/checkpoint.h"
+
+#include <algorithm>
+
+namespace reshard {
+
+std::optional<std::filesystem::path> Checkpoint::side_file(std::string_view name) const {
+  for (const std::filesystem::path& file : side_files) {
+    if (file.filename() == name) return file;
+  }
+  return std::nullopt;
+}
+
+std::vector<NamedTensor> Checkpoint::weights() const {
+  std::vector<NamedTensor> tensors;
+  for (const Parameter& parameter : parameters) {
+    if (parameter.weight) tensors.push_back({parameter.name, *parameter.weight});
+  }
+  return tensors;
+}
+
+std::vector<NamedTensor> Checkpoint::master_weights() const {
+  std::vector<NamedTensor> tensors;
+  if (std::ranges::none_of(parameters, [](const Parameter& p) { return p.master.has_value(); })) {
+    return tensors;
+  }
+  for (const Parameter& parameter : parameters) {
+    const std::optional<Tensor>& best = parameter.master ? parameter.master : parameter.weight;
+    if (best) tensors.push_back({parameter.name, *best});
+  }
+  return tensors;
+}
+
+std::vector<NamedTensor> Checkpoint::optimizer_state() const {
+  std::vector<NamedTensor> tensors;
+  for (const Parameter& parameter : parameters) {
+    for (const auto& [slot, tensor] : parameter.slots) {
+      tensors.push_back({slot_name(parameter.optimizer_name, slot), tensor});
+    }
+  }
+  return tensors;
+}
+
+}  // namespace reshard

@@ -1,0 +1,88 @@
+// What a training run saved, free of its layout. Every reader makes one and every writer takes one.
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/state_dict.h"
+
+namespace reshard {
+
+/// One entry of the model's state dict, and what the optimizer keeps for it, all in full shape.
+struct Parameter {
+  enum class Kind : uint8_t { kUnknown, kTrainable, kFrozen, kBuffer };
+
+  /// Empty if only the optimizer knows of it.
+  std::string name;
+  /// Empty if the optimizer does not have it. LoRA and pipelines use another name than the model,
+  /// and an optimizer that recorded no names may leave only a position.
+  std::string optimizer_name;
+  Kind kind = Kind::kUnknown;
+  /// As the model ran. The names of a tied weight are parameters that share one Tensor.
+  std::optional<Tensor> weight;
+  /// The optimizer's float32 copy, where it keeps one.
+  std::optional<Tensor> master;
+  /// "exp_avg", "step" and the like.
+  std::vector<NamedTensor> slots;
+};
+
+struct OptimizerGroup {
+  /// A dict of the learning rate and the other settings, without "params".
+  Document settings;
+  /// The optimizer names of its parameters, in the optimizer's order.
+  std::vector<std::string> members;
+};
+
+struct Optimizer {
+  std::vector<OptimizerGroup> groups;
+  /// False if the names are only positions, which other frameworks cannot use.
+  bool has_names = true;
+};
+
+/// Unset where the files do not tell.
+struct Degrees {
+  std::optional<int64_t> dp, tp, pp, ep;
+};
+
+struct Origin {
+  std::string format;  ///< As `inspect --json` gives it.
+  std::string detail;  ///< The same for people, with its variant.
+  std::filesystem::path path;
+  /// The number of processes that wrote files.
+  int64_t ranks = 1;
+  Degrees degrees;
+  std::vector<std::filesystem::path> files;
+  /// Parts of it that were not asked for. No output may replace these either.
+  std::vector<std::filesystem::path> unread_files;
+};
+
+struct Checkpoint {
+  /// In the framework's order.
+  std::vector<Parameter> parameters;
+  /// Unset if there is none, or if it was not asked for.
+  std::optional<Optimizer> optimizer;
+  /// Whatever else was saved with the tensors: scheduler, counters, RNG state, arguments.
+  StateDict extras;
+  /// Files beside the tensors: config, tokenizer, trainer state.
+  std::vector<std::filesystem::path> side_files;
+  std::optional<int64_t> step;
+  Origin origin;
+  /// What the reader chose and what it left out, for the user.
+  std::vector<std::string> notes;
+
+  std::optional<std::filesystem::path> side_file(std::string_view name) const;
+
+  std::vector<NamedTensor> weights() const;
+  /// The master copies, with the weights that have none. Empty if no parameter has one.
+  std::vector<NamedTensor> master_weights() const;
+  /// Named by `slot_name`.
+  std::vector<NamedTensor> optimizer_state() const;
+};
+
+inline std::string slot_name(std::string_view parameter, std::string_view slot) {
+  return formatted("state.{}.{}", parameter, slot);
+}
+
+}  // namespace reshard

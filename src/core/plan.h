@@ -1,0 +1,58 @@
+// What a job will write, down to the byte, before any byte moves.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "core/tensor.h"
+
+namespace reshard {
+
+/// A tensor's elements, in row-major order, at a place in a file. Headers are tensors of bytes.
+struct Entry {
+  int64_t offset = 0;
+  Tensor tensor;
+  std::string name;  ///< For messages; empty for headers.
+  /// Places in the file that receive the CRC-32 of these bytes once they are written.
+  std::vector<int64_t> crc_fields;
+
+  int64_t end() const { return offset + tensor.size_bytes(); }
+};
+
+/// The contents of one file. It only grows at its end, so every byte has exactly one source.
+class Layout {
+ public:
+  void append(std::string bytes);
+  /// Returns a handle for `add_crc_field`.
+  size_t append(Tensor tensor, std::string name);
+  void add_crc_field(size_t entry, int64_t field_offset) {
+    entries_[entry].crc_fields.push_back(field_offset);
+  }
+
+  int64_t size_bytes() const { return size_bytes_; }
+  const std::vector<Entry>& entries() const { return entries_; }
+
+ private:
+  std::vector<Entry> entries_;
+  int64_t size_bytes_ = 0;
+};
+
+struct Output {
+  std::string name;  ///< Relative to the output folder.
+  int64_t size_bytes = 0;
+  /// Called when the file's turn comes: the headers of a million items do not fit in memory.
+  std::function<Layout()> lay_out;
+
+  static Output of(std::string name, Layout layout);
+  static Output of_text(std::string name, std::string text);
+};
+
+struct Plan {
+  /// In the order in which they are to appear: a file that makes the rest look whole comes last.
+  std::vector<Output> outputs;
+
+  int64_t size_bytes() const;
+};
+
+}  // namespace reshard

@@ -1,0 +1,55 @@
+// A tensor's answer to "which stored bytes fill this box, and where do they go?"
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "core/box.h"
+#include "core/dtype.h"
+#include "core/source.h"
+
+namespace reshard {
+
+/// Something done to each element on its way from the source.
+struct Step {
+  enum class Kind : uint8_t { kCast, kNegate, kConjugate };
+  Kind kind;
+  DType from;
+  DType to;
+};
+
+/// Where the elements of a box go: element `i` of the box lands at `offset + dot(i, strides)`,
+/// in bytes, after `steps`.
+struct Placement {
+  int64_t offset = 0;
+  Dims strides;
+  std::vector<Step> steps;
+};
+
+/// A strided block of one source. All offsets and strides are in bytes.
+struct Run {
+  struct Axis {
+    int64_t count;
+    int64_t source_stride;
+    int64_t target_stride;
+  };
+
+  const Source* source = nullptr;
+  DType stored_dtype = DType::kUInt8;
+  int64_t source_offset = 0;
+  int64_t target_offset = 0;
+  std::vector<Axis> axes;
+  std::vector<Step> steps;
+
+  int64_t source_width() const { return width_of(stored_dtype); }
+  int64_t target_width() const { return width_of(steps.empty() ? stored_dtype : steps.back().to); }
+  int64_t numel() const;
+
+  /// Orders the axes by falling `stride`, drops those of one element and fuses neighbours that
+  /// advance together. At least one axis remains.
+  void simplify(int64_t Axis::* stride);
+};
+
+using RunVisitor = std::function<void(Run)>;
+
+}  // namespace reshard

@@ -1,0 +1,93 @@
+#include "core/source.h"
+
+#include <algorithm>
+
+#include "core/error.h"
+
+namespace reshard {
+namespace {
+
+class MemorySource final : public Source {
+ public:
+  MemorySource(std::string bytes, std::string name)
+      : bytes_(std::move(bytes)), name_(std::move(name)) {}
+
+  std::unique_ptr<Reader> open() const override { return std::make_unique<MemoryReader>(bytes_); }
+  std::string name() const override { return name_; }
+  int64_t size_bytes() const override { return std::ssize(bytes_); }
+
+ private:
+  class MemoryReader final : public Reader {
+   public:
+    explicit MemoryReader(std::string_view bytes) : bytes_(bytes) {}
+    void read(int64_t offset, Bytes into) override {
+      bytes_.copy(into.data(), into.size(), offset);
+    }
+
+   private:
+    std::string_view bytes_;
+  };
+
+  std::string bytes_;
+  std::string name_;
+};
+
+class RangeSource final : public Source {
+ public:
+  RangeSource(SourcePtr whole, int64_t offset, int64_t size, std::string label)
+      : whole_(std::move(whole)), offset_(offset), size_(size), label_(std::move(label)) {}
+
+  std::unique_ptr<Reader> open() const override {
+    return std::make_unique<RangeReader>(whole_->open(), offset_);
+  }
+  std::string name() const override { return formatted("{}: {}", whole_->name(), label_); }
+  int64_t size_bytes() const override { return size_; }
+  Locus locus() const override { return {whole_->locus().file, whole_->locus().offset + offset_}; }
+  bool is_sequential() const override { return whole_->is_sequential(); }
+
+ private:
+  class RangeReader final : public Reader {
+   public:
+    RangeReader(std::unique_ptr<Reader> whole, int64_t offset)
+        : whole_(std::move(whole)), offset_(offset) {}
+    void read(int64_t offset, Bytes into) override { whole_->read(offset_ + offset, into); }
+
+   private:
+    std::unique_ptr<Reader> whole_;
+    int64_t offset_;
+  };
+
+  SourcePtr whole_;
+  int64_t offset_;
+  int64_t size_;
+  std::string label_;
+};
+
+}  // namespace
+
+std::string Source::read(int64_t offset, int64_t size) const {
+  require_range(*this, offset, size, "a header");
+  std::string bytes(size, '\0');
+  open()->read(offset, bytes);
+  return bytes;
+}
+
+SourcePtr memory_source(std::string bytes, std::string name) {
+  return std::make_shared<MemorySource>(std::move(bytes), std::move(name));
+}
+
+SourcePtr range_of(SourcePtr whole, int64_t offset, int64_t size, std::string label) {
+  require_range(*whole, offset, size, label);
+  return std::make_shared<RangeSource>(std::move(whole), offset, size, std::move(label));
+}
+
+void require_range(const Source& source, int64_t offset, int64_t size, std::string_view what) {
+  const int64_t available = source.size_bytes();
+  // Subtract rather than add: offset + size can wrap.
+  if (offset >= 0 && size >= 0 && offset <= available && size <= available - offset) return;
+  throw damaged("{}: truncated: {} needs {} bytes at offset {}, but there are only {} in all",
+                source.name(), what, size, offset, available)
+      .with_hint(kInterruptedHint);
+}
+
+}  // namespace reshard

@@ -1,0 +1,163 @@
+// The recipes that have no input, and what all tensors share.
+#include "core/tensor.h"
+
+#include <mutex>
+#include <optional>
+
+namespace reshard {
+namespace {
+
+class Stored final : public Recipe {
+ public:
+  Stored(SourcePtr source, DType dtype, Dims shape, int64_t offset_bytes, const Dims& strides)
+      : Recipe(dtype, std::move(shape)), source_(std::move(source)), offset_bytes_(offset_bytes) {
+    if (strides.size() != this->shape().size()) {
+      throw Malformed("the strides {} do not fit the shape {}", to_string(strides),
+                      to_string(this->shape()));
+    }
+    // An empty view may start anywhere, even past the end.
+    if (numel_of(this->shape()) > 0) adopt_strides(strides);
+  }
+
+  void visit_runs(const Box& box, const Placement& placement,
+                  const RunVisitor& visit) const override {
+    Run run{.source = source_.get(),
+            .stored_dtype = dtype(),
+            .source_offset = offset_bytes_ + dot(box.origin, strides_bytes_),
+            .target_offset = placement.offset,
+            .steps = placement.steps};
+    run.axes.reserve(box.rank());
+    for (size_t axis = 0; axis < box.rank(); ++axis) {
+      run.axes.push_back({box.shape[axis], strides_bytes_[axis], placement.strides[axis]});
+    }
+    visit(std::move(run));
+  }
+
+ private:
+  void adopt_strides(const Dims& strides) {
+    const int64_t width = width_of(dtype());
+    int64_t end = checked_add(offset_bytes_, width);
+    for (size_t axis = 0; axis < strides.size(); ++axis) {
+      const int64_t stride = shape()[axis] == 1 ? 0 : checked_multiply(strides[axis], width);
+      if (stride < 0) throw Malformed("a tensor has the negative strides {}", to_string(strides));
+      end = checked_add(end, checked_multiply(shape()[axis] - 1, stride));
+      strides_bytes_.push_back(stride);
+    }
+    if (offset_bytes_ < 0 || end > source_->size_bytes()) {
+      throw Malformed("a tensor of shape {} spans bytes {} to {} of a storage that has {}",
+                      to_string(shape()), offset_bytes_, end, source_->size_bytes());
+    }
+  }
+
+  SourcePtr source_;
+  int64_t offset_bytes_;
+  Dims strides_bytes_;
+};
+
+class Deferred final : public Recipe {
+ public:
+  Deferred(DType dtype, Dims shape, std::function<Tensor()> open)
+      : Recipe(dtype, std::move(shape)), open_(std::move(open)) {}
+
+  void visit_runs(const Box& box, const Placement& placement,
+                  const RunVisitor& visit) const override {
+    opened().visit_runs(box, placement, visit);
+  }
+
+ private:
+  const Tensor& opened() const {
+    const std::scoped_lock lock(mutex_);
+    if (!opened_) {
+      opened_ = open_();
+      open_ = nullptr;
+    }
+    return *opened_;
+  }
+
+  mutable std::mutex mutex_;
+  mutable std::function<Tensor()> open_;
+  mutable std::optional<Tensor> opened_;
+};
+
+class Unreadable final : public Recipe {
+ public:
+  Unreadable(DType dtype, Dims shape, Error problem)
+      : Recipe(dtype, std::move(shape)), problem_(std::move(problem)) {}
+
+  void visit_runs(const Box& /*box*/, const Placement& /*placement*/,
+                  const RunVisitor& /*visit*/) const override {
+    throw Error(problem_);
+  }
+  const Error* problem() const override { return &problem_; }
+
+ private:
+  Error problem_;
+};
+
+}  // namespace
+
+const Error* Recipe::problem() const {
+  for (const Tensor& input : inputs()) {
+    if (const Error* problem = input.problem()) return problem;
+  }
+  return nullptr;
+}
+
+Tensor Tensor::stored(SourcePtr source, DType dtype, Dims shape, int64_t offset_bytes,
+                      const Dims& strides) {
+  return Tensor(
+      std::make_shared<Stored>(std::move(source), dtype, std::move(shape), offset_bytes, strides));
+}
+
+Tensor Tensor::dense(SourcePtr source, DType dtype, Dims shape, int64_t offset_bytes) {
+  checked_numel(shape);
+  const Dims strides = dense_strides(shape);
+  return stored(std::move(source), dtype, std::move(shape), offset_bytes, strides);
+}
+
+Tensor Tensor::bytes_of(SourcePtr source) {
+  const int64_t size = source->size_bytes();
+  return dense(std::move(source), DType::kUInt8, {size});
+}
+
+Tensor Tensor::literal(DType dtype, Dims shape, std::string bytes) {
+  return dense(memory_source(std::move(bytes)), dtype, std::move(shape));
+}
+
+Tensor Tensor::zeros(DType dtype, Dims shape) {
+  const Dims strides(shape.size(), 0);
+  return stored(memory_source(std::string(width_of(dtype), '\0')), dtype, std::move(shape), 0,
+                strides);
+}
+
+Tensor Tensor::deferred(DType dtype, Dims shape, std::function<Tensor()> open) {
+  return Tensor(std::make_shared<Deferred>(dtype, std::move(shape), std::move(open)));
+}
+
+Tensor Tensor::unreadable(DType dtype, Dims shape, Error problem) {
+  return Tensor(std::make_shared<Unreadable>(dtype, std::move(shape), std::move(problem)));
+}
+
+DType Tensor::dtype() const { return recipe_->dtype(); }
+
+const Dims& Tensor::shape() const { return recipe_->shape(); }
+
+std::string Tensor::describe() const { return std::string(name_of(dtype())) + to_string(shape()); }
+
+const Error* Tensor::problem() const { return recipe_->problem(); }
+
+void Tensor::visit_runs(const Box& box, const Placement& placement, const RunVisitor& visit) const {
+  if (!box.is_empty()) recipe_->visit_runs(box, placement, visit);
+}
+
+void Tensor::visit_range(int64_t begin, int64_t end, int64_t target_offset,
+                         const RunVisitor& visit) const {
+  const int64_t width = width_of(dtype());
+  Placement placement{.offset = target_offset, .strides = dense_strides(shape(), width)};
+  for (const Box& box : boxes_of_range(shape(), begin, end)) {
+    visit_runs(box, placement, visit);
+    placement.offset += box.numel() * width;
+  }
+}
+
+}  // namespace reshard

@@ -1,0 +1,120 @@
+// A dtype, a shape and a recipe for the elements. It holds no data, never changes and is cheap to
+// copy. Numbers that may come from a file are checked here, and bad ones throw Malformed.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "core/error.h"
+#include "core/run.h"
+
+namespace reshard {
+
+class Recipe;
+struct Piece;
+struct Replica;
+
+class Tensor {
+ public:
+  explicit Tensor(std::shared_ptr<const Recipe> recipe) : recipe_(std::move(recipe)) {}
+
+  /// Element `i` is at byte `offset_bytes + dot(i, strides) × width` of `source`.
+  static Tensor stored(SourcePtr source, DType dtype, Dims shape, int64_t offset_bytes,
+                       const Dims& strides);
+  /// Stored in row-major order.
+  static Tensor dense(SourcePtr source, DType dtype, Dims shape, int64_t offset_bytes = 0);
+  /// All of a source, as bytes.
+  static Tensor bytes_of(SourcePtr source);
+  static Tensor literal(DType dtype, Dims shape, std::string bytes);
+  static Tensor zeros(DType dtype, Dims shape);
+  /// Pieces that cover `shape` exactly once. Empty pieces are ignored.
+  static Tensor mosaic(DType dtype, Dims shape, std::vector<Piece> pieces);
+  static Tensor concatenate(std::span<const Tensor> parts, size_t axis);
+  /// Calls `open` when the elements are first needed, for items whose headers cost a read.
+  static Tensor deferred(DType dtype, Dims shape, std::function<Tensor()> open);
+  /// Can be listed and left out, but asking for its elements throws `problem`.
+  static Tensor unreadable(DType dtype, Dims shape, Error problem);
+
+  DType dtype() const;
+  const Dims& shape() const;
+  size_t rank() const { return shape().size(); }
+  int64_t numel() const { return numel_of(shape()); }
+  int64_t size_bytes() const { return numel() * width_of(dtype()); }
+  /// "bfloat16[4, 8]".
+  std::string describe() const;
+  bool has_type_of(const Tensor& other) const {
+    return dtype() == other.dtype() && shape() == other.shape();
+  }
+
+  Tensor slice(const Box& box) const;
+  Tensor narrow(size_t axis, int64_t begin, int64_t length) const;
+  Tensor reshape(Dims shape) const;
+  Tensor flatten() const { return reshape({numel()}); }
+  /// Axis `i` of the result is axis `order[i]` of this.
+  Tensor permute(std::vector<size_t> order) const;
+  /// Between floating types, rounding as PyTorch does.
+  Tensor cast(DType dtype) const;
+  Tensor negated() const;
+  Tensor conjugated() const;
+  /// The same elements; a job that writes any of them first compares the copies.
+  Tensor with_replicas(std::vector<Replica> replicas) const;
+
+  /// Reports the runs that fill `box`, each element exactly once.
+  void visit_runs(const Box& box, const Placement& placement, const RunVisitor& visit) const;
+  /// The same for elements `begin` to `end` in row-major order, packed from `target_offset` on.
+  void visit_range(int64_t begin, int64_t end, int64_t target_offset,
+                   const RunVisitor& visit) const;
+
+  /// Why this tensor cannot be read, or null.
+  const Error* problem() const;
+  const Recipe& recipe() const { return *recipe_; }
+  /// Equal for copies of one Tensor, which is how tied weights are told.
+  const void* identity() const { return recipe_.get(); }
+
+ private:
+  std::shared_ptr<const Recipe> recipe_;
+};
+
+struct Piece {
+  Dims origin;
+  Tensor tensor;
+
+  Box box() const { return {origin, tensor.shape()}; }
+};
+
+/// A second stored copy of some elements.
+struct Replica {
+  Tensor kept;
+  Tensor copy;
+  std::string kept_in;
+  std::string copy_in;
+  /// False where ranks may rightly differ, as buffers do.
+  bool must_match = true;
+};
+
+/// One way of making a tensor's elements.
+class Recipe {
+ public:
+  Recipe(DType dtype, Dims shape) : dtype_(dtype), shape_(std::move(shape)) {
+    checked_numel(shape_);
+  }
+  virtual ~Recipe() = default;
+
+  DType dtype() const { return dtype_; }
+  const Dims& shape() const { return shape_; }
+
+  /// `box` is not empty and lies within the shape.
+  virtual void visit_runs(const Box& box, const Placement& placement,
+                          const RunVisitor& visit) const = 0;
+  virtual std::span<const Tensor> inputs() const { return {}; }
+  virtual std::span<const Replica> replicas() const { return {}; }
+  virtual const Error* problem() const;
+
+ private:
+  DType dtype_;
+  Dims shape_;
+};
+
+}  // namespace reshard

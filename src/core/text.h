@@ -1,0 +1,57 @@
+// Text for people, and small patterns in names.
+#pragma once
+
+#include <cstdint>
+#include <initializer_list>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace reshard {
+
+bool is_utf8(std::string_view text);
+
+/// Spells out control characters, direction overrides and invalid UTF-8, so that text from a
+/// checkpoint cannot drive a terminal or forge a line.
+std::string printable(std::string_view text);
+
+/// "1.5 GB", in powers of ten as model hubs count.
+std::string human_bytes(int64_t bytes);
+
+/// Reads "5GB", "1.5 GiB" or a plain number of bytes.
+std::optional<int64_t> parse_bytes(std::string_view text);
+
+/// Reads text that is nothing but decimal digits.
+std::optional<int64_t> parse_count(std::string_view text);
+
+/// "1 tensor", "2 tensors".
+std::string counted(int64_t count, std::string_view noun);
+
+/// "a, b, c and 7 more".
+std::string abridged(std::span<const std::string> items, size_t most = 4);
+
+std::string join(std::span<const std::string> items, std::string_view separator);
+std::vector<std::string> split(std::string_view text, char separator);
+std::string lowercase(std::string_view text);
+
+/// Without a byte-order mark and surrounding white space.
+std::string_view trimmed(std::string_view text);
+
+bool contains(std::string_view text, std::string_view part);
+bool is_one_of(std::string_view text, std::initializer_list<std::string_view> choices);
+
+/// Whether `name` is `suffix`, or ends in it after a dot.
+bool ends_in_component(std::string_view name, std::string_view suffix);
+
+/// Matches `text` against a pattern in which each '#' stands for a number, and gives the numbers.
+std::optional<std::vector<int64_t>> match_numbered(std::string_view pattern, std::string_view text);
+
+/// The shell's `*`, `?` and `[…]`, over the whole text.
+bool matches_glob(const std::string& pattern, const std::string& text);
+
+/// Orders "step-9" before "step-10".
+bool natural_less(std::string_view left, std::string_view right);
+
+}  // namespace reshard
