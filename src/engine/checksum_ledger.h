@@ -1,0 +1,46 @@
+// Checks each source's CRC from the bytes that a job reads anyway, while they are in cache. Pieces
+// may come from any thread, in any order, and more than once.
+#pragma once
+
+#include <map>
+#include <mutex>
+#include <unordered_map>
+#include <vector>
+
+#include "core/source.h"
+
+namespace reshard {
+
+class ChecksumLedger {
+ public:
+  /// Takes note of bytes just read through `reader`. Throws if they complete a source whose sum is
+  /// wrong.
+  void record(const Source& source, Source::Reader& reader, int64_t offset, std::string_view bytes);
+
+  /// The sources that were read in part, but so far that reading the rest is worth a check.
+  std::vector<const Source*> worth_finishing() const;
+  /// The ranges of `source` that were not read yet, as offsets and sizes.
+  std::vector<std::pair<int64_t, int64_t>> gaps_in(const Source& source) const;
+
+  int64_t checked_bytes() const;
+  /// Read from files, but from records that have no sum or that were needed only in small part.
+  int64_t unchecked_bytes() const;
+
+ private:
+  struct Account {
+    std::map<int64_t, int64_t> claimed;  ///< The end of each range, by its start.
+    int64_t read_bytes = 0;
+    int64_t summed_bytes = 0;
+    uint32_t crc = 0;
+  };
+  using Ranges = std::vector<std::pair<int64_t, int64_t>>;
+
+  static Ranges unclaimed(const Account& account, int64_t begin, int64_t end);
+  static Ranges claim(Account& account, int64_t begin, int64_t end);
+
+  mutable std::mutex mutex_;
+  std::unordered_map<const Source*, Account> accounts_;
+  int64_t bytes_without_sum_ = 0;
+};
+
+}  // namespace reshard

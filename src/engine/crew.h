@@ -1,0 +1,39 @@
+// The thread pool.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <span>
+
+namespace reshard {
+
+/// Independent steps, made on demand from their number.
+struct Chore {
+  int64_t steps = 0;
+  std::function<void(int64_t step, int worker)> run;
+};
+
+class Crew {
+ public:
+  /// While workers run, `tick` is called now and then on the caller's thread. It may throw to stop
+  /// them.
+  Crew(int threads, std::function<void()> tick) : threads_(threads), tick_(std::move(tick)) {}
+
+  int threads() const { return threads_; }
+
+  /// Each worker takes a chore of its own while there is one, and then helps with the others.
+  /// The first exception stops them all and is thrown here.
+  void run(std::span<const Chore> chores);
+  void run(const Chore& chore) { run({&chore, 1}); }
+
+  /// For long steps to call: throws if the work is being stopped.
+  void throw_if_stopping() const;
+
+ private:
+  int threads_;
+  std::function<void()> tick_;
+  std::atomic<bool> stopping_ = false;
+};
+
+}  // namespace reshard

@@ -1,0 +1,153 @@
+#include "engine/executor.h"
+
+#include <algorithm>
+#include <bit>
+#include <deque>
+
+#include "engine/crew.h"
+#include "engine/output_file.h"
+#include "engine/replicas.h"
+#include "engine/schedule.h"
+
+namespace reshard {
+namespace {
+
+/// Shared among the threads for windows and tiles; each has some scratch memory besides.
+constexpr int64_t kBufferBudget = int64_t{16} << 20;
+/// Outputs are taken in waves of about this many entries, to bound what their headers occupy.
+constexpr size_t kEntriesPerWave = 20000;
+
+/// Past a few threads the storage is the limit. Even one core gains from two, as one waits.
+int threads_for(const ExecutionOptions& options) {
+  return options.threads > 0 ? options.threads : std::clamp(usable_cores(), 2, 8);
+}
+
+class Execution {
+ public:
+  Execution(const Plan& plan, const ExecutionOptions& options)
+      : plan_(plan),
+        options_(options),
+        total_bytes_(plan.size_bytes()),
+        crew_(threads_for(options), [this] { report_progress(); }) {
+    sizes_.largest_buffer =
+        std::bit_floor<uint64_t>(std::max<int64_t>(kBufferBudget / crew_.threads(), 4096));
+    sizes_.fixed_window = options.window_bytes;
+  }
+
+  void rehearse() {
+    for_each_wave([](const Output& output) { return output.name; },
+                  [&](std::deque<OutputFile>& wave) { Schedule(wave, sizes_, crew_); });
+  }
+
+  ExecutionReport run(const Placer& place) {
+    for_each_wave(place, [&](std::deque<OutputFile>& wave) {
+      const Schedule schedule(wave, sizes_, crew_);
+      hire_workers();
+      compare_replicas(wave);
+      write(wave, schedule);
+      finish(wave);
+    });
+    hire_workers();
+    finish_checksums();
+    report_.checked_bytes = ledger_.checked_bytes();
+    report_.unchecked_bytes = ledger_.unchecked_bytes();
+    return std::move(report_);
+  }
+
+ private:
+  void for_each_wave(const Placer& place, const std::function<void(std::deque<OutputFile>&)>& act) {
+    for (auto output = plan_.outputs.begin(); output != plan_.outputs.end();) {
+      std::deque<OutputFile> wave;
+      for (size_t entries = 0; output != plan_.outputs.end() && entries < kEntriesPerWave;
+           ++output) {
+        entries += wave.emplace_back(place(*output), output->lay_out(), options_.read_back)
+                       .entries()
+                       .size();
+      }
+      act(wave);
+    }
+  }
+
+  /// Anew for each wave, since workers remember sources that end with it.
+  void hire_workers() {
+    const int64_t scratch_bytes = sizes_.fixed_window > 0
+                                      ? std::max<int64_t>(sizes_.fixed_window, 16)
+                                      : std::min(kWindowBytes, sizes_.largest_buffer);
+    workers_.clear();
+    for (int i = 0; i < crew_.threads(); ++i) {
+      workers_.emplace_back(options_.checksums ? &ledger_ : nullptr, scratch_bytes);
+    }
+  }
+
+  void compare_replicas(const std::deque<OutputFile>& wave) {
+    for (const OutputFile& file : wave) {
+      for (const Entry& entry : file.entries()) replicas_.add(entry.tensor, entry.name);
+    }
+    const auto gatherer_of = [&](int worker) -> Gatherer& { return workers_[worker].gatherer(); };
+    for (std::string& note : replicas_.run(crew_, gatherer_of, options_.first_replica)) {
+      report_.notes.push_back(std::move(note));
+    }
+  }
+
+  void write(std::deque<OutputFile>& wave, const Schedule& schedule) {
+    crew_.run({std::ssize(wave), [&](int64_t i, int /*worker*/) { wave[i].create(); }});
+    crew_.run(schedule.chores(workers_, done_bytes_));
+    for (Worker& worker : workers_) worker.close_files();
+  }
+
+  void finish(const std::deque<OutputFile>& wave) {
+    crew_.run({std::ssize(wave), [&](int64_t i, int worker) {
+                 wave[i].finish(options_.sync || options_.read_back);
+                 if (options_.read_back) {
+                   wave[i].read_back(workers_[worker], [&] { crew_.throw_if_stopping(); });
+                 }
+               }});
+    for (const OutputFile& file : wave) {
+      for (size_t i = 0; i < file.entries().size(); ++i) {
+        const int64_t count = file.overflows_in(i);
+        if (count > 0) report_.overflows.push_back({file.entries()[i].name, count});
+      }
+    }
+  }
+
+  void finish_checksums() {
+    constexpr int64_t kBytesBetweenChecks = 64 * kWindowBytes;
+    const std::vector<const Source*> sources = ledger_.worth_finishing();
+    crew_.run({std::ssize(sources), [&](int64_t i, int worker) {
+                 for (const auto& [offset, size] : ledger_.gaps_in(*sources[i])) {
+                   for (int64_t done = 0; done < size; done += kBytesBetweenChecks) {
+                     crew_.throw_if_stopping();
+                     workers_[worker].gatherer().sum(*sources[i], offset + done,
+                                                     std::min(kBytesBetweenChecks, size - done));
+                   }
+                 }
+               }});
+  }
+
+  void report_progress() const {
+    if (options_.on_progress) options_.on_progress(done_bytes_, total_bytes_);
+  }
+
+  const Plan& plan_;
+  const ExecutionOptions& options_;
+  int64_t total_bytes_;
+  std::atomic<int64_t> done_bytes_ = 0;
+  Crew crew_;
+  BufferSizes sizes_;
+  ChecksumLedger ledger_;
+  ReplicaChecks replicas_;
+  std::deque<Worker> workers_;
+  ExecutionReport report_;
+};
+
+}  // namespace
+
+ExecutionReport execute(const Plan& plan, const Placer& place, const ExecutionOptions& options) {
+  return Execution(plan, options).run(place);
+}
+
+void rehearse(const Plan& plan, const ExecutionOptions& options) {
+  Execution(plan, options).rehearse();
+}
+
+}  // namespace reshard

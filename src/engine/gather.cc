@@ -1,0 +1,175 @@
+#include "engine/gather.h"
+
+#include <algorithm>
+#include <cstring>
+#include <new>
+
+#include "engine/strided_copy.h"
+
+namespace reshard {
+namespace {
+
+constexpr std::align_val_t kPageAlignment{4096};
+/// Reading this many unwanted bytes costs about as much as one more system call.
+constexpr int64_t kLargestSkippedGap = 8192;
+/// Rows this long are worth a call each, to save a copy.
+constexpr int64_t kShortestDirectRow = 32768;
+
+using Axes = std::span<const Run::Axis>;
+
+/// Calls `visit(source offset, target offset)` for each position on `axes`, in order.
+template <typename Visit>
+void for_each_position(Axes axes, int64_t source, int64_t target, const Visit& visit) {
+  if (axes.empty()) {
+    visit(source, target);
+    return;
+  }
+  for (int64_t i = 0; i < axes[0].count; ++i) {
+    for_each_position(axes.subspan(1), source + (i * axes[0].source_stride),
+                      target + (i * axes[0].target_stride), visit);
+  }
+}
+
+bool can_read_in_place(const Run& run) {
+  const Run::Axis& row = run.axes.back();
+  const int64_t width = run.source_width();
+  return run.steps.empty() && row.source_stride == width && row.target_stride == width &&
+         (run.axes.size() == 1 || row.count * width >= kShortestDirectRow);
+}
+
+}  // namespace
+
+Bytes Buffer::take(int64_t size_bytes) {
+  if (size_bytes > capacity_) {
+    memory_.reset();
+    capacity_ = 0;
+    memory_.reset(static_cast<char*>(::operator new(size_bytes, kPageAlignment)));
+    capacity_ = size_bytes;
+  }
+  return {memory_.get(), static_cast<size_t>(size_bytes)};
+}
+
+void Buffer::Free::operator()(char* memory) const { ::operator delete(memory, kPageAlignment); }
+
+int64_t Gatherer::gather(Run run, char* target) {
+  run.simplify(&Run::Axis::source_stride);
+  if (can_read_in_place(run)) {
+    const size_t row_bytes = run.axes.back().count * run.source_width();
+    for_each_position(
+        Axes(run.axes).first(run.axes.size() - 1), run.source_offset, run.target_offset,
+        [&](int64_t from, int64_t to) { read(*run.source, from, {target + to, row_bytes}); });
+    return 0;
+  }
+
+  // The inner axes whose gaps are small are read as one span, once for each outer position.
+  size_t outer_axes = run.axes.size();
+  int64_t span_bytes = run.source_width();
+  for (; outer_axes > 0; --outer_axes) {
+    const Run::Axis& axis = run.axes[outer_axes - 1];
+    if (axis.source_stride - span_bytes > kLargestSkippedGap) break;
+    span_bytes += (axis.count - 1) * axis.source_stride;
+  }
+  int64_t total_bytes = span_bytes;
+  for (const Run::Axis& axis : Axes(run.axes).first(outer_axes)) total_bytes *= axis.count;
+  if (total_bytes > scratch_bytes_) {
+    return gather_in_parts(std::move(run), divide_up(total_bytes, scratch_bytes_), target);
+  }
+  return gather_through_scratch(std::move(run), outer_axes, span_bytes, target);
+}
+
+int64_t Gatherer::gather_in_parts(Run run, int64_t parts, char* target) {
+  const Run::Axis outer = run.axes[0];
+  const int64_t share = divide_up(outer.count, parts);
+  int64_t overflows = 0;
+  for (int64_t done = 0; done < outer.count; done += share) {
+    run.axes[0].count = std::min(share, outer.count - done);
+    overflows += gather(run, target);
+    run.source_offset += share * outer.source_stride;
+    run.target_offset += share * outer.target_stride;
+  }
+  return overflows;
+}
+
+int64_t Gatherer::gather_through_scratch(Run run, size_t outer_axes, int64_t span_bytes,
+                                         char* target) {
+  const Bytes scratch = scratch_.take(scratch_bytes_);
+  int64_t filled = 0;
+  for_each_position(Axes(run.axes).first(outer_axes), run.source_offset, 0,
+                    [&](int64_t from, int64_t /*to*/) {
+                      read(*run.source, from, scratch.subspan(filled, span_bytes));
+                      filled += span_bytes;
+                    });
+  run.source_offset = 0;
+  for (size_t axis = outer_axes; axis-- > 0;) {
+    run.axes[axis].source_stride = span_bytes;
+    span_bytes *= run.axes[axis].count;
+  }
+  return copy_strided(std::move(run), scratch.data(), target);
+}
+
+void Gatherer::gather_range(const Tensor& tensor, int64_t begin, int64_t end, char* target) {
+  std::vector<Run> runs;
+  tensor.visit_range(begin, end, 0, [&](Run run) { runs.push_back(std::move(run)); });
+  std::ranges::sort(runs, lies_before);
+  for (Run& run : runs) gather(std::move(run), target);
+}
+
+void Gatherer::sum(const Source& source, int64_t offset, int64_t size) {
+  const Bytes scratch = scratch_.take(scratch_bytes_);
+  for (int64_t done = 0; done < size; done += scratch_bytes_) {
+    read(source, offset + done, scratch.first(std::min(scratch_bytes_, size - done)));
+  }
+}
+
+void Gatherer::read(const Source& source, int64_t offset, Bytes into) {
+  if (open_[0].source != &source) {
+    std::swap(open_[0], open_[1]);
+    if (open_[0].source != &source) {
+      open_[0] = {};  // First, so that a third decompressor is never in memory.
+      open_[0] = {&source, source.open()};
+    }
+  }
+  Source::Reader& reader = *open_[0].reader;
+  reader.read(offset, into);
+  if (ledger_ != nullptr) ledger_->record(source, reader, offset, {into.data(), into.size()});
+}
+
+bool lies_before(const Run& left, const Run& right) {
+  if (left.source == right.source) return left.source_offset < right.source_offset;
+  return std::pair(left.source->locus(), left.source) <
+         std::pair(right.source->locus(), right.source);
+}
+
+std::string read_bytes(const Tensor& tensor) {
+  constexpr int64_t kLargestSmallTensor = int64_t{64} << 20;
+  if (tensor.size_bytes() > kLargestSmallTensor) {
+    throw Malformed("expected a small tensor, found {}", tensor.describe());
+  }
+  std::string bytes(tensor.size_bytes(), '\0');
+  ChecksumLedger ledger;
+  Gatherer(&ledger).gather_range(tensor, 0, tensor.numel(), bytes.data());
+  return bytes;
+}
+
+std::vector<double> read_numbers(const Tensor& tensor) {
+  const bool is_float = is_floating(tensor.dtype());
+  const std::string bytes = read_bytes(is_float ? tensor.cast(DType::kFloat64) : tensor);
+  std::vector<double> numbers(tensor.numel());
+  if (is_float) {
+    std::ranges::copy(bytes, static_cast<char*>(static_cast<void*>(numbers.data())));
+    return numbers;
+  }
+  const int64_t width = width_of(tensor.dtype());
+  if (info_of(tensor.dtype()).arithmetic == Arithmetic::kComplex) {
+    throw Malformed("expected real numbers, found {}", tensor.describe());
+  }
+  const int64_t unused_bits = name_of(tensor.dtype()).starts_with("int") ? 64 - (8 * width) : 0;
+  for (size_t i = 0; i < numbers.size(); ++i) {
+    int64_t value = 0;
+    std::memcpy(&value, &bytes[i * width], width);
+    numbers[i] = static_cast<double>(value << unused_bits >> unused_bits);  // Extends the sign.
+  }
+  return numbers;
+}
+
+}  // namespace reshard

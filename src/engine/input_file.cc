@@ -1,0 +1,149 @@
+#include "engine/input_file.h"
+
+#include <algorithm>
+#include <list>
+#include <mutex>
+#include <unordered_map>
+
+#include "core/text.h"
+
+namespace reshard {
+namespace {
+
+using Lease = std::shared_ptr<const Descriptor>;
+
+/// The inputs that were used last, still open.
+class OpenFiles {
+ public:
+  static OpenFiles& instance() {
+    // Never destroyed: a file may outlive the statics when Python exits.
+    static auto* const files = new OpenFiles;
+    return *files;
+  }
+
+  Lease find(const void* file) {
+    const std::scoped_lock lock(mutex_);
+    const auto found = places_.find(file);
+    if (found == places_.end()) return nullptr;
+    recent_.splice(recent_.begin(), recent_, found->second);
+    return found->second->second;
+  }
+
+  void add(const void* file, Lease lease) {
+    const std::scoped_lock lock(mutex_);
+    if (places_.contains(file)) return;
+    places_[file] = recent_.emplace(recent_.begin(), file, std::move(lease));
+    if (std::ssize(recent_) > capacity_) {
+      places_.erase(recent_.back().first);
+      recent_.pop_back();
+    }
+  }
+
+  void forget(const void* file) {
+    const std::scoped_lock lock(mutex_);
+    if (const auto place = places_.extract(file)) recent_.erase(place.mapped());
+  }
+
+  void clear() {
+    const std::scoped_lock lock(mutex_);
+    places_.clear();
+    recent_.clear();
+  }
+
+ private:
+  using List = std::list<std::pair<const void*, Lease>>;
+
+  const int64_t capacity_ = std::min<int64_t>(open_file_limit() / 4, 4096);
+  std::mutex mutex_;
+  List recent_;
+  std::unordered_map<const void*, List::iterator> places_;
+};
+
+class InputFile final : public Source {
+ public:
+  explicit InputFile(fs::path path) : path_(std::move(path)), stamp_(stamp_of(path_)) {}
+  ~InputFile() override { OpenFiles::instance().forget(this); }
+
+  std::unique_ptr<Reader> open() const override {
+    Lease lease = OpenFiles::instance().find(this);
+    if (!lease) {
+      lease = std::make_shared<Descriptor>(path_, Descriptor::Mode::kRead);
+      const FileStamp now = lease->stamp();
+      if (now.size_bytes != stamp_.size_bytes || now.modified_ns != stamp_.modified_ns) {
+        throw damaged("{}: it changed while being read", name())
+            .with_hint("wait until the save or the copy has finished");
+      }
+      OpenFiles::instance().add(this, lease);
+    }
+    return std::make_unique<FileReader>(std::move(lease));
+  }
+  std::string name() const override { return path_.string(); }
+  int64_t size_bytes() const override { return stamp_.size_bytes; }
+  Locus locus() const override { return {this, 0}; }
+
+ private:
+  class FileReader final : public Reader {
+   public:
+    explicit FileReader(Lease lease) : lease_(std::move(lease)) {}
+    void read(int64_t offset, Bytes into) override { lease_->read(offset, into); }
+
+   private:
+    Lease lease_;
+  };
+
+  fs::path path_;
+  FileStamp stamp_;
+};
+
+bool is_lfs_pointer(const Source& file) {
+  constexpr int64_t kLargestPointer = 1024;
+  return file.size_bytes() <= kLargestPointer &&
+         trimmed(file.read(0, file.size_bytes())).starts_with("version https://git-lfs");
+}
+
+}  // namespace
+
+SourcePtr open_file(const fs::path& path) {
+  SourcePtr file = std::make_shared<InputFile>(path);
+  if (is_lfs_pointer(*file)) {
+    throw damaged("{}: a Git LFS pointer, not the file itself", path.string())
+        .with_hint("fetch it with `git lfs pull`");
+  }
+  return file;
+}
+
+std::string read_file(const fs::path& path, int64_t max_bytes) {
+  const SourcePtr file = open_file(path);
+  if (file->size_bytes() > max_bytes) {
+    throw unsupported("{}: it has {}, and the limit for such a file is {}", path.string(),
+                      human_bytes(file->size_bytes()), human_bytes(max_bytes));
+  }
+  return file->read(0, file->size_bytes());
+}
+
+fs::path path_inside(const fs::path& folder, std::string_view name, std::string_view named_by) {
+  const fs::path relative(name);
+  if (name.empty() || name.find('\0') != std::string_view::npos || relative.is_absolute() ||
+      std::find(relative.begin(), relative.end(), "..") != relative.end()) {
+    throw damaged("{}: it names the file '{}', which is outside its folder", named_by, name);
+  }
+  return folder / relative;
+}
+
+void require_files(std::span<const fs::path> files, std::string_view needed_by) {
+  std::vector<std::string> missing;
+  for (const fs::path& file : files) {
+    std::error_code code;
+    if (fs::exists(file, code) || code) continue;
+    missing.push_back(file.string() + (is_present(file) ? " (a broken link)" : ""));
+  }
+  if (missing.empty()) return;
+  throw not_found("{}: {} missing:", needed_by,
+                  missing.size() == 1 ? "a file is" : formatted("{} files are", missing.size()))
+      .with_details(std::move(missing))
+      .with_hint("a run on several machines may have left files on each of them");
+}
+
+void close_idle_files() { OpenFiles::instance().clear(); }
+
+}  // namespace reshard

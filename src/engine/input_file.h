@@ -1,0 +1,26 @@
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "engine/os.h"
+
+namespace reshard {
+
+/// A file as a source. It holds no descriptor of its own, since a run can have more rank files
+/// than a process may open. Refuses a Git LFS pointer.
+SourcePtr open_file(const fs::path& path);
+
+/// All of a small file.
+std::string read_file(const fs::path& path, int64_t max_bytes);
+
+/// `folder / name` for a name that came from a file. Refuses one that leaves the folder.
+fs::path path_inside(const fs::path& folder, std::string_view name, std::string_view named_by);
+
+/// Throws one error that lists all of `files` that are missing. `needed_by` says who wants them.
+void require_files(std::span<const fs::path> files, std::string_view needed_by);
+
+/// Closes the inputs that no reader is using.
+void close_idle_files();
+
+}  // namespace reshard

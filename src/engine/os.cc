@@ -1,0 +1,219 @@
+#include "engine/os.h"
+
+#include <fcntl.h>
+#include <sched.h>
+#include <sys/file.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <thread>
+
+#include "core/text.h"
+
+namespace reshard {
+namespace {
+
+std::error_code last_error() { return {errno, std::generic_category()}; }
+
+template <typename Call>
+auto uninterrupted(const Call& call) {
+  auto result = call();
+  while (result < 0 && errno == EINTR) result = call();
+  return result;
+}
+
+FileStamp stamp_from(const struct stat& status) {
+  const auto modified = std::chrono::seconds(status.st_mtim.tv_sec % (int64_t{1} << 32)) +
+                        std::chrono::nanoseconds(status.st_mtim.tv_nsec);
+  return {status.st_dev, status.st_ino, status.st_size, modified.count()};
+}
+
+int flags_for(Descriptor::Mode mode) {
+  switch (mode) {
+    case Descriptor::Mode::kWrite: return O_WRONLY;
+    case Descriptor::Mode::kCreate: return O_WRONLY | O_CREAT | O_EXCL;
+    case Descriptor::Mode::kFolder: return O_RDONLY | O_DIRECTORY;
+    case Descriptor::Mode::kRead: break;
+  }
+  return O_RDONLY;
+}
+
+bool means_unsupported(int code) { return code == EOPNOTSUPP || code == ENOSYS || code == EINVAL; }
+
+}  // namespace
+
+Error system_failure(const fs::path& path, std::string_view action, std::error_code code) {
+  const bool is_missing = code == std::errc::no_such_file_or_directory;
+  return {is_missing ? ErrorKind::kNotFound : ErrorKind::kSystem,
+          formatted("{}: cannot {}: {}", path.string(), action, code.message())};
+}
+
+FileStamp stamp_of(const fs::path& path) {
+  struct stat status{};
+  if (::stat(path.c_str(), &status) != 0) {
+    const std::error_code code = last_error();
+    if (is_present(path)) throw system_failure(path, "follow the link", code);
+    throw system_failure(path, "open it", code);
+  }
+  if (!S_ISREG(status.st_mode)) throw unsupported("{}: not a regular file", path.string());
+  return stamp_from(status);
+}
+
+Descriptor::Descriptor(fs::path path, Mode mode) : path_(std::move(path)) {
+  number_ = uninterrupted([&] { return ::open(path_.c_str(), flags_for(mode) | O_CLOEXEC, 0666); });
+  if (number_ < 0) {
+    throw system_failure(path_, mode == Mode::kCreate ? "create it" : "open it", last_error());
+  }
+}
+
+Descriptor::~Descriptor() {
+  if (number_ >= 0) ::close(number_);
+}
+
+FileStamp Descriptor::stamp() const {
+  struct stat status{};
+  if (::fstat(number_, &status) != 0) throw system_failure(path_, "examine it", last_error());
+  return stamp_from(status);
+}
+
+void Descriptor::read(int64_t offset, Bytes into) const {
+  while (!into.empty()) {
+    const ssize_t count =
+        uninterrupted([&] { return ::pread(number_, into.data(), into.size(), offset); });
+    if (count < 0) throw system_failure(path_, "read it", last_error());
+    if (count == 0) {
+      throw damaged("{}: it shrank while being read, and now ends before byte {}", path_.string(),
+                    offset);
+    }
+    offset += count;
+    into = into.subspan(count);
+  }
+}
+
+void Descriptor::write(int64_t offset, std::string_view bytes) const {
+  while (!bytes.empty()) {
+    const ssize_t count =
+        uninterrupted([&] { return ::pwrite(number_, bytes.data(), bytes.size(), offset); });
+    if (count == 0) errno = ENOSPC;
+    if (count <= 0) throw system_failure(path_, "write it", last_error());
+    offset += count;
+    bytes.remove_prefix(count);
+  }
+}
+
+void Descriptor::allocate(int64_t size_bytes) const {
+  // Not posix_fallocate, which falls back on writing every block.
+  if (uninterrupted([&] { return ::fallocate(number_, 0, 0, size_bytes); }) == 0) return;
+  if (!means_unsupported(errno) ||
+      uninterrupted([&] { return ::ftruncate(number_, size_bytes); }) != 0) {
+    const std::error_code code = last_error();
+    throw system_failure(path_, "reserve " + human_bytes(size_bytes), code);
+  }
+}
+
+void Descriptor::sync() const {
+  if (uninterrupted([&] { return ::fsync(number_); }) != 0 && !means_unsupported(errno)) {
+    throw system_failure(path_, "sync it", last_error());
+  }
+}
+
+void Descriptor::drop_cache() const { ::posix_fadvise(number_, 0, 0, POSIX_FADV_DONTNEED); }
+
+bool Descriptor::try_lock() const { return ::flock(number_, LOCK_EX | LOCK_NB) == 0; }
+
+void Descriptor::close() {
+  if (::close(std::exchange(number_, -1)) != 0 && errno != EINTR) {
+    throw system_failure(path_, "finish writing it", last_error());
+  }
+}
+
+bool is_file(const fs::path& path) {
+  std::error_code ignored;
+  return fs::is_regular_file(path, ignored);
+}
+
+bool is_folder(const fs::path& path) {
+  std::error_code ignored;
+  return fs::is_directory(path, ignored);
+}
+
+bool is_present(const fs::path& path) {
+  std::error_code ignored;
+  return fs::exists(fs::symlink_status(path, ignored));
+}
+
+bool is_same_file(const fs::path& left, const fs::path& right) {
+  std::error_code ignored;
+  return fs::equivalent(left, right, ignored);
+}
+
+bool is_within(const fs::path& path, const fs::path& folder) {
+  std::error_code code;
+  fs::path at = fs::weakly_canonical(fs::absolute(path), code);
+  if (code) throw system_failure(path, "resolve it", code);
+  for (; at.has_relative_path(); at = at.parent_path()) {
+    if (is_same_file(at, folder)) return true;
+  }
+  return is_same_file(at, folder);
+}
+
+std::vector<std::string> list_folder(const fs::path& folder) {
+  std::vector<std::string> names;
+  std::error_code code;
+  for (fs::directory_iterator entry(folder, code); !code && entry != fs::directory_iterator();
+       entry.increment(code)) {
+    names.push_back(entry->path().filename());
+  }
+  if (code) throw system_failure(folder, "list it", code);
+  std::ranges::sort(names, natural_less);
+  return names;
+}
+
+void make_folder(const fs::path& folder) {
+  std::error_code code;
+  fs::create_directories(folder, code);
+  if (code) throw system_failure(folder, "create the folder", code);
+}
+
+void move_file(const fs::path& from, const fs::path& to) {
+  if (::rename(from.c_str(), to.c_str()) != 0) {
+    const std::error_code code = last_error();
+    throw system_failure(from, "rename it to " + to.string(), code);
+  }
+}
+
+void remove_tree(const fs::path& path) {
+  std::error_code code;
+  fs::remove_all(path, code);
+  if (code) throw system_failure(path, "remove it", code);
+}
+
+void sync_folder(const fs::path& folder) { Descriptor(folder, Descriptor::Mode::kFolder).sync(); }
+
+std::optional<int64_t> free_bytes_at(const fs::path& path) {
+  fs::path at = fs::absolute(path);
+  while (at.has_relative_path() && !is_folder(at)) at = at.parent_path();
+  std::error_code code;
+  const fs::space_info space = fs::space(at, code);
+  // Some FUSE mounts report no capacity at all.
+  if (code || space.capacity == 0) return std::nullopt;
+  return static_cast<int64_t>(std::min<uintmax_t>(space.available, INT64_MAX));
+}
+
+int64_t open_file_limit() {
+  rlimit limit{};
+  if (::getrlimit(RLIMIT_NOFILE, &limit) != 0) return 256;
+  return static_cast<int64_t>(std::min<rlim_t>(limit.rlim_cur, 1 << 20));
+}
+
+int usable_cores() {
+  // A job on a cluster is often confined to a few of the machine's cores.
+  cpu_set_t cores;
+  if (::sched_getaffinity(0, sizeof cores, &cores) == 0) return CPU_COUNT(&cores);
+  return static_cast<int>(std::thread::hardware_concurrency());
+}
+
+}  // namespace reshard

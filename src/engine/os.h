@@ -1,0 +1,83 @@
+// The system calls that move or commit data, in one place. Files are read and written with pread
+// and pwrite, never mapped, so that a short input or a full disk is an error and not a signal.
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string_view>
+#include <system_error>
+#include <vector>
+
+#include "core/error.h"
+#include "core/source.h"
+
+namespace reshard {
+
+namespace fs = std::filesystem;
+
+/// "path: cannot `action`: reason".
+Error system_failure(const fs::path& path, std::string_view action, std::error_code code);
+
+/// Tells whether two names are one file, and whether a file has changed.
+struct FileStamp {
+  uint64_t device = 0;
+  uint64_t inode = 0;
+  int64_t size_bytes = 0;
+  int64_t modified_ns = 0;
+  bool operator==(const FileStamp&) const = default;
+};
+
+/// Follows links. Throws unless `path` is a regular file.
+FileStamp stamp_of(const fs::path& path);
+
+class Descriptor {
+ public:
+  enum class Mode : uint8_t { kRead, kWrite, kCreate, kFolder };
+
+  Descriptor(fs::path path, Mode mode);
+  Descriptor(const Descriptor&) = delete;
+  Descriptor& operator=(const Descriptor&) = delete;
+  ~Descriptor();
+
+  const fs::path& path() const { return path_; }
+  FileStamp stamp() const;
+  void read(int64_t offset, Bytes into) const;
+  void write(int64_t offset, std::string_view bytes) const;
+  /// Claims the blocks where the file system can; elsewhere it only sets the size.
+  void allocate(int64_t size_bytes) const;
+  void sync() const;
+  /// Makes the next reads come from the disk. Only synced data are dropped.
+  void drop_cache() const;
+  /// False if another process holds the lock, or if the file system has no locks.
+  bool try_lock() const;
+  /// Network file systems report failed writes here.
+  void close();
+
+ private:
+  fs::path path_;
+  int number_ = -1;
+};
+
+/// These follow links, and are false for whatever cannot be seen.
+bool is_file(const fs::path& path);
+bool is_folder(const fs::path& path);
+/// Also true of a broken link.
+bool is_present(const fs::path& path);
+bool is_same_file(const fs::path& left, const fs::path& right);
+/// Whether `path` is `folder` or lies below it, once links are resolved. Neither has to exist.
+bool is_within(const fs::path& path, const fs::path& folder);
+
+/// The names in a folder, with numbers in numeric order.
+std::vector<std::string> list_folder(const fs::path& folder);
+
+void make_folder(const fs::path& folder);
+void move_file(const fs::path& from, const fs::path& to);
+void remove_tree(const fs::path& path);
+void sync_folder(const fs::path& folder);
+
+/// The room for a file at `path`, which need not exist yet. Unset if the file system does not tell.
+std::optional<int64_t> free_bytes_at(const fs::path& path);
+int64_t open_file_limit();
+int usable_cores();
+
+}  // namespace reshard

@@ -1,0 +1,168 @@
+#include "engine/output_file.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+
+#include "engine/crc.h"
+#include "engine/tiling.h"
+
+namespace reshard {
+namespace {
+
+constexpr size_t kOpenOutputsPerWorker = 4;
+
+using CrcField = std::array<char, sizeof(uint32_t)>;
+
+}  // namespace
+
+void Worker::write(const fs::path& path, int64_t offset, std::string_view bytes) {
+  const auto open = std::ranges::find_if(
+      files_, [&](const Descriptor& file) { return file.path().native() == path.native(); });
+  if (open != files_.end()) {
+    files_.splice(files_.begin(), files_, open);
+  } else {
+    if (files_.size() == kOpenOutputsPerWorker) {
+      files_.back().close();
+      files_.pop_back();
+    }
+    files_.emplace_front(path, Descriptor::Mode::kWrite);
+  }
+  // Calls that fill aligned blocks let the page cache use its large pages.
+  while (!bytes.empty()) {
+    const std::string_view block = bytes.substr(0, kWindowBytes - (offset % kWindowBytes));
+    files_.front().write(offset, block);
+    offset += std::ssize(block);
+    bytes.remove_prefix(block.size());
+  }
+}
+
+void Worker::close_files() {
+  for (; !files_.empty(); files_.pop_back()) files_.back().close();
+}
+
+OutputFile::OutputFile(fs::path path, Layout layout, bool sum_everything)
+    : path_(std::move(path)),
+      layout_(std::move(layout)),
+      sum_everything_(sum_everything),
+      states_(entries().size()) {}
+
+void OutputFile::create() const {
+  make_folder(path_.parent_path());
+  Descriptor file(path_, Descriptor::Mode::kCreate);
+  file.allocate(size_bytes());
+  file.close();
+}
+
+size_t OutputFile::entry_at(int64_t offset) const {
+  return std::ranges::upper_bound(entries(), offset, {}, &Entry::end) - entries().begin();
+}
+
+int64_t OutputFile::element_start(int64_t offset) const {
+  if (offset >= size_bytes()) return size_bytes();
+  const Entry& entry = entries()[entry_at(offset)];
+  return offset - ((offset - entry.offset) % width_of(entry.tensor.dtype()));
+}
+
+int64_t OutputFile::write_window(int64_t begin, int64_t end, Worker& worker) {
+  begin = element_start(begin);
+  end = element_start(end);
+  int64_t written = 0;
+  for (size_t i = entry_at(begin); i < entries().size() && entries()[i].offset < end; ++i) {
+    if (!states_[i].is_tiled) continue;
+    written += write_stretch(begin, entries()[i].offset, worker);
+    begin = entries()[i].end();
+  }
+  return written + write_stretch(begin, end, worker);
+}
+
+int64_t OutputFile::write_stretch(int64_t begin, int64_t end, Worker& worker) {
+  if (begin >= end) return 0;
+  const size_t first = entry_at(begin);
+  const size_t last = entry_at(end - 1);
+
+  std::vector<std::pair<Run, size_t>> runs;
+  for (size_t i = first; i <= last; ++i) {
+    const Entry& entry = entries()[i];
+    const int64_t width = width_of(entry.tensor.dtype());
+    const int64_t from = std::max(begin, entry.offset);
+    entry.tensor.visit_range((from - entry.offset) / width,
+                             (std::min(end, entry.end()) - entry.offset) / width, from - begin,
+                             [&](Run run) { runs.emplace_back(std::move(run), i); });
+  }
+  std::ranges::sort(runs, lies_before, &std::pair<Run, size_t>::first);
+
+  const Bytes buffer = worker.buffer(end - begin);
+  for (auto& [run, entry] : runs) {
+    const int64_t overflows = worker.gatherer().gather(std::move(run), buffer.data());
+    if (overflows > 0) states_[entry].overflows += overflows;
+  }
+  const std::string_view bytes(buffer.data(), buffer.size());
+  for (size_t i = first; i <= last; ++i) {
+    const int64_t from = std::max(begin, entries()[i].offset);
+    add_to_sum(i, from, bytes.substr(from - begin, entries()[i].end() - from));
+  }
+  worker.write(path_, begin, bytes);
+  return end - begin;
+}
+
+int64_t OutputFile::write_tile(size_t entry, Run tile, Worker& worker) {
+  const PackedTile packed(std::move(tile));
+  const Bytes buffer = worker.buffer(packed.size_bytes());
+  states_[entry].overflows += worker.gatherer().gather(packed.run(), buffer.data());
+  packed.scatter({buffer.data(), buffer.size()}, [&](int64_t offset, std::string_view bytes) {
+    add_to_sum(entry, offset, bytes);
+    worker.write(path_, offset, bytes);
+  });
+  return packed.size_bytes();
+}
+
+void OutputFile::add_to_sum(size_t entry, int64_t offset, std::string_view bytes) {
+  if (!sum_everything_ && entries()[entry].crc_fields.empty()) return;
+  states_[entry].crc ^= crc_share(bytes, entries()[entry].end() - offset - std::ssize(bytes));
+}
+
+void OutputFile::finish(bool sync) const {
+  Descriptor file(path_, Descriptor::Mode::kWrite);
+  for (size_t i = 0; i < entries().size(); ++i) {
+    const auto crc = std::bit_cast<CrcField>(states_[i].crc.load());
+    for (const int64_t field : entries()[i].crc_fields) file.write(field, {crc.data(), crc.size()});
+  }
+  if (sync) file.sync();
+  file.close();
+}
+
+void OutputFile::read_back(Worker& worker, const std::function<void()>& between_reads) const {
+  // Headers were summed while their CRC fields were still zero, so the fields' shares are added.
+  std::vector<uint32_t> expected(entries().size());
+  for (size_t i = 0; i < entries().size(); ++i) {
+    expected[i] ^= states_[i].crc;
+    const auto crc = std::bit_cast<CrcField>(states_[i].crc.load());
+    for (const int64_t field : entries()[i].crc_fields) {
+      const size_t header = entry_at(field);
+      const int64_t after = entries()[header].end() - field - std::ssize(crc);
+      expected[header] ^=
+          crc_share({crc.data(), crc.size()}, after) ^ crc_share({"\0\0\0\0", crc.size()}, after);
+    }
+  }
+
+  const Descriptor file(path_, Descriptor::Mode::kRead);
+  file.drop_cache();
+  for (size_t i = 0; i < entries().size(); ++i) {
+    const Entry& entry = entries()[i];
+    uint32_t crc = 0;
+    for (int64_t offset = entry.offset; offset < entry.end(); offset += kWindowBytes) {
+      between_reads();
+      const Bytes block = worker.buffer(std::min(kWindowBytes, entry.end() - offset));
+      file.read(offset, block);
+      crc = crc_of({block.data(), block.size()}, crc);
+    }
+    if (crc != expected[i]) {
+      throw Error(ErrorKind::kSystem,
+                  formatted("{}: bytes {} to {} did not read back as they were written",
+                            path_.string(), entry.offset, entry.end()));
+    }
+  }
+}
+
+}  // namespace reshard

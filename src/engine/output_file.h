@@ -1,0 +1,69 @@
+// One file of a plan while it is being written.
+#pragma once
+
+#include <atomic>
+#include <list>
+
+#include "core/plan.h"
+#include "engine/gather.h"
+#include "engine/os.h"
+
+namespace reshard {
+
+/// One thread's buffers and descriptors.
+class Worker {
+ public:
+  Worker(ChecksumLedger* ledger, int64_t scratch_bytes) : gatherer_(ledger, scratch_bytes) {}
+
+  Gatherer& gatherer() { return gatherer_; }
+  Bytes buffer(int64_t size_bytes) { return buffer_.take(size_bytes); }
+  void write(const fs::path& path, int64_t offset, std::string_view bytes);
+  void close_files();
+
+ private:
+  Gatherer gatherer_;
+  Buffer buffer_;
+  std::list<Descriptor> files_;  ///< The latest first.
+};
+
+/// The `write_` functions may be called from many threads at once, and return the bytes written.
+class OutputFile {
+ public:
+  /// With `sum_everything` it keeps a CRC of every entry, for `read_back`.
+  OutputFile(fs::path path, Layout layout, bool sum_everything);
+
+  int64_t size_bytes() const { return layout_.size_bytes(); }
+  const std::vector<Entry>& entries() const { return layout_.entries(); }
+  int64_t overflows_in(size_t entry) const { return states_[entry].overflows; }
+
+  /// Leaves an entry to `write_tile`; windows pass over it.
+  void set_tiled(size_t entry) { states_[entry].is_tiled = true; }
+
+  void create() const;
+  /// Both ends move back to the start of an element, so windows need only meet.
+  int64_t write_window(int64_t begin, int64_t end, Worker& worker);
+  int64_t write_tile(size_t entry, Run tile, Worker& worker);
+  /// Fills in the CRC fields, once all else is written.
+  void finish(bool sync) const;
+  /// Checks that the disk holds what was written.
+  void read_back(Worker& worker, const std::function<void()>& between_reads) const;
+
+ private:
+  struct State {
+    bool is_tiled = false;
+    std::atomic<uint32_t> crc = 0;
+    std::atomic<int64_t> overflows = 0;
+  };
+
+  size_t entry_at(int64_t offset) const;
+  int64_t element_start(int64_t offset) const;
+  int64_t write_stretch(int64_t begin, int64_t end, Worker& worker);
+  void add_to_sum(size_t entry, int64_t offset, std::string_view bytes);
+
+  fs::path path_;
+  Layout layout_;
+  bool sum_everything_;
+  std::vector<State> states_;
+};
+
+}  // namespace reshard

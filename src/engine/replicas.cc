@@ -1,0 +1,87 @@
+#include "engine/replicas.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "core/text.h"
+
+namespace reshard {
+namespace {
+
+constexpr int64_t kElementsPerStep = 16384;
+
+struct Difference {
+  int64_t count = 0;
+  double largest = 0;
+};
+
+void measure(const Tensor& left, const Tensor& right, Difference& difference) {
+  if (info_of(left.dtype()).arithmetic == Arithmetic::kComplex) return;
+  const std::vector<double> lefts = read_numbers(left);
+  const std::vector<double> rights = read_numbers(right);
+  for (size_t i = 0; i < lefts.size(); ++i) {
+    difference.largest = std::max(difference.largest, std::abs(lefts[i] - rights[i]));
+  }
+}
+
+Difference compare(const Replica& replica, Gatherer& gatherer, const Crew& crew) {
+  const DType dtype = replica.kept.dtype();
+  const int64_t width = width_of(dtype);
+  Difference difference;
+  std::string kept;
+  std::string copy;
+  for (int64_t begin = 0; begin < replica.kept.numel(); begin += kElementsPerStep) {
+    crew.throw_if_stopping();
+    const int64_t count = std::min(kElementsPerStep, replica.kept.numel() - begin);
+    kept.resize(count * width);
+    copy.resize(count * width);
+    gatherer.gather_range(replica.kept, begin, begin + count, kept.data());
+    gatherer.gather_range(replica.copy, begin, begin + count, copy.data());
+    if (kept == copy) continue;
+    for (size_t at = 0; at < kept.size(); at += width) {
+      difference.count += std::memcmp(&kept[at], &copy[at], width) != 0 ? 1 : 0;
+    }
+    measure(Tensor::literal(dtype, {count}, kept), Tensor::literal(dtype, {count}, copy),
+            difference);
+  }
+  return difference;
+}
+
+}  // namespace
+
+void ReplicaChecks::add(const Tensor& tensor, const std::string& name) {
+  for (const Replica& replica : tensor.recipe().replicas()) {
+    if (seen_.insert(&replica).second) pending_.push_back({name, &replica});
+  }
+  for (const Tensor& input : tensor.recipe().inputs()) add(input, name);
+}
+
+std::vector<std::string> ReplicaChecks::run(Crew& crew,
+                                            const std::function<Gatherer&(int)>& gatherer_of,
+                                            bool take_first) {
+  const std::vector<Check> checks = std::exchange(pending_, {});
+  std::vector<Difference> differences(checks.size());
+  crew.run({std::ssize(checks), [&](int64_t i, int worker) {
+              differences[i] = compare(*checks[i].replica, gatherer_of(worker), crew);
+            }});
+
+  std::vector<std::string> notes;
+  std::unordered_set<std::string_view> noted;
+  for (size_t i = 0; i < checks.size(); ++i) {
+    if (differences[i].count == 0) continue;
+    const auto& [name, replica] = checks[i];
+    const std::string finding = formatted(
+        "'{}' differs between {} and {} in {}, by up to {:.3g}", name, replica->kept_in,
+        replica->copy_in, counted(differences[i].count, "element"), differences[i].largest);
+    if (replica->must_match && !take_first) {
+      throw ambiguous("{}, but both should hold the same copy", finding)
+          .with_hint(
+              formatted("{}; if the ranks only drifted apart, pass --replicas first", kMixedHint));
+    }
+    if (noted.insert(name).second) notes.push_back(finding + "; took the first");
+  }
+  return notes;
+}
+
+}  // namespace reshard

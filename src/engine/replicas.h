@@ -1,0 +1,33 @@
+// Compares the copies that ranks saved of the same elements.
+#pragma once
+
+#include <string>
+#include <unordered_set>
+#include <vector>
+
+#include "engine/crew.h"
+#include "engine/gather.h"
+
+namespace reshard {
+
+class ReplicaChecks {
+ public:
+  /// Adds the replicas that `tensor` is made from, unless they were added before.
+  void add(const Tensor& tensor, const std::string& name);
+
+  /// Compares those that were added since the last call. A difference is an error, unless the
+  /// copies may differ or `take_first` is set; then it is returned as a note.
+  std::vector<std::string> run(Crew& crew, const std::function<Gatherer&(int)>& gatherer_of,
+                               bool take_first);
+
+ private:
+  struct Check {
+    std::string name;
+    const Replica* replica = nullptr;
+  };
+
+  std::vector<Check> pending_;
+  std::unordered_set<const Replica*> seen_;
+};
+
+}  // namespace reshard
