@@ -1,0 +1,42 @@
+// Compressed streams, read through a small buffer however large they are.
+#pragma once
+
+#include <memory>
+
+#include "core/source.h"
+
+namespace reshard {
+
+enum class Codec : uint8_t { kDeflate, kZstd };
+
+class Decompressor : public Source::Reader {
+ public:
+  static std::unique_ptr<Decompressor> open(Codec codec, SourcePtr compressed);
+
+  /// Going backwards starts the stream again.
+  void read(int64_t offset, Bytes into) final;
+  /// Continues from the last read. Fills less than `into` only at the end of the stream.
+  size_t read_more(Bytes into);
+
+ protected:
+  explicit Decompressor(SourcePtr compressed);
+
+  /// Takes from the front of `input` and fills the front of `output`. True at the stream's end.
+  virtual bool decode(std::string_view& input, Bytes& output) = 0;
+  virtual void restart() = 0;
+
+  [[noreturn]] void fail(std::string_view reason) const;
+
+ private:
+  void refill();
+
+  SourcePtr compressed_;
+  std::unique_ptr<Source::Reader> reader_;
+  std::string buffer_;
+  std::string_view input_;
+  int64_t input_offset_ = 0;
+  int64_t position_ = 0;
+  bool has_ended_ = false;
+};
+
+}  // namespace reshard

@@ -1,0 +1,84 @@
+#include "containers/dcp/items.h"
+
+#include <unordered_map>
+
+#include "containers/dcp/zstd_item.h"
+#include "containers/json.h"
+#include "containers/torch/load.h"
+#include "containers/torch/rebuild.h"
+
+namespace reshard {
+
+std::vector<std::pair<std::string, Piece>> read_safetensors_chunks(const SourcePtr& source) {
+  SafetensorsFile file = read_safetensors(source);
+  return reading(source->name(), [&] {
+    if (!file.metadata.contains(kShardingInfoKey))
+      throw Malformed("it has no {}", kShardingInfoKey);
+    const Document sharding = parse_json(file.metadata.at(kShardingInfoKey));
+    std::unordered_map<std::string_view, Value> places;
+    for (const auto& [name, place] : sharding.root.pairs()) places.emplace(name.text(), place);
+
+    std::vector<std::pair<std::string, Piece>> chunks;
+    for (auto& [name, tensor] : file.tensors) {
+      if (!places.contains(name)) throw Malformed("it does not say where '{}' belongs", name);
+      Dims origin = places.at(name).at("saved_offsets").dims();
+      chunks.emplace_back(std::move(name), Piece{std::move(origin), std::move(tensor)});
+    }
+    return chunks;
+  });
+}
+
+SourcePtr DistcpFile::item(const std::string& key, const ItemPlace& place) const {
+  return range_of(file_, place.offset, place.size_bytes, formatted("'{}'", key));
+}
+
+Tensor DistcpFile::open_chunk(const std::string& key, DType dtype,
+                              const DcpMetadata::Chunk& chunk) {
+  const SourcePtr source = item(key, chunk.place);
+  const auto from_torch_save = [&] {
+    const Document document = chunk.place.is_zstd ? load_zstd_tensor(source) : load_torch(source);
+    if (!is_tensor_call(document.root)) {
+      throw Malformed("expected a tensor, found {}", document.root.describe());
+    }
+    return TensorRebuilder(file_->name()).rebuild(document.root, key);
+  };
+  // Only the safetensors variant gives the bare size of the data as an item's length.
+  const bool is_safetensors =
+      !chunk.place.is_zstd && chunk.place.size_bytes == chunk.box.numel() * width_of(dtype);
+  try {
+    Tensor tensor =
+        is_safetensors ? safetensors_chunk(key, chunk) : reading(source->name(), from_torch_save);
+    if (const Error* problem = tensor.problem()) throw Error(*problem);
+    if (tensor.dtype() != dtype || tensor.shape() != chunk.box.shape) {
+      throw damaged("{}: the metadata say {}{}, but the item is {}", source->name(), name_of(dtype),
+                    to_string(chunk.box.shape), tensor.describe());
+    }
+    return tensor;
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::kDamaged) throw;
+    throw error.with_hint(formatted("the file is corrupt, or {}", kMixedHint));
+  }
+}
+
+Tensor DistcpFile::safetensors_chunk(const std::string& key, const DcpMetadata::Chunk& chunk) {
+  const std::scoped_lock lock(mutex_);
+  if (safetensors_chunks_.empty()) {
+    const int64_t offset = chunk.place.offset;
+    for (auto& [name, piece] : read_safetensors_chunks(
+             range_of(file_, offset, file_->size_bytes() - offset, "safetensors part"))) {
+      safetensors_chunks_.emplace(std::move(name), std::move(piece));
+    }
+  }
+  const auto found = safetensors_chunks_.find(key);
+  if (found == safetensors_chunks_.end() || found->second.origin != chunk.box.origin) {
+    throw damaged("{}: it lacks the chunk {} of '{}'", file_->name(), to_string(chunk.box), key);
+  }
+  return found->second.tensor;
+}
+
+Document DistcpFile::load_value(const std::string& key, const ItemPlace& place) const {
+  const SourcePtr source = item(key, place);
+  return place.is_zstd ? load_zstd_value(source) : load_torch(source);
+}
+
+}  // namespace reshard

@@ -1,0 +1,25 @@
+// A folder written by torch.distributed.checkpoint, in any of its variants.
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "core/checkpoint.h"
+
+namespace reshard {
+
+/// Whether a file of this name is part of a DCP.
+bool is_dcp_file(std::string_view name);
+
+struct DcpContents {
+  StateDict leaves;
+  /// Its format, detail and path are the caller's to set.
+  Origin origin;
+  std::vector<std::string> notes;
+};
+
+/// Reads the metadata and checks that the data files are there; their items wait until needed.
+DcpContents read_dcp(const std::filesystem::path& folder);
+
+}  // namespace reshard

@@ -1,0 +1,15 @@
+// The DCP that HuggingFaceStorageWriter(save_distributed=True) writes: a safetensors file of chunks
+// for each rank and group of tensors, and no metadata file.
+#pragma once
+
+#include "containers/dcp/read.h"
+
+namespace reshard {
+
+/// The numbers are the rank, the group and the number of groups, all counted from one.
+inline constexpr std::string_view kSafetensorsShardPattern = "shard-#-model-#-of-#.safetensors";
+
+DcpContents read_safetensors_shards(const std::filesystem::path& folder,
+                                    const std::vector<std::string>& names);
+
+}  // namespace reshard

@@ -1,0 +1,126 @@
+// A zip's directory is at the far end of the stream, and torch's local headers have no sizes. So
+// the records are walked from the front: a pickle ends at its STOP, the small records at their
+// descriptors, and the pickle says how long the storage is.
+#include "containers/dcp/zstd_item.h"
+
+#include "containers/binary.h"
+#include "containers/compressed.h"
+#include "containers/torch/load.h"
+#include "containers/unpickle.h"
+#include "containers/zip_format.h"
+#include "containers/zip_reader.h"
+#include "core/text.h"
+#include "engine/crc.h"
+
+namespace reshard {
+namespace {
+
+/// Far more than the records before a tensor's data take.
+constexpr size_t kHeadBytes = size_t{64} << 10;
+constexpr size_t kLargestValue = size_t{256} << 20;
+constexpr size_t kDescriptorBytes = 16;
+
+/// A storage within the stream. Its CRC is in the descriptor that follows it.
+class StreamedRecord final : public Source {
+ public:
+  StreamedRecord(SourcePtr frame, int64_t offset, int64_t size_bytes, bool has_crc)
+      : frame_(std::move(frame)), offset_(offset), size_bytes_(size_bytes), has_crc_(has_crc) {}
+
+  std::unique_ptr<Reader> open() const override { return std::make_unique<RecordReader>(*this); }
+  std::string name() const override { return frame_->name(); }
+  int64_t size_bytes() const override { return size_bytes_; }
+  Locus locus() const override { return frame_->locus(); }
+  bool has_crc() const override { return has_crc_; }
+  bool is_sequential() const override { return true; }
+
+ private:
+  class RecordReader final : public Reader {
+   public:
+    explicit RecordReader(const StreamedRecord& record)
+        : record_(record), stream_(Decompressor::open(Codec::kZstd, record.frame_)) {}
+
+    void read(int64_t offset, Bytes into) override {
+      stream_->read(record_.offset_ + offset, into);
+    }
+    uint32_t stored_crc() override {
+      std::string descriptor(kDescriptorBytes, '\0');
+      read(record_.size_bytes_, descriptor);
+      return field_at<uint32_t>(descriptor, zip::kDescriptorMagic.size());
+    }
+
+   private:
+    const StreamedRecord& record_;
+    std::unique_ptr<Decompressor> stream_;
+  };
+
+  SourcePtr frame_;
+  int64_t offset_;
+  int64_t size_bytes_;
+  bool has_crc_;
+};
+
+std::string_view take(std::string_view& bytes, size_t size) {
+  if (size > bytes.size()) throw Malformed("the item's headers are cut short");
+  const std::string_view front = bytes.substr(0, size);
+  bytes.remove_prefix(size);
+  return front;
+}
+
+/// Steps over a local header, and gives the record's name.
+std::string_view take_header(std::string_view& bytes) {
+  const std::string_view header = take(bytes, local_header_bytes(bytes));
+  return header.substr(zip::kLocalBytes, field_at<uint16_t>(header, 26));
+}
+
+/// Steps over the descriptor of `contents`, and says whether it has a CRC.
+bool take_descriptor(std::string_view& bytes, std::string_view contents) {
+  const std::string_view descriptor = take(bytes, kDescriptorBytes);
+  const auto crc = field_at<uint32_t>(descriptor, zip::kDescriptorMagic.size());
+  if (!descriptor.starts_with(zip::kDescriptorMagic) || (crc != 0 && crc != crc_of(contents))) {
+    throw Malformed("CRC mismatch in the item's headers");
+  }
+  return crc != 0;
+}
+
+}  // namespace
+
+Document load_zstd_value(const SourcePtr& frame) {
+  const std::unique_ptr<Decompressor> stream = Decompressor::open(Codec::kZstd, frame);
+  std::string bytes;
+  std::string block(kHeadBytes, '\0');
+  while (const size_t filled = stream->read_more(block)) {
+    if (bytes.size() >= kLargestValue) {
+      throw unsupported("{}: it expands to more than {}, the limit for a value that is no tensor",
+                        frame->name(), human_bytes(kLargestValue));
+    }
+    bytes.append(block, 0, filled);
+  }
+  return load_torch(memory_source(std::move(bytes), frame->name()));
+}
+
+Document load_zstd_tensor(const SourcePtr& frame) {
+  std::string head(kHeadBytes, '\0');
+  head.resize(Decompressor::open(Codec::kZstd, frame)->read_more(head));
+  std::string_view rest = head;
+  if (!take_header(rest).ends_with("/data.pkl")) throw Malformed("the item starts with no pickle");
+
+  auto arena = std::make_shared<Arena>();
+  StorageTable storages(*arena);
+  const std::string_view from_pickle = rest;
+  const Value root = unpickle(rest, *arena, std::ref(storages));
+  const bool has_crc =
+      take_descriptor(rest, from_pickle.substr(0, from_pickle.size() - rest.size()));
+  if (storages.by_key().size() != 1) throw Malformed("the item does not have exactly one storage");
+  const auto& [key, wanted] = *storages.by_key().begin();
+
+  for (auto name = take_header(rest); !name.ends_with("/data/" + key); name = take_header(rest)) {
+    const std::string_view contents = take(rest, rest.find(zip::kDescriptorMagic));
+    take_descriptor(rest, contents);
+    if (name.ends_with("/byteorder") && contents != "little") throw Malformed("it is big-endian");
+  }
+  StorageTable::attach(wanted, std::make_shared<StreamedRecord>(frame, head.size() - rest.size(),
+                                                                wanted.size_bytes, has_crc));
+  return {std::move(arena), root};
+}
+
+}  // namespace reshard

@@ -1,0 +1,30 @@
+#include "containers/held_pieces.h"
+
+#include <algorithm>
+
+namespace reshard {
+
+Tensor join_pieces(DType dtype, const Dims& shape, std::vector<HeldPiece> held,
+                   std::span<const std::filesystem::path> files, bool copies_must_match) {
+  const auto place_of = [](const HeldPiece& one) {
+    return std::tie(one.piece.origin, one.piece.tensor.shape());
+  };
+  std::erase_if(held, [](const HeldPiece& one) { return one.piece.tensor.numel() == 0; });
+  std::ranges::stable_sort(held, {}, place_of);
+
+  std::vector<Piece> pieces;
+  for (auto first = held.begin(); first != held.end();) {
+    std::vector<Replica> replicas;
+    auto next = std::next(first);
+    for (; next != held.end() && place_of(*next) == place_of(*first); ++next) {
+      replicas.push_back({first->piece.tensor, next->piece.tensor, files[first->file].string(),
+                          files[next->file].string(), copies_must_match});
+    }
+    pieces.push_back(
+        {std::move(first->piece.origin), first->piece.tensor.with_replicas(std::move(replicas))});
+    first = next;
+  }
+  return Tensor::mosaic(dtype, shape, std::move(pieces));
+}
+
+}  // namespace reshard

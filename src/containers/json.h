@@ -1,0 +1,24 @@
+// JSON as Python writes it, which includes NaN and Infinity, to and from Values. Keys keep their
+// order.
+#pragma once
+
+#include <filesystem>
+#include <string>
+
+#include "core/value.h"
+
+namespace reshard {
+
+/// Throws Malformed.
+Document parse_json(std::string_view text);
+
+Document read_json(const std::filesystem::path& path);
+
+enum class JsonStyle : uint8_t {
+  kCompact,
+  kIndented,  ///< With a final newline, and in ASCII, which no terminal can misread.
+};
+
+std::string to_json(Value value, JsonStyle style);
+
+}  // namespace reshard

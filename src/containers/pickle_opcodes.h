@@ -1,0 +1,62 @@
+// The opcodes that pickle protocols 2 to 5 use, under the names of Python's pickletools.
+#pragma once
+
+#include <cstdint>
+
+namespace reshard {
+
+enum class Opcode : uint8_t {
+  kMark = 0x28,
+  kEmptyTuple = 0x29,
+  kStop = 0x2E,
+  kPop = 0x30,
+  kPopMark = 0x31,
+  kDup = 0x32,
+  kBinBytes = 0x42,
+  kShortBinBytes = 0x43,
+  kBinFloat = 0x47,
+  kBinInt = 0x4A,
+  kBinInt1 = 0x4B,
+  kBinInt2 = 0x4D,
+  kNone = 0x4E,
+  kBinPersId = 0x51,
+  kReduce = 0x52,
+  kBinString = 0x54,
+  kShortBinString = 0x55,
+  kBinUnicode = 0x58,
+  kEmptyList = 0x5D,
+  kAppend = 0x61,
+  kBuild = 0x62,
+  kGlobal = 0x63,
+  kAppends = 0x65,
+  kBinGet = 0x68,
+  kLongBinGet = 0x6A,
+  kBinPut = 0x71,
+  kLongBinPut = 0x72,
+  kSetItem = 0x73,
+  kTuple = 0x74,
+  kSetItems = 0x75,
+  kEmptyDict = 0x7D,
+  kProto = 0x80,
+  kNewObj = 0x81,
+  kTuple1 = 0x85,
+  kTuple2 = 0x86,
+  kTuple3 = 0x87,
+  kNewTrue = 0x88,
+  kNewFalse = 0x89,
+  kLong1 = 0x8A,
+  kLong4 = 0x8B,
+  kShortBinUnicode = 0x8C,
+  kBinUnicode8 = 0x8D,
+  kBinBytes8 = 0x8E,
+  kEmptySet = 0x8F,
+  kAddItems = 0x90,
+  kFrozenSet = 0x91,
+  kNewObjEx = 0x92,
+  kStackGlobal = 0x93,
+  kMemoize = 0x94,
+  kFrame = 0x95,
+  kByteArray8 = 0x96,
+};
+
+}  // namespace reshard

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <filesystem>
+#include <string_view>
+
+#include "core/state_dict.h"
+
+namespace reshard {
+
+struct StateFile {
+  /// "safetensors" or "torch".
+  std::string_view container;
+  StateDict leaves;
+};
+
+/// Reads a safetensors or a torch.save file, telling them apart by content and never by name.
+StateFile read_state_file(const std::filesystem::path& path);
+
+}  // namespace reshard

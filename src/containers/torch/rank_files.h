@@ -1,0 +1,59 @@
+// One torch.save file per rank, each with that rank's share of one tree. A lone file is the case
+// of one rank.
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <vector>
+
+#include "containers/held_pieces.h"
+#include "containers/torch/shards.h"
+#include "containers/torch/tree.h"
+
+namespace reshard {
+
+class RankFiles {
+ public:
+  /// What all ranks have under one key.
+  struct Item {
+    KeyPath path;
+    /// Set if it is no tensor: the first rank's value.
+    std::optional<Document> value;
+    /// Set for a DTensor or a ShardedTensor. Any other tensor has one piece on each rank.
+    std::optional<Dims> mesh;
+    DType dtype = DType::kUInt8;
+    Dims shape;
+    std::vector<HeldPiece> pieces;
+  };
+
+  /// Reads `least_ranks` files, or more if the first says that there are more.
+  RankFiles(const std::function<std::filesystem::path(int64_t rank)>& path_of, int64_t least_ranks);
+  explicit RankFiles(const std::filesystem::path& lone_file);
+
+  const std::vector<std::filesystem::path>& files() const { return files_; }
+  const std::vector<Item>& items() const { return items_; }
+  const Degrees& degrees() const { return degrees_; }
+
+  /// The whole tensor or the value. A plain tensor is a whole copy on every rank.
+  Leaf join(const Item& item);
+  StateDict join_all();
+
+ private:
+  void add_rank(size_t rank);
+  void add_tensor(size_t rank, Value call, TensorRebuilder& rebuilder, Item& item);
+  void check_place(size_t rank, const LocalShards& shards, const Item& item);
+  Error mixed(size_t rank, std::string_view difference) const;
+  Tensor join_tensor(const Item& item) const;
+
+  std::vector<std::filesystem::path> files_;
+  std::vector<Item> items_;
+  /// The size of the largest mesh, and who stands where in the first tensor that has it.
+  int64_t world_size_ = 1;
+  const Item* widest_item_ = nullptr;
+  std::map<Dims, size_t> ranks_by_place_;
+  Degrees degrees_;
+  bool has_shards_ = false;
+  std::map<std::vector<const void*>, Tensor> joined_;
+};
+
+}  // namespace reshard

@@ -1,0 +1,38 @@
+// Writes torch.save files that load with weights_only=True and mmap=True, from torch 2.0 on.
+#pragma once
+
+#include <unordered_map>
+
+#include "core/plan.h"
+#include "core/state_dict.h"
+
+namespace reshard {
+
+/// Builds one file's tree. Values from other files may be part of it, with their tensors.
+class TorchSaver {
+ public:
+  Arena& arena() { return arena_; }
+
+  /// What stands for `tensor` in the tree. Copies of one Tensor share a storage, which ties them.
+  /// `label` names it in messages.
+  Value value_of(const Tensor& tensor, std::string_view label = "");
+
+  /// The tree that `leaves` were flattened from, without the first `skipped_keys` levels.
+  Value tree_of(std::span<const Leaf> leaves, size_t skipped_keys = 0);
+
+  void append_to(Layout& layout, Value root);
+  Layout lay_out(Value root);
+
+ private:
+  Value global(std::string_view module_name, std::string_view name);
+
+  Arena arena_;
+  std::unordered_map<const void*, Value> storages_;
+  std::unordered_map<const Storage*, std::string> labels_;
+  std::unordered_map<std::string_view, Value> globals_;
+};
+
+/// A flat dict of tensors.
+Layout lay_out_torch_save(std::span<const NamedTensor> tensors);
+
+}  // namespace reshard

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "core/source.h"
+
+namespace reshard {
+
+struct ZipRecord {
+  std::string name;
+  uint16_t method = 0;
+  uint32_t crc = 0;
+  int64_t stored_bytes = 0;
+  int64_t size_bytes = 0;
+  int64_t header_offset = 0;
+};
+
+/// A zip's directory. Damage throws Malformed while it is opened, and Error later.
+class ZipReader {
+ public:
+  explicit ZipReader(SourcePtr archive);
+
+  const std::vector<ZipRecord>& records() const { return records_; }
+  const ZipRecord* find(const std::string& name) const;
+
+  /// A record's contents. A CRC of zero stands for none, as torch can be told to write that.
+  SourcePtr open(const ZipRecord& record) const;
+  /// All of a record of at most `max_bytes`, with its CRC checked.
+  std::string read(const ZipRecord& record, int64_t max_bytes) const;
+
+ private:
+  struct Directory {
+    int64_t count = 0;
+    int64_t size_bytes = 0;
+    int64_t offset = 0;
+  };
+
+  std::string fetch(int64_t offset, int64_t size) const;
+  Directory find_directory();
+  void read_directory(const Directory& directory);
+
+  SourcePtr archive_;
+  /// Both ends of the archive. For a DCP item they hold every header.
+  std::string head_;
+  std::string tail_;
+  std::vector<ZipRecord> records_;
+  std::unordered_map<std::string_view, size_t> positions_;
+};
+
+/// The length of the local header at the front of `bytes`, with its name and extra field.
+int64_t local_header_bytes(std::string_view bytes);
+
+}  // namespace reshard
