@@ -1,0 +1,230 @@
+#include "cli/arguments.h"
+
+#include <CLI/CLI.hpp>
+
+#include "core/text.h"
+
+namespace reshard::cli {
+namespace {
+
+constexpr int kMostThreads = 256;
+
+constexpr const char* kExamples = R"(Examples:
+  reshard inspect run/checkpoint-500
+  reshard merge run/checkpoint-500 merged --dtype bf16
+  reshard merge-weights run/checkpoint-500/pytorch_model_fsdp_0 merged
+
+`reshard COMMAND --help` lists a command's options. The exit status is 0, or 2 for any error.)";
+
+constexpr const char* kMergeExamples = R"(Examples:
+  reshard merge run/checkpoint-500 merged
+  reshard merge run merged --tag latest --dtype bf16 --max-shard-size 2GB
+  reshard merge run/checkpoint-500 adam.pt --part optimizer
+  reshard merge last.ckpt encoder.safetensors --include 'encoder.*' --strip-prefix encoder.)";
+
+constexpr const char* kInspectExamples = R"(Examples:
+  reshard inspect run/checkpoint-500
+  reshard inspect model.pt --tensors --json)";
+
+constexpr const char* kMergeWeightsExamples = R"(Example:
+  reshard merge-weights run/checkpoint-500/pytorch_model_fsdp_0 run/checkpoint-500)";
+
+/// An option whose text `convert` turns into a value, or refuses by returning nothing.
+template <typename Target, typename Convert>
+CLI::Option* add_converted(CLI::App& command, const std::string& flag, const std::string& form,
+                           Target& target, Convert convert, const std::string& help) {
+  const auto take = [&target, convert, flag, form](const std::string& text) {
+    const auto value = convert(text);
+    if (!value) throw usage_error("{} takes {}, not '{}'", flag, form, text);
+    target = *value;
+  };
+  return command.add_option_function<std::string>(flag, take, help);
+}
+
+template <typename Target, typename Choice>
+void add_choice(CLI::App& command, const std::string& flag, Target& target,
+                std::vector<std::pair<std::string, Choice>> choices, const std::string& help) {
+  std::vector<std::string> names;
+  names.reserve(choices.size());
+  for (const auto& choice : choices) names.push_back(choice.first);
+  const auto convert = [choices](const std::string& text) -> std::optional<Choice> {
+    for (const auto& [name, value] : choices) {
+      if (name == text) return value;
+    }
+    return std::nullopt;
+  };
+  add_converted(command, flag, join(names, " or "), target, convert, help)
+      ->type_name(join(names, "|"));
+}
+
+void add_repeatable(CLI::App& command, const std::string& flag, const std::string& form,
+                    std::vector<std::string>& target, const std::string& help) {
+  // Not into the vector itself, for which CLI11 would take "[ab]" as a list.
+  const CLI::callback_t take = [&target](const CLI::results_t& texts) {
+    target = texts;
+    return true;
+  };
+  command.add_option(flag, take, help + "; may be repeated")
+      ->type_name(form)
+      ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
+}
+
+void add_source_options(CLI::App& command, Arguments& arguments) {
+  MergeOptions& options = arguments.merge;
+  command
+      .add_option("CHECKPOINT", arguments.checkpoint,
+                  "A run folder, a checkpoint folder, an inner folder or one file")
+      ->required()
+      ->type_name("");
+  command
+      .add_option("--tag", options.choice.tag, "Which of several checkpoints: its name, or latest")
+      ->type_name("NAME");
+  add_converted(command, "--model-index", "a number from 0", options.choice.model_index,
+                parse_count, "Which of several models that accelerate saved (default 0)")
+      ->type_name("N");
+  command.add_option("--key", options.key, "The subtree that holds the weights, such as app.model")
+      ->type_name("PATH");
+  command
+      .add_option_function<std::string>(
+          "--shapes", [&](const std::string& path) { options.shapes = path; },
+          "JSON with the names and shapes in flat FSDP buffers")
+      ->type_name("FILE");
+}
+
+void add_selection_options(CLI::App& command, Selection& selection) {
+  add_converted(command, "--dtype", "a floating type such as float32, bfloat16 or float16",
+                selection.dtype, parse_dtype,
+                "Cast floating tensors, as PyTorch would: bf16, fp16, fp32, ...")
+      ->type_name("TYPE");
+  add_repeatable(command, "--include", "GLOB", selection.include, "Only these tensors");
+  add_repeatable(command, "--exclude", "GLOB", selection.exclude, "Not these tensors");
+  add_repeatable(command, "--strip-prefix", "PREFIX", selection.strip_prefixes,
+                 "Remove this from names");
+  command.add_flag("--keep-wrappers", selection.keep_wrappers,
+                   "Keep _orig_mod. and the like in names");
+}
+
+void add_output_options(CLI::App& command, Arguments& arguments) {
+  command.add_flag("--json", arguments.json, "Print the result as JSON");
+  command.add_flag("-q,--quiet", arguments.quiet, "No notes, progress or summary; warnings remain");
+}
+
+void add_job_options(CLI::App& command, Arguments& arguments) {
+  JobSettings& settings = arguments.settings;
+  const auto parse_threads = [](const std::string& text) -> std::optional<int> {
+    const int64_t count = parse_count(text).value_or(0);
+    return count >= 1 && count <= kMostThreads ? std::optional(static_cast<int>(count))
+                                               : std::nullopt;
+  };
+  command.add_flag("--dry-run", settings.dry_run,
+                   "Check the headers and list the output; write nothing");
+  add_converted(command, "--threads", formatted("a number from 1 to {}", kMostThreads),
+                settings.threads, parse_threads, "Default: one for each core, from 2 to 8")
+      ->type_name("N");
+  add_output_options(command, arguments);
+}
+
+void add_safety_options(CLI::App& command, JobSettings& settings) {
+  command.add_flag("--force", settings.force, "Replace weights that are already at OUT");
+  command.add_flag("--sync", settings.sync, "Wait until the output is on the disk");
+  command.add_flag_callback(
+      "--no-checksums", [&] { settings.checksums = false; }, "Do not check the input's CRCs");
+  add_choice<bool, bool>(command, "--replicas", settings.first_replica,
+                         {{"equal", false}, {"first", true}},
+                         "Where ranks' copies differ: refuse (default), or take the first");
+}
+
+CLI::App& add_command(CLI::App& app, Arguments& arguments, Verb verb, const std::string& name,
+                      const std::string& description, const std::string& examples) {
+  return *app.add_subcommand(name, description)->footer(examples)->callback([&arguments, verb] {
+    arguments.verb = verb;
+  });
+}
+
+void add_merge(CLI::App& app, Arguments& arguments) {
+  CLI::App& command = add_command(app, arguments, Verb::kMerge, "merge",
+                                  "Write a checkpoint's tensors whole", kMergeExamples);
+  MergeOptions& options = arguments.merge;
+  add_source_options(command, arguments);
+  command
+      .add_option("OUT", arguments.out,
+                  "A folder, or a file ending in .safetensors, .bin, .pt or .pth")
+      ->required()
+      ->type_name("");
+  add_choice<Part, Part>(
+      command, "--part", options.part,
+      {{"model", Part::kModel}, {"master", Part::kMaster}, {"optimizer", Part::kOptimizer}},
+      "What to write (default model)");
+  add_choice<std::optional<WeightsFormat>, WeightsFormat>(
+      command, "--format", options.format,
+      {{"safetensors", WeightsFormat::kSafetensors}, {"torch", WeightsFormat::kTorch}},
+      "Default: by the name of OUT, else safetensors");
+  add_converted(command, "--max-shard-size", "a size such as 5GB or 500MiB",
+                options.max_shard_bytes, parse_bytes,
+                "Past this, write shards and an index (default 5GB)")
+      ->type_name("SIZE");
+  add_selection_options(command, options.selection);
+  add_safety_options(command, arguments.settings);
+  add_job_options(command, arguments);
+}
+
+void add_inspect(CLI::App& app, Arguments& arguments) {
+  CLI::App& command = add_command(app, arguments, Verb::kInspect, "inspect",
+                                  "Say what a checkpoint is and holds", kInspectExamples);
+  add_source_options(command, arguments);
+  command.add_flag("--tensors", arguments.list_tensors, "List every tensor");
+  add_output_options(command, arguments);
+}
+
+void add_merge_weights(CLI::App& app, Arguments& arguments) {
+  CLI::App& command = add_command(app, arguments, Verb::kMergeWeights, "merge-weights",
+                                  "Stand in for `accelerate merge-weights`", kMergeWeightsExamples);
+  MergeWeightsOptions& options = arguments.merge_weights;
+  command
+      .add_option("checkpoint_directory", arguments.checkpoint,
+                  "A folder of weights sharded by FSDP")
+      ->required()
+      ->type_name("");
+  command.add_option("output_path", arguments.out, "The folder for the merged file")
+      ->required()
+      ->type_name("");
+  command.add_flag_callback(
+      "--unsafe_serialization,--unsafe-serialization", [&] { options.safe_serialization = false; },
+      "Write pytorch_model.bin, not model.safetensors");
+  command.add_flag("--remove_checkpoint_dir,--remove-checkpoint-dir", options.remove_checkpoint_dir,
+                   "Remove the source once the output is checked and on the disk");
+  add_job_options(command, arguments);
+}
+
+}  // namespace
+
+void parse_arguments(int argc, const char* const* argv, Arguments& arguments) {
+  CLI::App app("Merge and inspect model checkpoints, without PyTorch and without running pickles.",
+               "reshard");
+  app.footer(kExamples);
+  app.set_version_flag("--version", "reshard " RESHARD_VERSION, "Print the version");
+  app.require_subcommand(0, 1);
+  add_merge(app, arguments);
+  add_inspect(app, arguments);
+  add_merge_weights(app, arguments);
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::CallForHelp&) {
+    arguments.text = app.help();
+    return;
+  } catch (const CLI::CallForVersion& version) {
+    arguments.text = formatted("{}\n", version.what());
+    return;
+  } catch (const CLI::ParseError& error) {
+    const std::vector<CLI::App*> chosen = app.get_subcommands();
+    throw usage_error("{}", error.what())
+        .with_hint(
+            formatted("see `reshard {}--help`", chosen.empty() ? "" : chosen[0]->get_name() + " "));
+  }
+  if (arguments.verb == Verb::kPrint) {
+    throw usage_error("a command is needed: merge, inspect or merge-weights")
+        .with_hint("see `reshard --help`");
+  }
+}
+
+}  // namespace reshard::cli

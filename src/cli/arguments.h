@@ -1,0 +1,30 @@
+// The command line, parsed into what the jobs take.
+#pragma once
+
+#include <string>
+
+#include "jobs/merge.h"
+#include "jobs/merge_weights.h"
+
+namespace reshard::cli {
+
+enum class Verb : uint8_t { kPrint, kMerge, kMergeWeights, kInspect };
+
+struct Arguments {
+  Verb verb = Verb::kPrint;
+  /// For kPrint: the help or the version.
+  std::string text;
+  std::string checkpoint;
+  std::string out;
+  MergeOptions merge;
+  MergeWeightsOptions merge_weights;
+  JobSettings settings;
+  bool list_tensors = false;
+  bool json = false;
+  bool quiet = false;
+};
+
+/// Fills `arguments` as far as it gets, and throws for a bad command line.
+void parse_arguments(int argc, const char* const* argv, Arguments& arguments);
+
+}  // namespace reshard::cli

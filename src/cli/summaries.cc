@@ -1,0 +1,110 @@
+#include "cli/summaries.h"
+
+#include <algorithm>
+
+#include "core/text.h"
+
+namespace reshard::cli {
+namespace {
+
+std::string with_commas(int64_t number) {
+  std::string digits = std::to_string(number);
+  for (int64_t at = std::ssize(digits) - 3; at > 0; at -= 3) digits.insert(at, ",");
+  return digits;
+}
+
+std::string row(std::string_view label, std::string_view text) {
+  return formatted("{:<12}{}\n", label, printable(text));
+}
+
+std::string layout_of(const Origin& origin) {
+  std::string text = counted(origin.ranks, "rank");
+  const Degrees& degrees = origin.degrees;
+  for (const auto& [name, degree] :
+       {std::pair("dp", degrees.dp), {"tp", degrees.tp}, {"pp", degrees.pp}, {"ep", degrees.ep}}) {
+    if (degree) text += formatted(", {} {}", name, *degree);
+  }
+  return text;
+}
+
+std::string sizes_of(const Inspection::Part& part) {
+  std::vector<std::string> shares;
+  shares.reserve(part.by_dtype.size());
+  for (const auto& [dtype, amount] : part.by_dtype) {
+    shares.push_back(formatted("{} {}", human_bytes(amount.size_bytes), name_of(dtype)));
+  }
+  return formatted("{}: {}", counted(part.total.tensors, "tensor"), join(shares, ", "));
+}
+
+std::string table_of(const Inspection::Part& part) {
+  constexpr size_t kWidestColumn = 80;
+  size_t name_width = 0;
+  size_t type_width = 0;
+  for (const auto& [named, tied_to] : part.tensors) {
+    name_width = std::max(name_width, std::min(named.name.size(), kWidestColumn));
+    type_width = std::max(type_width, named.tensor.describe().size());
+  }
+  std::string text = formatted("\n{}:\n", part.name);
+  for (const auto& [named, tied_to] : part.tensors) {
+    std::string remark =
+        tied_to.empty() ? human_bytes(named.tensor.size_bytes()) : "tied to " + tied_to;
+    if (named.tensor.problem() != nullptr) remark = "unreadable";
+    text += formatted("  {:<{}}  {:<{}}  {}\n", printable(named.name), name_width,
+                      named.tensor.describe(), type_width, printable(remark));
+  }
+  return text;
+}
+
+std::string checksums_of(const JobReport& report) {
+  std::vector<std::string> clauses;
+  if (report.checked_bytes > 0)
+    clauses.push_back(human_bytes(report.checked_bytes) + " passed its checksums");
+  if (report.unchecked_bytes > 0)
+    clauses.push_back(human_bytes(report.unchecked_bytes) + " was unchecked");
+  return clauses.empty() ? "" : formatted("of the input, {}\n", join(clauses, " and "));
+}
+
+}  // namespace
+
+std::string summary_of(const JobReport& report) {
+  const JobReport::File& last = report.files.back();
+  const std::string where = report.files.size() == 1
+                                ? last.path.string()
+                                : formatted("{} in {}", counted(std::ssize(report.files), "file"),
+                                            report.folder.string());
+  const std::string what = formatted("{} ({}) to {}", counted(report.tensors, "tensor"),
+                                     human_bytes(report.size_bytes), printable(where));
+  if (!report.is_dry_run) {
+    const double rate = static_cast<double>(report.size_bytes) / report.seconds;
+    return formatted("wrote {} in {:.2f} s, {}/s\n{}", what, report.seconds,
+                     human_bytes(static_cast<int64_t>(rate)), checksums_of(report));
+  }
+  std::string text = formatted("dry run: would write {}\n", what);
+  if (report.files.size() == 1) return text;
+  for (const auto& [path, size_bytes] : report.files) {
+    text += formatted("  {:>9}  {}\n", human_bytes(size_bytes), printable(path.string()));
+  }
+  return text;
+}
+
+std::string summary_of(const Inspection& inspection, bool with_tensors) {
+  constexpr size_t kMostNamed = 8;
+  const Origin& origin = inspection.origin;
+  std::string text =
+      row("path", origin.path.string()) +
+      row("format", formatted("{} ({})", origin.format, origin.detail)) +
+      row("saved by", layout_of(origin)) +
+      row("step", inspection.step ? std::to_string(*inspection.step) : "not recorded") +
+      row("parameters", with_commas(inspection.parameters));
+  for (const Inspection::Part& part : inspection.parts) text += row(part.name, sizes_of(part));
+  if (!inspection.extra_keys.empty())
+    text += row("also holds", abridged(inspection.extra_keys, kMostNamed));
+  if (!inspection.side_files.empty())
+    text += row("beside it", abridged(file_names(inspection.side_files), kMostNamed));
+  if (with_tensors) {
+    for (const Inspection::Part& part : inspection.parts) text += table_of(part);
+  }
+  return text;
+}
+
+}  // namespace reshard::cli

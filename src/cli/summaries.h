@@ -1,0 +1,12 @@
+// The results of jobs as text for people, safe to print.
+#pragma once
+
+#include "jobs/inspect.h"
+#include "jobs/job.h"
+
+namespace reshard::cli {
+
+std::string summary_of(const JobReport& report);
+std::string summary_of(const Inspection& inspection, bool with_tensors);
+
+}  // namespace reshard::cli

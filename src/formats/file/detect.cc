@@ -1,0 +1,48 @@
+#include "formats/file/detect.h"
+
+#include <algorithm>
+#include <array>
+
+#include "containers/state_file.h"
+#include "core/text.h"
+#include "engine/os.h"
+
+namespace reshard {
+namespace {
+
+constexpr std::array kWeightGlobs{"*.safetensors", "*.pt", "*.pth", "*.bin", "*.ckpt", "*.pth.tar"};
+constexpr std::array kSideGlobs{"optim*",     "scheduler*",        "sampler*",       "scaler*",
+                                "rng_state*", "random_states*",    "training_args*", "extra_state*",
+                                "dl_state*",  "custom_checkpoint*"};
+
+bool matches_any(std::span<const char* const> globs, const std::string& name) {
+  return std::ranges::any_of(globs, [&](const char* glob) { return matches_glob(glob, name); });
+}
+
+}  // namespace
+
+Candidate lone_file(const fs::path& path) {
+  const auto read = [path](const ReadOptions& options) {
+    StateFile file = read_state_file(path);
+    Checkpoint checkpoint;
+    checkpoint.origin.format = file.container;
+    checkpoint.origin.detail = file.container == "torch" ? "torch.save file" : "safetensors file";
+    checkpoint.origin.files = {path};
+    add_model_tree(checkpoint, std::move(file.leaves), options.wanted, path.string());
+    return checkpoint;
+  };
+  return {.path = path, .detail = "one file", .members = {path.filename()}, .read = read};
+}
+
+std::vector<Candidate> detect_files(const Folder& folder) {
+  std::vector<Candidate> candidates;
+  for (const std::string& name : folder.names) {
+    if (matches_any(kWeightGlobs, name) && !matches_any(kSideGlobs, name) &&
+        !is_folder(folder / name)) {
+      candidates.push_back(lone_file(folder / name));
+    }
+  }
+  return candidates;
+}
+
+}  // namespace reshard

@@ -1,0 +1,13 @@
+#pragma once
+
+#include "formats/format.h"
+
+namespace reshard {
+
+/// The files that, by their names, may each hold a whole model.
+std::vector<Candidate> detect_files(const Folder& folder);
+
+/// Any one torch.save or safetensors file.
+Candidate lone_file(const fs::path& path);
+
+}  // namespace reshard

@@ -1,0 +1,59 @@
+// What a format provides: a detector, which looks at the names in one folder and offers readers.
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "models/assemble.h"
+
+namespace reshard {
+
+namespace fs = std::filesystem;
+
+struct Folder {
+  fs::path path;
+  /// Without the litter of editors and of macOS.
+  std::vector<std::string> names;
+
+  static Folder list(fs::path path);
+  bool has(std::string_view name) const;
+  /// The same without a leading "./", for messages.
+  fs::path operator/(std::string_view name) const { return path == "." ? name : path / name; }
+};
+
+struct ReadOptions {
+  Wanted wanted;
+  /// The names and shapes in flat FSDP buffers.
+  fs::path shapes;
+};
+
+/// Something in a folder that could be the checkpoint that the user means.
+struct Candidate {
+  /// From the least to the most preferred.
+  enum class Standing : uint8_t {
+    kLooseFile,
+    kSecondaryExport,  ///< What transformers loads only if there are no safetensors.
+    kExport,
+    kTraining,
+  };
+
+  fs::path path;
+  std::string format;
+  std::string detail;
+  Standing standing = Standing::kLooseFile;
+  /// Where accelerate saved several models.
+  int64_t model_index = 0;
+  /// The names in the folder that hold its weights: pointing at one means this checkpoint.
+  std::vector<std::string> members;
+  /// The names that hold its optimizer.
+  std::vector<std::string> companions;
+  /// The origin's format, detail and path are filled in by the caller, unless this sets them.
+  std::function<Checkpoint(const ReadOptions&)> read;
+};
+
+using Detector = std::vector<Candidate> (*)(const Folder&);
+
+}  // namespace reshard

@@ -1,0 +1,119 @@
+#include "formats/fsdp/read.h"
+
+#include <unordered_set>
+
+#include "containers/dcp/read.h"
+#include "containers/state_file.h"
+#include "containers/torch/rank_files.h"
+#include "formats/fsdp/flat_params.h"
+
+namespace reshard {
+namespace {
+
+using Form = FsdpSave::Form;
+
+RankFiles open_ranks(const FsdpSave& save) {
+  return {[&](int64_t rank) { return save.path_of_rank(rank); }, save.least_ranks};
+}
+
+Origin origin_of(const RankFiles& ranks) {
+  Origin origin{
+      .ranks = std::ssize(ranks.files()), .degrees = ranks.degrees(), .files = ranks.files()};
+  if (!origin.degrees.dp && ranks.files().size() == 1) origin.degrees = {.dp = 1, .tp = 1};
+  return origin;
+}
+
+DcpContents read_tree(const FsdpSave& save) {
+  if (save.form == Form::kSharded) return read_dcp(save.path());
+  if (save.form == Form::kFull)
+    return {read_state_file(save.path()).leaves, {.files = {save.path()}}};
+  RankFiles ranks = open_ranks(save);
+  return {ranks.join_all(), origin_of(ranks)};
+}
+
+/// FSDP shards every parameter, so what is not sharded beside them is a buffer.
+void mark_buffers(Checkpoint& checkpoint, const RankFiles& ranks) {
+  std::unordered_set<std::string> sharded;
+  for (const RankFiles::Item& item : ranks.items()) {
+    if (item.mesh) sharded.insert(dotted(item.path));
+  }
+  for (Parameter& parameter : checkpoint.parameters) {
+    if (!sharded.empty() && !sharded.contains(parameter.name))
+      parameter.kind = Parameter::Kind::kBuffer;
+  }
+}
+
+Checkpoint read_model_ranks(const FsdpSave& model, const std::optional<FsdpSave>& optimizer,
+                            const ReadOptions& options) {
+  RankFiles ranks = open_ranks(model);
+  Checkpoint checkpoint{.origin = origin_of(ranks)};
+  if (!has_flat_params(ranks)) {
+    add_model_tree(checkpoint, ranks.join_all(), options.wanted, model.path().string());
+    mark_buffers(checkpoint, ranks);
+    return checkpoint;
+  }
+
+  checkpoint.origin.format = "fsdp-local";
+  checkpoint.origin.detail = "FSDP, LOCAL_STATE_DICT";
+  ParameterShapes shapes;
+  if (!options.shapes.empty()) {
+    shapes = read_shapes_file(options.shapes);
+  } else if (optimizer && optimizer->form == Form::kSharded) {
+    shapes = shapes_from_optimizer(read_dcp(optimizer->path()).leaves, optimizer->path());
+    checkpoint.notes.push_back("took the parameters' names and shapes from " + shapes.source);
+  }
+  add_model_tree(checkpoint, unflatten_params(ranks, shapes), options.wanted,
+                 model.path().string());
+  return checkpoint;
+}
+
+Checkpoint read_model(const FsdpSave& model, const ReadOptions& options) {
+  DcpContents tree = read_tree(model);
+  Checkpoint checkpoint{.origin = std::move(tree.origin), .notes = std::move(tree.notes)};
+  add_model_tree(checkpoint, std::move(tree.leaves), options.wanted, model.path().string());
+  return checkpoint;
+}
+
+/// optimizer.state_dict() of FSDP1 holds each rank's flat pieces as plain tensors, with nothing to
+/// say which parameters they are from. Pieces of equal size would pass for copies.
+void refuse_raw_pieces(StateDict& leaves, const RankFiles& ranks) {
+  for (size_t i = 0; i < leaves.size(); ++i) {
+    const RankFiles::Item& item = ranks.items()[i];
+    if (item.value || item.mesh || item.shape.empty() || ranks.files().size() == 1) continue;
+    leaves[i].content = Tensor::unreadable(
+        item.dtype, item.shape,
+        unsupported(
+            "{}: '{}' is one rank's piece of optimizer state, and nothing says where it belongs",
+            ranks.files()[0].string(), dotted(item.path))
+            .with_hint(
+                "save the optimizer with FSDP.optim_state_dict or get_optimizer_state_dict"));
+  }
+}
+
+void add_optimizer(Checkpoint& checkpoint, const FsdpSave& optimizer) {
+  DcpContents tree;
+  if (optimizer.form == Form::kPerRank) {
+    RankFiles ranks = open_ranks(optimizer);
+    tree = {ranks.join_all(), origin_of(ranks)};
+    refuse_raw_pieces(tree.leaves, ranks);
+  } else {
+    tree = read_tree(optimizer);
+  }
+  add_optimizer_tree(checkpoint, std::move(tree.leaves), optimizer.path().string());
+  std::ranges::move(tree.origin.files, std::back_inserter(checkpoint.origin.files));
+  std::ranges::move(tree.notes, std::back_inserter(checkpoint.notes));
+}
+
+}  // namespace
+
+Checkpoint read_fsdp(const FsdpSave& model, const std::optional<FsdpSave>& optimizer,
+                     const ReadOptions& options) {
+  Checkpoint checkpoint = model.form == Form::kPerRank ? read_model_ranks(model, optimizer, options)
+                                                       : read_model(model, options);
+  if (optimizer && wants_optimizer_at(checkpoint, options.wanted, optimizer->path())) {
+    add_optimizer(checkpoint, *optimizer);
+  }
+  return checkpoint;
+}
+
+}  // namespace reshard

@@ -1,0 +1,118 @@
+#include "formats/hf/detect.h"
+
+#include <map>
+
+#include "containers/state_file.h"
+#include "core/text.h"
+#include "formats/hf/read.h"
+#include "formats/hf/shard_names.h"
+
+namespace reshard {
+namespace {
+
+using MapReader = std::function<WeightMap()>;
+
+/// accelerate numbers every model but the first.
+std::optional<int64_t> model_index_of(std::string_view name) {
+  for (const std::string_view pattern : {"model_#.safetensors", "pytorch_model_#.bin"}) {
+    if (const auto numbers = match_numbered(pattern, name)) return numbers->front();
+  }
+  return std::nullopt;
+}
+
+bool is_standard_name(std::string_view name) {
+  return is_one_of(name, {"model.safetensors", "pytorch_model.bin", "adapter_model.safetensors",
+                          "adapter_model.bin", "diffusion_pytorch_model.safetensors",
+                          "diffusion_pytorch_model.bin"});
+}
+
+/// The Trainer and accelerate save one beside the weights of a model that is not sharded.
+std::vector<std::string> optimizer_beside(const Folder& folder, int64_t model_index) {
+  const std::string stem = model_index == 0 ? "optimizer" : formatted("optimizer_{}", model_index);
+  for (const std::string& name : {stem + ".pt", stem + ".bin"}) {
+    if (folder.has(name)) return {name};
+  }
+  return {};
+}
+
+Candidate candidate_for(const Folder& folder, const std::string& whole,
+                        std::vector<std::string> members, const MapReader& read_map) {
+  const bool is_safetensors = whole.ends_with(".safetensors");
+  Candidate candidate{
+      .path = folder / members.back(),
+      .format = "hf",
+      .detail = formatted("Hugging Face {}", is_safetensors ? "safetensors" : "torch.save files"),
+      .standing =
+          is_safetensors ? Candidate::Standing::kExport : Candidate::Standing::kSecondaryExport,
+      .model_index = model_index_of(whole).value_or(0),
+      .members = std::move(members)};
+  candidate.companions = optimizer_beside(folder, candidate.model_index);
+  std::optional<fs::path> optimizer;
+  if (!candidate.companions.empty()) optimizer = folder / candidate.companions[0];
+  candidate.read = [read_map, optimizer, path = candidate.path](const ReadOptions& options) {
+    Checkpoint checkpoint = read_weight_files(read_map(), path, options.wanted);
+    if (checkpoint.origin.files[0] != path) checkpoint.origin.files.push_back(path);
+    if (optimizer && wants_optimizer_at(checkpoint, options.wanted, *optimizer)) {
+      add_optimizer_tree(checkpoint, read_state_file(*optimizer).leaves, optimizer->string());
+      checkpoint.origin.files.push_back(*optimizer);
+    }
+    return checkpoint;
+  };
+  return candidate;
+}
+
+/// Shards that have lost their index still say how many they are.
+WeightMap map_from_names(const fs::path& folder, const std::vector<ShardName>& shards) {
+  for (const ShardName& shard : shards) {
+    if (shard.count != shards[0].count || shard.number < 1 || shard.number > shard.count) {
+      throw damaged("{}: it does not belong with {}, and there is no index",
+                    (folder / shard.text()).string(), shards[0].text())
+          .with_hint(kMixedHint);
+    }
+  }
+  WeightMap map;
+  for (ShardName name{shards[0].whole, 1, shards[0].count}; name.number <= name.count;
+       ++name.number) {
+    map.files.push_back(folder / name.text());
+  }
+  return map;
+}
+
+bool is_weights_name(std::string_view whole) {
+  return !whole.starts_with("optimizer") &&
+         (whole.ends_with(".safetensors") || whole.ends_with(".bin") || whole.ends_with(".pt") ||
+          whole.ends_with(".pth"));
+}
+
+}  // namespace
+
+std::vector<Candidate> detect_hf(const Folder& folder) {
+  std::vector<Candidate> candidates;
+  std::map<std::string, std::vector<ShardName>> shard_sets;
+  const bool is_accelerate_save = folder.has("random_states_0.pkl");
+  for (const std::string& name : folder.names) {
+    const std::string whole = whole_name_of(name);
+    if (!is_weights_name(whole)) continue;
+    if (whole != name) {
+      std::vector<ShardName>& shards = shard_sets[whole];
+      if (const std::optional<ShardName> shard = ShardName::parse(name)) shards.push_back(*shard);
+    } else if (is_standard_name(name) || (is_accelerate_save && model_index_of(name))) {
+      candidates.push_back(candidate_for(
+          folder, name, {name}, [path = folder / name] { return WeightMap{.files = {path}}; }));
+    }
+  }
+  for (const auto& [whole, shards] : shard_sets) {
+    std::vector<std::string> members;
+    members.reserve(shards.size() + 1);
+    for (const ShardName& shard : shards) members.push_back(shard.text());
+    MapReader read_map = std::bind_front(map_from_names, folder.path, shards);
+    if (const std::string index = whole + std::string(kIndexSuffix); folder.has(index)) {
+      members.push_back(index);
+      read_map = std::bind_front(read_weight_map, folder / index);
+    }
+    candidates.push_back(candidate_for(folder, whole, std::move(members), read_map));
+  }
+  return candidates;
+}
+
+}  // namespace reshard

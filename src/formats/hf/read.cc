@@ -1,0 +1,75 @@
+#include "formats/hf/read.h"
+
+#include <algorithm>
+#include <map>
+#include <unordered_map>
+
+#include "containers/json.h"
+#include "containers/state_file.h"
+#include "core/text.h"
+#include "engine/input_file.h"
+
+namespace reshard {
+
+WeightMap read_weight_map(const fs::path& index) {
+  const Document document = read_json(index);
+  return reading(index.string(), [&] {
+    const std::span<const Pair> pairs = document.root.at("weight_map").pairs();
+    if (pairs.empty()) throw Malformed("its weight_map is empty");
+    std::map<std::string_view, size_t> positions;
+    for (const Pair& pair : pairs) positions.emplace(pair.value.text(), 0);
+    WeightMap map;
+    for (auto& [name, position] : positions) {
+      position = map.files.size();
+      map.files.push_back(path_inside(index.parent_path(), name, index.string()));
+    }
+    for (const Pair& pair : pairs) {
+      map.file_of_tensor.emplace_back(pair.key.text(), positions.at(pair.value.text()));
+    }
+    return map;
+  });
+}
+
+Checkpoint read_weight_files(const WeightMap& map, const fs::path& where, const Wanted& wanted) {
+  require_files(map.files, where.string());
+  Checkpoint checkpoint;
+  checkpoint.origin.files = map.files;
+  StateDict leaves;
+  std::unordered_map<std::string, size_t> found_in;
+  for (size_t file = 0; file < map.files.size(); ++file) {
+    for (Leaf& leaf : read_state_file(map.files[file]).leaves) {
+      const auto [first, is_new] = found_in.emplace(dotted(leaf.path), file);
+      if (!is_new && first->second != file) {
+        throw damaged("{}: '{}' is also in {}", map.files[file].string(), first->first,
+                      map.files[first->second].filename().string())
+            .with_hint(kMixedHint);
+      }
+      leaves.push_back(std::move(leaf));
+    }
+  }
+
+  std::vector<std::string> absent;
+  for (const auto& [name, file] : map.file_of_tensor) {
+    const auto found = found_in.extract(name);
+    if (!found || found.mapped() != file) {
+      absent.push_back(formatted("{} lacks '{}'", map.files[file].string(), name));
+    }
+  }
+  if (!absent.empty()) {
+    throw damaged("{}: the shards do not hold what it says:", where.string())
+        .with_details(std::move(absent))
+        .with_hint(kMixedHint);
+  }
+  if (!map.file_of_tensor.empty() && !found_in.empty()) {
+    std::vector<std::string> unlisted;
+    unlisted.reserve(found_in.size());
+    for (const auto& [name, file] : found_in) unlisted.push_back(name);
+    std::ranges::sort(unlisted);
+    checkpoint.notes.push_back("also took what the shards hold but the index omits: " +
+                               abridged(unlisted));
+  }
+  add_model_tree(checkpoint, std::move(leaves), wanted, where.string());
+  return checkpoint;
+}
+
+}  // namespace reshard

@@ -1,0 +1,66 @@
+#include "jobs/inspect.h"
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "jobs/job.h"
+#include "models/tied_head.h"
+#include "models/training_step.h"
+
+namespace reshard {
+namespace {
+
+void add(Inspection::Amount& amount, const Tensor& tensor, bool is_tied) {
+  ++amount.tensors;
+  if (is_tied) return;
+  amount.elements = checked_add(amount.elements, tensor.numel());
+  amount.size_bytes = checked_add(amount.size_bytes, tensor.size_bytes());
+}
+
+Inspection::Part summarize(std::string name, std::vector<NamedTensor> tensors) {
+  Inspection::Part part{.name = std::move(name)};
+  std::unordered_map<const void*, std::string> first_names;
+  for (NamedTensor& named : tensors) {
+    const auto [first, is_new] = first_names.emplace(named.tensor.identity(), named.name);
+    add(part.total, named.tensor, !is_new);
+    add(part.by_dtype[named.tensor.dtype()], named.tensor, !is_new);
+    part.tensors.push_back({std::move(named), is_new ? "" : first->second});
+  }
+  return part;
+}
+
+void note_unreadable(const Inspection::Part& part, std::vector<std::string>& notes) {
+  const auto is_unreadable = [](const Inspection::Listed& one) {
+    return one.named.tensor.problem() != nullptr;
+  };
+  const auto first = std::ranges::find_if(part.tensors, is_unreadable);
+  if (first == part.tensors.end()) return;
+  const Error& problem = *first->named.tensor.problem();
+  notes.push_back(formatted("{} of the {} tensors cannot be merged as they are. {}{}{}",
+                            std::ranges::count_if(part.tensors, is_unreadable), part.name,
+                            problem.message(), problem.hint().empty() ? "" : "; ", problem.hint()));
+}
+
+}  // namespace
+
+Inspection inspect(const fs::path& checkpoint, const InspectOptions& options) {
+  const Wanted wanted{.optimizer = Wanted::Need::kIfClear, .key = options.key};
+  Checkpoint source = open_checkpoint(checkpoint, options.choice, {wanted, options.shapes});
+  restore_tied_head(source);
+  Inspection result{.origin = source.origin,
+                    .step = training_step(source),
+                    .extra_keys = extra_keys(source),
+                    .side_files = source.side_files,
+                    .notes = source.notes};
+  reading(source.origin.path.string(), [&] {
+    result.parts = {summarize("model", source.weights()),
+                    summarize("master", source.master_weights()),
+                    summarize("optimizer", source.optimizer_state())};
+  });
+  result.parameters = result.parts[0].total.elements;
+  std::erase_if(result.parts, [](const Inspection::Part& part) { return part.tensors.empty(); });
+  for (const Inspection::Part& part : result.parts) note_unreadable(part, result.notes);
+  return result;
+}
+
+}  // namespace reshard

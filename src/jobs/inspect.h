@@ -1,0 +1,47 @@
+// What a checkpoint is and holds, from its metadata.
+#pragma once
+
+#include <map>
+
+#include "jobs/locate.h"
+
+namespace reshard {
+
+struct InspectOptions {
+  Choice choice;
+  std::string key;
+  fs::path shapes;
+};
+
+struct Inspection {
+  struct Amount {
+    int64_t tensors = 0;
+    int64_t elements = 0;
+    int64_t size_bytes = 0;
+  };
+  struct Listed {
+    NamedTensor named;
+    /// The first name of the same weight, if this is another.
+    std::string tied_to;
+  };
+  /// A tied weight counts as a tensor under each name, but its elements and bytes count once.
+  struct Part {
+    std::string name;
+    Amount total;
+    std::map<DType, Amount> by_dtype;
+    std::vector<Listed> tensors;
+  };
+
+  Origin origin;
+  std::optional<int64_t> step;
+  /// The elements of the model's weights.
+  int64_t parameters = 0;
+  std::vector<Part> parts;
+  std::vector<std::string> extra_keys;
+  std::vector<fs::path> side_files;
+  std::vector<std::string> notes;
+};
+
+Inspection inspect(const fs::path& checkpoint, const InspectOptions& options);
+
+}  // namespace reshard

@@ -1,0 +1,156 @@
+#include "jobs/job.h"
+
+#include <algorithm>
+#include <unordered_set>
+
+#include "core/text.h"
+#include "engine/staging.h"
+
+namespace reshard {
+namespace {
+
+std::vector<std::string> paths_in(const fs::path& folder, std::span<const std::string> names) {
+  std::vector<std::string> paths;
+  paths.reserve(names.size());
+  for (const std::string& name : names) paths.push_back(folder / name);
+  return paths;
+}
+
+void require_room(const fs::path& folder, int64_t size_bytes) {
+  const std::optional<int64_t> free_bytes = free_bytes_at(folder);
+  if (!free_bytes || *free_bytes >= size_bytes) return;
+  throw Error(ErrorKind::kSystem,
+              formatted("{}: not enough free space: the output needs {}, and {} are free",
+                        folder.string(), human_bytes(size_bytes), human_bytes(*free_bytes)));
+}
+
+}  // namespace
+
+void Job::introduce(const Checkpoint& source) {
+  const Origin& origin = source.origin;
+  report_.source_format = origin.format;
+  report_.source = origin.path;
+  inputs_ = origin.files;
+  inputs_.insert(inputs_.end(), origin.unread_files.begin(), origin.unread_files.end());
+  inputs_.insert(inputs_.end(), source.side_files.begin(), source.side_files.end());
+  note(formatted("reading {} ({}{})", origin.path.string(), origin.detail,
+                 origin.ranks > 1 ? ", " + counted(origin.ranks, "rank") : ""));
+  for (const std::string& text : source.notes) note(text);
+}
+
+void Job::note(std::string text) {
+  if (settings_.on_note) settings_.on_note(text);
+  report_.notes.push_back(std::move(text));
+}
+
+void Job::check_destination(const Plan& plan, const Destination& destination) const {
+  const fs::path& folder = destination.folder;
+  fs::path nearest = folder;
+  while (!nearest.empty() && !is_present(nearest)) nearest = nearest.parent_path();
+  if (!nearest.empty() && !is_folder(nearest)) {
+    throw already_exists("{}: it is not a folder, so the output cannot go into it",
+                         nearest.string());
+  }
+  for (const std::string& name : destination.displaced) {
+    const fs::path path = folder / name;
+    if (std::ranges::any_of(inputs_,
+                            [&](const fs::path& input) { return is_same_file(input, path); })) {
+      throw already_exists("{}: it is part of the checkpoint, which is never changed",
+                           path.string())
+          .with_hint("write somewhere else");
+    }
+    if (is_folder(path)) throw already_exists("{}: a folder is in the way", path.string());
+  }
+  if (!settings_.force && !(destination.displaced.empty() && destination.hidden.empty())) {
+    std::vector<std::string> existing = paths_in(folder, destination.displaced);
+    std::ranges::move(paths_in(folder, destination.hidden), std::back_inserter(existing));
+    throw already_exists("the output would replace, hide or be hidden by what already exists: {}",
+                         abridged(existing))
+        .with_hint("write somewhere else, or pass --force");
+  }
+  if (!settings_.dry_run) Staging::clear_abandoned(folder);
+  require_room(folder, plan.size_bytes());
+}
+
+void Job::write(const Plan& plan, const Destination& destination) {
+  check_destination(plan, destination);
+  for (const Output& output : plan.outputs) {
+    report_.files.push_back(
+        {(destination.folder / output.name).lexically_normal(), output.size_bytes});
+  }
+  report_.folder = destination.folder;
+  report_.size_bytes = plan.size_bytes();
+  report_.is_dry_run = settings_.dry_run;
+  if (!destination.displaced.empty()) note("replacing " + abridged(destination.displaced));
+  if (!destination.hidden.empty()) {
+    warn(formatted("the output hides {} from transformers", abridged(destination.hidden)));
+  }
+
+  const ExecutionOptions options{
+      .threads = settings_.threads,
+      .checksums = settings_.checksums,
+      .first_replica = settings_.first_replica,
+      // The old files are gone once the new ones are in place, so those must survive a crash.
+      .sync = settings_.sync || destination.is_only_copy || !destination.displaced.empty(),
+      .read_back = destination.is_only_copy,
+      .on_progress = settings_.on_progress};
+  if (settings_.dry_run) {
+    rehearse(plan, options);
+    return;
+  }
+  if (options.on_progress) options.on_progress(0, plan.size_bytes());
+  Staging staging(destination.folder);
+  take(execute(plan, [&](const Output& output) { return staging.path_for(output); }, options));
+  staging.commit(plan.outputs, destination.displaced, options.sync);
+}
+
+void Job::take(ExecutionReport execution) {
+  report_.checked_bytes = execution.checked_bytes;
+  report_.unchecked_bytes = execution.unchecked_bytes;
+  for (std::string& text : execution.notes) warn(std::move(text));
+  int64_t total = 0;
+  std::vector<std::string> names;
+  for (const auto& [name, count] : execution.overflows) {
+    total += count;
+    names.push_back(formatted("'{}' ({})", name, count));
+  }
+  if (total > 0) {
+    warn(
+        formatted("{} overflowed in the cast and became infinite, or the nearest that the type "
+                  "has to it: {}",
+                  counted(total, "finite value"), abridged(names)));
+  }
+  report_.overflows = std::move(execution.overflows);
+}
+
+JobReport Job::finish(int64_t tensors) && {
+  report_.tensors = tensors;
+  report_.seconds =
+      std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count();
+  return std::move(report_);
+}
+
+std::vector<std::string> extra_keys(const Checkpoint& checkpoint) {
+  std::vector<std::string> keys;
+  std::unordered_set<std::string> seen;
+  for (const Leaf& leaf : checkpoint.extras) {
+    // Below the weights' own key, the next one says more.
+    const bool is_among_weights =
+        leaf.path.size() > 1 &&
+        is_one_of(leaf.path[0].text, {"model", "state_dict", "module", "app"});
+    const size_t depth = std::min<size_t>(leaf.path.size(), is_among_weights ? 2 : 1);
+    const auto path = std::span(leaf.path).first(depth);
+    std::string key = dotted({path.begin(), path.end()});
+    if (seen.insert(key).second) keys.push_back(std::move(key));
+  }
+  return keys;
+}
+
+std::vector<std::string> file_names(std::span<const fs::path> paths) {
+  std::vector<std::string> names;
+  names.reserve(paths.size());
+  for (const fs::path& path : paths) names.push_back(path.filename());
+  return names;
+}
+
+}  // namespace reshard

@@ -1,0 +1,168 @@
+#include "jobs/select.h"
+
+#include <algorithm>
+#include <set>
+#include <unordered_map>
+
+#include "core/text.h"
+#include "models/names.h"
+
+namespace reshard {
+namespace {
+
+/// A weight, or one slot of a parameter.
+struct Offered {
+  std::string parameter;
+  std::string slot;
+  Tensor tensor;
+
+  std::string name_for(const std::string& parameter_name) const {
+    return slot.empty() ? parameter_name : slot_name(parameter_name, slot);
+  }
+};
+
+std::vector<NamedTensor> master_weights(const Checkpoint& checkpoint, Job& job) {
+  std::vector<NamedTensor> weights = checkpoint.master_weights();
+  if (!weights.empty()) return weights;
+  weights = checkpoint.weights();
+  for (const auto& [name, tensor] : weights) {
+    if (is_floating(tensor.dtype()) && width_of(tensor.dtype()) < 4) {
+      throw not_found("{}: it has no float32 master weights, and '{}' is {}",
+                      checkpoint.origin.path.string(), name, name_of(tensor.dtype()))
+          .with_hint("--part model --dtype float32 widens the weights as they are");
+    }
+  }
+  job.note("there is no separate master copy; the model's weights are the float32 ones");
+  return weights;
+}
+
+std::vector<Offered> offered_by(const Checkpoint& checkpoint, Part part, Job& job) {
+  std::vector<Offered> offered;
+  const std::string where = checkpoint.origin.path.string();
+  if (part == Part::kOptimizer) {
+    for (const Parameter& parameter : checkpoint.parameters) {
+      for (const auto& [slot, tensor] : parameter.slots)
+        offered.push_back({parameter.optimizer_name, slot, tensor});
+    }
+    if (!offered.empty()) return offered;
+    if (!checkpoint.optimizer)
+      throw not_found("{}: there is no optimizer state in it or beside it", where);
+    throw not_found("{}: its optimizer keeps no state, or has not taken a step", where);
+  }
+  for (auto& [name, tensor] :
+       part == Part::kMaster ? master_weights(checkpoint, job) : checkpoint.weights()) {
+    offered.push_back({std::move(name), "", std::move(tensor)});
+  }
+  if (!offered.empty()) return offered;
+  throw not_found("{}: there are no weights in it", where)
+      .with_hint("if it holds an optimizer's state, pass --part optimizer");
+}
+
+class Selector {
+ public:
+  explicit Selector(const Selection& selection) : selection_(selection) {}
+
+  void offer(const Offered& offered) {
+    const std::string parameter = renamed(offered.parameter);
+    const std::string stored_name = offered.name_for(offered.parameter);
+    std::string name = offered.name_for(parameter);
+    const std::array names{stored_name, name, offered.parameter, parameter};
+    const bool is_included = matches(selection_.include, names) || selection_.include.empty();
+    if (matches(selection_.exclude, names) || !is_included) {
+      left_out_.push_back(std::move(name));
+      return;
+    }
+    if (const auto [first, is_new] = stored_names_.emplace(name, stored_name); !is_new) {
+      throw ambiguous("names collide: '{}' and '{}' would both be written as '{}'", first->second,
+                      stored_name, name)
+          .with_hint(
+              "pass --keep-wrappers or another --strip-prefix, or leave one out with --exclude");
+    }
+    // A narrow type cannot count steps.
+    selected_.push_back(
+        {std::move(name), offered.slot == "step" ? offered.tensor : cast(offered.tensor)});
+  }
+
+  std::vector<NamedTensor> finish(Job& job) && {
+    if (selected_.empty()) {
+      throw usage_error("--include and --exclude leave no tensor; the names are {}",
+                        abridged(left_out_));
+    }
+    const auto warn_of_unused = [&](std::string_view flag,
+                                    const std::vector<std::string>& patterns) {
+      for (const std::string& pattern : patterns) {
+        if (!used_.contains(&pattern))
+          job.warn(formatted("{} '{}' matched no name", flag, pattern));
+      }
+    };
+    warn_of_unused("--include", selection_.include);
+    warn_of_unused("--exclude", selection_.exclude);
+    warn_of_unused("--strip-prefix", selection_.strip_prefixes);
+    if (unwrapped_ > 0)
+      job.note(
+          formatted("removed wrappers such as _orig_mod. from {}", counted(unwrapped_, "name")));
+    if (!left_out_.empty()) {
+      job.note(formatted("left out {} as asked: {}", counted(std::ssize(left_out_), "tensor"),
+                         abridged(left_out_)));
+    }
+    return std::move(selected_);
+  }
+
+ private:
+  std::string renamed(const std::string& stored) {
+    std::string name = selection_.keep_wrappers ? stored : without_wrappers(stored);
+    unwrapped_ += name != stored ? 1 : 0;
+    for (const std::string& given : selection_.strip_prefixes) {
+      // "module" means "module.", and leaves "modules.0" alone.
+      const bool is_whole_word =
+          !given.empty() && std::isalnum(static_cast<uint8_t>(given.back())) != 0;
+      const std::string prefix = is_whole_word ? given + "." : given;
+      if (name.size() > prefix.size() && name.starts_with(prefix)) {
+        name.erase(0, prefix.size());
+        used_.insert(&given);
+      }
+    }
+    return name;
+  }
+
+  bool matches(const std::vector<std::string>& globs, std::span<const std::string> names) {
+    bool any = false;
+    for (const std::string& glob : globs) {
+      if (std::ranges::none_of(names,
+                               [&](const std::string& name) { return matches_glob(glob, name); }))
+        continue;
+      used_.insert(&glob);
+      any = true;
+    }
+    return any;
+  }
+
+  /// Tied names stay one Tensor.
+  Tensor cast(const Tensor& tensor) {
+    if (!selection_.dtype || !is_floating(tensor.dtype())) return tensor;
+    return casts_.emplace(tensor.identity(), tensor.cast(*selection_.dtype)).first->second;
+  }
+
+  const Selection& selection_;
+  std::vector<NamedTensor> selected_;
+  std::vector<std::string> left_out_;
+  std::unordered_map<std::string, std::string> stored_names_;
+  std::unordered_map<const void*, Tensor> casts_;
+  std::set<const std::string*> used_;
+  int64_t unwrapped_ = 0;
+};
+
+}  // namespace
+
+std::vector<NamedTensor> select_tensors(const Checkpoint& checkpoint, Part part,
+                                        const Selection& selection, Job& job) {
+  if (selection.dtype && !is_floating(*selection.dtype)) {
+    throw usage_error("--dtype must be a floating type, and {} is not one that can be cast to",
+                      name_of(*selection.dtype));
+  }
+  Selector selector(selection);
+  for (const Offered& offered : offered_by(checkpoint, part, job)) selector.offer(offered);
+  return std::move(selector).finish(job);
+}
+
+}  // namespace reshard

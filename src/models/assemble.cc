@@ -1,0 +1,121 @@
+#include "models/assemble.h"
+
+#include <algorithm>
+
+#include "core/text.h"
+#include "models/attach_optimizer.h"
+#include "models/weights_key.h"
+
+namespace reshard {
+namespace {
+
+using Need = Wanted::Need;
+
+struct OptimizerTree {
+  KeyPath root;
+  StateDict leaves;
+};
+
+void attach(Checkpoint& checkpoint, const OptimizerTree& tree, std::string_view where) {
+  attach_optimizer(checkpoint,
+                   reading(where, [&] { return parse_optimizer(tree.leaves, tree.root.size()); }));
+}
+
+std::optional<WeightsKey> choose_weights(const StateDict& leaves, const Wanted& wanted,
+                                         std::string_view key, std::string_view where) {
+  if (!key.empty()) return weights_at(leaves, key, where);
+  try {
+    return find_weights(leaves, where);
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::kAmbiguous || wanted.weights == Need::kYes) throw;
+    return std::nullopt;
+  }
+}
+
+void take_weights(Checkpoint& checkpoint, StateDict leaves, const std::optional<WeightsKey>& key) {
+  for (Leaf& leaf : leaves) {
+    if (key && leaf.tensor() != nullptr && key->covers(leaf.path)) {
+      checkpoint.parameters.push_back(
+          {.name = dotted(leaf.path, key->prefix.size()), .weight = *leaf.tensor()});
+    } else {
+      checkpoint.extras.push_back(std::move(leaf));
+    }
+  }
+}
+
+void take_optimizer(Checkpoint& checkpoint, const std::vector<OptimizerTree>& trees,
+                    const Wanted& wanted, std::string_view where) {
+  if (trees.size() == 1 && wanted.optimizer != Need::kNo) {
+    attach(checkpoint, trees[0], where);
+    return;
+  }
+  std::vector<std::string> keys;
+  keys.reserve(trees.size());
+  for (const OptimizerTree& tree : trees)
+    keys.push_back(tree.root.empty() ? "." : dotted(tree.root));
+  if (trees.size() > 1 && wanted.optimizer == Need::kYes) {
+    for (std::string& key : keys) key.insert(0, "--key ");
+    throw ambiguous("{}: it has more than one optimizer:", where)
+        .with_details(std::move(keys))
+        .with_hint("pass one of these");
+  }
+  if (!keys.empty()) {
+    checkpoint.notes.push_back(
+        formatted("left out the optimizer state under '{}'", abridged(keys)));
+  }
+}
+
+}  // namespace
+
+void add_model_tree(Checkpoint& checkpoint, StateDict leaves, const Wanted& wanted,
+                    std::string_view where) {
+  if (leaves.size() == 1 && leaves[0].path.empty() && leaves[0].tensor() != nullptr) {
+    throw unsupported("{}: it holds one bare tensor, which has no name", where)
+        .with_hint("save it in a dict");
+  }
+  std::vector<OptimizerTree> optimizers;
+  for (const KeyPath& root : find_optimizers(leaves)) {
+    optimizers.push_back({root, extract_optimizer(leaves, root)});
+  }
+  std::string_view weights_key = wanted.key;
+  const auto is_chosen = [&](const OptimizerTree& tree) {
+    return key_names(wanted.key, tree.root);
+  };
+  if (wanted.weights != Need::kYes && std::ranges::any_of(optimizers, is_chosen)) {
+    std::erase_if(optimizers, std::not_fn(is_chosen));
+    weights_key = "";
+  }
+
+  const std::optional<WeightsKey> key = choose_weights(leaves, wanted, weights_key, where);
+  take_weights(checkpoint, std::move(leaves), key);
+  if (key && !key->prefix.empty() && !(checkpoint.extras.empty() && optimizers.empty())) {
+    checkpoint.notes.push_back(formatted("took the weights under '{}'", dotted(key->prefix)));
+  }
+  take_optimizer(checkpoint, optimizers, wanted, where);
+}
+
+void add_optimizer_tree(Checkpoint& checkpoint, StateDict leaves, std::string_view where) {
+  const std::vector<KeyPath> roots = find_optimizers(leaves);
+  if (roots.size() > 1) {
+    throw ambiguous("{}: it has more than one optimizer", where)
+        .with_hint("give this file as the checkpoint, and pick one with --key");
+  }
+  const KeyPath root = roots.empty() ? KeyPath() : roots[0];
+  const OptimizerTree tree{root, extract_optimizer(leaves, root)};
+  if (tree.leaves.empty()) {
+    checkpoint.notes.push_back(formatted("left out {}: not a torch.optim state dict", where));
+    return;
+  }
+  attach(checkpoint, tree, where);
+  std::ranges::move(leaves, std::back_inserter(checkpoint.extras));
+}
+
+bool wants_optimizer_at(Checkpoint& checkpoint, const Wanted& wanted,
+                        const std::filesystem::path& path) {
+  if (wanted.optimizer != Need::kNo && !checkpoint.optimizer) return true;
+  checkpoint.notes.push_back("left out the optimizer state in " + path.filename().string());
+  checkpoint.origin.unread_files.push_back(path);
+  return false;
+}
+
+}  // namespace reshard

@@ -1,0 +1,36 @@
+// Sorts the leaves of saved trees into the weights, the optimizer and the rest of a Checkpoint.
+#pragma once
+
+#include <string>
+
+#include "core/checkpoint.h"
+
+namespace reshard {
+
+/// What a job wants of a checkpoint. What it does not want is not opened, and cannot get in its
+/// way.
+struct Wanted {
+  enum class Need : uint8_t {
+    kNo,
+    kIfClear,  ///< Left out, with a note, if a choice would be needed.
+    kYes,
+  };
+
+  Need weights = Need::kYes;
+  Need optimizer = Need::kNo;
+  /// The user's choice of subtree: the weights, or one of several optimizers.
+  std::string key;
+};
+
+/// Takes a tree that holds the weights, and perhaps more. `where` is its file, for messages.
+void add_model_tree(Checkpoint& checkpoint, StateDict leaves, const Wanted& wanted,
+                    std::string_view where);
+
+/// Takes a tree that holds an optimizer, once the weights are in.
+void add_optimizer_tree(Checkpoint& checkpoint, StateDict leaves, std::string_view where);
+
+/// Says whether to read an optimizer that is saved apart, at `path`, and notes it if not.
+bool wants_optimizer_at(Checkpoint& checkpoint, const Wanted& wanted,
+                        const std::filesystem::path& path);
+
+}  // namespace reshard

@@ -1,0 +1,32 @@
+// torch.optim's state dict within a saved tree, in its two spellings:
+//
+//   nested:  <root> / state / <parameter> / <slot>,  <root> / param_groups / <n> / <setting>
+//   flat:    <root> / state.<parameter>.<slot>,      <root> / param_groups.<parameter>.<setting>
+#pragma once
+
+#include <vector>
+
+#include "core/checkpoint.h"
+
+namespace reshard {
+
+/// The keys under which optimizers lie.
+std::vector<KeyPath> find_optimizers(std::span<const Leaf> leaves);
+
+/// Moves the leaves of the optimizer at `root` out of `leaves`.
+StateDict extract_optimizer(StateDict& leaves, const KeyPath& root);
+
+struct SavedOptimizer {
+  struct State {
+    std::string parameter;
+    std::vector<NamedTensor> slots;
+  };
+
+  std::vector<State> states;
+  Optimizer optimizer;
+};
+
+/// `leaves` are one optimizer's, and its root has `depth` keys. Throws Malformed.
+SavedOptimizer parse_optimizer(std::span<const Leaf> leaves, size_t depth);
+
+}  // namespace reshard

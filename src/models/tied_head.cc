@@ -1,0 +1,66 @@
+#include "models/tied_head.h"
+
+#include <algorithm>
+
+#include "containers/json.h"
+#include "core/text.h"
+#include "models/names.h"
+
+namespace reshard {
+namespace {
+
+constexpr std::string_view kHead = "lm_head.weight";
+
+bool is_input_embedding(std::string_view name) {
+  return ends_in_component(name, "embed_tokens.weight") || ends_in_component(name, "wte.weight") ||
+         ends_in_component(name, "word_embeddings.weight");
+}
+
+/// BERT and its kin have a head of several layers, and an adapter is not the whole model.
+bool rules_out_a_plain_head(std::string_view name) {
+  return contains(name, "lm_head.") || contains(name, "cls.predictions.") ||
+         name.starts_with("base_model.");
+}
+
+bool ties_a_causal_model(Value config) {
+  const Value architectures = config.get("architectures");
+  const auto is_causal = [](Value name) {
+    return name.text().ends_with("ForCausalLM") || name.text().ends_with("LMHeadModel");
+  };
+  if (architectures.is_none() || std::ranges::none_of(architectures.items(), is_causal))
+    return false;
+  // These call their head otherwise.
+  const Value type = config.get("model_type");
+  if (!type.is_none() && is_one_of(type.text(), {"biogpt", "whisper", "trocr", "git"}))
+    return false;
+  // transformers 4 leaves the setting out where it has the default, which is true.
+  const std::optional<Value> tied = config.find("tie_word_embeddings");
+  return !tied || (!tied->is_none() && tied->boolean());
+}
+
+}  // namespace
+
+void restore_tied_head(Checkpoint& checkpoint) {
+  std::vector<NamedTensor> embeddings;
+  for (NamedTensor& weight : checkpoint.weights()) {
+    const std::string name = without_wrappers(weight.name);
+    if (rules_out_a_plain_head(name)) return;
+    if (is_input_embedding(name)) embeddings.push_back(std::move(weight));
+  }
+  const auto path = checkpoint.side_file("config.json");
+  if (embeddings.empty() || !path) return;
+  const Document config = read_json(*path);
+  if (!reading(path->string(), [&] { return ties_a_causal_model(config.root); })) return;
+
+  if (embeddings.size() > 1) {
+    checkpoint.notes.push_back(formatted(
+        "config.json ties {} to the input embedding, but that could be '{}' or '{}': not added",
+        kHead, embeddings[0].name, embeddings[1].name));
+    return;
+  }
+  checkpoint.parameters.push_back({.name = std::string(kHead), .weight = embeddings[0].tensor});
+  checkpoint.notes.push_back(formatted(
+      "config.json ties {} to '{}', so it is a second name for that", kHead, embeddings[0].name));
+}
+
+}  // namespace reshard

@@ -1,0 +1,7 @@
+file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS *_test.cc support/*.cc)
+add_executable(reshard_tests ${test_sources})
+target_include_directories(reshard_tests PRIVATE .)
+target_link_libraries(reshard_tests PRIVATE reshard_library "${gtest_LIBRARY}")
+set_target_properties(reshard_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
+# Optimizing GoogleTest's macros takes longer than the tests run.
+target_compile_options(reshard_tests PRIVATE -O0)
