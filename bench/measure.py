@@ -1,6 +1,5 @@
 """Wall time and peak memory of commands."""
 
-import mmap
 import shutil
 import statistics
 import subprocess
@@ -58,20 +57,14 @@ def run_once(command: Command) -> Run:
         return Run(seconds, int(peak_kib.read()) * 1024)
 
 
-def _touch_free_memory(size_bytes: int) -> None:
-    """Leaves that much free memory recently used.
+def alternate(commands: Sequence[Command], out: Path, runs: int) -> list[Series]:
+    """Times the commands in turn. Each writes the folder `out`.
 
-    A virtual machine may hand idle free pages back to its host, which makes their next use slow.
-    Without this, a contender's time would depend on how much the one before it had written.
+    Runs follow each other at once: a virtual machine may hand idle free pages back to its host,
+    which makes their next use several times slower.
     """
-    mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE).close()
-
-
-def alternate(commands: Sequence[Command], out: Path, out_bytes: int, runs: int) -> list[Series]:
-    """Times the commands in turn. Each writes the folder `out`, of about `out_bytes` at most."""
 
     def run_and_delete(command: Command) -> Run:
-        _touch_free_memory(out_bytes)
         run = run_once(command)
         shutil.rmtree(out)
         return run

@@ -46,7 +46,7 @@ def _measure(job: Job, reshard: Path, checkpoint: Path, out: Path, runs: int) ->
     baseline = job.speed.baseline
     contenders = [merge, [*baseline.command, *folders]]
     runs = min(runs, baseline.max_runs or runs)
-    ours, theirs = alternate(contenders, out, job.input.size_bytes, runs)
+    ours, theirs = alternate(contenders, out, runs)
 
     run_once(merge)
     subprocess.run([sys.executable, "-m", "bench.check_output", *folders, *cast], check=True)

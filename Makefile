@@ -1,0 +1,59 @@
+# Each target installs what it needs. See README.md.
+
+VENV := build/venv
+BIN := $(VENV)/bin
+JOBS ?= $(shell nproc)
+CXX_FILES = $(shell find include src python tests examples -name '*.cc' -o -name '*.h')
+
+.PHONY: build demo test lint format bench clean
+
+build:
+	@scripts/require-tools compiler cmake
+	@test -f build/.configured || { cmake -B build $(CMAKE_FLAGS) && touch build/.configured; }
+	cmake --build build --parallel $(JOBS) --target reshard
+
+demo: build
+	rm -rf build/demo
+	build/reshard inspect examples/llama-fsdp
+	build/reshard merge examples/llama-fsdp build/demo
+	build/reshard inspect build/demo --tensors
+
+$(VENV)/.installed: requirements-dev.txt
+	@scripts/require-tools python
+	python3 -m venv $(VENV)
+	@# First and alone, or pip may take another build of torch for what depends on it.
+	$(BIN)/pip install --quiet "$$(grep '^torch==' $<)"
+	$(BIN)/pip install --quiet -r $<
+	touch $@
+
+build/.configured-for-tests: $(VENV)/.installed
+	@scripts/require-tools compiler cmake
+	cmake -B build $(CMAKE_FLAGS) -DRESHARD_TESTS=ON -DRESHARD_WERROR=ON -DRESHARD_PYTHON=ON \
+		-DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python"
+	touch build/.configured $@
+
+.PHONY: build-all
+build-all: build/.configured-for-tests
+	cmake --build build --parallel $(JOBS)
+
+test: build-all
+	build/reshard_tests --gtest_brief=1
+	$(BIN)/python -m pytest -q $(PYTEST_FLAGS)
+
+lint: build/.configured-for-tests
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	@printf '%s\n' $(filter %.cc,$(CXX_FILES)) | xargs -P $(JOBS) -n 1 $(BIN)/clang-tidy -p build --quiet
+
+format: $(VENV)/.installed
+	$(BIN)/ruff format
+	@$(BIN)/clang-format -i $(CXX_FILES)
+
+bench: build-all
+	@scripts/require-tools time
+	PYTHONPATH=build/python $(BIN)/python -m bench --reshard build/reshard --work build/bench $(BENCH_FLAGS)
+
+clean:
+	rm -rf build
