@@ -1,0 +1,1 @@
+"""End-to-end tests of the command, judged by the real frameworks."""
