@@ -4,6 +4,8 @@
 #include <optional>
 #include <string_view>
 
+#include "reshard/export.h"
+
 namespace reshard {
 
 /// PyTorch's element types.
@@ -38,10 +40,10 @@ enum class DType : uint8_t {
 };
 
 /// PyTorch's name for it, such as "bfloat16".
-std::string_view name_of(DType dtype);
+RESHARD_API std::string_view name_of(DType dtype);
 /// The size of one element in bytes.
-int64_t width_of(DType dtype);
+RESHARD_API int64_t width_of(DType dtype);
 /// Takes PyTorch's names and the usual short ones ("bf16", "fp32", "half").
-std::optional<DType> parse_dtype(std::string_view name);
+RESHARD_API std::optional<DType> parse_dtype(std::string_view name);
 
 }  // namespace reshard

@@ -5,6 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "reshard/export.h"
+
 namespace reshard {
 
 enum class ErrorKind : uint8_t {
@@ -20,7 +22,7 @@ enum class ErrorKind : uint8_t {
 
 /// Every failure of the library. `what()` is the whole text, safe to print on a terminal; the
 /// accessors give its parts as they are.
-class Error : public std::exception {
+class RESHARD_API Error : public std::exception {
  public:
   Error(ErrorKind kind, std::string message);
 

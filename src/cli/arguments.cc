@@ -3,6 +3,7 @@
 #include <CLI/CLI.hpp>
 
 #include "core/text.h"
+#include "formats/registry.h"
 
 namespace reshard::cli {
 namespace {
@@ -12,6 +13,7 @@ constexpr int kMostThreads = 256;
 constexpr const char* kExamples = R"(Examples:
   reshard inspect run/checkpoint-500
   reshard merge run/checkpoint-500 merged --dtype bf16
+  reshard convert run/checkpoint-500 model --to hf --like base-model
   reshard merge-weights run/checkpoint-500/pytorch_model_fsdp_0 merged
 
 `reshard COMMAND --help` lists a command's options. The exit status is 0, or 2 for any error.)";
@@ -22,6 +24,11 @@ constexpr const char* kMergeExamples = R"(Examples:
   reshard merge run/checkpoint-500 adam.pt --part optimizer
   reshard merge last.ckpt encoder.safetensors --include 'encoder.*' --strip-prefix encoder.)";
 
+constexpr const char* kConvertExamples = R"(Examples:
+  reshard convert run/checkpoint-500 model --to hf --like base-model --dtype bf16
+  reshard convert run/checkpoint-500 resumed/checkpoint-500 --dp 3
+  reshard convert base-model start --to dcp --dp 64)";
+
 constexpr const char* kInspectExamples = R"(Examples:
   reshard inspect run/checkpoint-500
   reshard inspect model.pt --tensors --json)";
@@ -30,9 +37,9 @@ constexpr const char* kMergeWeightsExamples = R"(Example:
   reshard merge-weights run/checkpoint-500/pytorch_model_fsdp_0 run/checkpoint-500)";
 
 /// An option whose text `convert` turns into a value, or refuses by returning nothing.
-template <typename Target, typename Convert>
+template <typename Field, typename Convert>
 CLI::Option* add_converted(CLI::App& command, const std::string& flag, const std::string& form,
-                           Target& target, Convert convert, const std::string& help) {
+                           Field& target, Convert convert, const std::string& help) {
   const auto take = [&target, convert, flag, form](const std::string& text) {
     const auto value = convert(text);
     if (!value) throw usage_error("{} takes {}, not '{}'", flag, form, text);
@@ -41,8 +48,8 @@ CLI::Option* add_converted(CLI::App& command, const std::string& flag, const std
   return command.add_option_function<std::string>(flag, take, help);
 }
 
-template <typename Target, typename Choice>
-void add_choice(CLI::App& command, const std::string& flag, Target& target,
+template <typename Field, typename Choice>
+void add_choice(CLI::App& command, const std::string& flag, Field& target,
                 std::vector<std::pair<std::string, Choice>> choices, const std::string& help) {
   std::vector<std::string> names;
   names.reserve(choices.size());
@@ -69,18 +76,16 @@ void add_repeatable(CLI::App& command, const std::string& flag, const std::strin
       ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
 }
 
-void add_source_options(CLI::App& command, Arguments& arguments) {
-  MergeOptions& options = arguments.merge;
+void add_source_options(CLI::App& command, Arguments& arguments, SourceOptions& options) {
   command
       .add_option("CHECKPOINT", arguments.checkpoint,
                   "A run folder, a checkpoint folder, an inner folder or one file")
       ->required()
       ->type_name("");
-  command
-      .add_option("--tag", options.choice.tag, "Which of several checkpoints: its name, or latest")
+  command.add_option("--tag", options.tag, "Which of several checkpoints: its name, or latest")
       ->type_name("NAME");
-  add_converted(command, "--model-index", "a number from 0", options.choice.model_index,
-                parse_count, "Which of several models that accelerate saved (default 0)")
+  add_converted(command, "--model-index", "a number from 0", options.model_index, parse_count,
+                "Which of several models that accelerate saved (default 0)")
       ->type_name("N");
   command.add_option("--key", options.key, "The subtree that holds the weights, such as app.model")
       ->type_name("PATH");
@@ -104,6 +109,12 @@ void add_selection_options(CLI::App& command, Selection& selection) {
                    "Keep _orig_mod. and the like in names");
 }
 
+void add_shard_size(CLI::App& command, std::optional<int64_t>& max_shard_bytes) {
+  add_converted(command, "--max-shard-size", "a size such as 5GB or 500MiB", max_shard_bytes,
+                parse_bytes, "Past this, write shards and an index (default 5GB)")
+      ->type_name("SIZE");
+}
+
 void add_output_options(CLI::App& command, Arguments& arguments) {
   command.add_flag("--json", arguments.json, "Print the result as JSON");
   command.add_flag("-q,--quiet", arguments.quiet, "No notes, progress or summary; warnings remain");
@@ -125,7 +136,7 @@ void add_job_options(CLI::App& command, Arguments& arguments) {
 }
 
 void add_safety_options(CLI::App& command, JobSettings& settings) {
-  command.add_flag("--force", settings.force, "Replace weights that are already at OUT");
+  command.add_flag("--force", settings.force, "Replace what is in the way at OUT");
   command.add_flag("--sync", settings.sync, "Wait until the output is on the disk");
   command.add_flag_callback(
       "--no-checksums", [&] { settings.checksums = false; }, "Do not check the input's CRCs");
@@ -145,7 +156,7 @@ void add_merge(CLI::App& app, Arguments& arguments) {
   CLI::App& command = add_command(app, arguments, Verb::kMerge, "merge",
                                   "Write a checkpoint's tensors whole", kMergeExamples);
   MergeOptions& options = arguments.merge;
-  add_source_options(command, arguments);
+  add_source_options(command, arguments, options.source);
   command
       .add_option("OUT", arguments.out,
                   "A folder, or a file ending in .safetensors, .bin, .pt or .pth")
@@ -159,10 +170,34 @@ void add_merge(CLI::App& app, Arguments& arguments) {
       command, "--format", options.format,
       {{"safetensors", WeightsFormat::kSafetensors}, {"torch", WeightsFormat::kTorch}},
       "Default: by the name of OUT, else safetensors");
-  add_converted(command, "--max-shard-size", "a size such as 5GB or 500MiB",
-                options.max_shard_bytes, parse_bytes,
-                "Past this, write shards and an index (default 5GB)")
-      ->type_name("SIZE");
+  add_shard_size(command, options.max_shard_bytes);
+  add_selection_options(command, options.selection);
+  add_safety_options(command, arguments.settings);
+  add_job_options(command, arguments);
+}
+
+void add_convert(CLI::App& app, Arguments& arguments) {
+  CLI::App& command =
+      add_command(app, arguments, Verb::kConvert, "convert",
+                  "Write a checkpoint in another format, or for other ranks", kConvertExamples);
+  ConvertOptions& options = arguments.convert;
+  add_source_options(command, arguments, options.source);
+  command.add_option("OUT", arguments.out, "A new or empty folder")->required()->type_name("");
+  std::vector<std::pair<std::string, Format>> formats;
+  for (const Target& target : all_targets()) formats.emplace_back(target.name, target.format);
+  add_choice(command, "--to", options.to, formats, "Default: the source's format");
+  add_converted(command, "--dp", "a number from 1", options.dp, parse_count,
+                "The number of ranks to shard for (default: the source's)")
+      ->type_name("N");
+  command.add_flag_callback(
+      "--no-optimizer", [&] { options.with_optimizer = false; },
+      "Leave out the optimizer, the scheduler and the trainer's state");
+  command
+      .add_option_function<std::string>(
+          "--like", [&](const std::string& path) { options.like = path; },
+          "A base model's folder: take its side files, and match its names and shapes")
+      ->type_name("BASE");
+  add_shard_size(command, options.max_shard_bytes);
   add_selection_options(command, options.selection);
   add_safety_options(command, arguments.settings);
   add_job_options(command, arguments);
@@ -171,7 +206,7 @@ void add_merge(CLI::App& app, Arguments& arguments) {
 void add_inspect(CLI::App& app, Arguments& arguments) {
   CLI::App& command = add_command(app, arguments, Verb::kInspect, "inspect",
                                   "Say what a checkpoint is and holds", kInspectExamples);
-  add_source_options(command, arguments);
+  add_source_options(command, arguments, arguments.source);
   command.add_flag("--tensors", arguments.list_tensors, "List every tensor");
   add_output_options(command, arguments);
 }
@@ -199,12 +234,14 @@ void add_merge_weights(CLI::App& app, Arguments& arguments) {
 }  // namespace
 
 void parse_arguments(int argc, const char* const* argv, Arguments& arguments) {
-  CLI::App app("Merge and inspect model checkpoints, without PyTorch and without running pickles.",
-               "reshard");
+  CLI::App app(
+      "Merge, convert and inspect model checkpoints, without PyTorch and without running pickles.",
+      "reshard");
   app.footer(kExamples);
   app.set_version_flag("--version", "reshard " RESHARD_VERSION, "Print the version");
   app.require_subcommand(0, 1);
   add_merge(app, arguments);
+  add_convert(app, arguments);
   add_inspect(app, arguments);
   add_merge_weights(app, arguments);
   try {
@@ -222,7 +259,7 @@ void parse_arguments(int argc, const char* const* argv, Arguments& arguments) {
             formatted("see `reshard {}--help`", chosen.empty() ? "" : chosen[0]->get_name() + " "));
   }
   if (arguments.verb == Verb::kPrint) {
-    throw usage_error("a command is needed: merge, inspect or merge-weights")
+    throw usage_error("a command is needed: merge, convert, inspect or merge-weights")
         .with_hint("see `reshard --help`");
   }
 }

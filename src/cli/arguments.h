@@ -8,7 +8,7 @@
 
 namespace reshard::cli {
 
-enum class Verb : uint8_t { kPrint, kMerge, kMergeWeights, kInspect };
+enum class Verb : uint8_t { kPrint, kMerge, kConvert, kMergeWeights, kInspect };
 
 struct Arguments {
   Verb verb = Verb::kPrint;
@@ -16,7 +16,9 @@ struct Arguments {
   std::string text;
   std::string checkpoint;
   std::string out;
+  SourceOptions source;
   MergeOptions merge;
+  ConvertOptions convert;
   MergeWeightsOptions merge_weights;
   JobSettings settings;
   bool list_tensors = false;

@@ -23,9 +23,7 @@ void print_result(std::string_view text) {
 }
 
 void run_inspect(const Arguments& arguments) {
-  const MergeOptions& source = arguments.merge;
-  const Inspection inspection =
-      inspect(arguments.checkpoint, {source.choice, source.key, source.shapes});
+  const Inspection inspection = inspect(arguments.checkpoint, arguments.source);
   Progress progress(arguments.quiet);
   for (const std::string& note : inspection.notes) progress.note(note);
   print_result(arguments.json ? to_json(inspection, arguments.list_tensors)
@@ -42,6 +40,9 @@ JobReport run_job(const Arguments& arguments) {
   };
   if (arguments.verb == Verb::kMergeWeights) {
     return merge_weights(arguments.checkpoint, arguments.out, arguments.merge_weights, settings);
+  }
+  if (arguments.verb == Verb::kConvert) {
+    return convert(arguments.checkpoint, arguments.out, arguments.convert, settings);
   }
   return merge(arguments.checkpoint, arguments.out, arguments.merge, settings);
 }

@@ -39,6 +39,8 @@ struct Optimizer {
   std::vector<OptimizerGroup> groups;
   /// False if the names are only positions, which other frameworks cannot use.
   bool has_names = true;
+  /// Whether it was saved with flatten_optimizer_state_dict, as torchtitan does.
+  bool is_flattened = false;
 };
 
 /// Unset where the files do not tell.
@@ -53,6 +55,11 @@ struct Origin {
   /// The number of processes that wrote files.
   int64_t ranks = 1;
   Degrees degrees;
+  /// Where accelerate saved several models.
+  int64_t model_index = 0;
+  /// Where the weights and the optimizer lay in the saved tree, which a job that resumes expects.
+  KeyPath weights_key;
+  std::optional<KeyPath> optimizer_key;
   std::vector<std::filesystem::path> files;
   /// Parts of it that were not asked for. No output may replace these either.
   std::vector<std::filesystem::path> unread_files;

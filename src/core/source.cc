@@ -10,7 +10,8 @@ namespace {
 class MemorySource final : public Source {
  public:
   MemorySource(std::string bytes, std::string name)
-      : bytes_(std::move(bytes)), name_(std::move(name)) {}
+      : owned_(std::move(bytes)), bytes_(owned_), name_(std::move(name)) {}
+  explicit MemorySource(std::string_view borrowed) : bytes_(borrowed), name_("memory") {}
 
   std::unique_ptr<Reader> open() const override { return std::make_unique<MemoryReader>(bytes_); }
   std::string name() const override { return name_; }
@@ -28,7 +29,8 @@ class MemorySource final : public Source {
     std::string_view bytes_;
   };
 
-  std::string bytes_;
+  std::string owned_;
+  std::string_view bytes_;
   std::string name_;
 };
 
@@ -75,6 +77,8 @@ std::string Source::read(int64_t offset, int64_t size) const {
 SourcePtr memory_source(std::string bytes, std::string name) {
   return std::make_shared<MemorySource>(std::move(bytes), std::move(name));
 }
+
+SourcePtr borrowed_source(std::string_view bytes) { return std::make_shared<MemorySource>(bytes); }
 
 SourcePtr range_of(SourcePtr whole, int64_t offset, int64_t size, std::string label) {
   require_range(*whole, offset, size, label);

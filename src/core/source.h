@@ -49,6 +49,9 @@ using SourcePtr = std::shared_ptr<const Source>;
 
 SourcePtr memory_source(std::string bytes, std::string name = "memory");
 
+/// The caller's memory, which must outlive the source.
+SourcePtr borrowed_source(std::string_view bytes);
+
 /// `size` bytes of `whole` from `offset`; `label` says what they are. Throws if they are not all
 /// there.
 SourcePtr range_of(SourcePtr whole, int64_t offset, int64_t size, std::string label);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "core/text.h"
 
@@ -87,6 +88,23 @@ StateDict state_dict_of(std::span<const NamedTensor> tensors) {
   leaves.reserve(tensors.size());
   for (const auto& [name, tensor] : tensors) leaves.push_back({{{name}}, tensor});
   return leaves;
+}
+
+int64_t count_tensors(std::span<const Leaf> leaves) {
+  return std::ranges::count_if(leaves, [](const Leaf& leaf) { return leaf.tensor() != nullptr; });
+}
+
+std::vector<std::string> top_keys(std::span<const Leaf> leaves) {
+  std::vector<std::string> keys;
+  std::unordered_set<std::string> seen;
+  for (const Leaf& leaf : leaves) {
+    if (leaf.path.empty()) continue;
+    std::string key = leaf.path[0].text;
+    if (leaf.path.size() > 1 && is_one_of(key, {"model", "state_dict", "module", "app"}))
+      key += "." + leaf.path[1].text;
+    if (seen.insert(key).second) keys.push_back(std::move(key));
+  }
+  return keys;
 }
 
 Value unflatten(std::span<const Leaf> leaves, size_t skipped_keys, Arena& arena,

@@ -51,6 +51,11 @@ struct NamedTensor {
 
 StateDict state_dict_of(std::span<const NamedTensor> tensors);
 
+int64_t count_tensors(std::span<const Leaf> leaves);
+
+/// For messages: the first key of each path, once, and the second too where the first is a wrapper.
+std::vector<std::string> top_keys(std::span<const Leaf> leaves);
+
 /// Gives what stands for a tensor in a tree.
 using TensorValue = std::function<Value(const Tensor&, const KeyPath&)>;
 

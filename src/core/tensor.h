@@ -50,6 +50,8 @@ class Tensor {
 
   Tensor slice(const Box& box) const;
   Tensor narrow(size_t axis, int64_t begin, int64_t length) const;
+  /// `count` positions along `axis`, `step` apart from `begin` on.
+  Tensor stepped(size_t axis, int64_t begin, int64_t count, int64_t step) const;
   Tensor reshape(Dims shape) const;
   Tensor flatten() const { return reshape({numel()}); }
   /// Axis `i` of the result is axis `order[i]` of this.

@@ -1,5 +1,6 @@
 // The recipes that present one other tensor differently.
 #include <algorithm>
+#include <array>
 
 #include "core/tensor.h"
 
@@ -209,6 +210,20 @@ Tensor Tensor::narrow(size_t axis, int64_t begin, int64_t length) const {
   box.origin[axis] = begin;
   box.shape[axis] = length;
   return slice(box);
+}
+
+Tensor Tensor::stepped(size_t axis, int64_t begin, int64_t count, int64_t step) const {
+  if (step < 1) throw Malformed("a step must be positive, and is {}", step);
+  if (step == 1 || count <= 1) return narrow(axis, begin, count);
+  // All but the last position start a whole group of `step`, which a reshape can expose.
+  const Tensor groups = narrow(axis, begin, checked_multiply(count - 1, step));
+  Dims kept = groups.shape();
+  kept[axis] = count - 1;
+  Dims exposed = kept;
+  exposed.insert(exposed.begin() + static_cast<std::ptrdiff_t>(axis) + 1, step);
+  const std::array parts{groups.reshape(exposed).narrow(axis + 1, 0, 1).reshape(kept),
+                         narrow(axis, begin + ((count - 1) * step), 1)};
+  return concatenate(parts, axis);
 }
 
 Tensor Tensor::reshape(Dims shape) const {

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "core/error.h"
+#include "engine/os.h"
 
 namespace reshard {
 namespace {
@@ -40,6 +41,10 @@ class Roster {
 };
 
 }  // namespace
+
+// Past a few threads the storage is the limit. Even one core gains from two, as one waits.
+Crew::Crew(int threads, std::function<void()> tick)
+    : threads_(threads > 0 ? threads : std::clamp(usable_cores(), 2, 8)), tick_(std::move(tick)) {}
 
 void Crew::run(std::span<const Chore> chores) {
   int64_t steps = 0;

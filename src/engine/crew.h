@@ -17,8 +17,8 @@ struct Chore {
 class Crew {
  public:
   /// While workers run, `tick` is called now and then on the caller's thread. It may throw to stop
-  /// them.
-  Crew(int threads, std::function<void()> tick) : threads_(threads), tick_(std::move(tick)) {}
+  /// them. Zero threads picks a number for this machine.
+  Crew(int threads, std::function<void()> tick);
 
   int threads() const { return threads_; }
 

@@ -6,6 +6,7 @@
 
 #include "engine/crew.h"
 #include "engine/output_file.h"
+#include "engine/read.h"
 #include "engine/replicas.h"
 #include "engine/schedule.h"
 
@@ -17,18 +18,13 @@ constexpr int64_t kBufferBudget = int64_t{16} << 20;
 /// Outputs are taken in waves of about this many entries, to bound what their headers occupy.
 constexpr size_t kEntriesPerWave = 20000;
 
-/// Past a few threads the storage is the limit. Even one core gains from two, as one waits.
-int threads_for(const ExecutionOptions& options) {
-  return options.threads > 0 ? options.threads : std::clamp(usable_cores(), 2, 8);
-}
-
 class Execution {
  public:
   Execution(const Plan& plan, const ExecutionOptions& options)
       : plan_(plan),
         options_(options),
         total_bytes_(plan.size_bytes()),
-        crew_(threads_for(options), [this] { report_progress(); }) {
+        crew_(options.threads, [this] { report_progress(); }) {
     sizes_.largest_buffer =
         std::bit_floor<uint64_t>(std::max<int64_t>(kBufferBudget / crew_.threads(), 4096));
     sizes_.fixed_window = options.window_bytes;
@@ -48,7 +44,8 @@ class Execution {
       finish(wave);
     });
     hire_workers();
-    finish_checksums();
+    finish_checksums(ledger_, crew_,
+                     [&](int worker) -> Gatherer& { return workers_[worker].gatherer(); });
     report_.checked_bytes = ledger_.checked_bytes();
     report_.unchecked_bytes = ledger_.unchecked_bytes();
     return std::move(report_);
@@ -108,20 +105,6 @@ class Execution {
         if (count > 0) report_.overflows.push_back({file.entries()[i].name, count});
       }
     }
-  }
-
-  void finish_checksums() {
-    constexpr int64_t kBytesBetweenChecks = 64 * kWindowBytes;
-    const std::vector<const Source*> sources = ledger_.worth_finishing();
-    crew_.run({std::ssize(sources), [&](int64_t i, int worker) {
-                 for (const auto& [offset, size] : ledger_.gaps_in(*sources[i])) {
-                   for (int64_t done = 0; done < size; done += kBytesBetweenChecks) {
-                     crew_.throw_if_stopping();
-                     workers_[worker].gatherer().sum(*sources[i], offset + done,
-                                                     std::min(kBytesBetweenChecks, size - done));
-                   }
-                 }
-               }});
   }
 
   void report_progress() const {

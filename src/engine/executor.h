@@ -7,6 +7,7 @@
 
 #include "core/plan.h"
 #include "engine/os.h"
+#include "reshard/options.h"
 
 namespace reshard {
 
@@ -25,17 +26,12 @@ struct ExecutionOptions {
   std::function<void(int64_t done_bytes, int64_t total_bytes)> on_progress;
 };
 
-struct Overflow {
-  std::string name;
-  int64_t count = 0;
-};
-
 struct ExecutionReport {
   /// Input bytes whose CRC was right, and those that no CRC vouches for.
   int64_t checked_bytes = 0;
   int64_t unchecked_bytes = 0;
   /// The finite values that a cast could not hold.
-  std::vector<Overflow> overflows;
+  std::vector<JobReport::Overflow> overflows;
   std::vector<std::string> notes;
 };
 

@@ -50,6 +50,14 @@ Difference compare(const Replica& replica, Gatherer& gatherer, const Crew& crew)
 
 }  // namespace
 
+bool are_identical(const Tensor& left, const Tensor& right) {
+  if (left.identity() == right.identity()) return true;
+  if (!left.has_type_of(right)) return false;
+  ChecksumLedger ledger;
+  Gatherer gatherer(&ledger);
+  return compare({left, right}, gatherer, Crew(1, nullptr)).count == 0;
+}
+
 void ReplicaChecks::add(const Tensor& tensor, const std::string& name) {
   for (const Replica& replica : tensor.recipe().replicas()) {
     if (seen_.insert(&replica).second) pending_.push_back({name, &replica});

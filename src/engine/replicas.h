@@ -10,6 +10,9 @@
 
 namespace reshard {
 
+/// Whether two tensors have one dtype, one shape and the same bits.
+bool are_identical(const Tensor& left, const Tensor& right);
+
 class ReplicaChecks {
  public:
   /// Adds the replicas that `tensor` is made from, unless they were added before.

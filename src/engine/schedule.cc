@@ -40,8 +40,6 @@ Schedule::Schedule(std::deque<OutputFile>& files, const BufferSizes& sizes, Crew
   }
   crew.run(surveys);
   for (size_t i = 0; i < files.size(); ++i) add(files[i], sizes, interleavings[i]);
-  std::ranges::sort(tiles_, lies_before,
-                    [](const Tiles& tiles) -> const Run& { return tiles.tiling.run(); });
 }
 
 void Schedule::add(OutputFile& file, const BufferSizes& sizes,
@@ -59,7 +57,8 @@ void Schedule::add(OutputFile& file, const BufferSizes& sizes,
     file.set_tiled(i);
     visit_all(entry, [&](Run run) {
       const int64_t wanted = run.source->is_sequential() ? kWindowBytes : kTransposedTileBytes;
-      tiles_.push_back({&file, i, Tiling(std::move(run), buffer_bytes(wanted))});
+      tilings_.emplace_back(std::move(run), buffer_bytes(wanted));
+      tiled_entries_.push_back({&file, i});
     });
   }
   const auto pieces = static_cast<uint64_t>(std::clamp(mean_interleaving, 1.0, 65536.0));
@@ -69,31 +68,11 @@ void Schedule::add(OutputFile& file, const BufferSizes& sizes,
 
 std::vector<Chore> Schedule::chores(std::deque<Worker>& workers,
                                     std::atomic<int64_t>& done_bytes) const {
-  const auto write_tile = [&](const Tiles& tiles, int64_t index, int worker) {
-    done_bytes += tiles.file->write_tile(tiles.entry, tiles.tiling.tile(index), workers[worker]);
-  };
-  std::vector<Chore> chores;
-  for (auto first = tiles_.begin(); first != tiles_.end();) {
-    const Source* source = first->tiling.run().source;
-    if (!source->is_sequential()) {
-      chores.push_back({first->tiling.size(), std::bind_front(write_tile, std::cref(*first))});
-      ++first;
-      continue;
-    }
-    // All that a stream feeds is one step, so that one thread passes through it once.
-    const std::span stream(first, std::find_if(first, tiles_.end(), [&](const Tiles& tiles) {
-                             return tiles.tiling.run().source != source;
-                           }));
-    chores.push_back({1, [this, stream, write_tile](int64_t /*step*/, int worker) {
-                        for (const Tiles& tiles : stream) {
-                          for (int64_t i = 0; i < tiles.tiling.size(); ++i) {
-                            crew_.throw_if_stopping();
-                            write_tile(tiles, i, worker);
-                          }
-                        }
-                      }});
-    first += std::ssize(stream);
-  }
+  std::vector<Chore> chores =
+      tile_chores(tilings_, crew_, [&](size_t position, Run tile, int worker) {
+        const auto [file, entry] = tiled_entries_[position];
+        done_bytes += file->write_tile(entry, std::move(tile), workers[worker]);
+      });
   for (const Windows& windows : windows_) {
     chores.push_back({divide_up(windows.file->size_bytes(), windows.window_bytes),
                       [&](int64_t index, int worker) {

@@ -29,18 +29,18 @@ class Schedule {
     OutputFile* file;
     int64_t window_bytes;
   };
-  struct Tiles {
+  struct TiledEntry {
     OutputFile* file;
     size_t entry;
-    Tiling tiling;
   };
 
   void add(OutputFile& file, const BufferSizes& sizes, std::span<const int64_t> interleavings);
 
   const Crew& crew_;
   std::vector<Windows> windows_;
-  /// In the order of their sources.
-  std::vector<Tiles> tiles_;
+  std::vector<Tiling> tilings_;
+  /// For each tiling.
+  std::vector<TiledEntry> tiled_entries_;
 };
 
 }  // namespace reshard

@@ -83,6 +83,38 @@ Run Tiling::tile(int64_t index) const {
   return tile;
 }
 
+std::vector<Chore> tile_chores(std::span<const Tiling> tilings, const Crew& crew,
+                               const TileAction& act) {
+  std::vector<size_t> order(tilings.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::sort(order, lies_before, [&](size_t i) -> const Run& { return tilings[i].run(); });
+
+  std::vector<Chore> chores;
+  for (auto first = order.begin(); first != order.end();) {
+    const Source* source = tilings[*first].run().source;
+    if (!source->is_sequential()) {
+      const size_t position = *first++;
+      chores.push_back({tilings[position].size(), [=](int64_t i, int worker) {
+                          act(position, tilings[position].tile(i), worker);
+                        }});
+      continue;
+    }
+    const std::vector stream(first, std::find_if(first, order.end(), [&](size_t position) {
+                               return tilings[position].run().source != source;
+                             }));
+    first += std::ssize(stream);
+    chores.push_back({1, [=, &crew](int64_t /*step*/, int worker) {
+                        for (const size_t position : stream) {
+                          for (int64_t i = 0; i < tilings[position].size(); ++i) {
+                            crew.throw_if_stopping();
+                            act(position, tilings[position].tile(i), worker);
+                          }
+                        }
+                      }});
+  }
+  return chores;
+}
+
 PackedTile::PackedTile(Run tile)
     : packed_(in_target_order(std::move(tile))),
       target_offset_(std::exchange(packed_.target_offset, 0)),

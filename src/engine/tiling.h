@@ -3,6 +3,7 @@
 #pragma once
 
 #include "core/run.h"
+#include "engine/crew.h"
 
 namespace reshard {
 
@@ -26,6 +27,14 @@ class Tiling {
   Dims extents_;
   Dims grid_;
 };
+
+/// Takes a tile of the tiling with that position.
+using TileAction = std::function<void(size_t position, Run tile, int worker)>;
+
+/// Chores that act on every tile, in the order of the sources. All that a stream feeds is one step,
+/// so that one thread passes through it once.
+std::vector<Chore> tile_chores(std::span<const Tiling> tilings, const Crew& crew,
+                               const TileAction& act);
 
 /// A tile on its way through a packed buffer.
 class PackedTile {

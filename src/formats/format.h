@@ -1,4 +1,5 @@
-// What a format provides: a detector, which looks at the names in one folder and offers readers.
+// What a format provides: a detector, which looks at the names in one folder and offers readers,
+// and perhaps writers.
 #pragma once
 
 #include <filesystem>
@@ -7,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "core/plan.h"
 #include "models/assemble.h"
 
 namespace reshard {
@@ -54,6 +56,24 @@ struct Candidate {
   std::function<Checkpoint(const ReadOptions&)> read;
 };
 
+struct WriteOptions {
+  int64_t dp = 1;
+  /// False to leave out all that only training needs.
+  bool with_training_state = true;
+  int64_t max_shard_bytes = 0;
+  /// The base model whose names and side files the output is to have.
+  std::optional<Checkpoint> like;
+};
+
+/// What a writer makes of a checkpoint.
+struct Export {
+  Plan plan;
+  int64_t tensors = 0;
+  std::vector<std::string> notes;
+  std::vector<std::string> warnings;
+};
+
+using Writer = Export (*)(const Checkpoint&, const WriteOptions&);
 using Detector = std::vector<Candidate> (*)(const Folder&);
 
 }  // namespace reshard

@@ -5,10 +5,13 @@
 #include <unordered_set>
 
 #include "formats/dcp/detect.h"
+#include "formats/dcp/write.h"
 #include "formats/file/detect.h"
 #include "formats/foreign/detect.h"
 #include "formats/fsdp/detect.h"
+#include "formats/fsdp/write.h"
 #include "formats/hf/detect.h"
+#include "formats/hf/folder.h"
 
 namespace reshard {
 namespace {
@@ -17,7 +20,21 @@ namespace {
 constexpr std::array<Detector, 5> kDetectors{detect_foreign, detect_fsdp, detect_dcp, detect_hf,
                                              detect_files};
 
+constexpr auto kTargets = std::to_array<Target>({
+    {Format::kHuggingFace, "hf", write_hf_folder},
+    {Format::kDcp, "dcp", write_dcp},
+    {Format::kFsdp, "fsdp", write_fsdp_sharded},
+    {Format::kFsdpFull, "fsdp-full", write_fsdp_full},
+});
+
 }  // namespace
+
+std::span<const Target> all_targets() { return kTargets; }
+
+std::optional<Format> parse_format(std::string_view name) {
+  const auto* const target = std::ranges::find(kTargets, name, &Target::name);
+  return target == kTargets.end() ? std::nullopt : std::optional(target->format);
+}
 
 std::vector<Candidate> detect_all(const Folder& folder) {
   std::vector<Candidate> all;

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <unordered_map>
 
-#include "jobs/job.h"
 #include "models/tied_head.h"
 #include "models/training_step.h"
 
@@ -43,13 +42,12 @@ void note_unreadable(const Inspection::Part& part, std::vector<std::string>& not
 
 }  // namespace
 
-Inspection inspect(const fs::path& checkpoint, const InspectOptions& options) {
-  const Wanted wanted{.optimizer = Wanted::Need::kIfClear, .key = options.key};
-  Checkpoint source = open_checkpoint(checkpoint, options.choice, {wanted, options.shapes});
+Inspection inspect(const fs::path& checkpoint, const SourceOptions& options) {
+  Checkpoint source = open_checkpoint(checkpoint, options, {.optimizer = Wanted::Need::kIfClear});
   restore_tied_head(source);
   Inspection result{.origin = source.origin,
                     .step = training_step(source),
-                    .extra_keys = extra_keys(source),
+                    .extra_keys = top_keys(source.extras),
                     .side_files = source.side_files,
                     .notes = source.notes};
   reading(source.origin.path.string(), [&] {

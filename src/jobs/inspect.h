@@ -7,12 +7,6 @@
 
 namespace reshard {
 
-struct InspectOptions {
-  Choice choice;
-  std::string key;
-  fs::path shapes;
-};
-
 struct Inspection {
   struct Amount {
     int64_t tensors = 0;
@@ -42,6 +36,6 @@ struct Inspection {
   std::vector<std::string> notes;
 };
 
-Inspection inspect(const fs::path& checkpoint, const InspectOptions& options);
+Inspection inspect(const fs::path& checkpoint, const SourceOptions& options);
 
 }  // namespace reshard

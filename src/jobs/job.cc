@@ -1,7 +1,6 @@
 #include "jobs/job.h"
 
 #include <algorithm>
-#include <unordered_set>
 
 #include "core/text.h"
 #include "engine/staging.h"
@@ -30,12 +29,16 @@ void Job::introduce(const Checkpoint& source) {
   const Origin& origin = source.origin;
   report_.source_format = origin.format;
   report_.source = origin.path;
-  inputs_ = origin.files;
-  inputs_.insert(inputs_.end(), origin.unread_files.begin(), origin.unread_files.end());
-  inputs_.insert(inputs_.end(), source.side_files.begin(), source.side_files.end());
+  protect(source);
   note(formatted("reading {} ({}{})", origin.path.string(), origin.detail,
                  origin.ranks > 1 ? ", " + counted(origin.ranks, "rank") : ""));
   for (const std::string& text : source.notes) note(text);
+}
+
+void Job::protect(const Checkpoint& input) {
+  for (const auto* files : {&input.origin.files, &input.origin.unread_files, &input.side_files}) {
+    inputs_.insert(inputs_.end(), files->begin(), files->end());
+  }
 }
 
 void Job::note(std::string text) {
@@ -53,19 +56,28 @@ void Job::check_destination(const Plan& plan, const Destination& destination) co
   }
   for (const std::string& name : destination.displaced) {
     const fs::path path = folder / name;
-    if (std::ranges::any_of(inputs_,
-                            [&](const fs::path& input) { return is_same_file(input, path); })) {
+    const bool is_tree = is_folder(path);
+    const auto is_touched = [&](const fs::path& input) {
+      return is_tree ? is_within(input, path) : is_same_file(input, path);
+    };
+    if (std::ranges::any_of(inputs_, is_touched)) {
       throw already_exists("{}: it is part of the checkpoint, which is never changed",
                            path.string())
           .with_hint("write somewhere else");
     }
-    if (is_folder(path)) throw already_exists("{}: a folder is in the way", path.string());
+    if (is_tree && !destination.replaces_folders)
+      throw already_exists("{}: a folder is in the way", path.string());
   }
   if (!settings_.force && !(destination.displaced.empty() && destination.hidden.empty())) {
     std::vector<std::string> existing = paths_in(folder, destination.displaced);
     std::ranges::move(paths_in(folder, destination.hidden), std::back_inserter(existing));
     throw already_exists("the output would replace, hide or be hidden by what already exists: {}",
                          abridged(existing))
+        .with_hint("write somewhere else, or pass --force");
+  }
+  if (!settings_.force && !destination.kept.empty()) {
+    throw already_exists("{}: the folder is not empty: it has {}", folder.string(),
+                         abridged(destination.kept))
         .with_hint("write somewhere else, or pass --force");
   }
   if (!settings_.dry_run) Staging::clear_abandoned(folder);
@@ -128,22 +140,6 @@ JobReport Job::finish(int64_t tensors) && {
   report_.seconds =
       std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count();
   return std::move(report_);
-}
-
-std::vector<std::string> extra_keys(const Checkpoint& checkpoint) {
-  std::vector<std::string> keys;
-  std::unordered_set<std::string> seen;
-  for (const Leaf& leaf : checkpoint.extras) {
-    // Below the weights' own key, the next one says more.
-    const bool is_among_weights =
-        leaf.path.size() > 1 &&
-        is_one_of(leaf.path[0].text, {"model", "state_dict", "module", "app"});
-    const size_t depth = std::min<size_t>(leaf.path.size(), is_among_weights ? 2 : 1);
-    const auto path = std::span(leaf.path).first(depth);
-    std::string key = dotted({path.begin(), path.end()});
-    if (seen.insert(key).second) keys.push_back(std::move(key));
-  }
-  return keys;
 }
 
 std::vector<std::string> file_names(std::span<const fs::path> paths) {

@@ -100,7 +100,7 @@ class Chooser {
     for (const Found& found : all_) left_.push_back(&found);
   }
 
-  Found choose(const Choice& choice) {
+  Found choose(const SourceOptions& choice) {
     if (all_.empty()) {
       throw not_found("{}: there is no checkpoint in this folder", root_.string())
           .with_hint("give a run folder, a checkpoint folder or a weights file");
@@ -199,7 +199,17 @@ class Chooser {
   std::vector<const Found*> left_;
 };
 
-/// The files that no checkpoint claims. verl keeps the config and tokenizer one level down.
+Located located_at(Found found, const fs::path& given) {
+  Located located{.candidate = std::move(found.candidate)};
+  // What lies beside a lone file need have nothing to do with it.
+  if (located.candidate.standing != Standing::kLooseFile || is_folder(given)) {
+    located.side_files = side_files_in(found.folder);
+  }
+  return located;
+}
+
+}  // namespace
+
 std::vector<fs::path> side_files_in(const fs::path& path) {
   std::vector<fs::path> files;
   const std::optional<Folder> folder = try_listing(path);
@@ -212,24 +222,14 @@ std::vector<fs::path> side_files_in(const fs::path& path) {
   for (const std::string& name : folder->names) {
     if (!claimed.contains(name) && is_file(*folder / name)) files.push_back(*folder / name);
   }
+  // verl keeps the config and the tokenizer one level down.
   if (folder->has("huggingface") && !folder->has("config.json")) {
     std::ranges::move(side_files_in(*folder / "huggingface"), std::back_inserter(files));
   }
   return files;
 }
 
-Located located_at(Found found, const fs::path& given) {
-  Located located{.candidate = std::move(found.candidate)};
-  // What lies beside a lone file need have nothing to do with it.
-  if (located.candidate.standing != Standing::kLooseFile || is_folder(given)) {
-    located.side_files = side_files_in(found.folder);
-  }
-  return located;
-}
-
-}  // namespace
-
-Located locate(const fs::path& path, const Choice& choice) {
+Located locate(const fs::path& path, const SourceOptions& choice) {
   if (path.empty()) throw usage_error("the checkpoint's path is empty");
   const fs::path given =
       path.has_filename() || !path.has_relative_path() ? path : path.parent_path();
@@ -256,9 +256,11 @@ Located locate(const fs::path& path, const Choice& choice) {
   return located;
 }
 
-Checkpoint open_checkpoint(const fs::path& path, const Choice& choice, const ReadOptions& options) {
-  Located located = locate(path, choice);
-  Checkpoint checkpoint = located.candidate.read(options);
+Checkpoint open_checkpoint(const fs::path& path, const SourceOptions& options, Wanted wanted) {
+  Located located = locate(path, options);
+  wanted.key = options.key;
+  Checkpoint checkpoint = located.candidate.read({std::move(wanted), options.shapes});
+  checkpoint.origin.model_index = located.candidate.model_index;
   Origin& origin = checkpoint.origin;
   if (origin.format.empty()) origin.format = located.candidate.format;
   if (origin.detail.empty()) origin.detail = located.candidate.detail;

@@ -2,15 +2,9 @@
 #pragma once
 
 #include "formats/format.h"
+#include "reshard/options.h"
 
 namespace reshard {
-
-struct Choice {
-  /// Picks among several checkpoints: a name or path below the given folder, or "latest".
-  std::string tag;
-  /// Picks among several models that accelerate saved together.
-  std::optional<int64_t> model_index;
-};
 
 struct Located {
   Candidate candidate;
@@ -19,9 +13,12 @@ struct Located {
   std::vector<std::string> notes;
 };
 
-Located locate(const fs::path& path, const Choice& choice);
+/// The files in a folder that no checkpoint claims.
+std::vector<fs::path> side_files_in(const fs::path& path);
 
-/// Locates and reads it.
-Checkpoint open_checkpoint(const fs::path& path, const Choice& choice, const ReadOptions& options);
+Located locate(const fs::path& path, const SourceOptions& choice);
+
+/// Locates and reads it. The key in `wanted` is taken from `options`.
+Checkpoint open_checkpoint(const fs::path& path, const SourceOptions& options, Wanted wanted);
 
 }  // namespace reshard

@@ -6,7 +6,7 @@
 namespace reshard {
 namespace {
 
-struct Target {
+struct WeightsTarget {
   fs::path folder;
   std::string name;
   WeightsFormat format = WeightsFormat::kSafetensors;
@@ -21,7 +21,7 @@ std::optional<WeightsFormat> format_named_by(const fs::path& out) {
   return std::nullopt;
 }
 
-Target target_of(const fs::path& out, const MergeOptions& options) {
+WeightsTarget target_of(const fs::path& out, const MergeOptions& options) {
   if (out.empty()) throw usage_error("the output's path is empty");
   if (const std::optional<WeightsFormat> named = format_named_by(out)) {
     if (options.format.value_or(*named) != *named) {
@@ -36,13 +36,9 @@ Target target_of(const fs::path& out, const MergeOptions& options) {
           format};
 }
 
-ReadOptions read_options(const MergeOptions& options) {
+Wanted wanted_for(Part part) {
   using enum Wanted::Need;
-  const bool is_optimizer = options.part == Part::kOptimizer;
-  return {{.weights = is_optimizer ? kIfClear : kYes,
-           .optimizer = is_optimizer ? kYes : kNo,
-           .key = options.key},
-          options.shapes};
+  return part == Part::kOptimizer ? Wanted{.weights = kIfClear, .optimizer = kYes} : Wanted();
 }
 
 }  // namespace
@@ -66,7 +62,7 @@ Destination weights_destination(const fs::path& folder, const std::string& name)
 
 void note_what_is_left_out(const Checkpoint& checkpoint, Job& job) {
   constexpr size_t kMostNamed = 12;
-  if (const std::vector<std::string> keys = extra_keys(checkpoint); !keys.empty()) {
+  if (const std::vector<std::string> keys = top_keys(checkpoint.extras); !keys.empty()) {
     job.note("left out what is saved with the tensors: " + abridged(keys, kMostNamed));
   }
   if (!checkpoint.side_files.empty()) {
@@ -77,8 +73,8 @@ void note_what_is_left_out(const Checkpoint& checkpoint, Job& job) {
 JobReport merge(const fs::path& checkpoint, const fs::path& out, const MergeOptions& options,
                 const JobSettings& settings) {
   Job job(settings);
-  const Target target = target_of(out, options);
-  Checkpoint source = open_checkpoint(checkpoint, options.choice, read_options(options));
+  const WeightsTarget target = target_of(out, options);
+  Checkpoint source = open_checkpoint(checkpoint, options.source, wanted_for(options.part));
   if (options.part != Part::kOptimizer) restore_tied_head(source);
   job.introduce(source);
 

@@ -18,8 +18,6 @@ struct Merged {
   bool is_everything = false;
 };
 
-bool is_tensor(const Leaf& leaf) { return leaf.tensor() != nullptr; }
-
 /// accelerate saves a DCP's whole tree, less its top level if that has one key. Unset where the
 /// format cannot hold that, and accelerate fails.
 std::optional<Merged> merge_whole_tree(const StateDict& leaves, WeightsFormat format) {
@@ -28,7 +26,7 @@ std::optional<Merged> merge_whole_tree(const StateDict& leaves, WeightsFormat fo
     return leaf.path.size() > 1 && leaf.path[0] == leaves[0].path[0];
   });
   const size_t skipped_keys = has_one_key ? 1 : 0;
-  Merged merged{.tensors = std::ranges::count_if(leaves, is_tensor), .is_everything = true};
+  Merged merged{.tensors = count_tensors(leaves), .is_everything = true};
   if (format == WeightsFormat::kTorch) {
     TorchSaver saver;
     merged.plan.outputs.push_back(
@@ -37,7 +35,7 @@ std::optional<Merged> merge_whole_tree(const StateDict& leaves, WeightsFormat fo
   }
   std::vector<NamedTensor> tensors;
   for (const Leaf& leaf : leaves) {
-    if (!is_tensor(leaf) || leaf.path.size() != skipped_keys + 1) return std::nullopt;
+    if (leaf.tensor() == nullptr || leaf.path.size() != skipped_keys + 1) return std::nullopt;
     tensors.push_back({leaf.path.back().text, *leaf.tensor()});
   }
   merged.plan = plan_weight_files(tensors, format, model_file_name(format), INT64_MAX);

@@ -15,10 +15,6 @@ struct Offered {
   std::string parameter;
   std::string slot;
   Tensor tensor;
-
-  std::string name_for(const std::string& parameter_name) const {
-    return slot.empty() ? parameter_name : slot_name(parameter_name, slot);
-  }
 };
 
 std::vector<NamedTensor> master_weights(const Checkpoint& checkpoint, Job& job) {
@@ -26,7 +22,7 @@ std::vector<NamedTensor> master_weights(const Checkpoint& checkpoint, Job& job) 
   if (!weights.empty()) return weights;
   weights = checkpoint.weights();
   for (const auto& [name, tensor] : weights) {
-    if (is_floating(tensor.dtype()) && width_of(tensor.dtype()) < 4) {
+    if (is_narrow_float(tensor)) {
       throw not_found("{}: it has no float32 master weights, and '{}' is {}",
                       checkpoint.origin.path.string(), name, name_of(tensor.dtype()))
           .with_hint("--part model --dtype float32 widens the weights as they are");
@@ -60,17 +56,26 @@ std::vector<Offered> offered_by(const Checkpoint& checkpoint, Part part, Job& jo
 
 class Selector {
  public:
-  explicit Selector(const Selection& selection) : selection_(selection) {}
+  explicit Selector(const Selection& selection) : selection_(selection) {
+    if (selection.dtype && !is_floating(*selection.dtype)) {
+      throw usage_error("--dtype must be a floating type, and {} is not one that can be cast to",
+                        name_of(*selection.dtype));
+    }
+  }
 
-  void offer(const Offered& offered) {
-    const std::string parameter = renamed(offered.parameter);
-    const std::string stored_name = offered.name_for(offered.parameter);
-    std::string name = offered.name_for(parameter);
-    const std::array names{stored_name, name, offered.parameter, parameter};
+  /// The name to write it under, unless it is left out.
+  std::optional<std::string> admit(const std::string& stored_parameter, const std::string& slot) {
+    const auto name_for = [&](const std::string& owner) {
+      return slot.empty() ? owner : slot_name(owner, slot);
+    };
+    const std::string parameter = renamed(stored_parameter);
+    const std::string stored_name = name_for(stored_parameter);
+    std::string name = name_for(parameter);
+    const std::array names{stored_name, name, stored_parameter, parameter};
     const bool is_included = matches(selection_.include, names) || selection_.include.empty();
     if (matches(selection_.exclude, names) || !is_included) {
       left_out_.push_back(std::move(name));
-      return;
+      return std::nullopt;
     }
     if (const auto [first, is_new] = stored_names_.emplace(name, stored_name); !is_new) {
       throw ambiguous("names collide: '{}' and '{}' would both be written as '{}'", first->second,
@@ -78,13 +83,17 @@ class Selector {
           .with_hint(
               "pass --keep-wrappers or another --strip-prefix, or leave one out with --exclude");
     }
-    // A narrow type cannot count steps.
-    selected_.push_back(
-        {std::move(name), offered.slot == "step" ? offered.tensor : cast(offered.tensor)});
+    return name;
   }
 
-  std::vector<NamedTensor> finish(Job& job) && {
-    if (selected_.empty()) {
+  /// Tied names stay one Tensor, and a step stays as it is, since a narrow type cannot count.
+  Tensor cast(const Tensor& tensor, std::string_view slot = "") {
+    if (!selection_.dtype || !is_floating(tensor.dtype()) || slot == "step") return tensor;
+    return casts_.emplace(tensor.identity(), tensor.cast(*selection_.dtype)).first->second;
+  }
+
+  void finish(Job& job) const {
+    if (stored_names_.empty()) {
       throw usage_error("--include and --exclude leave no tensor; the names are {}",
                         abridged(left_out_));
     }
@@ -98,20 +107,18 @@ class Selector {
     warn_of_unused("--include", selection_.include);
     warn_of_unused("--exclude", selection_.exclude);
     warn_of_unused("--strip-prefix", selection_.strip_prefixes);
-    if (unwrapped_ > 0)
-      job.note(
-          formatted("removed wrappers such as _orig_mod. from {}", counted(unwrapped_, "name")));
+    if (!unwrapped_.empty())
+      job.note(formatted("removed wrappers such as _orig_mod. from {}",
+                         counted(std::ssize(unwrapped_), "name")));
     if (!left_out_.empty()) {
       job.note(formatted("left out {} as asked: {}", counted(std::ssize(left_out_), "tensor"),
                          abridged(left_out_)));
     }
-    return std::move(selected_);
   }
 
- private:
   std::string renamed(const std::string& stored) {
     std::string name = selection_.keep_wrappers ? stored : without_wrappers(stored);
-    unwrapped_ += name != stored ? 1 : 0;
+    if (name != stored) unwrapped_.insert(stored);
     for (const std::string& given : selection_.strip_prefixes) {
       // "module" means "module.", and leaves "modules.0" alone.
       const bool is_whole_word =
@@ -125,6 +132,7 @@ class Selector {
     return name;
   }
 
+ private:
   bool matches(const std::vector<std::string>& globs, std::span<const std::string> names) {
     bool any = false;
     for (const std::string& glob : globs) {
@@ -137,32 +145,58 @@ class Selector {
     return any;
   }
 
-  /// Tied names stay one Tensor.
-  Tensor cast(const Tensor& tensor) {
-    if (!selection_.dtype || !is_floating(tensor.dtype())) return tensor;
-    return casts_.emplace(tensor.identity(), tensor.cast(*selection_.dtype)).first->second;
-  }
-
   const Selection& selection_;
-  std::vector<NamedTensor> selected_;
+
   std::vector<std::string> left_out_;
   std::unordered_map<std::string, std::string> stored_names_;
   std::unordered_map<const void*, Tensor> casts_;
   std::set<const std::string*> used_;
-  int64_t unwrapped_ = 0;
+  std::set<std::string> unwrapped_;
 };
 
 }  // namespace
 
 std::vector<NamedTensor> select_tensors(const Checkpoint& checkpoint, Part part,
                                         const Selection& selection, Job& job) {
-  if (selection.dtype && !is_floating(*selection.dtype)) {
-    throw usage_error("--dtype must be a floating type, and {} is not one that can be cast to",
-                      name_of(*selection.dtype));
-  }
   Selector selector(selection);
-  for (const Offered& offered : offered_by(checkpoint, part, job)) selector.offer(offered);
-  return std::move(selector).finish(job);
+  std::vector<NamedTensor> selected;
+  for (const Offered& offered : offered_by(checkpoint, part, job)) {
+    if (std::optional<std::string> name = selector.admit(offered.parameter, offered.slot)) {
+      selected.push_back({std::move(*name), selector.cast(offered.tensor, offered.slot)});
+    }
+  }
+  selector.finish(job);
+  return selected;
+}
+
+void select_parameters(Checkpoint& checkpoint, const Selection& selection, Job& job) {
+  Selector selector(selection);
+  std::vector<Parameter> selected;
+  std::set<std::string> left_out;
+  for (Parameter& parameter : checkpoint.parameters) {
+    const std::optional<std::string> name =
+        selector.admit(parameter.weight ? parameter.name : parameter.optimizer_name, "");
+    if (!name) {
+      left_out.insert(parameter.optimizer_name);
+      continue;
+    }
+    if (parameter.weight) {
+      parameter.name = *name;
+      parameter.weight = selector.cast(*parameter.weight);
+    }
+    parameter.optimizer_name = selector.renamed(parameter.optimizer_name);
+    for (auto& [slot, tensor] : parameter.slots) tensor = selector.cast(tensor, slot);
+    selected.push_back(std::move(parameter));
+  }
+  checkpoint.parameters = std::move(selected);
+  if (checkpoint.optimizer) {
+    for (OptimizerGroup& group : checkpoint.optimizer->groups) {
+      std::erase_if(group.members,
+                    [&](const std::string& name) { return left_out.contains(name); });
+      for (std::string& member : group.members) member = selector.renamed(member);
+    }
+  }
+  selector.finish(job);
 }
 
 }  // namespace reshard

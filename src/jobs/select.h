@@ -9,20 +9,15 @@
 
 namespace reshard {
 
-enum class Part : uint8_t { kModel, kMaster, kOptimizer };
-
-struct Selection {
-  /// Globs, matched against a name as it is stored and as it would be written.
-  std::vector<std::string> include;
-  std::vector<std::string> exclude;
-  /// Removed in turn from the names that start with them.
-  std::vector<std::string> strip_prefixes;
-  bool keep_wrappers = false;
-  std::optional<DType> dtype;
-};
+inline bool is_narrow_float(const Tensor& tensor) {
+  return is_floating(tensor.dtype()) && width_of(tensor.dtype()) < 4;
+}
 
 /// Throws if that leaves nothing, or two tensors with one name.
 std::vector<NamedTensor> select_tensors(const Checkpoint& checkpoint, Part part,
                                         const Selection& selection, Job& job);
+
+/// The same for whole parameters, each with its master copy and its optimizer state.
+void select_parameters(Checkpoint& checkpoint, const Selection& selection, Job& job);
 
 }  // namespace reshard

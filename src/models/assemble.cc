@@ -17,6 +17,7 @@ struct OptimizerTree {
 };
 
 void attach(Checkpoint& checkpoint, const OptimizerTree& tree, std::string_view where) {
+  checkpoint.origin.optimizer_key = tree.root;
   attach_optimizer(checkpoint,
                    reading(where, [&] { return parse_optimizer(tree.leaves, tree.root.size()); }));
 }
@@ -88,6 +89,7 @@ void add_model_tree(Checkpoint& checkpoint, StateDict leaves, const Wanted& want
 
   const std::optional<WeightsKey> key = choose_weights(leaves, wanted, weights_key, where);
   take_weights(checkpoint, std::move(leaves), key);
+  if (key) checkpoint.origin.weights_key = key->prefix;
   if (key && !key->prefix.empty() && !(checkpoint.extras.empty() && optimizers.empty())) {
     checkpoint.notes.push_back(formatted("took the weights under '{}'", dotted(key->prefix)));
   }

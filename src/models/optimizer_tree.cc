@@ -80,6 +80,7 @@ class Parser {
       if (name != names_by_position_.end()) state.parameter = name->second;
     }
     result_.optimizer.has_names = has_names();
+    result_.optimizer.is_flattened = !flat_order_.empty();
     return std::move(result_);
   }
 

@@ -11,11 +11,6 @@ namespace {
 
 constexpr std::string_view kHead = "lm_head.weight";
 
-bool is_input_embedding(std::string_view name) {
-  return ends_in_component(name, "embed_tokens.weight") || ends_in_component(name, "wte.weight") ||
-         ends_in_component(name, "word_embeddings.weight");
-}
-
 /// BERT and its kin have a head of several layers, and an adapter is not the whole model.
 bool rules_out_a_plain_head(std::string_view name) {
   return contains(name, "lm_head.") || contains(name, "cls.predictions.") ||
@@ -33,12 +28,30 @@ bool ties_a_causal_model(Value config) {
   const Value type = config.get("model_type");
   if (!type.is_none() && is_one_of(type.text(), {"biogpt", "whisper", "trocr", "git"}))
     return false;
-  // transformers 4 leaves the setting out where it has the default, which is true.
-  const std::optional<Value> tied = config.find("tie_word_embeddings");
-  return !tied || (!tied->is_none() && tied->boolean());
+  return ties_head(config);
 }
 
 }  // namespace
+
+bool is_head(std::string_view name) { return name == kHead; }
+
+bool is_input_embedding(std::string_view name) {
+  return ends_in_component(name, "embed_tokens.weight") || ends_in_component(name, "wte.weight") ||
+         ends_in_component(name, "word_embeddings.weight");
+}
+
+bool ties_head(Value config) {
+  if (const std::optional<Value> tied = config.find("tie_word_embeddings")) {
+    return tied->is(Value::Kind::kBool) && tied->boolean();
+  }
+  // transformers 4 leaves the setting out where it is true. But a config that was written by hand
+  // may leave it out too, and for these families it then is false.
+  const Value type = config.get("model_type");
+  return !type.is(Value::Kind::kString) ||
+         !is_one_of(type.text(),
+                    {"llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen2_moe", "qwen3_moe",
+                     "phi", "phi3", "gptj", "gpt_neox", "olmo", "olmo2", "deepseek_v3"});
+}
 
 void restore_tied_head(Checkpoint& checkpoint) {
   std::vector<NamedTensor> embeddings;

@@ -4,6 +4,12 @@
 
 namespace reshard {
 
+bool is_head(std::string_view name);
+bool is_input_embedding(std::string_view name);
+
+/// Whether a config.json ties the head to the input embedding.
+bool ties_head(Value config);
+
 /// transformers does not save a head that is tied to the input embedding; only config.json records
 /// it. This gives the embedding that second name again.
 void restore_tied_head(Checkpoint& checkpoint);

@@ -5,6 +5,7 @@
 #include "containers/dcp/read.h"
 #include "containers/state_file.h"
 #include "containers/torch/rank_files.h"
+#include "engine/os.h"
 #include "formats/fsdp/flat_params.h"
 
 namespace reshard {
@@ -90,6 +91,17 @@ void refuse_raw_pieces(StateDict& leaves, const RankFiles& ranks) {
   }
 }
 
+/// verl saves each rank's scheduler, which all share, together with that rank's RNG state.
+void add_verl_extras(Checkpoint& checkpoint, const FsdpSave& model) {
+  const fs::path path =
+      model.folder / formatted("extra_state_world_size_{}_rank_0.pt", model.least_ranks);
+  if (!is_file(path)) return;
+  for (Leaf& leaf : read_state_file(path).leaves) {
+    if (!leaf.path.empty() && leaf.path[0].text != "rng")
+      checkpoint.extras.push_back(std::move(leaf));
+  }
+}
+
 void add_optimizer(Checkpoint& checkpoint, const FsdpSave& optimizer) {
   DcpContents tree;
   if (optimizer.form == Form::kPerRank) {
@@ -113,6 +125,8 @@ Checkpoint read_fsdp(const FsdpSave& model, const std::optional<FsdpSave>& optim
   if (optimizer && wants_optimizer_at(checkpoint, options.wanted, optimizer->path())) {
     add_optimizer(checkpoint, *optimizer);
   }
+  if (model.is_verl && options.wanted.optimizer != Wanted::Need::kNo)
+    add_verl_extras(checkpoint, model);
   return checkpoint;
 }
 

@@ -7,10 +7,11 @@
 
 #include "core/plan.h"
 #include "core/state_dict.h"
+#include "reshard/options.h"
 
 namespace reshard {
 
-enum class WeightsFormat : uint8_t { kSafetensors, kTorch };
+inline constexpr int64_t kDefaultShardBytes = 5'000'000'000;
 
 /// `whole_name` is the name for a single file. A tensor is never split, so one that exceeds
 /// `max_shard_bytes` has a shard to itself.

@@ -1,0 +1,98 @@
+// The options of the command, as docs/command.md describes them, and what a job reports.
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "reshard/dtype.h"
+
+namespace reshard {
+
+enum class Part : uint8_t { kModel, kMaster, kOptimizer };
+enum class WeightsFormat : uint8_t { kSafetensors, kTorch };
+enum class Format : uint8_t { kHuggingFace, kDcp, kFsdp, kFsdpFull };
+
+/// Settles what the path alone does not.
+struct SourceOptions {
+  std::string tag;
+  std::optional<int64_t> model_index;
+  std::string key;
+  std::filesystem::path shapes;
+};
+
+struct Selection {
+  std::vector<std::string> include;
+  std::vector<std::string> exclude;
+  std::vector<std::string> strip_prefixes;
+  bool keep_wrappers = false;
+  std::optional<DType> dtype;
+};
+
+struct MergeOptions {
+  SourceOptions source;
+  Selection selection;
+  Part part = Part::kModel;
+  /// By default what the output's name says, or else safetensors.
+  std::optional<WeightsFormat> format;
+  /// By default 5 GB for a folder, and no limit for a file.
+  std::optional<int64_t> max_shard_bytes;
+};
+
+struct ConvertOptions {
+  SourceOptions source;
+  Selection selection;
+  /// These two are the source's by default.
+  std::optional<Format> to;
+  std::optional<int64_t> dp;
+  bool with_optimizer = true;
+  /// These two are for kHuggingFace.
+  std::filesystem::path like;
+  std::optional<int64_t> max_shard_bytes;
+};
+
+struct JobSettings {
+  /// Zero picks a number for this machine.
+  int threads = 0;
+  bool checksums = true;
+  bool first_replica = false;
+  bool force = false;
+  bool sync = false;
+  bool dry_run = false;
+  /// Told what is read, chosen and left out, before any byte moves.
+  std::function<void(const std::string&)> on_note;
+  /// Called on the caller's thread. Throwing from it stops the job, which cleans up.
+  std::function<void(int64_t done_bytes, int64_t total_bytes)> on_progress;
+};
+
+struct JobReport {
+  struct File {
+    std::filesystem::path path;
+    int64_t size_bytes = 0;
+  };
+  /// How many finite values of a tensor a cast could not hold.
+  struct Overflow {
+    std::string name;
+    int64_t count = 0;
+  };
+
+  std::filesystem::path source;
+  std::string source_format;
+  bool is_dry_run = false;
+  std::filesystem::path folder;
+  std::vector<File> files;
+  int64_t tensors = 0;
+  int64_t size_bytes = 0;
+  /// Input bytes whose CRC was right, and those that no CRC vouches for.
+  int64_t checked_bytes = 0;
+  int64_t unchecked_bytes = 0;
+  std::vector<Overflow> overflows;
+  std::vector<std::string> notes;
+  /// What may make the result other than the caller expects.
+  std::vector<std::string> warnings;
+  double seconds = 0;
+};
+
+}  // namespace reshard

@@ -1,0 +1,56 @@
+#include "engine/read.h"
+
+#include <deque>
+
+#include "engine/tiling.h"
+
+namespace reshard {
+
+ReadRequest ReadRequest::packed(Tensor tensor, char* target) {
+  Dims strides = dense_strides(tensor.shape(), width_of(tensor.dtype()));
+  return {std::move(tensor), target, std::move(strides)};
+}
+
+void read_into(std::span<const ReadRequest> requests, const ReadSettings& settings) {
+  Crew crew(settings.threads, settings.tick);
+  std::vector<std::vector<Run>> runs(requests.size());
+  crew.run({std::ssize(requests), [&](int64_t i, int /*worker*/) {
+              const Tensor& tensor = requests[i].tensor;
+              if (const Error* problem = tensor.problem()) throw Error(*problem);
+              tensor.visit_runs(Box::whole(tensor.shape()), {.strides = requests[i].strides},
+                                [&](Run run) { runs[i].push_back(std::move(run)); });
+            }});
+  std::vector<Tiling> tilings;
+  std::vector<char*> targets;
+  for (size_t i = 0; i < requests.size(); ++i) {
+    for (Run& run : runs[i]) tilings.emplace_back(std::move(run), kWindowBytes);
+    targets.resize(tilings.size(), requests[i].target);
+  }
+
+  ChecksumLedger ledger;
+  std::deque<Gatherer> gatherers;
+  for (int worker = 0; worker < crew.threads(); ++worker) gatherers.emplace_back(&ledger);
+  crew.run(tile_chores(tilings, crew, [&](size_t position, Run tile, int worker) {
+    gatherers[worker].gather(std::move(tile), targets[position]);
+  }));
+  if (settings.finish_records) {
+    finish_checksums(ledger, crew, [&](int worker) -> Gatherer& { return gatherers[worker]; });
+  }
+}
+
+void finish_checksums(ChecksumLedger& ledger, Crew& crew,
+                      const std::function<Gatherer&(int)>& gatherer_of) {
+  constexpr int64_t kBytesBetweenChecks = 64 * kWindowBytes;
+  const std::vector<const Source*> sources = ledger.worth_finishing();
+  crew.run({std::ssize(sources), [&](int64_t i, int worker) {
+              for (const auto& [offset, size] : ledger.gaps_in(*sources[i])) {
+                for (int64_t done = 0; done < size; done += kBytesBetweenChecks) {
+                  crew.throw_if_stopping();
+                  gatherer_of(worker).sum(*sources[i], offset + done,
+                                          std::min(kBytesBetweenChecks, size - done));
+                }
+              }
+            }});
+}
+
+}  // namespace reshard

@@ -1,0 +1,38 @@
+#include "formats/dcp/write.h"
+
+#include <algorithm>
+
+#include "containers/dcp/write.h"
+#include "core/text.h"
+#include "formats/side_files.h"
+#include "models/training_tree.h"
+
+namespace reshard {
+
+Export write_dcp(const Checkpoint& checkpoint, const WriteOptions& options) {
+  require_named_optimizer(checkpoint);
+  const TreeKeys keys = TreeKeys::of(checkpoint);
+  StateDict leaves = model_tree(checkpoint, keys.weights);
+  if (checkpoint.optimizer) {
+    std::ranges::move(
+        optimizer_tree(checkpoint, keys.optimizer, checkpoint.optimizer->is_flattened),
+        std::back_inserter(leaves));
+  }
+  Export result;
+  StateDict others = other_state(checkpoint);
+  if (const std::vector<std::string> names = top_keys(others); !names.empty()) {
+    result.notes.push_back(
+        (options.with_training_state
+             ? "carried unchanged, with whatever they hold for each of the old ranks: "
+             : "left out as asked: ") +
+        abridged(names));
+  }
+  if (options.with_training_state) std::ranges::move(others, std::back_inserter(leaves));
+
+  carry_side_files(checkpoint, options, result);
+  std::ranges::move(plan_dcp(leaves, options.dp, ""), std::back_inserter(result.plan.outputs));
+  result.tensors = count_tensors(leaves);
+  return result;
+}
+
+}  // namespace reshard

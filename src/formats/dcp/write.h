@@ -1,0 +1,10 @@
+#pragma once
+
+#include "formats/format.h"
+
+namespace reshard {
+
+/// One DCP of the model, the optimizer and all else that was saved with them.
+Export write_dcp(const Checkpoint& checkpoint, const WriteOptions& options);
+
+}  // namespace reshard

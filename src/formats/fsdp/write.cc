@@ -1,0 +1,79 @@
+#include "formats/fsdp/write.h"
+
+#include <algorithm>
+
+#include "containers/dcp/write.h"
+#include "containers/torch/save.h"
+#include "core/text.h"
+#include "formats/side_files.h"
+#include "models/training_tree.h"
+
+namespace reshard {
+namespace {
+
+/// Saves a tree, which has one top-level key, under a name with that stem.
+using TreeSaver = std::function<std::vector<Output>(const StateDict&, std::string_view stem)>;
+
+Output torch_file(std::string name, std::span<const Leaf> leaves, size_t skipped_keys) {
+  TorchSaver saver;
+  return Output::of(std::move(name), saver.lay_out(saver.tree_of(leaves, skipped_keys)));
+}
+
+/// Other formats keep the scheduler in their tree. accelerate and the Trainer each look for a file.
+void carry_other_state(const Checkpoint& checkpoint, const WriteOptions& options, Export& result) {
+  StateDict others = other_state(checkpoint);
+  const auto is_scheduler_key = [](const Key& key) {
+    return is_one_of(key.text, {"scheduler", "lr_scheduler", "scheduler_state_dict"});
+  };
+  const auto first = std::ranges::find_if(
+      others, [&](const Leaf& leaf) { return std::ranges::any_of(leaf.path, is_scheduler_key); });
+  if (options.with_training_state && first != others.end() &&
+      !checkpoint.side_file("scheduler.bin") && !checkpoint.side_file("scheduler.pt")) {
+    const KeyPath root(first->path.begin(),
+                       std::ranges::find_if(first->path, is_scheduler_key) + 1);
+    const auto scheduler = std::ranges::stable_partition(others, [&](const Leaf& leaf) {
+      return std::ranges::mismatch(root, leaf.path).in1 != root.end();
+    });
+    for (const char* name : {"scheduler.bin", "scheduler.pt"}) {
+      result.plan.outputs.push_back(torch_file(name, scheduler, root.size()));
+    }
+    others.erase(scheduler.begin(), scheduler.end());
+  }
+  if (!others.empty())
+    result.notes.push_back("left out, as this format has no place for them: " +
+                           abridged(top_keys(others)));
+}
+
+Export write_fsdp(const Checkpoint& checkpoint, const WriteOptions& options,
+                  const TreeSaver& save) {
+  require_named_optimizer(checkpoint);
+  Export result;
+  carry_side_files(checkpoint, options, result);
+  carry_other_state(checkpoint, options, result);
+  const auto add = [&](const StateDict& leaves, std::string_view stem) {
+    std::ranges::move(save(leaves, stem), std::back_inserter(result.plan.outputs));
+    result.tensors += count_tensors(leaves);
+  };
+  const TreeKeys keys;
+  if (checkpoint.optimizer) add(optimizer_tree(checkpoint, keys.optimizer), "optimizer");
+  add(model_tree(checkpoint, keys.weights), "pytorch_model_fsdp");
+  return result;
+}
+
+}  // namespace
+
+Export write_fsdp_sharded(const Checkpoint& checkpoint, const WriteOptions& options) {
+  return write_fsdp(checkpoint, options, [&](const StateDict& leaves, std::string_view stem) {
+    return plan_dcp(leaves, options.dp, formatted("{}_{}/", stem, checkpoint.origin.model_index));
+  });
+}
+
+Export write_fsdp_full(const Checkpoint& checkpoint, const WriteOptions& options) {
+  const int64_t index = checkpoint.origin.model_index;
+  const std::string suffix = index == 0 ? ".bin" : formatted("_{}.bin", index);
+  return write_fsdp(checkpoint, options, [&](const StateDict& leaves, std::string_view stem) {
+    return std::vector{torch_file(std::string(stem) + suffix, leaves, /*skipped_keys=*/1)};
+  });
+}
+
+}  // namespace reshard

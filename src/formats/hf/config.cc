@@ -1,0 +1,66 @@
+#include "formats/hf/config.h"
+
+#include "containers/json.h"
+#include "engine/input_file.h"
+#include "formats/side_files.h"
+
+namespace reshard {
+
+ModelConfig::ModelConfig(fs::path path) : path_(std::move(path)) {
+  Document document = read_json(path_);
+  if (!document.root.is_mapping()) throw damaged("{}: it is not a JSON object", path_.string());
+  original_ = root_ = document.root;
+  arena_->keep(std::move(document.arena));
+}
+
+std::string_view ModelConfig::text(std::string_view key) const {
+  const Value value = root_.get(key);
+  return value.is(Value::Kind::kString) ? value.text() : "";
+}
+
+void ModelConfig::set_dtype(DType dtype) { root_ = with_dtype(root_, name_of(dtype), true); }
+
+/// transformers 5 reads "dtype", and transformers 4 reads "torch_dtype".
+Value ModelConfig::with_dtype(Value config, std::string_view dtype, bool is_root) {
+  Value result = config;
+  for (const auto& [key, value] : config.pairs()) {
+    if (value.is_mapping() && key.text().ends_with("config") &&
+        !key.is_string("quantization_config")) {
+      result = arena_->with(result, key.text(), with_dtype(value, dtype, false));
+    }
+  }
+  const Value current = config.get("dtype");
+  const Value former = config.get("torch_dtype");
+  const auto is_wrong = [&](Value stated) { return !stated.is_none() && !stated.is_string(dtype); };
+  if (is_wrong(current) || is_wrong(former) || (is_root && current.is_none() && former.is_none())) {
+    result = arena_->with(result, "dtype", arena_->string(dtype));
+    result = arena_->with(result, "torch_dtype", arena_->string(dtype));
+  }
+  return result;
+}
+
+void ModelConfig::untie_head() {
+  root_ = arena_->with(root_, "tie_word_embeddings", Arena::boolean(false));
+}
+
+void ModelConfig::restore_class_names() {
+  constexpr std::string_view kAdded = "FSDP";
+  const Value names = root_.get("architectures");
+  if (!names.is_sequence()) return;
+  const Value restored = arena_->list();
+  for (const Value name : names.items()) {
+    const bool is_renamed = name.is(Value::Kind::kString) && name.text().starts_with(kAdded);
+    arena_->append(restored, is_renamed ? arena_->string(name.text().substr(kAdded.size())) : name);
+  }
+  root_ = arena_->with(root_, "architectures", restored);
+}
+
+Output ModelConfig::output() const {
+  std::string json = to_json(root_, JsonStyle::kIndented);
+  // Python's json refuses a byte-order mark.
+  const bool is_plain = read_file(path_, INT64_MAX).starts_with('{');
+  if (is_plain && json == to_json(original_, JsonStyle::kIndented)) return copy_of(path_);
+  return Output::of_text(path_.filename(), std::move(json));
+}
+
+}  // namespace reshard

@@ -1,0 +1,37 @@
+// config.json, brought into line with the weights that go beside it.
+#pragma once
+
+#include <filesystem>
+
+#include "core/plan.h"
+#include "core/value.h"
+
+namespace reshard {
+
+class ModelConfig {
+ public:
+  explicit ModelConfig(std::filesystem::path path);
+
+  Value root() const { return root_; }
+  /// Empty if it is absent or no string.
+  std::string_view text(std::string_view key) const;
+
+  /// transformers loads weights in the config's dtype, whatever the files have.
+  void set_dtype(DType dtype);
+  void untie_head();
+  /// FSDP2 renames a model's class, and save_pretrained then records a class that does not exist.
+  void restore_class_names();
+
+  /// The file itself, if nothing has changed.
+  Output output() const;
+
+ private:
+  Value with_dtype(Value config, std::string_view dtype, bool is_root);
+
+  std::filesystem::path path_;
+  std::shared_ptr<Arena> arena_ = std::make_shared<Arena>();
+  Value original_;
+  Value root_;
+};
+
+}  // namespace reshard

@@ -1,0 +1,233 @@
+#include "formats/hf/folder.h"
+
+#include <algorithm>
+#include <map>
+
+#include "core/text.h"
+#include "engine/replicas.h"
+#include "formats/hf/config.h"
+#include "formats/hf/like.h"
+#include "formats/hf/write.h"
+#include "formats/side_files.h"
+#include "models/adapter.h"
+#include "models/experts.h"
+#include "models/tied_head.h"
+
+namespace reshard {
+namespace {
+
+/// DistributedDataParallel and DeepSpeed put it before every name.
+bool strip_module_prefix(std::vector<NamedTensor>& weights) {
+  constexpr std::string_view kPrefix = "module.";
+  const auto is_wrapped = [&](const NamedTensor& weight) {
+    return weight.name.starts_with(kPrefix);
+  };
+  if (std::ranges::none_of(weights, is_wrapped)) return false;
+  std::map<std::string, std::string> stored_names;
+  for (NamedTensor& weight : weights) {
+    const std::string stored = weight.name;
+    while (is_wrapped(weight)) weight.name.erase(0, kPrefix.size());
+    if (const auto [first, is_new] = stored_names.emplace(weight.name, stored); !is_new) {
+      throw ambiguous("names collide: '{}' and '{}' would both be written as '{}'", first->second,
+                      stored, weight.name)
+          .with_hint("leave one out with --exclude");
+    }
+  }
+  return true;
+}
+
+/// Of the types that a model can be loaded in, the one that most elements have.
+std::optional<DType> main_dtype(std::span<const NamedTensor> weights) {
+  std::map<DType, int64_t> amounts;
+  for (const auto& [name, tensor] : weights) {
+    if (is_floating(tensor.dtype()) && width_of(tensor.dtype()) > 1) {
+      amounts[tensor.dtype()] = checked_add(amounts[tensor.dtype()], tensor.numel());
+    }
+  }
+  if (amounts.empty()) return std::nullopt;
+  return std::ranges::max_element(amounts, {}, [](const auto& amount) { return amount.second; })
+      ->first;
+}
+
+class FolderWriter {
+ public:
+  FolderWriter(const Checkpoint& checkpoint, const WriteOptions& options)
+      : checkpoint_(checkpoint), options_(options), weights_(checkpoint.weights()) {}
+
+  Export write() && {
+    if (strip_module_prefix(weights_)) result_.notes.emplace_back("removed module. from the names");
+    const bool as_adapter =
+        is_adapter(weights_) || checkpoint_.origin.path.stem() == "adapter_model";
+    copy_tokenizer(as_adapter);
+    if (as_adapter) {
+      write_adapter();
+    } else {
+      write_model();
+    }
+    note_unused_files();
+    result_.tensors = std::ssize(weights_);
+    return std::move(result_);
+  }
+
+ private:
+  void write_model() {
+    std::optional<ModelConfig> config;
+    if (const std::optional<fs::path> path = take("config.json")) config.emplace(*path);
+    const bool is_tied = config && ties_head(config->root());
+    if (is_tied) drop_tied_head(*config);
+    name_experts(config ? config->text("model_type") : "");
+    if (has_base_weights()) require_like(weights_, *options_.like, is_tied);
+
+    if (config) {
+      config->restore_class_names();
+      const std::optional<DType> dtype = main_dtype(weights_);
+      // A quantized model's dtype is the one that it computes in.
+      if (dtype && config->root().get("quantization_config").is_none()) config->set_dtype(*dtype);
+      result_.plan.outputs.push_back(config->output());
+      if (config->root().find("auto_map")) copy_code();
+    } else {
+      warn_of_missing("config.json", "transformers cannot load the folder");
+    }
+    if (const std::optional<fs::path> path = take("generation_config.json")) copy(*path);
+    add_weights("model.safetensors", options_.max_shard_bytes);
+  }
+
+  void write_adapter() {
+    std::optional<ModelConfig> config;
+    if (const std::optional<fs::path> path = take("adapter_config.json")) config.emplace(*path);
+    const std::vector<std::string> frozen =
+        keep_only_adapter(weights_, config ? config->text("bias") : "");
+    result_.notes.emplace_back("these weights are a PEFT adapter, and get its file names");
+    if (!frozen.empty()) {
+      result_.notes.push_back(formatted("left out the base model's {}: {}",
+                                        counted(std::ssize(frozen), "tensor"), abridged(frozen)));
+    }
+    if (has_base_weights()) require_adapter_like(weights_, *options_.like);
+    if (config) {
+      result_.plan.outputs.push_back(config->output());
+    } else {
+      warn_of_missing("adapter_config.json", "peft cannot load the folder");
+    }
+    add_weights("adapter_model.safetensors", INT64_MAX);  // peft reads no index.
+  }
+
+  bool has_base_weights() {
+    if (options_.like && options_.like->parameters.empty()) {
+      result_.warnings.push_back(options_.like->origin.path.string() +
+                                 " has no weights, so names and shapes were not checked");
+    }
+    return options_.like && !options_.like->parameters.empty();
+  }
+
+  /// vLLM does not load the head of a tied model, so one that has gone its own way is untied.
+  void drop_tied_head(ModelConfig& config) {
+    const auto head = std::ranges::find_if(weights_, is_head, &NamedTensor::name);
+    const auto embeddings = std::ranges::count_if(weights_, is_input_embedding, &NamedTensor::name);
+    if (head == weights_.end() || embeddings != 1) return;
+    const NamedTensor embedding =
+        *std::ranges::find_if(weights_, is_input_embedding, &NamedTensor::name);
+    if (are_identical(head->tensor, embedding.tensor)) {
+      result_.notes.push_back(
+          formatted("left out '{}', which config.json ties to '{}'", head->name, embedding.name));
+      weights_.erase(head);
+      return;
+    }
+    config.untie_head();
+    result_.warnings.push_back(
+        formatted("config.json ties '{}' to '{}', but they differ: kept both, and set "
+                  "tie_word_embeddings to false",
+                  head->name, embedding.name));
+  }
+
+  void name_experts(std::string_view model_type) {
+    const bool follows_base = options_.like && !options_.like->parameters.empty();
+    const std::optional<ExpertNames> names =
+        follows_base ? expert_names_in(options_.like->weights()) : expert_names_for(model_type);
+    if (names && split_experts(weights_, *names)) {
+      result_.notes.emplace_back("gave each expert tensors of its own, as save_pretrained does");
+    }
+  }
+
+  /// The base's files of this kind if it has any, and otherwise the checkpoint's: never a mixture.
+  std::vector<fs::path> files_where(const std::function<bool(const fs::path&)>& is_wanted) const {
+    std::vector<fs::path> files;
+    if (options_.like)
+      std::ranges::copy_if(options_.like->side_files, std::back_inserter(files), is_wanted);
+    if (files.empty())
+      std::ranges::copy_if(checkpoint_.side_files, std::back_inserter(files), is_wanted);
+    return files;
+  }
+
+  std::optional<fs::path> take(std::string_view name) {
+    const std::vector<fs::path> files =
+        files_where([&](const fs::path& file) { return file.filename() == name; });
+    if (files.empty()) return std::nullopt;
+    return used_.emplace_back(files[0]);
+  }
+
+  void copy(const fs::path& file) {
+    result_.plan.outputs.push_back(copy_of(file));
+    used_.push_back(file);
+  }
+
+  bool copy_all(SideFile kind) {
+    const std::vector<fs::path> files =
+        files_where([&](const fs::path& file) { return kind_of_side_file(file) == kind; });
+    for (const fs::path& file : files) copy(file);
+    return !files.empty();
+  }
+
+  void copy_tokenizer(bool as_adapter) {
+    const bool has_processor = copy_all(SideFile::kProcessor);
+    if (!copy_all(SideFile::kTokenizer) && !has_processor && !as_adapter) {
+      warn_of_missing("tokenizer", "some models then load one that encodes nothing");
+    }
+    const auto is_tokenizer_code = [](const fs::path& file) {
+      return matches_glob("tokenization_*.py", file.filename());
+    };
+    for (const fs::path& file : files_where(is_tokenizer_code)) copy(file);
+  }
+
+  void copy_code() {
+    const auto is_code = [&](const fs::path& file) {
+      return file.extension() == ".py" && !file.filename().string().starts_with("tokenization_");
+    };
+    for (const fs::path& file : files_where(is_code)) copy(file);
+  }
+
+  void warn_of_missing(std::string_view what, std::string_view consequence) {
+    result_.warnings.push_back(
+        formatted("found no {} to copy, and without it {}; pass --like with a folder that has it",
+                  what, consequence));
+  }
+
+  void note_unused_files() {
+    std::vector<std::string> names;
+    for (const fs::path& file : checkpoint_.side_files) {
+      if (std::ranges::find(used_, file) == used_.end()) names.push_back(file.filename());
+    }
+    if (!names.empty()) result_.notes.push_back("left out the checkpoint's " + abridged(names));
+    if (const std::vector<std::string> keys = top_keys(checkpoint_.extras); !keys.empty()) {
+      result_.notes.push_back("left out what is saved with the tensors: " + abridged(keys));
+    }
+  }
+
+  void add_weights(const std::string& name, int64_t max_shard_bytes) {
+    Plan plan = plan_weight_files(weights_, WeightsFormat::kSafetensors, name, max_shard_bytes);
+    std::ranges::move(plan.outputs, std::back_inserter(result_.plan.outputs));
+  }
+
+  const Checkpoint& checkpoint_;
+  const WriteOptions& options_;
+  std::vector<NamedTensor> weights_;
+  std::vector<fs::path> used_;
+  Export result_;
+};
+
+}  // namespace
+
+Export write_hf_folder(const Checkpoint& checkpoint, const WriteOptions& options) {
+  return FolderWriter(checkpoint, options).write();
+}
+
+}  // namespace reshard

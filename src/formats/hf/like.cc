@@ -1,0 +1,108 @@
+#include "formats/hf/like.h"
+
+#include <algorithm>
+#include <map>
+
+#include "core/text.h"
+#include "models/adapter.h"
+#include "models/tied_head.h"
+
+namespace reshard {
+namespace {
+
+using Shapes = std::map<std::string, Dims>;
+
+/// Constants that older releases saved, and that transformers now ignores.
+bool is_retired_buffer(std::string_view name, const Dims& shape) {
+  return (ends_in_component(name, "bias") && shape.size() == 4) ||
+         ends_in_component(name, "masked_bias") || ends_in_component(name, "rotary_emb.inv_freq") ||
+         ends_in_component(name, "position_ids");
+}
+
+/// Some published files, GPT-2's among them, lack the prefix that a model with a head adds.
+Shapes base_shapes(const Checkpoint& base, std::span<const std::string> own_names) {
+  Shapes shapes;
+  for (const auto& [name, tensor] : base.weights()) shapes.emplace(name, tensor.shape());
+  const auto is_known = [&](const std::string& name) {
+    return shapes.contains(name) && !is_head(name);
+  };
+  if (std::ranges::any_of(own_names, is_known)) return shapes;
+  for (const std::string prefix : {"transformer.", "model."}) {
+    const auto is_known_bare = [&](const std::string& name) {
+      return name.starts_with(prefix) && is_known(name.substr(prefix.size()));
+    };
+    if (std::ranges::none_of(own_names, is_known_bare)) continue;
+    Shapes prefixed;
+    for (const auto& [name, shape] : shapes)
+      prefixed.emplace(is_head(name) ? name : prefix + name, shape);
+    return prefixed;
+  }
+  return shapes;
+}
+
+void require_none(std::vector<std::string> mismatches, const Checkpoint& base) {
+  if (mismatches.empty()) return;
+  throw usage_error("the weights do not match those of {}:", base.origin.path.string())
+      .with_details(std::move(mismatches))
+      .with_hint(
+          "check the base model; --strip-prefix, --exclude and --key change what is written");
+}
+
+std::string shape_mismatch(const NamedTensor& own, const Dims& base_shape) {
+  return formatted("'{}' has the shape {}, but the base has {}", own.name,
+                   to_string(own.tensor.shape()), to_string(base_shape));
+}
+
+/// A LoRA factor shares one side with its weight; which one depends on the kind of layer.
+bool fits_its_base(const NamedTensor& own, const Dims& base_shape) {
+  const Dims& shape = own.tensor.shape();
+  if (!contains(own.name, ".lora_") && !contains(own.name, ".ia3_l")) return shape == base_shape;
+  return std::ranges::find_first_of(shape, base_shape) != shape.end();
+}
+
+}  // namespace
+
+void require_like(std::span<const NamedTensor> weights, const Checkpoint& base, bool head_is_tied) {
+  std::vector<std::string> names;
+  for (const NamedTensor& weight : weights) names.push_back(weight.name);
+  Shapes shapes = base_shapes(base, names);
+  const auto is_excused = [&](const std::string& name, const Dims& shape) {
+    return is_retired_buffer(name, shape) || (head_is_tied && is_head(name));
+  };
+  std::vector<std::string> mismatches;
+  for (const NamedTensor& own : weights) {
+    const auto match = shapes.extract(own.name);
+    if (!match && !is_excused(own.name, own.tensor.shape())) {
+      mismatches.push_back(formatted("'{}' is not in the base", own.name));
+    } else if (match && match.mapped() != own.tensor.shape()) {
+      mismatches.push_back(shape_mismatch(own, match.mapped()));
+    }
+  }
+  for (const auto& [name, shape] : shapes) {
+    if (!is_excused(name, shape)) mismatches.push_back(formatted("'{}' is missing", name));
+  }
+  require_none(std::move(mismatches), base);
+}
+
+void require_adapter_like(std::span<const NamedTensor> weights, const Checkpoint& base) {
+  if (is_adapter(base.weights())) {
+    require_like(weights, base, /*head_is_tied=*/false);
+    return;
+  }
+  std::vector<std::string> names;
+  for (const NamedTensor& weight : weights) names.push_back(base_name_of(weight.name));
+  const Shapes shapes = base_shapes(base, names);
+  std::vector<std::string> mismatches;
+  for (size_t i = 0; i < weights.size(); ++i) {
+    const auto match = shapes.find(names[i]);
+    if (match == shapes.end()) {
+      mismatches.push_back(
+          formatted("'{}' adapts '{}', which is not in the base", weights[i].name, names[i]));
+    } else if (!fits_its_base(weights[i], match->second)) {
+      mismatches.push_back(shape_mismatch(weights[i], match->second));
+    }
+  }
+  require_none(std::move(mismatches), base);
+}
+
+}  // namespace reshard

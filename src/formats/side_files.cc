@@ -1,0 +1,81 @@
+#include "formats/side_files.h"
+
+#include <array>
+
+#include "core/text.h"
+#include "engine/input_file.h"
+
+namespace reshard {
+namespace {
+
+using enum SideFile;
+
+constexpr auto kKinds = std::to_array<std::pair<const char*, SideFile>>({
+    {"config.json", kConfig},
+    {"generation_config.json", kConfig},
+    {"adapter_config.json", kConfig},
+    {"*.py", kConfig},
+    {"tokenizer*", kTokenizer},
+    {"vocab.*", kTokenizer},
+    {"merges.txt", kTokenizer},
+    {"special_tokens_map.json", kTokenizer},
+    {"added_tokens.json", kTokenizer},
+    {"chat_template.*", kTokenizer},
+    {"normalizer.json", kTokenizer},
+    {"tekken.json", kTokenizer},
+    {"*.tiktoken", kTokenizer},
+    {"*.spm", kTokenizer},
+    {"*.model", kTokenizer},
+    {"*processor_config.json", kProcessor},
+    {"rng_state*", kOfOneRank},
+    {"random_states_*", kOfOneRank},
+    {"extra_state_world_size_*", kOfOneRank},
+    {"dl_state_dict*", kOfOneRank},
+    {"fsdp_config.json", kOfOneRank},
+});
+
+}  // namespace
+
+SideFile kind_of_side_file(const fs::path& file) {
+  for (const auto& [glob, kind] : kKinds) {
+    if (matches_glob(glob, file.filename())) return kind;
+  }
+  return kOther;
+}
+
+Output copy_of(const fs::path& file) {
+  Layout layout;
+  layout.append(Tensor::bytes_of(open_file(file)), file.filename());
+  return Output::of(file.filename(), std::move(layout));
+}
+
+void carry_side_files(const Checkpoint& checkpoint, const WriteOptions& options, Export& result) {
+  std::vector<std::string> per_rank;
+  std::vector<std::string> unwanted;
+  for (const fs::path& file : checkpoint.side_files) {
+    const SideFile kind = kind_of_side_file(file);
+    if (kind == kOfOneRank) {
+      per_rank.push_back(file.filename());
+    } else if (kind == kOther && !options.with_training_state) {
+      unwanted.push_back(file.filename());
+    } else {
+      result.plan.outputs.push_back(copy_of(file));
+    }
+  }
+  if (!per_rank.empty()) {
+    result.notes.push_back("cannot carry what belongs to the old ranks, such as their RNG state: " +
+                           abridged(per_rank));
+  }
+  if (!unwanted.empty()) result.notes.push_back("left out as asked: " + abridged(unwanted));
+}
+
+void require_named_optimizer(const Checkpoint& checkpoint) {
+  if (!checkpoint.optimizer || checkpoint.optimizer->has_names) return;
+  throw ambiguous(
+      "{}: the optimizer's state is kept by position, and the files do not tell which weight each "
+      "is",
+      checkpoint.origin.path.string())
+      .with_hint("pass --no-optimizer, or save it with get_optimizer_state_dict");
+}
+
+}  // namespace reshard

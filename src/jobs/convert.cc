@@ -1,0 +1,136 @@
+#include "jobs/convert.h"
+
+#include <algorithm>
+#include <set>
+
+#include "core/text.h"
+#include "formats/hf/write.h"
+#include "formats/registry.h"
+#include "formats/side_files.h"
+#include "jobs/locate.h"
+#include "jobs/select.h"
+#include "models/tied_head.h"
+
+namespace reshard {
+namespace {
+
+constexpr int64_t kMostRanks = int64_t{1} << 20;
+
+Format target_format(const ConvertOptions& options, std::string_view source_format) {
+  if (const std::optional<Format> format = options.to ? options.to : parse_format(source_format))
+    return *format;
+  std::vector<std::string> names;
+  for (const Target& target : all_targets()) names.emplace_back(target.name);
+  throw usage_error("the source's format is not one that can be written")
+      .with_hint("pass --to with one of " + join(names, ", "));
+}
+
+void check_options(const ConvertOptions& options, Format format) {
+  if (options.dp && (*options.dp < 1 || *options.dp > kMostRanks)) {
+    throw usage_error("--dp takes a number from 1 to {}, not {}", kMostRanks, *options.dp);
+  }
+  if (format == Format::kHuggingFace && options.dp) {
+    throw usage_error("--dp does not apply to a Hugging Face folder")
+        .with_hint("pass --to dcp or --to fsdp");
+  }
+  if (format != Format::kHuggingFace && (!options.like.empty() || options.max_shard_bytes)) {
+    throw usage_error("--like and --max-shard-size apply only to --to hf");
+  }
+}
+
+/// A folder with only a config and a tokenizer will do.
+Checkpoint open_base(const fs::path& path) {
+  if (is_folder(path) && detect_all(Folder::list(path)).empty()) {
+    Checkpoint base{.side_files = side_files_in(path), .origin = {.path = path}};
+    if (base.side_file("config.json") || base.side_file("adapter_config.json") ||
+        base.side_file("tokenizer_config.json"))
+      return base;
+  }
+  Checkpoint base = open_checkpoint(path, {}, {});
+  restore_tied_head(base);
+  return base;
+}
+
+/// Files of an earlier checkpoint that stayed would be loaded in place of ours, or with them.
+Destination destination_for(const fs::path& out, const Plan& plan, const Checkpoint& source,
+                            Format format) {
+  Destination destination{.folder = out, .replaces_folders = true};
+  if (!is_folder(out)) return destination;
+  const Folder folder = Folder::list(out);
+  std::set<std::string> stale;
+  for (const Output& output : plan.outputs) stale.insert(*fs::path(output.name).begin());
+  for (const Candidate& candidate : detect_all(folder)) {
+    const bool would_compete =
+        format == Format::kHuggingFace
+            ? candidate.format == "hf"
+            : !candidate.format.empty() && candidate.model_index == source.origin.model_index;
+    if (!would_compete) continue;
+    stale.insert(candidate.members.begin(), candidate.members.end());
+    if (format != Format::kHuggingFace)
+      stale.insert(candidate.companions.begin(), candidate.companions.end());
+  }
+  for (const std::string& name : folder.names) {
+    const bool is_stale = stale.contains(name) || (format != Format::kHuggingFace &&
+                                                   kind_of_side_file(name) == SideFile::kOfOneRank);
+    (is_stale ? destination.displaced : destination.kept).push_back(name);
+  }
+  std::ranges::stable_partition(destination.displaced, [](const std::string& name) {
+    return name == ".metadata" || name.ends_with(".index.json");
+  });
+  return destination;
+}
+
+}  // namespace
+
+JobReport write_checkpoint(Checkpoint source, const fs::path& out, const ConvertOptions& options,
+                           Job job) {
+  if (out.empty()) throw usage_error("the output's path is empty");
+  const Format format = target_format(options, source.origin.format);
+  check_options(options, format);
+  if (source.weights().empty())
+    throw not_found("{}: there are no weights in it", source.origin.path.string());
+  const bool is_export = format == Format::kHuggingFace;
+  if (is_export || !options.with_optimizer) source.optimizer.reset();
+
+  // The job that saved a sharded checkpoint will ask for the same names when it resumes.
+  Selection selection = options.selection;
+  const std::string& from = source.origin.format;
+  selection.keep_wrappers =
+      selection.keep_wrappers ||
+      (!is_export && (from == "dcp" || from == "fsdp" || from == "fsdp-full"));
+  select_parameters(source, selection, job);
+
+  WriteOptions write_options{
+      .dp = options.dp.value_or(source.origin.degrees.dp.value_or(source.origin.ranks)),
+      .with_training_state = options.with_optimizer,
+      .max_shard_bytes = options.max_shard_bytes.value_or(kDefaultShardBytes)};
+  if (!options.like.empty()) {
+    write_options.like = open_base(options.like);
+    job.protect(*write_options.like);
+  }
+  if (!is_export && options.with_optimizer && !source.optimizer)
+    job.note("there is no optimizer state to carry");
+  const Writer write = std::ranges::find(all_targets(), format, &Target::format)->write;
+  Export result =
+      reading(source.origin.path.string(), [&] { return write(source, write_options); });
+  for (std::string& note : result.notes) job.note(std::move(note));
+  for (std::string& warning : result.warnings) job.warn(std::move(warning));
+  job.write(result.plan, destination_for(out, result.plan, source, format));
+  return std::move(job).finish(result.tensors);
+}
+
+JobReport convert(const fs::path& checkpoint, const fs::path& out, const ConvertOptions& options,
+                  const JobSettings& settings) {
+  Job job(settings);
+  const bool is_export = options.to ? options.to == Format::kHuggingFace
+                                    : locate(checkpoint, options.source).candidate.format == "hf";
+  const bool wants_optimizer = options.with_optimizer && !is_export;
+  Checkpoint source =
+      open_checkpoint(checkpoint, options.source,
+                      {.optimizer = wants_optimizer ? Wanted::Need::kYes : Wanted::Need::kNo});
+  restore_tied_head(source);
+  job.introduce(source);
+  return write_checkpoint(std::move(source), out, options, std::move(job));
+}
+
+}  // namespace reshard

@@ -1,0 +1,38 @@
+// A checkpoint for callers that pick tensors by name. The optimizer is opened on first use.
+#pragma once
+
+#include <array>
+#include <mutex>
+#include <unordered_map>
+
+#include "jobs/locate.h"
+
+namespace reshard {
+
+class LazyCheckpoint {
+ public:
+  /// One part's tensors, under the names that `merge` writes.
+  struct Tensors {
+    std::vector<NamedTensor> in_order;
+    std::unordered_map<std::string, Tensor> by_name;
+  };
+
+  LazyCheckpoint(const fs::path& path, SourceOptions options);
+
+  const Origin& origin() const { return checkpoint_.origin; }
+  const Tensors& tensors(Part part);
+
+  /// All of it, with the names cleaned in the same way.
+  Checkpoint whole(bool with_optimizer) const;
+
+ private:
+  Checkpoint open(Wanted wanted) const;
+
+  fs::path path_;
+  SourceOptions options_;
+  Checkpoint checkpoint_;
+  std::mutex mutex_;
+  std::array<std::optional<Tensors>, 3> parts_;
+};
+
+}  // namespace reshard

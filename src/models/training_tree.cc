@@ -1,0 +1,91 @@
+#include "models/training_tree.h"
+
+#include <algorithm>
+
+#include "core/text.h"
+
+namespace reshard {
+namespace {
+
+KeyPath below(KeyPath root, std::initializer_list<std::string> keys) {
+  for (const std::string& key : keys) root.push_back({key});
+  return root;
+}
+
+bool is_extra_state(const Leaf& leaf, const Checkpoint& checkpoint) {
+  const KeyPath& root = checkpoint.origin.weights_key;
+  return leaf.path.size() > root.size() &&
+         std::equal(root.begin(), root.end(), leaf.path.begin()) &&
+         ends_in_component(leaf.path[root.size()].text, "_extra_state");
+}
+
+void add_nested_groups(StateDict& leaves, const KeyPath& root, const Optimizer& optimizer) {
+  auto arena = std::make_shared<Arena>();
+  const Value groups = arena->list();
+  for (const auto& [settings, members] : optimizer.groups) {
+    arena->keep(settings.arena);
+    arena->append(groups, arena->with(settings.root, "params", arena->strings(members)));
+  }
+  if (leaves.empty())
+    leaves.push_back(Leaf::of_value(below(root, {"state"}), {arena, arena->dict()}));
+  leaves.push_back(Leaf::of_value(below(root, {"param_groups"}), {arena, groups}));
+}
+
+void add_flattened_groups(StateDict& leaves, const KeyPath& root, const Optimizer& optimizer) {
+  for (const auto& [settings, members] : optimizer.groups) {
+    for (const std::string& member : members) {
+      for (const auto& [name, value] : settings.root.pairs()) {
+        leaves.push_back(
+            Leaf::of_value(below(root, {formatted("param_groups.{}.{}", member, name.text())}),
+                           {settings.arena, value}));
+      }
+    }
+  }
+}
+
+}  // namespace
+
+StateDict model_tree(const Checkpoint& checkpoint, const KeyPath& root) {
+  StateDict leaves;
+  for (const auto& [name, tensor] : checkpoint.weights())
+    leaves.push_back({below(root, {name}), tensor});
+  for (const Leaf& leaf : checkpoint.extras) {
+    if (!is_extra_state(leaf, checkpoint)) continue;
+    KeyPath path = root;
+    std::ranges::copy(std::span(leaf.path).subspan(checkpoint.origin.weights_key.size()),
+                      std::back_inserter(path));
+    leaves.push_back({std::move(path), leaf.content});
+  }
+  return leaves;
+}
+
+StateDict optimizer_tree(const Checkpoint& checkpoint, const KeyPath& root, bool flattened) {
+  StateDict leaves;
+  for (const Parameter& parameter : checkpoint.parameters) {
+    const std::string& name = parameter.optimizer_name;
+    for (const auto& [slot, tensor] : parameter.slots) {
+      leaves.push_back(
+          {flattened ? below(root, {slot_name(name, slot)}) : below(root, {"state", name, slot}),
+           tensor});
+    }
+  }
+  (flattened ? add_flattened_groups : add_nested_groups)(leaves, root,
+                                                         checkpoint.optimizer.value());
+  return leaves;
+}
+
+StateDict other_state(const Checkpoint& checkpoint) {
+  StateDict leaves = checkpoint.extras;
+  std::erase_if(leaves, [&](const Leaf& leaf) {
+    return leaf.path.empty() || is_extra_state(leaf, checkpoint);
+  });
+  return leaves;
+}
+
+TreeKeys TreeKeys::of(const Checkpoint& checkpoint) {
+  const Origin& origin = checkpoint.origin;
+  if (origin.format != "dcp") return {};
+  return {origin.weights_key, origin.optimizer_key.value_or(TreeKeys().optimizer)};
+}
+
+}  // namespace reshard

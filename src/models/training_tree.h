@@ -1,0 +1,27 @@
+// A Checkpoint as the trees that PyTorch's training code saves and loads: the inverse of
+// assemble.h.
+#pragma once
+
+#include "core/checkpoint.h"
+
+namespace reshard {
+
+/// The model's state dict under `root`, with the modules' extra state.
+StateDict model_tree(const Checkpoint& checkpoint, const KeyPath& root);
+
+/// The optimizer's state dict under `root`, keyed by its parameters' names. Requires an optimizer.
+StateDict optimizer_tree(const Checkpoint& checkpoint, const KeyPath& root, bool flattened = false);
+
+/// What belongs to neither: the scheduler, counters, the data loader.
+StateDict other_state(const Checkpoint& checkpoint);
+
+/// Where one tree with all of these has its weights and its optimizer. A DCP keeps its own keys,
+/// since the job that saved it will ask for those.
+struct TreeKeys {
+  KeyPath weights{{"model"}};
+  KeyPath optimizer{{"optimizer"}};
+
+  static TreeKeys of(const Checkpoint& checkpoint);
+};
+
+}  // namespace reshard
