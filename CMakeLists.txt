@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.20)
 project(reshard VERSION 0.1.0 LANGUAGES CXX)
 
 option(RESHARD_TESTS "Build the C++ tests" OFF)
+option(RESHARD_PYTHON "Build the Python module" OFF)
 option(RESHARD_WERROR "Treat warnings as errors" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -29,10 +30,13 @@ add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
 
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/*.cc)
 list(FILTER library_sources EXCLUDE REGEX "/src/cli/[^/]*$")
-add_library(reshard_library STATIC ${library_sources})
-set_target_properties(reshard_library PROPERTIES OUTPUT_NAME reshard)
-target_include_directories(reshard_library PUBLIC include src)
-target_link_libraries(reshard_library PUBLIC reshard_dependencies)
+add_library(reshard_objects OBJECT ${library_sources})
+target_include_directories(reshard_objects PUBLIC include src)
+target_link_libraries(reshard_objects PUBLIC reshard_dependencies)
+
+# The command, the tests and the Python module take all of the code, and so need no shared library.
+add_library(reshard_library STATIC)
+target_link_libraries(reshard_library PUBLIC reshard_objects)
 
 file(GLOB command_sources CONFIGURE_DEPENDS src/cli/*.cc)
 add_executable(reshard ${command_sources})
@@ -43,6 +47,11 @@ if(SKBUILD)
   install(TARGETS reshard DESTINATION "${SKBUILD_SCRIPTS_DIR}")
 else()
   install(TARGETS reshard)
+  include(cmake/package.cmake)
+endif()
+
+if(RESHARD_PYTHON)
+  add_subdirectory(python)
 endif()
 
 if(RESHARD_TESTS)

@@ -10,7 +10,7 @@ CXX_FILES = $(shell find include src python tests examples -name '*.cc' -o -name
 build:
 	@scripts/require-tools compiler cmake
 	@test -f build/.configured || { cmake -B build $(CMAKE_FLAGS) && touch build/.configured; }
-	cmake --build build --parallel $(JOBS) --target reshard
+	cmake --build build --parallel $(JOBS) --target reshard reshard_shared
 
 demo: build
 	rm -rf build/demo
@@ -53,7 +53,7 @@ format: $(VENV)/.installed
 
 bench: build-all
 	@scripts/require-tools time
-	PYTHONPATH=build/python $(BIN)/python -m bench --reshard build/reshard --work build/bench $(BENCH_FLAGS)
+	PYTHONPATH=python $(BIN)/python -m bench --reshard build/reshard --work build/bench $(BENCH_FLAGS)
 
 clean:
-	rm -rf build
+	rm -rf build python/reshard/_core.*.so

@@ -4,11 +4,10 @@
 
 #include "core/text.h"
 #include "formats/registry.h"
+#include "jobs/option_names.h"
 
 namespace reshard::cli {
 namespace {
-
-constexpr int kMostThreads = 256;
 
 constexpr const char* kExamples = R"(Examples:
   reshard inspect run/checkpoint-500
@@ -48,18 +47,9 @@ CLI::Option* add_converted(CLI::App& command, const std::string& flag, const std
   return command.add_option_function<std::string>(flag, take, help);
 }
 
-template <typename Field, typename Choice>
+template <typename Field, typename Convert>
 void add_choice(CLI::App& command, const std::string& flag, Field& target,
-                std::vector<std::pair<std::string, Choice>> choices, const std::string& help) {
-  std::vector<std::string> names;
-  names.reserve(choices.size());
-  for (const auto& choice : choices) names.push_back(choice.first);
-  const auto convert = [choices](const std::string& text) -> std::optional<Choice> {
-    for (const auto& [name, value] : choices) {
-      if (name == text) return value;
-    }
-    return std::nullopt;
-  };
+                const std::vector<std::string>& names, Convert convert, const std::string& help) {
   add_converted(command, flag, join(names, " or "), target, convert, help)
       ->type_name(join(names, "|"));
 }
@@ -97,7 +87,8 @@ void add_source_options(CLI::App& command, Arguments& arguments, SourceOptions& 
 }
 
 void add_selection_options(CLI::App& command, Selection& selection) {
-  add_converted(command, "--dtype", "a floating type such as float32, bfloat16 or float16",
+  add_converted(command, "--dtype",
+                "a floating type such as float32, bfloat16, float16, float8_e4m3fn or float8_e5m2",
                 selection.dtype, parse_dtype,
                 "Cast floating tensors, as PyTorch would: bf16, fp16, fp32, ...")
       ->type_name("TYPE");
@@ -140,9 +131,11 @@ void add_safety_options(CLI::App& command, JobSettings& settings) {
   command.add_flag("--sync", settings.sync, "Wait until the output is on the disk");
   command.add_flag_callback(
       "--no-checksums", [&] { settings.checksums = false; }, "Do not check the input's CRCs");
-  add_choice<bool, bool>(command, "--replicas", settings.first_replica,
-                         {{"equal", false}, {"first", true}},
-                         "Where ranks' copies differ: refuse (default), or take the first");
+  const auto parse_replicas = [](const std::string& text) {
+    return is_one_of(text, {"equal", "first"}) ? std::optional(text == "first") : std::nullopt;
+  };
+  add_choice(command, "--replicas", settings.first_replica, {"equal", "first"}, parse_replicas,
+             "Where ranks' copies differ: refuse (default), or take the first");
 }
 
 CLI::App& add_command(CLI::App& app, Arguments& arguments, Verb verb, const std::string& name,
@@ -158,18 +151,13 @@ void add_merge(CLI::App& app, Arguments& arguments) {
   MergeOptions& options = arguments.merge;
   add_source_options(command, arguments, options.source);
   command
-      .add_option("OUT", arguments.out,
-                  "A folder, or a file ending in .safetensors, .bin, .pt or .pth")
+      .add_option("OUT", arguments.out, "A folder, or a file ending in .safetensors, .bin or .pt")
       ->required()
       ->type_name("");
-  add_choice<Part, Part>(
-      command, "--part", options.part,
-      {{"model", Part::kModel}, {"master", Part::kMaster}, {"optimizer", Part::kOptimizer}},
-      "What to write (default model)");
-  add_choice<std::optional<WeightsFormat>, WeightsFormat>(
-      command, "--format", options.format,
-      {{"safetensors", WeightsFormat::kSafetensors}, {"torch", WeightsFormat::kTorch}},
-      "Default: by the name of OUT, else safetensors");
+  add_choice(command, "--part", options.part, {"model", "master", "optimizer"}, parse_part,
+             "What to write (default model)");
+  add_choice(command, "--format", options.format, {"safetensors", "torch"}, parse_weights_format,
+             "Default: by the name of OUT, else safetensors");
   add_shard_size(command, options.max_shard_bytes);
   add_selection_options(command, options.selection);
   add_safety_options(command, arguments.settings);
@@ -183,9 +171,8 @@ void add_convert(CLI::App& app, Arguments& arguments) {
   ConvertOptions& options = arguments.convert;
   add_source_options(command, arguments, options.source);
   command.add_option("OUT", arguments.out, "A new or empty folder")->required()->type_name("");
-  std::vector<std::pair<std::string, Format>> formats;
-  for (const Target& target : all_targets()) formats.emplace_back(target.name, target.format);
-  add_choice(command, "--to", options.to, formats, "Default: the source's format");
+  add_choice(command, "--to", options.to, target_names(), parse_format,
+             "Default: the source's format");
   add_converted(command, "--dp", "a number from 1", options.dp, parse_count,
                 "The number of ranks to shard for (default: the source's)")
       ->type_name("N");

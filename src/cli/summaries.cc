@@ -18,7 +18,7 @@ std::string row(std::string_view label, std::string_view text) {
 }
 
 std::string layout_of(const Origin& origin) {
-  std::string text = counted(origin.ranks, "rank");
+  std::string text = origin.ranks == 1 ? "none" : counted(origin.ranks, "rank");
   const Degrees& degrees = origin.degrees;
   for (const auto& [name, degree] :
        {std::pair("dp", degrees.dp), {"tp", degrees.tp}, {"pp", degrees.pp}, {"ep", degrees.ep}}) {
@@ -93,7 +93,7 @@ std::string summary_of(const Inspection& inspection, bool with_tensors) {
   std::string text =
       row("path", origin.path.string()) +
       row("format", formatted("{} ({})", origin.format, origin.detail)) +
-      row("saved by", layout_of(origin)) +
+      row("sharding", layout_of(origin)) +
       row("step", inspection.step ? std::to_string(*inspection.step) : "not recorded") +
       row("parameters", with_commas(inspection.parameters));
   for (const Inspection::Part& part : inspection.parts) text += row(part.name, sizes_of(part));

@@ -124,9 +124,12 @@ class Printer {
 
  private:
   void write(Value value, size_t depth) {
+    if (depth > kDeepestNesting) {
+      throw Malformed("a value is nested more than {} deep", kDeepestNesting);
+    }
     if (value.is_mapping()) {
       write_members(value.pairs(), "{}", depth, [&](const Pair& pair) {
-        write(pair.key, depth);
+        text_ += pair.key.is(kString) ? scalar(pair.key) : Json(scalar(pair.key)).dump();
         text_ += is_indented_ ? ": " : ":";
         write(pair.value, depth + 1);
       });

@@ -61,7 +61,7 @@ struct Origin {
   KeyPath weights_key;
   std::optional<KeyPath> optimizer_key;
   std::vector<std::filesystem::path> files;
-  /// Parts of it that were not asked for. No output may replace these either.
+  /// Parts of it that may not have been read. No output may replace these either.
   std::vector<std::filesystem::path> unread_files;
 };
 
@@ -78,6 +78,8 @@ struct Checkpoint {
   Origin origin;
   /// What the reader chose and what it left out, for the user.
   std::vector<std::string> notes;
+  /// What it could not rule out.
+  std::vector<std::string> warnings;
 
   std::optional<std::filesystem::path> side_file(std::string_view name) const;
 

@@ -11,7 +11,7 @@ namespace reshard {
 
 using Bytes = std::span<char>;
 
-class Source {
+class Source : public std::enable_shared_from_this<Source> {
  public:
   /// One thread's access to a source.
   class Reader {

@@ -59,9 +59,8 @@ class Unflattener {
   }
 
   Value key_value(const Key& key) {
-    const std::optional<int64_t> number = parse_count(key.text);
-    return key.kind == Key::Kind::kInteger && number ? arena_.integer(*number)
-                                                     : arena_.string(key.text);
+    return key.kind == Key::Kind::kInteger ? arena_.integer(std::stoll(key.text))
+                                           : arena_.string(key.text);
   }
 
   Value value_of(const Leaf& leaf) {

@@ -52,6 +52,7 @@ void ChecksumLedger::record(const Source& source, Source::Reader& reader, int64_
     return;
   }
   Account& account = accounts_[&source];
+  if (!account.keep_alive) account.keep_alive = source.shared_from_this();
   account.read_bytes += std::ssize(bytes);
   const Ranges fresh = claim(account, offset, offset + std::ssize(bytes));
   lock.unlock();

@@ -28,6 +28,8 @@ class ChecksumLedger {
 
  private:
   struct Account {
+    /// A source that was opened to lay out one file would otherwise end with that file.
+    SourcePtr keep_alive;
     std::map<int64_t, int64_t> claimed;  ///< The end of each range, by its start.
     int64_t read_bytes = 0;
     int64_t summed_bytes = 0;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <unordered_set>
 
 #include "core/text.h"
 
@@ -59,8 +60,9 @@ bool are_identical(const Tensor& left, const Tensor& right) {
 }
 
 void ReplicaChecks::add(const Tensor& tensor, const std::string& name) {
-  for (const Replica& replica : tensor.recipe().replicas()) {
-    if (seen_.insert(&replica).second) pending_.push_back({name, &replica});
+  const std::span<const Replica> replicas = tensor.recipe().replicas();
+  if (!replicas.empty() && seen_.emplace(tensor.identity(), tensor).second) {
+    for (const Replica& replica : replicas) pending_.push_back({name, &replica});
   }
   for (const Tensor& input : tensor.recipe().inputs()) add(input, name);
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <string>
-#include <unordered_set>
+#include <unordered_map>
 #include <vector>
 
 #include "engine/crew.h"
@@ -30,7 +30,8 @@ class ReplicaChecks {
   };
 
   std::vector<Check> pending_;
-  std::unordered_set<const Replica*> seen_;
+  /// The tensors are kept, so that a later one cannot have the address of an earlier one.
+  std::unordered_map<const void*, Tensor> seen_;
 };
 
 }  // namespace reshard

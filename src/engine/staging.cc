@@ -78,12 +78,13 @@ void Staging::commit(std::span<const Output> outputs, std::span<const std::strin
     move(path_for(output), target);
     touched_folders.insert(target.parent_path());
   }
-  moves_to_undo_.clear();
 
-  for (const fs::path& made : std::exchange(made_folders_, {})) {
-    touched_folders.insert(made / "..");
-  }
+  for (const fs::path& made : made_folders_) touched_folders.insert(made / "..");
+  // A file that was replaced in one step cannot be put back, so the new one must stay.
+  if (is_atomic && is_displaced(outputs[0].name)) moves_to_undo_.pop_back();
   if (sync) std::ranges::for_each(touched_folders, sync_folder);
+  moves_to_undo_.clear();
+  made_folders_.clear();
 }
 
 void Staging::make_folders(const fs::path& folder) {

@@ -31,6 +31,13 @@ constexpr auto kTargets = std::to_array<Target>({
 
 std::span<const Target> all_targets() { return kTargets; }
 
+std::vector<std::string> target_names() {
+  std::vector<std::string> names;
+  names.reserve(kTargets.size());
+  for (const Target& target : kTargets) names.emplace_back(target.name);
+  return names;
+}
+
 std::optional<Format> parse_format(std::string_view name) {
   const auto* const target = std::ranges::find(kTargets, name, &Target::name);
   return target == kTargets.end() ? std::nullopt : std::optional(target->format);

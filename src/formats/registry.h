@@ -16,6 +16,7 @@ struct Target {
 };
 
 std::span<const Target> all_targets();
+std::vector<std::string> target_names();
 std::optional<Format> parse_format(std::string_view name);
 
 }  // namespace reshard

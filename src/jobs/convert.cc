@@ -19,10 +19,8 @@ constexpr int64_t kMostRanks = int64_t{1} << 20;
 Format target_format(const ConvertOptions& options, std::string_view source_format) {
   if (const std::optional<Format> format = options.to ? options.to : parse_format(source_format))
     return *format;
-  std::vector<std::string> names;
-  for (const Target& target : all_targets()) names.emplace_back(target.name);
   throw usage_error("the source's format is not one that can be written")
-      .with_hint("pass --to with one of " + join(names, ", "));
+      .with_hint("pass --to with one of " + join(target_names(), ", "));
 }
 
 void check_options(const ConvertOptions& options, Format format) {
@@ -84,7 +82,6 @@ Destination destination_for(const fs::path& out, const Plan& plan, const Checkpo
 
 JobReport write_checkpoint(Checkpoint source, const fs::path& out, const ConvertOptions& options,
                            Job job) {
-  if (out.empty()) throw usage_error("the output's path is empty");
   const Format format = target_format(options, source.origin.format);
   check_options(options, format);
   if (source.weights().empty())
@@ -115,7 +112,7 @@ JobReport write_checkpoint(Checkpoint source, const fs::path& out, const Convert
       reading(source.origin.path.string(), [&] { return write(source, write_options); });
   for (std::string& note : result.notes) job.note(std::move(note));
   for (std::string& warning : result.warnings) job.warn(std::move(warning));
-  job.write(result.plan, destination_for(out, result.plan, source, format));
+  job.write(result.plan, destination_for(resolved_output(out), result.plan, source, format));
   return std::move(job).finish(result.tensors);
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "core/text.h"
 #include "models/tied_head.h"
 #include "models/training_step.h"
 
@@ -40,10 +41,22 @@ void note_unreadable(const Inspection::Part& part, std::vector<std::string>& not
                             problem.message(), problem.hint().empty() ? "" : "; ", problem.hint()));
 }
 
+/// The optimizer's files are often deleted to save room, in whole or in part.
+Checkpoint open_all_that_opens(const fs::path& path, const SourceOptions& options) {
+  try {
+    return open_checkpoint(path, options, {.optimizer = Wanted::Need::kIfClear});
+  } catch (const Error& error) {
+    Checkpoint model = open_checkpoint(path, options, {});
+    model.warnings.push_back(formatted("the optimizer cannot be read: {} {}", error.message(),
+                                       abridged(error.details())));
+    return model;
+  }
+}
+
 }  // namespace
 
 Inspection inspect(const fs::path& checkpoint, const SourceOptions& options) {
-  Checkpoint source = open_checkpoint(checkpoint, options, {.optimizer = Wanted::Need::kIfClear});
+  Checkpoint source = open_all_that_opens(checkpoint, options);
   restore_tied_head(source);
   Inspection result{.origin = source.origin,
                     .step = training_step(source),
@@ -55,7 +68,8 @@ Inspection inspect(const fs::path& checkpoint, const SourceOptions& options) {
                     summarize("master", source.master_weights()),
                     summarize("optimizer", source.optimizer_state())};
   });
-  result.parameters = result.parts[0].total.elements;
+  result.parameters = result.parts[0].total.elements - numel_of_repeated_head(source);
+  result.notes.insert(result.notes.end(), source.warnings.begin(), source.warnings.end());
   std::erase_if(result.parts, [](const Inspection::Part& part) { return part.tensors.empty(); });
   for (const Inspection::Part& part : result.parts) note_unreadable(part, result.notes);
   return result;

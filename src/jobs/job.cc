@@ -33,6 +33,7 @@ void Job::introduce(const Checkpoint& source) {
   note(formatted("reading {} ({}{})", origin.path.string(), origin.detail,
                  origin.ranks > 1 ? ", " + counted(origin.ranks, "rank") : ""));
   for (const std::string& text : source.notes) note(text);
+  for (const std::string& text : source.warnings) warn(text);
 }
 
 void Job::protect(const Checkpoint& input) {
@@ -140,6 +141,16 @@ JobReport Job::finish(int64_t tensors) && {
   report_.seconds =
       std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count();
   return std::move(report_);
+}
+
+fs::path resolved_output(const fs::path& out) {
+  if (out.empty()) throw usage_error("the output's path is empty");
+  fs::path resolved;
+  for (const fs::path& part : out) {
+    const bool is_back_out = part == ".." && !resolved.empty() && !is_present(resolved);
+    resolved = is_back_out ? resolved.parent_path() : resolved / part;
+  }
+  return resolved.empty() ? "." : resolved;
 }
 
 std::vector<std::string> file_names(std::span<const fs::path> paths) {

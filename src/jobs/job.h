@@ -51,6 +51,9 @@ class Job {
   JobReport report_;
 };
 
+/// An output path without ".." after folders that do not exist yet, which would hide what is there.
+fs::path resolved_output(const fs::path& out);
+
 std::vector<std::string> file_names(std::span<const fs::path> paths);
 
 }  // namespace reshard

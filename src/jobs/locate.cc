@@ -8,6 +8,7 @@
 #include "engine/input_file.h"
 #include "formats/file/detect.h"
 #include "formats/registry.h"
+#include "jobs/choose.h"
 
 namespace reshard {
 namespace {
@@ -17,18 +18,6 @@ using Standing = Candidate::Standing;
 /// Enough for run/global_step_N/actor, and for a repository in the Hugging Face cache.
 constexpr int kDeepestSearch = 3;
 constexpr size_t kMostFolders = 20000;
-
-struct Found {
-  Candidate candidate;
-  fs::path folder;
-  int depth = 0;
-
-  /// A training checkpoint wins wherever it lies; otherwise the nearest does.
-  auto rank() const {
-    const bool is_training = candidate.standing == Standing::kTraining;
-    return std::tuple(is_training, is_training ? 0 : -depth, candidate.standing);
-  }
-};
 
 /// Links are not resolved: in the Hugging Face cache only the link has its siblings beside it.
 fs::path parent_of(const fs::path& path) {
@@ -54,7 +43,13 @@ std::optional<Found> find_around(const fs::path& path) {
   const std::optional<Folder> folder = try_listing(parent_of(path));
   if (!folder) return std::nullopt;
   for (Candidate& candidate : detect_all(*folder)) {
-    if (std::ranges::find(candidate.members, own_name(path)) == candidate.members.end()) continue;
+    const auto is_among = [&](const std::vector<std::string>& names) {
+      return std::ranges::find(names, own_name(path)) != names.end();
+    };
+    // An optimizer that is one file or folder can be read alone.
+    if (!is_among(candidate.members) &&
+        !(candidate.companions.size() > 1 && is_among(candidate.companions)))
+      continue;
     if (candidate.path == folder->path && !is_folder(path)) {
       if (std::optional<Found> outer = find_around(folder->path)) return outer;
     }
@@ -85,122 +80,11 @@ std::vector<Found> find_below(const fs::path& root) {
       }
     }
   }
-  // A link such as "last" is the same checkpoint as its target.
-  std::unordered_set<std::string> seen;
-  std::erase_if(all, [&](const Found& found) {
-    const std::string first_member = found.candidate.members.front();
-    return !seen.insert(fs::weakly_canonical(found.folder) / first_member).second;
-  });
   return all;
 }
 
-class Chooser {
- public:
-  Chooser(fs::path root, std::vector<Found> all) : root_(std::move(root)), all_(std::move(all)) {
-    for (const Found& found : all_) left_.push_back(&found);
-  }
-
-  Found choose(const SourceOptions& choice) {
-    if (all_.empty()) {
-      throw not_found("{}: there is no checkpoint in this folder", root_.string())
-          .with_hint("give a run folder, a checkpoint folder or a weights file");
-    }
-    if (!choice.tag.empty() && choice.tag != "latest") keep_tagged(choice.tag);
-    keep_model(choice.model_index);
-    const auto best = std::ranges::max(left_, {}, &Found::rank)->rank();
-    std::erase_if(left_, [&](const Found* found) { return found->rank() != best; });
-    if (choice.tag == "latest") keep_highest_step();
-    if (left_.size() > 1) {
-      throw ambiguous("{}: it holds more than one checkpoint:", root_.string())
-          .with_details(choices())
-          .with_hint("pass one of these, or --tag latest for the highest step, or give its path");
-    }
-    return *left_[0];
-  }
-
-  std::vector<std::string> passed_over() const {
-    std::vector<std::string> names;
-    for (const Found& found : all_) {
-      if (&found != left_[0]) names.push_back(tag_of(found));
-    }
-    return names;
-  }
-
- private:
-  std::string tag_of(const Found& found) const {
-    return found.candidate.path.lexically_proximate(root_).string();
-  }
-
-  /// The shortest tag that picks it.
-  std::string short_tag_of(const Found& found) const {
-    fs::path tag;
-    for (const fs::path& part : fs::path(tag_of(found))) {
-      tag /= part;
-      const auto picks = [&](const Found* other) { return is_tagged(*other, tag); };
-      if (std::ranges::count_if(left_, picks) == 1) break;
-    }
-    return tag;
-  }
-
-  bool is_tagged(const Found& found, const fs::path& tag) const {
-    const std::string own = tag_of(found) + "/";
-    return own.starts_with((tag / "").lexically_normal().string());
-  }
-
-  std::vector<std::string> choices() const {
-    std::vector<std::string> lines;
-    lines.reserve(left_.size());
-    for (const Found* found : left_) {
-      lines.push_back(formatted("--tag {}  ({})", short_tag_of(*found), found->candidate.detail));
-    }
-    return lines;
-  }
-
-  void keep_tagged(const std::string& tag) {
-    const auto is_other = [&](const Found* found) { return !is_tagged(*found, tag); };
-    if (std::ranges::all_of(left_, is_other)) {
-      throw not_found("{}: it has no checkpoint called '{}'. It has:", root_.string(), tag)
-          .with_details(choices());
-    }
-    std::erase_if(left_, is_other);
-  }
-
-  void keep_model(std::optional<int64_t> index) {
-    const auto is_other = [&](const Found* found) {
-      return found->candidate.model_index != index.value_or(0);
-    };
-    if (!std::ranges::all_of(left_, is_other)) {
-      std::erase_if(left_, is_other);
-    } else if (index) {
-      throw not_found("{}: it has no model with --model-index {}. It has:", root_.string(), *index)
-          .with_details(choices());
-    }
-  }
-
-  /// Only among names that differ in nothing but a number.
-  void keep_highest_step() {
-    const auto without_digits = [&](const Found* found) {
-      std::string tag = tag_of(*found);
-      std::erase_if(tag, [](char letter) { return letter >= '0' && letter <= '9'; });
-      return tag;
-    };
-    const Found* last =
-        std::ranges::max(left_, natural_less, [&](const Found* f) { return tag_of(*f); });
-    const std::string step = *fs::path(tag_of(*last)).begin();
-    const std::string stem = without_digits(last).substr(0, without_digits(last).find('/'));
-    std::erase_if(left_, [&](const Found* found) {
-      const std::string own = without_digits(found);
-      return !is_tagged(*found, step) && own.substr(0, own.find('/')) == stem;
-    });
-  }
-
-  fs::path root_;
-  std::vector<Found> all_;
-  std::vector<const Found*> left_;
-};
-
 Located located_at(Found found, const fs::path& given) {
-  Located located{.candidate = std::move(found.candidate)};
+  Located located{.candidate = std::move(found.candidate), .folder = found.folder};
   // What lies beside a lone file need have nothing to do with it.
   if (located.candidate.standing != Standing::kLooseFile || is_folder(given)) {
     located.side_files = side_files_in(found.folder);
@@ -247,9 +131,9 @@ Located locate(const fs::path& path, const SourceOptions& choice) {
     return located_at(std::move(*part), given);
   }
 
-  Chooser chooser(given, find_below(given));
-  Located located = located_at(chooser.choose(choice), given);
-  if (const std::vector<std::string> others = chooser.passed_over(); !others.empty()) {
+  Chosen chosen = choose(given, find_below(given), choice);
+  Located located = located_at(std::move(chosen.found), given);
+  if (const std::vector<std::string>& others = chosen.passed_over; !others.empty()) {
     located.notes.push_back(
         formatted("left out other weights here (--tag picks them): {}", abridged(others)));
   }
@@ -265,6 +149,8 @@ Checkpoint open_checkpoint(const fs::path& path, const SourceOptions& options, W
   if (origin.format.empty()) origin.format = located.candidate.format;
   if (origin.detail.empty()) origin.detail = located.candidate.detail;
   origin.path = located.candidate.path;
+  for (const std::string& name : located.candidate.companions)
+    origin.unread_files.push_back(located.folder / name);
   checkpoint.side_files = std::move(located.side_files);
   checkpoint.notes.insert(checkpoint.notes.begin(), located.notes.begin(), located.notes.end());
   return checkpoint;

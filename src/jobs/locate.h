@@ -8,6 +8,7 @@ namespace reshard {
 
 struct Located {
   Candidate candidate;
+  fs::path folder;
   std::vector<fs::path> side_files;
   /// What else was found.
   std::vector<std::string> notes;

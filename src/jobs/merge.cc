@@ -17,12 +17,11 @@ std::optional<WeightsFormat> format_named_by(const fs::path& out) {
   if (is_folder(out)) return std::nullopt;
   const std::string extension = lowercase(out.extension().string());
   if (extension == ".safetensors") return WeightsFormat::kSafetensors;
-  if (is_one_of(extension, {".bin", ".pt", ".pth"})) return WeightsFormat::kTorch;
+  if (is_one_of(extension, {".bin", ".pt", ".pth", ".ckpt"})) return WeightsFormat::kTorch;
   return std::nullopt;
 }
 
 WeightsTarget target_of(const fs::path& out, const MergeOptions& options) {
-  if (out.empty()) throw usage_error("the output's path is empty");
   if (const std::optional<WeightsFormat> named = format_named_by(out)) {
     if (options.format.value_or(*named) != *named) {
       throw usage_error("{}: its extension and --format disagree", out.string());
@@ -73,7 +72,7 @@ void note_what_is_left_out(const Checkpoint& checkpoint, Job& job) {
 JobReport merge(const fs::path& checkpoint, const fs::path& out, const MergeOptions& options,
                 const JobSettings& settings) {
   Job job(settings);
-  const WeightsTarget target = target_of(out, options);
+  const WeightsTarget target = target_of(resolved_output(out), options);
   Checkpoint source = open_checkpoint(checkpoint, options.source, wanted_for(options.part));
   if (options.part != Part::kOptimizer) restore_tied_head(source);
   job.introduce(source);

@@ -63,12 +63,31 @@ Merged merge_any(const fs::path& checkpoint, WeightsFormat format, Job& job) {
           std::ssize(tensors)};
 }
 
+/// The usual hints name options that this command does not have.
+Merged merge_or_explain(const fs::path& checkpoint, WeightsFormat format, Job& job) {
+  try {
+    return reading(checkpoint.string(), [&] { return merge_any(checkpoint, format, job); });
+  } catch (const Error& error) {
+    if (contains(error.hint(), "--part optimizer")) {
+      throw error.with_hint(
+          "safetensors cannot hold an optimizer's state dict: pass --unsafe_serialization");
+    }
+    if (!contains(error.what(), "--")) throw;
+    throw error.with_hint("use `reshard merge`, and " + error.hint());
+  }
+}
+
 void check_removable(const fs::path& checkpoint, const fs::path& out, const Merged& merged) {
   const auto refusal = [&](std::string_view reason) {
     return usage_error("{}: it cannot be removed, since {}", checkpoint.string(), reason)
         .with_hint("nothing was written or removed");
   };
-  if (is_within(out, checkpoint)) throw refusal("the output is inside it");
+  // The output may also be reached through a link inside it, which would go too.
+  for (fs::path way = fs::absolute(out).lexically_normal(); way.has_relative_path();
+       way = way.parent_path()) {
+    if (is_within(way, checkpoint) || is_within(out, checkpoint))
+      throw refusal("the output is inside it");
+  }
   if (!merged.is_everything) throw refusal("it holds more than the output would");
   if (fs::is_symlink(checkpoint.has_filename() ? checkpoint : checkpoint.parent_path())) {
     throw refusal("it is a link");
@@ -79,19 +98,17 @@ void check_removable(const fs::path& checkpoint, const fs::path& out, const Merg
 
 JobReport merge_weights(const fs::path& checkpoint, const fs::path& out,
                         const MergeWeightsOptions& options, JobSettings settings) {
-  if (out.empty()) throw usage_error("the output's path is empty");
   settings.force = true;
   settings.checksums = settings.checksums || options.remove_checkpoint_dir;
   Job job(settings);
   const WeightsFormat format =
       options.safe_serialization ? WeightsFormat::kSafetensors : WeightsFormat::kTorch;
-  const Merged merged =
-      reading(checkpoint.string(), [&] { return merge_any(checkpoint, format, job); });
+  const Merged merged = merge_or_explain(checkpoint, format, job);
   if (options.remove_checkpoint_dir) check_removable(checkpoint, out, merged);
 
   // Like accelerate, this touches only the one file.
   const std::string name = model_file_name(format);
-  Destination destination = weights_destination(out, name);
+  Destination destination = weights_destination(resolved_output(out), name);
   std::vector<std::string> others = std::exchange(destination.displaced, {});
   if (std::erase(others, name) > 0) destination.displaced = {name};
   if (!others.empty()) {

@@ -16,7 +16,9 @@ struct OptimizerTree {
   StateDict leaves;
 };
 
-void attach(Checkpoint& checkpoint, const OptimizerTree& tree, std::string_view where) {
+void attach(Checkpoint& checkpoint, OptimizerTree tree, const Wanted& wanted,
+            std::string_view where) {
+  if (wanted.optimizer != Need::kYes) drop_groups_if_named(tree.leaves, tree.root.size());
   checkpoint.origin.optimizer_key = tree.root;
   attach_optimizer(checkpoint,
                    reading(where, [&] { return parse_optimizer(tree.leaves, tree.root.size()); }));
@@ -47,7 +49,7 @@ void take_weights(Checkpoint& checkpoint, StateDict leaves, const std::optional<
 void take_optimizer(Checkpoint& checkpoint, const std::vector<OptimizerTree>& trees,
                     const Wanted& wanted, std::string_view where) {
   if (trees.size() == 1 && wanted.optimizer != Need::kNo) {
-    attach(checkpoint, trees[0], where);
+    attach(checkpoint, trees[0], wanted, where);
     return;
   }
   std::vector<std::string> keys;
@@ -96,7 +98,8 @@ void add_model_tree(Checkpoint& checkpoint, StateDict leaves, const Wanted& want
   take_optimizer(checkpoint, optimizers, wanted, where);
 }
 
-void add_optimizer_tree(Checkpoint& checkpoint, StateDict leaves, std::string_view where) {
+void add_optimizer_tree(Checkpoint& checkpoint, StateDict leaves, const Wanted& wanted,
+                        std::string_view where) {
   const std::vector<KeyPath> roots = find_optimizers(leaves);
   if (roots.size() > 1) {
     throw ambiguous("{}: it has more than one optimizer", where)
@@ -108,7 +111,7 @@ void add_optimizer_tree(Checkpoint& checkpoint, StateDict leaves, std::string_vi
     checkpoint.notes.push_back(formatted("left out {}: not a torch.optim state dict", where));
     return;
   }
-  attach(checkpoint, tree, where);
+  attach(checkpoint, tree, wanted, where);
   std::ranges::move(leaves, std::back_inserter(checkpoint.extras));
 }
 
@@ -116,7 +119,7 @@ bool wants_optimizer_at(Checkpoint& checkpoint, const Wanted& wanted,
                         const std::filesystem::path& path) {
   if (wanted.optimizer != Need::kNo && !checkpoint.optimizer) return true;
   checkpoint.notes.push_back("left out the optimizer state in " + path.filename().string());
-  checkpoint.origin.unread_files.push_back(path);
+
   return false;
 }
 

@@ -12,7 +12,7 @@ namespace reshard {
 struct Wanted {
   enum class Need : uint8_t {
     kNo,
-    kIfClear,  ///< Left out, with a note, if a choice would be needed.
+    kIfClear,  ///< Left out, with a note, if a choice would be needed. No settings are read.
     kYes,
   };
 
@@ -27,7 +27,8 @@ void add_model_tree(Checkpoint& checkpoint, StateDict leaves, const Wanted& want
                     std::string_view where);
 
 /// Takes a tree that holds an optimizer, once the weights are in.
-void add_optimizer_tree(Checkpoint& checkpoint, StateDict leaves, std::string_view where);
+void add_optimizer_tree(Checkpoint& checkpoint, StateDict leaves, const Wanted& wanted,
+                        std::string_view where);
 
 /// Says whether to read an optimizer that is saved apart, at `path`, and notes it if not.
 bool wants_optimizer_at(Checkpoint& checkpoint, const Wanted& wanted,

@@ -193,6 +193,15 @@ StateDict extract_optimizer(StateDict& leaves, const KeyPath& root) {
   return extracted;
 }
 
+void drop_groups_if_named(StateDict& leaves, size_t depth) {
+  const auto is_by_position = [&](const Leaf& leaf) {
+    return leaf.path[depth].text == kState && leaf.path.size() > depth + 1 &&
+           parse_count(leaf.path[depth + 1].text);
+  };
+  if (std::ranges::any_of(leaves, is_by_position)) return;
+  std::erase_if(leaves, [&](const Leaf& leaf) { return is_section(leaf.path[depth], kGroups); });
+}
+
 SavedOptimizer parse_optimizer(std::span<const Leaf> leaves, size_t depth) {
   return Parser(depth).parse(leaves);
 }

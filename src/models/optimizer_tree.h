@@ -16,6 +16,9 @@ std::vector<KeyPath> find_optimizers(std::span<const Leaf> leaves);
 /// Moves the leaves of the optimizer at `root` out of `leaves`.
 StateDict extract_optimizer(StateDict& leaves, const KeyPath& root);
 
+/// In a DCP each setting costs a read. Only state that is kept by position needs the groups.
+void drop_groups_if_named(StateDict& leaves, size_t depth);
+
 struct SavedOptimizer {
   struct State {
     std::string parameter;

@@ -53,6 +53,19 @@ bool ties_head(Value config) {
                      "phi", "phi3", "gptj", "gpt_neox", "olmo", "olmo2", "deepseek_v3"});
 }
 
+int64_t numel_of_repeated_head(const Checkpoint& checkpoint) {
+  const std::vector<NamedTensor> weights = checkpoint.weights();
+  const auto head = std::ranges::find_if(weights, is_head, &NamedTensor::name);
+  const auto embedding = std::ranges::find_if(weights, is_input_embedding, &NamedTensor::name);
+  const auto path = checkpoint.side_file("config.json");
+  if (head == weights.end() || embedding == weights.end() || !path ||
+      head->tensor.identity() == embedding->tensor.identity() ||
+      !head->tensor.has_type_of(embedding->tensor)) {
+    return 0;
+  }
+  return ties_head(read_json(*path).root) ? head->tensor.numel() : 0;
+}
+
 void restore_tied_head(Checkpoint& checkpoint) {
   std::vector<NamedTensor> embeddings;
   for (NamedTensor& weight : checkpoint.weights()) {

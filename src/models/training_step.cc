@@ -65,9 +65,13 @@ MaybeStep from_folder_name(const Checkpoint& checkpoint) {
 std::optional<int64_t> training_step(const Checkpoint& checkpoint) {
   if (checkpoint.step) return checkpoint.step;
   for (const auto find : {from_trainer_state, from_extras, from_optimizer, from_folder_name}) {
-    if (const MaybeStep step =
-            reading(checkpoint.origin.path.string(), [&] { return find(checkpoint); }))
-      return step;
+    try {
+      if (const MaybeStep step =
+              reading(checkpoint.origin.path.string(), [&] { return find(checkpoint); }))
+        return step;
+    } catch (const Error&) {
+      continue;  // A counter that cannot be read leaves the next one to ask.
+    }
   }
   return std::nullopt;
 }

@@ -17,6 +17,7 @@ struct DcpContents {
   /// Its format, detail and path are the caller's to set.
   Origin origin;
   std::vector<std::string> notes;
+  std::vector<std::string> warnings;
 };
 
 /// Reads the metadata and checks that the data files are there; their items wait until needed.

@@ -1,5 +1,6 @@
 #include "containers/dcp/safetensors_shards.h"
 
+#include <algorithm>
 #include <unordered_map>
 
 #include "containers/dcp/items.h"
@@ -10,27 +11,59 @@
 namespace reshard {
 namespace {
 
-Origin find_shards(const fs::path& folder, const std::vector<std::string>& names) {
+/// The names that there would be if every rank had something for every group, by group.
+std::vector<std::vector<fs::path>> possible_files(const fs::path& folder,
+                                                  const std::vector<std::string>& names) {
   constexpr int64_t kMostFiles = int64_t{1} << 20;
-  Origin origin;
-  std::optional<int64_t> groups;
+  int64_t ranks = 1;
+  int64_t groups = 0;
   for (const std::string& name : names) {
     const auto numbers = match_numbered(kSafetensorsShardPattern, name);
     if (!numbers) continue;
-    if (groups.value_or((*numbers)[2]) != (*numbers)[2] ||
-        (*numbers)[2] > kMostFiles / std::max<int64_t>((*numbers)[0], 1)) {
+    ranks = std::max(ranks, (*numbers)[0]);
+    if (groups == 0) groups = (*numbers)[2];
+    const bool is_in_range = (*numbers)[0] >= 1 && (*numbers)[1] >= 1 && (*numbers)[1] <= groups;
+    if (groups != (*numbers)[2] || !is_in_range || groups > kMostFiles / ranks) {
       throw damaged("{}: its numbers do not fit those of the other shards",
                     (folder / name).string())
           .with_hint(kMixedHint);
     }
-    origin.ranks = std::max(origin.ranks, (*numbers)[0]);
-    groups = (*numbers)[2];
   }
-  for (int64_t rank = 1; rank <= origin.ranks; ++rank) {
-    for (int64_t group = 1; group <= groups; ++group) {
-      origin.files.push_back(folder / formatted("shard-{:05}-model-{:05}-of-{:05}.safetensors",
-                                                rank, group, groups.value_or(0)));
+  std::vector<std::vector<fs::path>> files(groups);
+  for (int64_t group = 1; group <= groups; ++group) {
+    for (int64_t rank = 1; rank <= ranks; ++rank) {
+      files[group - 1].push_back(
+          folder / formatted("shard-{:05}-model-{:05}-of-{:05}.safetensors", rank, group, groups));
     }
+  }
+  return files;
+}
+
+/// A rank writes no file for a group in which it has nothing. That takes a group of buffers alone,
+/// since each rank has a chunk of every parameter.
+bool may_lack_ranks(std::span<const fs::path> group) {
+  bool has_any = false;
+  for (const fs::path& file : group) {
+    if (!is_file(file)) continue;
+    has_any = true;
+    for (const auto& [name, piece] : read_safetensors_chunks(open_file(file))) {
+      if (ends_in_component(name, "weight") || ends_in_component(name, "bias") ||
+          !std::ranges::all_of(piece.origin, std::logical_not())) {
+        return false;
+      }
+    }
+  }
+  return has_any;
+}
+
+Origin find_shards(const fs::path& folder, const std::vector<std::string>& names) {
+  const std::vector<std::vector<fs::path>> groups = possible_files(folder, names);
+  Origin origin{.ranks = std::ssize(groups.front())};
+  for (std::vector<fs::path> group : groups) {
+    if (groups.size() > 1 && !std::ranges::all_of(group, is_present) && may_lack_ranks(group)) {
+      std::erase_if(group, std::not_fn(is_present));
+    }
+    std::ranges::move(group, std::back_inserter(origin.files));
   }
   require_files(origin.files, folder.string());
   return origin;
@@ -70,9 +103,10 @@ DcpContents read_safetensors_shards(const fs::path& folder, const std::vector<st
                                  return join(std::move(pieces.at(name)), files);
                                })});
   }
-  contents.notes.push_back(formatted(
-      "found the files of {}; this format does not record how many there were, so check that",
-      counted(contents.origin.ranks, "rank")));
+  contents.warnings.push_back(
+      formatted("found the files of {}, and this format does not record how many there were: if "
+                "the last rank's are lost, tensors are cut short",
+                counted(contents.origin.ranks, "rank")));
   return contents;
 }
 

@@ -13,7 +13,12 @@ constexpr int64_t kMostRanks = int64_t{1} << 20;
 
 RankFiles::RankFiles(const std::function<fs::path(int64_t)>& path_of, int64_t least_ranks) {
   files_.push_back(path_of(0));
-  if (is_file(files_[0])) add_rank(0);
+  if (is_file(files_[0])) {
+    add_rank(0);
+  } else if (least_ranks > 1 && is_file(path_of(least_ranks - 1))) {
+    world_size_ =
+        ranks_recorded_in(path_of(least_ranks - 1));  // So as to name all that are missing.
+  }
   const int64_t ranks = std::max(least_ranks, world_size_);
   if (ranks > kMostRanks) throw damaged("{}: it claims {} ranks", files_[0].string(), ranks);
   for (int64_t rank = 1; rank < ranks; ++rank) files_.push_back(path_of(rank));
@@ -22,6 +27,8 @@ RankFiles::RankFiles(const std::function<fs::path(int64_t)>& path_of, int64_t le
 }
 
 RankFiles::RankFiles(const fs::path& lone_file) : files_{lone_file} { add_rank(0); }
+
+int64_t RankFiles::ranks_recorded_in(const fs::path& file) { return RankFiles(file).world_size_; }
 
 void RankFiles::add_rank(size_t rank) {
   const std::string file = files_[rank].string();
@@ -65,6 +72,7 @@ void RankFiles::add_tensor(size_t rank, Value call, TensorRebuilder& rebuilder, 
 
   if (rank == 0) {
     item.mesh = shards->mesh;
+    item.sharded_class = wrapper->class_name;
     std::tie(item.dtype, item.shape) = std::tie(wrapper->dtype, wrapper->shape);
     if (!has_shards_ || numel_of(shards->mesh) > world_size_) {
       world_size_ = numel_of(shards->mesh);
@@ -74,8 +82,10 @@ void RankFiles::add_tensor(size_t rank, Value call, TensorRebuilder& rebuilder, 
     }
     has_shards_ = true;
   }
-  if (item.mesh != shards->mesh || item.dtype != wrapper->dtype || item.shape != wrapper->shape) {
-    throw mixed(rank, formatted("its '{}' is {}{} on a mesh of {}", name, name_of(wrapper->dtype),
+  if (item.mesh != shards->mesh || item.sharded_class != wrapper->class_name ||
+      item.dtype != wrapper->dtype || item.shape != wrapper->shape) {
+    throw mixed(rank, formatted("its '{}' is a {} of {}{} on a mesh of {}", name,
+                                wrapper->class_name, name_of(wrapper->dtype),
                                 to_string(wrapper->shape), to_string(shards->mesh)));
   }
   check_place(rank, *shards, item);

@@ -21,6 +21,7 @@ class RankFiles {
     std::optional<Document> value;
     /// Set for a DTensor or a ShardedTensor. Any other tensor has one piece on each rank.
     std::optional<Dims> mesh;
+    std::string sharded_class;
     DType dtype = DType::kUInt8;
     Dims shape;
     std::vector<HeldPiece> pieces;
@@ -39,6 +40,7 @@ class RankFiles {
   StateDict join_all();
 
  private:
+  static int64_t ranks_recorded_in(const std::filesystem::path& file);
   void add_rank(size_t rank);
   void add_tensor(size_t rank, Value call, TensorRebuilder& rebuilder, Item& item);
   void check_place(size_t rank, const LocalShards& shards, const Item& item);

@@ -40,12 +40,13 @@ Value TorchSaver::tree_of(std::span<const Leaf> leaves, size_t skipped_keys) {
 }
 
 void TorchSaver::append_to(Layout& layout, Value root) {
-  std::vector<std::pair<Tensor, std::string>> records;
+  std::vector<NamedTensor> records;
   const Value tag = arena_.string("storage");
   const Value device = arena_.string("cpu");
   const std::string pickled = pickle(root, [&](const Storage& storage) {
     if (!storage.elements) throw unsupported("a quantized tensor cannot be written");
-    const Tensor& elements = records.emplace_back(*storage.elements, labels_[&storage]).first;
+    const Tensor& elements = *storage.elements;
+    records.push_back({labels_[&storage], elements});
     const Value type = storage.is_untyped ? global("torch.storage", "UntypedStorage")
                                           : global("torch", info_of(storage.dtype).storage_class);
     return arena_.tuple(
@@ -53,12 +54,17 @@ void TorchSaver::append_to(Layout& layout, Value root) {
          arena_.integer(storage.is_untyped ? elements.size_bytes() : elements.numel())});
   });
 
+  append_torch_archive(layout, pickled, records);
+}
+
+void append_torch_archive(Layout& layout, std::string_view pickled,
+                          std::span<const NamedTensor> storages) {
   // There is no .format_version record: it would promise torch's own layout to the byte.
   ZipWriter archive(layout);
   archive.add("archive/data.pkl", pickled);
   archive.add("archive/byteorder", "little");
-  for (size_t key = 0; key < records.size(); ++key) {
-    archive.add(formatted("archive/data/{}", key), records[key].first, records[key].second);
+  for (size_t key = 0; key < storages.size(); ++key) {
+    archive.add(formatted("archive/data/{}", key), storages[key].tensor, storages[key].name);
   }
   archive.add("archive/version", "3\n");
   archive.finish();

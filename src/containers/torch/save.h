@@ -32,6 +32,10 @@ class TorchSaver {
   std::unordered_map<std::string_view, Value> globals_;
 };
 
+/// The zip around a pickle that refers to `storages` by the keys "0", "1" and so on.
+void append_torch_archive(Layout& layout, std::string_view pickled,
+                          std::span<const NamedTensor> storages);
+
 /// A flat dict of tensors.
 Layout lay_out_torch_save(std::span<const NamedTensor> tensors);
 

@@ -15,7 +15,9 @@ std::vector<Candidate> detect_dcp(const Folder& folder) {
   if (candidate.members.empty()) return {};
   candidate.read = [path = folder.path](const ReadOptions& options) {
     DcpContents contents = read_dcp(path);
-    Checkpoint checkpoint{.origin = std::move(contents.origin), .notes = std::move(contents.notes)};
+    Checkpoint checkpoint{.origin = std::move(contents.origin),
+                          .notes = std::move(contents.notes),
+                          .warnings = std::move(contents.warnings)};
     add_model_tree(checkpoint, std::move(contents.leaves), options.wanted, path.string());
     return checkpoint;
   };

@@ -1,6 +1,7 @@
 #include "formats/fsdp/parameter_shapes.h"
 
 #include <unordered_map>
+#include <unordered_set>
 
 #include "containers/json.h"
 #include "core/text.h"
@@ -11,12 +12,16 @@ namespace reshard {
 ParameterShapes read_shapes_file(const std::filesystem::path& path) {
   const Document document = read_json(path);
   ParameterShapes shapes{.source = path.string(), .is_ordered = true};
+  std::unordered_set<std::string> names;
   try {
     for (const auto& [unit, parameters] : document.root.pairs()) {
       for (const Value parameter : parameters.items()) {
         shapes.entries.push_back({std::string(parameter.at(0).text()), parameter.at(1).dims(),
                                   std::string(unit.text())});
         checked_numel(shapes.entries.back().shape);
+        if (!names.insert(shapes.entries.back().name).second) {
+          throw usage_error("{}: it lists '{}' twice", path.string(), shapes.entries.back().name);
+        }
       }
     }
   } catch (const Malformed& problem) {

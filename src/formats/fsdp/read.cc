@@ -70,7 +70,9 @@ Checkpoint read_model_ranks(const FsdpSave& model, const std::optional<FsdpSave>
 
 Checkpoint read_model(const FsdpSave& model, const ReadOptions& options) {
   DcpContents tree = read_tree(model);
-  Checkpoint checkpoint{.origin = std::move(tree.origin), .notes = std::move(tree.notes)};
+  Checkpoint checkpoint{.origin = std::move(tree.origin),
+                        .notes = std::move(tree.notes),
+                        .warnings = std::move(tree.warnings)};
   add_model_tree(checkpoint, std::move(tree.leaves), options.wanted, model.path().string());
   return checkpoint;
 }
@@ -102,7 +104,7 @@ void add_verl_extras(Checkpoint& checkpoint, const FsdpSave& model) {
   }
 }
 
-void add_optimizer(Checkpoint& checkpoint, const FsdpSave& optimizer) {
+void add_optimizer(Checkpoint& checkpoint, const FsdpSave& optimizer, const Wanted& wanted) {
   DcpContents tree;
   if (optimizer.form == Form::kPerRank) {
     RankFiles ranks = open_ranks(optimizer);
@@ -111,7 +113,7 @@ void add_optimizer(Checkpoint& checkpoint, const FsdpSave& optimizer) {
   } else {
     tree = read_tree(optimizer);
   }
-  add_optimizer_tree(checkpoint, std::move(tree.leaves), optimizer.path().string());
+  add_optimizer_tree(checkpoint, std::move(tree.leaves), wanted, optimizer.path().string());
   std::ranges::move(tree.origin.files, std::back_inserter(checkpoint.origin.files));
   std::ranges::move(tree.notes, std::back_inserter(checkpoint.notes));
 }
@@ -123,7 +125,7 @@ Checkpoint read_fsdp(const FsdpSave& model, const std::optional<FsdpSave>& optim
   Checkpoint checkpoint = model.form == Form::kPerRank ? read_model_ranks(model, optimizer, options)
                                                        : read_model(model, options);
   if (optimizer && wants_optimizer_at(checkpoint, options.wanted, optimizer->path())) {
-    add_optimizer(checkpoint, *optimizer);
+    add_optimizer(checkpoint, *optimizer, options.wanted);
   }
   if (model.is_verl && options.wanted.optimizer != Wanted::Need::kNo)
     add_verl_extras(checkpoint, model);

@@ -53,7 +53,8 @@ Candidate candidate_for(const Folder& folder, const std::string& whole,
     Checkpoint checkpoint = read_weight_files(read_map(), path, options.wanted);
     if (checkpoint.origin.files[0] != path) checkpoint.origin.files.push_back(path);
     if (optimizer && wants_optimizer_at(checkpoint, options.wanted, *optimizer)) {
-      add_optimizer_tree(checkpoint, read_state_file(*optimizer).leaves, optimizer->string());
+      add_optimizer_tree(checkpoint, read_state_file(*optimizer).leaves, options.wanted,
+                         optimizer->string());
       checkpoint.origin.files.push_back(*optimizer);
     }
     return checkpoint;

@@ -83,7 +83,9 @@ Plan plan_weight_files(const std::vector<NamedTensor>& tensors, WeightsFormat fo
 std::vector<std::string> weight_files_in(const fs::path& folder, std::string_view whole_name) {
   if (!is_folder(folder)) return {};
   std::vector<std::string> names = list_folder(folder);
-  std::erase_if(names, [&](const std::string& name) { return whole_name_of(name) != whole_name; });
+  std::erase_if(names, [&](const std::string& name) {
+    return name != whole_name && whole_name_of(name) != whole_name;
+  });
   std::ranges::stable_partition(names,
                                 [](const std::string& name) { return !ShardName::parse(name); });
   return names;

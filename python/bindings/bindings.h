@@ -1,0 +1,36 @@
+// The native half of the Python package. Each function binds one area, and holds no logic.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/variant.h>
+#include <nanobind/stl/vector.h>
+
+#include "reshard/options.h"
+
+namespace reshard::python {
+
+namespace nb = nanobind;
+
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+void bind_options(nb::module_& module);
+void bind_jobs(nb::module_& module);
+void bind_tensors(nb::module_& module);
+void bind_checkpoint(nb::module_& module);
+void bind_files(nb::module_& module);
+
+/// For code that runs without the GIL: runs Python's signal handlers, so Ctrl-C throws here.
+void check_signals();
+
+/// Also for names that are not UTF-8.
+nb::str to_str(std::string_view text);
+
+DType dtype_called(std::string_view name);
+
+}  // namespace reshard::python

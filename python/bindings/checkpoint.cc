@@ -1,0 +1,88 @@
+#include "bindings.h"
+#include "containers/dcp/write.h"
+#include "containers/torch/save.h"
+#include "engine/gather.h"
+#include "jobs/lazy_checkpoint.h"
+#include "jobs/option_names.h"
+#include "models/names.h"
+#include "models/training_tree.h"
+
+namespace reshard::python {
+namespace {
+
+/// A leaf that is no tensor.
+struct SavedValue {
+  ValueLoader load;
+
+  /// As a torch.save file.
+  nb::bytes bytes() const {
+    const Document value = load();
+    const Layout layout = TorchSaver().lay_out(value.root);
+    std::string file;
+    for (const Entry& entry : layout.entries()) file += read_bytes(entry.tensor);
+    return nb::bytes(file.data(), file.size());
+  }
+};
+
+template <typename Work>
+decltype(auto) without_gil(const Work& work) {
+  const nb::gil_scoped_release released;
+  return work();
+}
+
+nb::tuple to_tuple(const KeyPath& path) {
+  nb::list keys;
+  for (const Key& key : path) {
+    const bool is_position = key.kind == Key::Kind::kListPosition;
+    keys.append(is_position ? nb::object(nb::int_(to_str(key.text))) : to_str(key.text));
+  }
+  return nb::tuple(keys);
+}
+
+nb::list to_list(const StateDict& leaves) {
+  nb::list all;
+  for (const Leaf& leaf : leaves) {
+    const Tensor* tensor = leaf.tensor();
+    all.append(nb::make_tuple(to_tuple(leaf.path),
+                              tensor != nullptr
+                                  ? nb::cast(*tensor)
+                                  : nb::cast(SavedValue{std::get<ValueLoader>(leaf.content)})));
+  }
+  return all;
+}
+
+nb::dict tensors(LazyCheckpoint& self, std::string_view part) {
+  const auto* found = without_gil([&] { return &self.tensors(parse_part(part).value()); });
+  nb::dict by_name;
+  for (const auto& [name, tensor] : found->in_order) by_name[to_str(name)] = tensor;
+  return by_name;
+}
+
+nb::dict trees(const LazyCheckpoint& self, bool with_optimizer) {
+  const Checkpoint checkpoint = without_gil([&] { return self.whole(with_optimizer); });
+  const TreeKeys keys = TreeKeys::of(checkpoint);
+  nb::dict parts;
+  parts["model_key"] = to_tuple(keys.weights);
+  parts["optimizer_key"] = to_tuple(keys.optimizer);
+  parts["model"] = to_list(model_tree(checkpoint, {}));
+  parts["optimizer"] = to_list(checkpoint.optimizer ? optimizer_tree(checkpoint, {}) : StateDict());
+  parts["others"] = to_list(with_plain_containers_whole(other_state(checkpoint)));
+  return parts;
+}
+
+}  // namespace
+
+void bind_checkpoint(nb::module_& module) {
+  module.def("without_wrappers", without_wrappers);
+  nb::class_<SavedValue>(module, "SavedValue").def("bytes", &SavedValue::bytes);
+  nb::class_<LazyCheckpoint>(module, "Checkpoint")
+      .def(nb::init<const fs::path&, SourceOptions>(), WithoutGil())
+      .def_prop_ro("path", [](const LazyCheckpoint& self) { return self.origin().path; })
+      .def_prop_ro("format", [](const LazyCheckpoint& self) { return self.origin().format; })
+      .def_prop_ro("warnings",
+                   [](const LazyCheckpoint& self) { return self.whole(false).warnings; })
+      .def("tensors", tensors)
+      .def("trees", trees);
+}
+
+}  // namespace reshard::python

@@ -1,0 +1,55 @@
+#include "bindings.h"
+#include "containers/dcp/write.h"
+#include "containers/torch/save.h"
+#include "engine/executor.h"
+#include "engine/gather.h"
+#include "engine/staging.h"
+
+namespace reshard::python {
+namespace {
+
+/// Replaces the file, in one step, once it is whole.
+void write_file(const fs::path& path, Layout layout, bool sync, int threads) {
+  const Plan plan{{Output::of(path.filename(), std::move(layout))}};
+  Staging staging(path.has_parent_path() ? path.parent_path() : ".");
+  execute(
+      plan, [&](const Output& output) { return staging.path_for(output); },
+      {.threads = threads, .sync = sync, .on_progress = [](int64_t, int64_t) { check_signals(); }});
+  staging.commit(plan.outputs, std::array{plan.outputs[0].name}, sync);
+}
+
+/// An item is a tensor, or the bytes of a torch.save that is already made. Gives where each ends.
+Dims write_distcp(const fs::path& path, const std::vector<std::pair<Tensor, bool>>& items,
+                  bool sync, int threads) {
+  Layout layout;
+  Dims ends;
+  for (const auto& [tensor, is_saved] : items) {
+    if (is_saved) {
+      layout.append(tensor, "");
+    } else {
+      append_dcp_item(layout, tensor, "");
+    }
+    ends.push_back(layout.size_bytes());
+  }
+  write_file(path, std::move(layout), sync, threads);
+  return ends;
+}
+
+void write_torch_file(const fs::path& path, const Tensor& pickled,
+                      const std::vector<Tensor>& storages, bool sync) {
+  std::vector<NamedTensor> records;
+  records.reserve(storages.size());
+  for (const Tensor& storage : storages) records.push_back({"", storage});
+  Layout layout;
+  append_torch_archive(layout, read_bytes(pickled), records);
+  write_file(path, std::move(layout), sync, 0);
+}
+
+}  // namespace
+
+void bind_files(nb::module_& module) {
+  module.def("write_distcp", write_distcp, WithoutGil());
+  module.def("write_torch_file", write_torch_file, WithoutGil());
+}
+
+}  // namespace reshard::python

@@ -1,0 +1,41 @@
+#include "bindings.h"
+#include "jobs/merge_weights.h"
+#include "jobs/report_json.h"
+#include "reshard/reshard.h"
+
+namespace reshard::python {
+
+// Results cross as the JSON that the command prints, so the two cannot drift apart.
+void bind_jobs(nb::module_& module) {
+  module.def(
+      "merge",
+      [](const fs::path& checkpoint, const fs::path& out, const MergeOptions& options,
+         const JobSettings& settings) {
+        return to_json(merge(checkpoint, out, options, settings));
+      },
+      WithoutGil());
+  module.def(
+      "convert",
+      [](const fs::path& checkpoint, const fs::path& out, const ConvertOptions& options,
+         const JobSettings& settings) {
+        return to_json(convert(checkpoint, out, options, settings));
+      },
+      WithoutGil());
+  module.def(
+      "merge_weights",
+      [](const fs::path& checkpoint, const fs::path& out, bool safe_serialization,
+         bool remove_checkpoint_dir) {
+        const JobSettings settings{.on_progress = [](int64_t, int64_t) { check_signals(); }};
+        return to_json(
+            merge_weights(checkpoint, out, {safe_serialization, remove_checkpoint_dir}, settings));
+      },
+      WithoutGil());
+  module.def(
+      "inspect",
+      [](const fs::path& checkpoint, const SourceOptions& options, bool with_tensors) {
+        return to_json(inspect(checkpoint, options), with_tensors);
+      },
+      WithoutGil());
+}
+
+}  // namespace reshard::python

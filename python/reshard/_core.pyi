@@ -1,0 +1,128 @@
+import builtins
+from collections.abc import Callable, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import TypeAlias, TypedDict
+
+__version__: str
+
+_Path: TypeAlias = str | PathLike[str]
+_Keys: TypeAlias = tuple[str | int, ...]
+
+class SourceOptions:
+    def __init__(
+        self,
+        tag: str | None = None,
+        model_index: int | None = None,
+        key: str | None = None,
+        shapes: _Path | None = None,
+    ) -> None: ...
+
+class Selection:
+    def __init__(
+        self,
+        include: Sequence[str],
+        exclude: Sequence[str],
+        strip_prefix: Sequence[str],
+        keep_wrappers: bool,
+        dtype: str | None,
+    ) -> None: ...
+
+class JobSettings:
+    def __init__(
+        self,
+        threads: int,
+        checksums: bool,
+        replicas: str,
+        force: bool,
+        sync: bool,
+        dry_run: bool,
+        progress: Callable[[int, int], object] | None,
+    ) -> None: ...
+
+class MergeOptions:
+    def __init__(
+        self,
+        source: SourceOptions,
+        selection: Selection,
+        part: str,
+        format: str | None,
+        max_shard_size: str | None,
+    ) -> None: ...
+
+class ConvertOptions:
+    def __init__(
+        self,
+        source: SourceOptions,
+        selection: Selection,
+        to: str | None,
+        dp: int | None,
+        optimizer: bool,
+        like: _Path | None,
+        max_shard_size: str | None,
+    ) -> None: ...
+
+def merge(
+    checkpoint: _Path, out: _Path, options: MergeOptions, settings: JobSettings, /
+) -> str: ...
+def convert(
+    checkpoint: _Path, out: _Path, options: ConvertOptions, settings: JobSettings, /
+) -> str: ...
+def merge_weights(checkpoint: _Path, out: _Path, safe: bool, remove: bool, /) -> str: ...
+def inspect(checkpoint: _Path, options: SourceOptions, with_tensors: bool, /) -> str: ...
+
+class Tensor:
+    @property
+    def dtype(self) -> str: ...
+    @property
+    def shape(self) -> list[int]: ...
+    @property
+    def nbytes(self) -> int: ...
+    def stepped(self, axis: int, begin: int, count: int, step: int, /) -> Tensor: ...
+    def reshape(self, shape: Sequence[int], /) -> Tensor: ...
+    def slice(self, origin: Sequence[int], shape: Sequence[int], /) -> Tensor: ...
+    def cast(self, dtype: str, /) -> Tensor | None: ...
+    def negated(self) -> Tensor: ...
+    def conjugated(self) -> Tensor: ...
+
+def view_memory(
+    address_or_fetch: int | Callable[[int, int, int], object],
+    size_bytes: int,
+    dtype: str,
+    shape: Sequence[int],
+    strides: Sequence[int],
+    offset_bytes: int,
+    /,
+) -> Tensor: ...
+def read(
+    requests: Sequence[tuple[Tensor, int, Sequence[int]]], finish_records: bool, threads: int, /
+) -> None: ...
+def write_distcp(
+    path: _Path, items: Sequence[tuple[Tensor, bool]], sync: bool, threads: int, /
+) -> list[int]: ...
+def write_torch_file(
+    path: _Path, pickled: Tensor, storages: Sequence[Tensor], sync: bool, /
+) -> None: ...
+
+class SavedValue:
+    def bytes(self) -> builtins.bytes: ...
+
+class _Trees(TypedDict):
+    model_key: _Keys
+    optimizer_key: _Keys
+    model: list[tuple[_Keys, Tensor | SavedValue]]
+    optimizer: list[tuple[_Keys, Tensor | SavedValue]]
+    others: list[tuple[_Keys, Tensor | SavedValue]]
+
+class Checkpoint:
+    def __init__(self, path: _Path, options: SourceOptions, /) -> None: ...
+    @property
+    def path(self) -> Path: ...
+    @property
+    def format(self) -> str: ...
+    @property
+    def warnings(self) -> list[str]: ...
+    def tensors(self, part: str, /) -> dict[str, Tensor]: ...
+    def trees(self, with_optimizer: bool, /) -> _Trees: ...
+
+def without_wrappers(name: str, /) -> str: ...

@@ -1,0 +1,57 @@
+"""The exceptions, one for each kind of error that the command reports."""
+
+import json
+from collections.abc import Sequence
+
+
+class ReshardError(Exception):
+    """Every failure of reshard. `details` lists such things as each missing file."""
+
+    details: Sequence[str] = ()
+    hint: str | None = None
+
+
+class UsageError(ReshardError, ValueError):
+    """The options make no sense, alone or for this checkpoint."""
+
+
+class NotFoundError(ReshardError):
+    """A file, a part or a tensor that is needed is not there."""
+
+
+class DamagedError(ReshardError):
+    """The files are cut short, mixed, inconsistent or fail a checksum."""
+
+
+class UnsupportedError(ReshardError):
+    """The files are sound, but hold something that cannot be read or written."""
+
+
+class AmbiguousError(ReshardError):
+    """The files do not determine the result; an option does."""
+
+
+class ExistsError(ReshardError):
+    """The output would replace or hide something."""
+
+
+class FileSystemError(ReshardError):
+    """A system call failed, or the disk has no room."""
+
+
+_BY_KIND: dict[str, type[ReshardError]] = {
+    "usage": UsageError,
+    "not_found": NotFoundError,
+    "damaged": DamagedError,
+    "unsupported": UnsupportedError,
+    "ambiguous": AmbiguousError,
+    "exists": ExistsError,
+    "system": FileSystemError,
+}
+
+
+def from_native(text: str, as_json: str) -> ReshardError:
+    fields = json.loads(as_json)["error"]
+    error = _BY_KIND.get(fields["kind"], ReshardError)(text)
+    error.details, error.hint = fields["details"], fields["hint"]
+    return error

@@ -1,0 +1,133 @@
+"""The command's verbs as functions. Each keyword is the option of that name."""
+
+import json
+import os
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Literal
+
+from reshard import _core
+from reshard._results import Inspection, Report
+
+StrPath = str | os.PathLike[str]
+Patterns = str | Iterable[str]
+Progress = Callable[[int, int], object]
+
+
+def merge(
+    checkpoint: StrPath,
+    out: StrPath,
+    *,
+    part: Literal["model", "master", "optimizer"] = "model",
+    format: Literal["safetensors", "torch"] | None = None,
+    max_shard_size: int | str | None = None,
+    dtype: object = None,
+    include: Patterns = (),
+    exclude: Patterns = (),
+    strip_prefix: Patterns = (),
+    keep_wrappers: bool = False,
+    tag: str | None = None,
+    model_index: int | None = None,
+    key: str | None = None,
+    shapes: StrPath | None = None,
+    force: bool = False,
+    sync: bool = False,
+    checksums: bool = True,
+    replicas: Literal["equal", "first"] = "equal",
+    dry_run: bool = False,
+    threads: int | None = None,
+    progress: Progress | None = None,
+) -> Report:
+    """Writes one part of a checkpoint as whole tensors.
+
+    `dtype` is a name or a torch.dtype. `progress(done_bytes, total_bytes)` is called on this
+    thread; an exception from it, or Ctrl-C, stops the job and removes what it wrote.
+    """
+    options = _core.MergeOptions(
+        _core.SourceOptions(tag, model_index, key, shapes),
+        _selection(include, exclude, strip_prefix, keep_wrappers, dtype),
+        part,
+        format,
+        _text(max_shard_size),
+    )
+    settings = _core.JobSettings(threads or 0, checksums, replicas, force, sync, dry_run, progress)
+    return report_from(_core.merge(checkpoint, out, options, settings))
+
+
+def convert(
+    checkpoint: StrPath,
+    out: StrPath,
+    *,
+    to: Literal["hf", "dcp", "fsdp", "fsdp-full"] | None = None,
+    dp: int | None = None,
+    optimizer: bool = True,
+    like: StrPath | None = None,
+    max_shard_size: int | str | None = None,
+    dtype: object = None,
+    include: Patterns = (),
+    exclude: Patterns = (),
+    strip_prefix: Patterns = (),
+    keep_wrappers: bool = False,
+    tag: str | None = None,
+    model_index: int | None = None,
+    key: str | None = None,
+    shapes: StrPath | None = None,
+    force: bool = False,
+    sync: bool = False,
+    checksums: bool = True,
+    replicas: Literal["equal", "first"] = "equal",
+    dry_run: bool = False,
+    threads: int | None = None,
+    progress: Progress | None = None,
+) -> Report:
+    """Writes a checkpoint in another format, or for another number of ranks. See `merge`."""
+    options = _core.ConvertOptions(
+        _core.SourceOptions(tag, model_index, key, shapes),
+        _selection(include, exclude, strip_prefix, keep_wrappers, dtype),
+        to,
+        dp,
+        optimizer,
+        like,
+        _text(max_shard_size),
+    )
+    settings = _core.JobSettings(threads or 0, checksums, replicas, force, sync, dry_run, progress)
+    return report_from(_core.convert(checkpoint, out, options, settings))
+
+
+def inspect(
+    checkpoint: StrPath,
+    *,
+    tensors: bool = False,
+    tag: str | None = None,
+    model_index: int | None = None,
+    key: str | None = None,
+    shapes: StrPath | None = None,
+) -> Inspection:
+    """Says what a checkpoint is and holds, from its metadata."""
+    source = _core.SourceOptions(tag, model_index, key, shapes)
+    inspection: Inspection = json.loads(_core.inspect(checkpoint, source, tensors))
+    return inspection
+
+
+def report_from(as_json: str) -> Report:
+    report: Report = json.loads(as_json)
+    for warning in report["warnings"]:
+        warnings.warn(warning, stacklevel=3)
+    return report
+
+
+def _selection(
+    include: Patterns, exclude: Patterns, prefixes: Patterns, keep_wrappers: bool, dtype: object
+) -> _core.Selection:
+    def listed(patterns: Patterns) -> list[str]:
+        return [patterns] if isinstance(patterns, str) else list(patterns)
+
+    # NumPy's scalar types print as classes.
+    dtype_name = _text(getattr(dtype, "__name__", dtype))
+    return _core.Selection(
+        listed(include), listed(exclude), listed(prefixes), keep_wrappers, dtype_name
+    )
+
+
+def _text(value: object) -> str | None:
+    return None if value is None else str(value)

@@ -1,0 +1,61 @@
+"""What the jobs return: the dicts that the command prints with --json."""
+
+from typing import TypedDict
+
+
+class WrittenFile(TypedDict):
+    path: str
+    bytes: int
+
+
+class Report(TypedDict):
+    source: str
+    source_format: str
+    dry_run: bool
+    files: list[WrittenFile]
+    tensors: int
+    bytes: int
+    checked_bytes: int
+    unchecked_bytes: int
+    overflows: dict[str, int]
+    notes: list[str]
+    warnings: list[str]
+    seconds: float
+
+
+class Amount(TypedDict):
+    tensors: int
+    elements: int
+    bytes: int
+
+
+class PartSummary(Amount):
+    dtypes: dict[str, Amount]
+
+
+class ListedTensor(TypedDict):
+    part: str
+    name: str
+    dtype: str
+    shape: list[int]
+    bytes: int
+    tied_to: str | None
+    problem: str | None
+
+
+class _Summary(TypedDict):
+    path: str
+    format: str
+    ranks: int
+    degrees: dict[str, int | None]
+    step: int | None
+    parameters: int
+    parts: dict[str, PartSummary]
+    extras: list[str]
+    files: list[str]
+    side_files: list[str]
+    notes: list[str]
+
+
+class Inspection(_Summary, total=False):
+    tensors: list[ListedTensor]

@@ -1,0 +1,168 @@
+#include "jobs/choose.h"
+
+#include <algorithm>
+#include <array>
+#include <map>
+#include <set>
+
+#include "core/text.h"
+
+namespace reshard {
+namespace {
+
+auto preference_for(const Found* found) {
+  const bool is_training = found->candidate.standing == Candidate::Standing::kTraining;
+  return std::tuple(is_training, is_training ? 0 : -found->depth, found->candidate.standing);
+}
+
+/// The same for a link such as "last" and for its target.
+fs::path identity_of(const Found& found) {
+  const fs::path first = found.folder / found.candidate.members.front();
+  // Shards in the Hugging Face cache are links, and two revisions may share their first.
+  if (found.candidate.members.size() == 1) return fs::weakly_canonical(first);
+  return fs::weakly_canonical(found.folder) / first.filename();
+}
+
+struct RunStep {
+  /// The path up to the number, which the steps of one run share.
+  std::string run;
+  int64_t number = 0;
+};
+
+/// From the last part of the path that is like "checkpoint-500" or "global_step_20".
+std::optional<RunStep> step_in(fs::path path) {
+  for (; !path.empty() && path.has_relative_path(); path = path.parent_path()) {
+    const std::string name = lowercase(path.stem().string());
+    const size_t digits = name.find_last_not_of("0123456789") + 1;
+    const std::optional<int64_t> number = parse_count(std::string_view(name).substr(digits));
+    const auto has = [&](std::string_view word) { return contains(name, word); };
+    if (number &&
+        (digits == 0 ||
+         std::ranges::any_of(std::array{"checkpoint", "step", "ckpt", "iter", "epoch"}, has))) {
+      return RunStep{path.parent_path() / name.substr(0, digits), *number};
+    }
+  }
+  return std::nullopt;
+}
+
+class Chooser {
+ public:
+  Chooser(const fs::path& root, const std::vector<Found>& all) : root_(root), all_(all) {
+    for (const Found& found : all) left_.push_back(&found);
+  }
+
+  Chosen choose(const SourceOptions& options) && {
+    if (options.tag == "latest") {
+      keep_highest_steps();
+    } else if (!options.tag.empty()) {
+      keep_tagged(options.tag);
+    }
+    keep_model(options.model_index);
+    const auto best = preference_for(std::ranges::max(left_, {}, preference_for));
+    std::erase_if(left_, [&](const Found* found) { return preference_for(found) != best; });
+    drop_second_names();
+    if (left_.size() > 1) {
+      const bool has_steps = options.tag.empty() && step_in(tag_of(*left_[0]));
+      throw ambiguous("{}: it holds more than one checkpoint:", root_.string())
+          .with_details(choices())
+          .with_hint(formatted("pass one of these{}, or give its path",
+                               has_steps ? ", or --tag latest for the highest step" : ""));
+    }
+    Chosen chosen{*left_[0]};
+    for (const Found& found : all_) {
+      if (identity_of(found) != identity_of(chosen.found))
+        chosen.passed_over.push_back(tag_of(found));
+    }
+    return chosen;
+  }
+
+ private:
+  std::string tag_of(const Found& found) const {
+    return found.candidate.path.lexically_proximate(root_);
+  }
+
+  bool is_tagged(const Found& found, const fs::path& tag) const {
+    return contains("/" + tag_of(found) + "/", ("/" / tag / "").lexically_normal().string());
+  }
+
+  /// The shortest that picks it.
+  std::string short_tag_of(const Found& found) const {
+    fs::path tag;
+    for (const fs::path& part : fs::path(tag_of(found))) {
+      tag /= part;
+      if (std::ranges::count_if(left_,
+                                [&](const Found* other) { return is_tagged(*other, tag); }) == 1)
+        break;
+    }
+    return tag;
+  }
+
+  std::vector<std::string> choices() const {
+    constexpr size_t kMostChoices = 200;
+    std::vector<std::string> lines;
+    for (const Found* found : std::span(left_).last(std::min(left_.size(), kMostChoices))) {
+      lines.push_back(formatted("--tag {}  ({})", short_tag_of(*found), found->candidate.detail));
+    }
+    if (left_.size() > kMostChoices)
+      lines.push_back(formatted("and {} more", left_.size() - kMostChoices));
+    return lines;
+  }
+
+  void keep_tagged(const std::string& tag) {
+    const auto is_other = [&](const Found* found) { return !is_tagged(*found, tag); };
+    if (std::ranges::all_of(left_, is_other)) {
+      throw not_found("{}: it has no checkpoint called '{}'. It has:", root_.string(), tag)
+          .with_details(choices());
+    }
+    std::erase_if(left_, is_other);
+  }
+
+  void keep_model(std::optional<int64_t> index) {
+    const auto is_other = [&](const Found* found) {
+      return found->candidate.model_index != index.value_or(0);
+    };
+    if (!std::ranges::all_of(left_, is_other)) {
+      std::erase_if(left_, is_other);
+    } else if (index) {
+      throw not_found("{}: it has no model with --model-index {}. It has:", root_.string(), *index)
+          .with_details(choices());
+    }
+  }
+
+  /// Steps of different runs cannot be compared, so each run keeps its own highest.
+  void keep_highest_steps() {
+    std::map<std::string, int64_t> highest;
+    for (const Found* found : left_) {
+      if (const auto step = step_in(tag_of(*found)))
+        highest[step->run] = std::max(highest[step->run], step->number);
+    }
+    std::erase_if(left_, [&](const Found* found) {
+      const std::optional<RunStep> step = step_in(tag_of(*found));
+      return !highest.empty() && (!step || step->number != highest[step->run]);
+    });
+  }
+
+  void drop_second_names() {
+    std::ranges::stable_partition(
+        left_, [&](const Found* found) { return step_in(tag_of(*found)).has_value(); });
+    std::set<fs::path> seen;
+    std::erase_if(left_,
+                  [&](const Found* found) { return !seen.insert(identity_of(*found)).second; });
+  }
+
+  const fs::path& root_;
+  const std::vector<Found>& all_;
+  std::vector<const Found*> left_;
+};
+
+}  // namespace
+
+Chosen choose(const fs::path& root, const std::vector<Found>& all, const SourceOptions& options) {
+  if (all.empty()) {
+    throw not_found("{}: there is no checkpoint in this folder", root.string())
+        .with_hint("give a run folder, a checkpoint folder or a weights file");
+  }
+  return Chooser(root, all).choose(options);
+}
+
+}  // namespace reshard

@@ -1,0 +1,25 @@
+// Picks one of the checkpoints that lie below a folder.
+#pragma once
+
+#include "formats/format.h"
+#include "reshard/options.h"
+
+namespace reshard {
+
+struct Found {
+  Candidate candidate;
+  fs::path folder;
+  /// How far below the given folder it lies.
+  int depth = 0;
+};
+
+struct Chosen {
+  Found found;
+  std::vector<std::string> passed_over;
+};
+
+/// A training checkpoint wins wherever it lies, and otherwise the nearest does. Where that and the
+/// options leave several, the error lists them.
+Chosen choose(const fs::path& root, const std::vector<Found>& all, const SourceOptions& options);
+
+}  // namespace reshard

@@ -1,0 +1,26 @@
+// The spellings and limits of options, which the command and Python share.
+#pragma once
+
+#include <optional>
+#include <string_view>
+
+#include "reshard/options.h"
+
+namespace reshard {
+
+inline constexpr int kMostThreads = 256;
+
+inline std::optional<Part> parse_part(std::string_view name) {
+  if (name == "model") return Part::kModel;
+  if (name == "master") return Part::kMaster;
+  if (name == "optimizer") return Part::kOptimizer;
+  return std::nullopt;
+}
+
+inline std::optional<WeightsFormat> parse_weights_format(std::string_view name) {
+  if (name == "safetensors") return WeightsFormat::kSafetensors;
+  if (name == "torch") return WeightsFormat::kTorch;
+  return std::nullopt;
+}
+
+}  // namespace reshard
