@@ -1,0 +1,1 @@
+"""Tests of `reshard convert`, judged by torch, accelerate, transformers and peft."""
