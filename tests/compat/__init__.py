@@ -1,0 +1,1 @@
+"""Tests of the drop-in replacements, against the libraries that they replace."""
