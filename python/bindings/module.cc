@@ -30,7 +30,7 @@ void check_signals() {
 }
 
 nb::str to_str(std::string_view text) {
-  return nb::steal<nb::str>(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "surrogateescape"));
+  return nb::str(nb::bytes(text.data(), text.size()).attr("decode")("utf-8", "surrogateescape"));
 }
 
 }  // namespace reshard::python

@@ -42,7 +42,11 @@ CLI::Option* add_converted(CLI::App& command, const std::string& flag, const std
   const auto take = [&target, convert, flag, form](const std::string& text) {
     const auto value = convert(text);
     if (!value) throw usage_error("{} takes {}, not '{}'", flag, form, text);
-    target = *value;
+    if constexpr (std::is_assignable_v<Field&, decltype(value)>) {
+      target = value;
+    } else {
+      target = *value;
+    }
   };
   return command.add_option_function<std::string>(flag, take, help);
 }

@@ -18,7 +18,7 @@ template <typename Element>
 struct alignas(Value) Fixed : Value::Node {
   uint32_t size;
 
-  Element* data() { return static_cast<Element*>(static_cast<void*>(this + 1)); }
+  Element* data() { return reinterpret_cast<Element*>(this + 1); }
 };
 
 /// A list, a set or a dict. Pickles refer to these while they are still being filled.

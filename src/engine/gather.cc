@@ -156,7 +156,7 @@ std::vector<double> read_numbers(const Tensor& tensor) {
   const std::string bytes = read_bytes(is_float ? tensor.cast(DType::kFloat64) : tensor);
   std::vector<double> numbers(tensor.numel());
   if (is_float) {
-    std::ranges::copy(bytes, static_cast<char*>(static_cast<void*>(numbers.data())));
+    std::ranges::copy(bytes, reinterpret_cast<char*>(numbers.data()));
     return numbers;
   }
   const int64_t width = width_of(tensor.dtype());

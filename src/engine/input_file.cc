@@ -68,11 +68,7 @@ class InputFile final : public Source {
     Lease lease = OpenFiles::instance().find(this);
     if (!lease) {
       lease = std::make_shared<Descriptor>(path_, Descriptor::Mode::kRead);
-      const FileStamp now = lease->stamp();
-      if (now.size_bytes != stamp_.size_bytes || now.modified_ns != stamp_.modified_ns) {
-        throw damaged("{}: it changed while being read", name())
-            .with_hint("wait until the save or the copy has finished");
-      }
+      require_unchanged(path_, stamp_, lease->stamp());
       OpenFiles::instance().add(this, lease);
     }
     return std::make_unique<FileReader>(std::move(lease));
@@ -142,6 +138,12 @@ void require_files(std::span<const fs::path> files, std::string_view needed_by) 
                   missing.size() == 1 ? "a file is" : formatted("{} files are", missing.size()))
       .with_details(std::move(missing))
       .with_hint("a run on several machines may have left files on each of them");
+}
+
+void require_unchanged(const fs::path& file, const FileStamp& before, const FileStamp& now) {
+  if (now == before) return;
+  throw damaged("{}: it changed while being read", file.string())
+      .with_hint("wait until the save or the copy has finished");
 }
 
 void close_idle_files() { OpenFiles::instance().clear(); }

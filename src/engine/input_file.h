@@ -20,6 +20,8 @@ fs::path path_inside(const fs::path& folder, std::string_view name, std::string_
 /// Throws one error that lists all of `files` that are missing. `needed_by` says who wants them.
 void require_files(std::span<const fs::path> files, std::string_view needed_by);
 
+void require_unchanged(const fs::path& file, const FileStamp& before, const FileStamp& now);
+
 /// Closes the inputs that no reader is using.
 void close_idle_files();
 

@@ -29,7 +29,7 @@ auto uninterrupted(const Call& call) {
 FileStamp stamp_from(const struct stat& status) {
   const auto modified = std::chrono::seconds(status.st_mtim.tv_sec % (int64_t{1} << 32)) +
                         std::chrono::nanoseconds(status.st_mtim.tv_nsec);
-  return {status.st_dev, status.st_ino, status.st_size, modified.count()};
+  return {status.st_size, modified.count()};
 }
 
 int flags_for(Descriptor::Mode mode) {

@@ -18,10 +18,8 @@ namespace fs = std::filesystem;
 /// "path: cannot `action`: reason".
 Error system_failure(const fs::path& path, std::string_view action, std::error_code code);
 
-/// Tells whether two names are one file, and whether a file has changed.
+/// Tells whether a file has changed. It has no inode, which some network file systems do not keep.
 struct FileStamp {
-  uint64_t device = 0;
-  uint64_t inode = 0;
   int64_t size_bytes = 0;
   int64_t modified_ns = 0;
   bool operator==(const FileStamp&) const = default;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/text.h"
+#include "engine/input_file.h"
 #include "engine/staging.h"
 
 namespace reshard {
@@ -30,6 +31,7 @@ void Job::introduce(const Checkpoint& source) {
   report_.source_format = origin.format;
   report_.source = origin.path;
   protect(source);
+  for (const fs::path& file : origin.files) stamps_.emplace_back(file, stamp_of(file));
   note(formatted("reading {} ({}{})", origin.path.string(), origin.detail,
                  origin.ranks > 1 ? ", " + counted(origin.ranks, "rank") : ""));
   for (const std::string& text : source.notes) note(text);
@@ -114,7 +116,13 @@ void Job::write(const Plan& plan, const Destination& destination) {
   if (options.on_progress) options.on_progress(0, plan.size_bytes());
   Staging staging(destination.folder);
   take(execute(plan, [&](const Output& output) { return staging.path_for(output); }, options));
+  check_inputs_unchanged();
   staging.commit(plan.outputs, destination.displaced, options.sync);
+}
+
+/// A run that saves into the same folder again would otherwise give a mixture of two steps.
+void Job::check_inputs_unchanged() const {
+  for (const auto& [file, stamp] : stamps_) require_unchanged(file, stamp, stamp_of(file));
 }
 
 void Job::take(ExecutionReport execution) {

@@ -43,11 +43,13 @@ class Job {
 
  private:
   void check_destination(const Plan& plan, const Destination& destination) const;
+  void check_inputs_unchanged() const;
   void take(ExecutionReport execution);
 
   JobSettings settings_;
   std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
   std::vector<fs::path> inputs_;
+  std::vector<std::pair<fs::path, FileStamp>> stamps_;
   JobReport report_;
 };
 

@@ -47,9 +47,8 @@ std::optional<Found> find_around(const fs::path& path) {
       return std::ranges::find(names, own_name(path)) != names.end();
     };
     // An optimizer that is one file or folder can be read alone.
-    if (!is_among(candidate.members) &&
-        !(candidate.companions.size() > 1 && is_among(candidate.companions)))
-      continue;
+    const bool is_its_optimizer = candidate.companions.size() > 1 && is_among(candidate.companions);
+    if (!is_among(candidate.members) && !is_its_optimizer) continue;
     if (candidate.path == folder->path && !is_folder(path)) {
       if (std::optional<Found> outer = find_around(folder->path)) return outer;
     }

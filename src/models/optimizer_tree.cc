@@ -147,6 +147,7 @@ class Parser {
 
   bool has_names() const {
     std::vector<std::string_view> names;
+    names.reserve(result_.states.size());
     for (const SavedOptimizer::State& state : result_.states) names.push_back(state.parameter);
     for (const OptimizerGroup& group : result_.optimizer.groups) {
       names.insert(names.end(), group.members.begin(), group.members.end());

@@ -73,14 +73,14 @@ std::vector<Branch> branches_of(const Branch& parent) {
   return branches;
 }
 
-std::vector<Branch> contenders_among(std::vector<Branch> branches) {
+std::vector<Branch> contenders_among(const std::vector<Branch>& branches) {
   const auto first = std::ranges::find_if(branches, &Branch::looks_like_weights);
   if (first == branches.end()) return branches;
-  const Branch model = *first;
-  std::erase_if(branches, [&](const Branch& branch) {
-    return !branch.looks_like_weights() && !branch.shares_a_name_with(model);
+  std::vector<Branch> contenders;
+  std::ranges::copy_if(branches, std::back_inserter(contenders), [&](const Branch& branch) {
+    return branch.looks_like_weights() || branch.shares_a_name_with(*first);
   });
-  return branches;
+  return contenders;
 }
 
 Branch all_tensors(std::span<const Leaf> leaves) {

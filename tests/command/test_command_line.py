@@ -12,7 +12,7 @@ import torch
 from checks import REPOSITORY, assert_same_tensors, names_in, read_tensors
 from command.inputs import SHARDED, TRAINER, random_weights
 
-VERBS = ["merge", "inspect", "merge-weights"]
+VERBS = ["merge", "convert", "inspect", "merge-weights"]
 
 
 def test_the_version_is_the_projects(reshard):
@@ -29,6 +29,8 @@ def test_the_examples_in_the_help_work(reshard, cases, verb):
         cases.copy(TRAINER, f"{number}/run/checkpoint-500", inner="checkpoint-3")
         torch.save({"state_dict": random_weights()}, f"{number}/last.ckpt")
         torch.save(random_weights(), f"{number}/model.pt")
+        cases.copy("torch/hf-safetensors-tied", f"{number}/base-model")
+        Path(f"{number}/base-model/tokenizer.json").write_text("{}")
         assert "warning" not in reshard(*shlex.split(example), cwd=str(number)).stderr
 
 

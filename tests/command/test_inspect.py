@@ -33,7 +33,7 @@ def test_the_listed_tensors_are_those_of_the_live_model(reshard, cases, case, mo
 def test_the_text_gives_format_degrees_step_parts_and_sizes(reshard, cases):
     rows = rows_of(reshard("inspect", cases.input(SHARDED)).stdout)
     assert "SHARDED_STATE_DICT" in rows["format"]
-    assert rows["saved by"].startswith("2 ranks, dp 2")
+    assert rows["sharding"].startswith("2 ranks, dp 2")
     assert rows["step"] == "3"
     assert rows["parameters"] == "544"
     assert rows["model"] == "4 tensors: 2.2 kB float32"
