@@ -4,6 +4,7 @@
 #include "engine/gather.h"
 #include "jobs/lazy_checkpoint.h"
 #include "jobs/option_names.h"
+#include "models/experts.h"
 #include "models/names.h"
 #include "models/training_tree.h"
 
@@ -65,6 +66,8 @@ nb::dict trees(const LazyCheckpoint& self, bool with_optimizer) {
   parts["model_key"] = to_tuple(keys.weights);
   parts["optimizer_key"] = to_tuple(keys.optimizer);
   parts["model"] = to_list(model_tree(checkpoint, {}));
+  parts["stacked_model"] =
+      to_list(state_dict_of(with_stacked_experts(checkpoint).value_or(std::vector<NamedTensor>())));
   parts["optimizer"] = to_list(checkpoint.optimizer ? optimizer_tree(checkpoint, {}) : StateDict());
   parts["others"] = to_list(with_plain_containers_whole(other_state(checkpoint)));
   return parts;

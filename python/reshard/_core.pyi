@@ -111,6 +111,7 @@ class _Trees(TypedDict):
     model_key: _Keys
     optimizer_key: _Keys
     model: list[tuple[_Keys, Tensor | SavedValue]]
+    stacked_model: list[tuple[_Keys, Tensor | SavedValue]]
     optimizer: list[tuple[_Keys, Tensor | SavedValue]]
     others: list[tuple[_Keys, Tensor | SavedValue]]
 

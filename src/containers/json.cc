@@ -58,10 +58,11 @@ class Builder final : public nlohmann::json_sax<Json> {
   bool number_integer(int64_t value) override { return add(arena_.integer(value)); }
   bool number_unsigned(uint64_t value) override {
     return add(value <= INT64_MAX ? arena_.integer(static_cast<int64_t>(value))
-                                  : arena_.real(static_cast<double>(value)));
+                                  : huge_integer(std::to_string(value)));
   }
-  bool number_float(double value, const std::string& /*text*/) override {
-    return add(arena_.real(value));
+  bool number_float(double value, const std::string& text) override {
+    return add(text.find_first_of(".eE") == std::string::npos ? huge_integer(text)
+                                                              : arena_.real(value));
   }
   bool string(std::string& text) override {
     for (const Special& special : kSpecials) {
@@ -89,6 +90,10 @@ class Builder final : public nlohmann::json_sax<Json> {
   }
 
  private:
+  /// As the call that would make it in Python, which keeps every digit.
+  Value huge_integer(std::string_view digits) {
+    return arena_.call(arena_.global("builtins", "int"), {arena_.string(digits)});
+  }
   bool add(Value value) {
     values_.push_back(value);
     return true;
@@ -159,6 +164,8 @@ class Printer {
     if (value.is_none()) return "null";
     if (value.is(kBool)) return value.boolean() ? "true" : "false";
     if (value.is(kInteger)) return std::to_string(value.integer());
+    if (value.is(kObject) && value.type_name() == "int")
+      return std::string(value.object().arguments.at(0).text());
     if (value.is(kFloat)) {
       if (std::isfinite(value.real())) return Json(value.real()).dump();
       if (std::isnan(value.real())) return "NaN";

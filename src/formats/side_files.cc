@@ -27,6 +27,12 @@ constexpr auto kKinds = std::to_array<std::pair<const char*, SideFile>>({
     {"*.spm", kTokenizer},
     {"*.model", kTokenizer},
     {"*processor_config.json", kProcessor},
+    {"scheduler*", kTrainingState},
+    {"trainer_state.json", kTrainingState},
+    {"training_args.bin", kTrainingState},
+    {"sampler*", kTrainingState},
+    {"scaler.pt", kTrainingState},
+    {"custom_checkpoint_*", kTrainingState},
     {"rng_state*", kOfOneRank},
     {"random_states_*", kOfOneRank},
     {"extra_state_world_size_*", kOfOneRank},
@@ -40,7 +46,7 @@ SideFile kind_of_side_file(const fs::path& file) {
   for (const auto& [glob, kind] : kKinds) {
     if (matches_glob(glob, file.filename())) return kind;
   }
-  return kOther;
+  return kUnknown;
 }
 
 Output copy_of(const fs::path& file) {
@@ -56,7 +62,7 @@ void carry_side_files(const Checkpoint& checkpoint, const WriteOptions& options,
     const SideFile kind = kind_of_side_file(file);
     if (kind == kOfOneRank) {
       per_rank.push_back(file.filename());
-    } else if (kind == kOther && !options.with_training_state) {
+    } else if ((kind == kTrainingState || kind == kUnknown) && !options.with_training_state) {
       unwanted.push_back(file.filename());
     } else {
       result.plan.outputs.push_back(copy_of(file));

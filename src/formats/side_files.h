@@ -10,7 +10,8 @@ enum class SideFile : uint8_t {
   kTokenizer,  ///< These only make sense as one set.
   kProcessor,
   kOfOneRank,  ///< RNG state and the like, which another set of ranks cannot use.
-  kOther,      ///< Scheduler, trainer state, and whatever is unknown.
+  kTrainingState,
+  kUnknown,
 };
 
 SideFile kind_of_side_file(const fs::path& file);

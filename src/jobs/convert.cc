@@ -9,6 +9,7 @@
 #include "formats/side_files.h"
 #include "jobs/locate.h"
 #include "jobs/select.h"
+#include "models/experts.h"
 #include "models/tied_head.h"
 
 namespace reshard {
@@ -34,6 +35,15 @@ void check_options(const ConvertOptions& options, Format format) {
   if (format != Format::kHuggingFace && (!options.like.empty() || options.max_shard_bytes)) {
     throw usage_error("--like and --max-shard-size apply only to --to hf");
   }
+}
+
+void stack_published_experts(Checkpoint& source, Job& job) {
+  const std::optional<std::vector<NamedTensor>> weights = with_stacked_experts(source);
+  if (!weights) return;
+  source.parameters.clear();
+  for (const auto& [name, tensor] : *weights)
+    source.parameters.push_back({.name = name, .weight = tensor});
+  job.note("stacked each layer's experts, as transformers 5 runs them");
 }
 
 /// A folder with only a config and a tokenizer will do.
@@ -67,9 +77,17 @@ Destination destination_for(const fs::path& out, const Plan& plan, const Checkpo
     if (format != Format::kHuggingFace)
       stale.insert(candidate.companions.begin(), candidate.companions.end());
   }
+  const bool is_adapter = plan.outputs.back().name.starts_with("adapter_model");
+  const bool has_tokenizer = std::ranges::any_of(stale, [](const std::string& name) {
+    return kind_of_side_file(name) == SideFile::kTokenizer;
+  });
   for (const std::string& name : folder.names) {
-    const bool is_stale = stale.contains(name) || (format != Format::kHuggingFace &&
-                                                   kind_of_side_file(name) == SideFile::kOfOneRank);
+    const SideFile kind = kind_of_side_file(name);
+    const bool is_of_a_run = kind == SideFile::kOfOneRank || kind == SideFile::kTrainingState;
+    const bool is_stale =
+        stale.contains(name) || (kind == SideFile::kTokenizer && has_tokenizer) ||
+        (format == Format::kHuggingFace ? name == "adapter_config.json" && !is_adapter
+                                        : is_of_a_run);
     (is_stale ? destination.displaced : destination.kept).push_back(name);
   }
   std::ranges::stable_partition(destination.displaced, [](const std::string& name) {
@@ -88,6 +106,8 @@ JobReport write_checkpoint(Checkpoint source, const fs::path& out, const Convert
     throw not_found("{}: there are no weights in it", source.origin.path.string());
   const bool is_export = format == Format::kHuggingFace;
   if (is_export || !options.with_optimizer) source.optimizer.reset();
+
+  if (!is_export && !source.optimizer) stack_published_experts(source, job);
 
   // The job that saved a sharded checkpoint will ask for the same names when it resumes.
   Selection selection = options.selection;

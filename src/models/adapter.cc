@@ -1,6 +1,7 @@
 #include "models/adapter.h"
 
 #include <algorithm>
+#include <array>
 #include <set>
 
 #include "core/text.h"
@@ -11,15 +12,33 @@ namespace {
 constexpr std::string_view kPeftPrefix = "base_model.model.";
 constexpr std::string_view kSavedWhole = "modules_to_save";
 
+/// The attributes in which peft's methods keep their weights.
 bool is_adapter_module(std::string_view part) {
-  return part.starts_with("lora_") || is_one_of(part, {"ia3_l", kSavedWhole});
+  constexpr std::array kStems{"lora_",
+                              "ia3_l",
+                              "hada_",
+                              "lokr_",
+                              "oft_",
+                              "boft_",
+                              "vera_",
+                              "vblora_",
+                              "hra_",
+                              "fourierft_",
+                              "trainable_tokens_",
+                              "ln_tuning_layers"};
+  return part == kSavedWhole ||
+         std::ranges::any_of(kStems, [&](const char* stem) { return part.starts_with(stem); });
 }
 
-/// In a live model each adapter module is a dict by the adapter's name.
+/// In a live model each such attribute is a dict by the adapter's name, which for any method is
+/// "default" unless the user chose another.
 std::optional<size_t> position_of_adapter_name(const std::vector<std::string>& parts) {
-  const size_t next = std::ranges::find_if(parts, is_adapter_module) - parts.begin() + 1;
-  if (next >= parts.size() || is_one_of(parts[next], {"weight", "bias"})) return std::nullopt;
-  return next;
+  for (size_t i = 1; i < parts.size(); ++i) {
+    if (parts[i] == "default" ||
+        (is_adapter_module(parts[i - 1]) && !is_one_of(parts[i], {"weight", "bias"})))
+      return i;
+  }
+  return std::nullopt;
 }
 
 std::string saved_name(std::vector<std::string> parts, size_t name_position) {
@@ -34,8 +53,9 @@ std::string saved_name(std::vector<std::string> parts, size_t name_position) {
 
 bool is_adapter(std::span<const NamedTensor> weights) {
   return std::ranges::any_of(weights, [](const NamedTensor& weight) {
+    const std::vector<std::string> parts = split(weight.name, '.');
     return weight.name.starts_with(kPeftPrefix) &&
-           std::ranges::any_of(split(weight.name, '.'), is_adapter_module);
+           (is_added_by_adapter(weight.name) || position_of_adapter_name(parts));
   });
 }
 
@@ -67,10 +87,15 @@ std::vector<std::string> keep_only_adapter(std::vector<NamedTensor>& weights,
   return left_out;
 }
 
+bool is_added_by_adapter(std::string_view name) {
+  return std::ranges::any_of(split(name, '.'), is_adapter_module);
+}
+
 std::string base_name_of(std::string_view adapter_tensor) {
   if (adapter_tensor.starts_with(kPeftPrefix)) adapter_tensor.remove_prefix(kPeftPrefix.size());
   std::vector<std::string> parts = split(adapter_tensor, '.');
   std::erase(parts, "base_layer");
+  std::erase(parts, "token_adapter");
   if (const auto added = std::ranges::find_if(parts, is_adapter_module); added != parts.end()) {
     parts.erase(added, parts.end());
     parts.emplace_back("weight");

@@ -15,6 +15,9 @@ bool is_adapter(std::span<const NamedTensor> weights);
 std::vector<std::string> keep_only_adapter(std::vector<NamedTensor>& weights,
                                            std::string_view trained_biases);
 
+/// As opposed to a module that is saved whole.
+bool is_added_by_adapter(std::string_view name);
+
 /// The name in the base model of the weight that an adapter's tensor changes or replaces.
 std::string base_name_of(std::string_view adapter_tensor);
 

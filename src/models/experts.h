@@ -5,7 +5,7 @@
 #include <optional>
 #include <vector>
 
-#include "core/state_dict.h"
+#include "core/checkpoint.h"
 
 namespace reshard {
 
@@ -21,5 +21,10 @@ std::optional<ExpertNames> expert_names_in(std::span<const NamedTensor> weights)
 
 /// Returns whether there were any to split. Throws Malformed if their shapes do not fit.
 bool split_experts(std::vector<NamedTensor>& weights, ExpertNames names);
+
+/// A published model's weights as transformers 5 runs them. Unset if those are the same.
+std::optional<std::vector<NamedTensor>> with_stacked_experts(const Checkpoint& checkpoint);
+
+bool has_stacked_experts(std::span<const NamedTensor> weights);
 
 }  // namespace reshard

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "core/text.h"
+#include "engine/input_file.h"
 #include "engine/replicas.h"
 #include "formats/hf/config.h"
 #include "formats/hf/like.h"
@@ -49,6 +50,15 @@ std::optional<DType> main_dtype(std::span<const NamedTensor> weights) {
       ->first;
 }
 
+constexpr std::string_view kMoreTemplates = "additional_chat_templates";
+
+bool has_vocabulary(const fs::path& tokenizer_file) {
+  const std::string name = tokenizer_file.filename();
+  return !name.starts_with("chat_template") &&
+         !is_one_of(name,
+                    {"tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"});
+}
+
 class FolderWriter {
  public:
   FolderWriter(const Checkpoint& checkpoint, const WriteOptions& options)
@@ -56,14 +66,17 @@ class FolderWriter {
 
   Export write() && {
     if (strip_module_prefix(weights_)) result_.notes.emplace_back("removed module. from the names");
-    const bool as_adapter =
-        is_adapter(weights_) || checkpoint_.origin.path.stem() == "adapter_model";
+    const bool as_adapter = is_adapter(weights_) ||
+                            checkpoint_.origin.path.stem() == "adapter_model" ||
+                            (checkpoint_.side_file("adapter_config.json") &&
+                             weights_[0].name.starts_with("base_model."));
     copy_tokenizer(as_adapter);
     if (as_adapter) {
       write_adapter();
     } else {
       write_model();
     }
+    copy_code();
     note_unused_files();
     result_.tensors = std::ssize(weights_);
     return std::move(result_);
@@ -76,7 +89,10 @@ class FolderWriter {
     const bool is_tied = config && ties_head(config->root());
     if (is_tied) drop_tied_head(*config);
     name_experts(config ? config->text("model_type") : "");
-    if (has_base_weights()) require_like(weights_, *options_.like, is_tied);
+    if (has_base_weights()) {
+      follow_base(weights_, *options_.like, result_.notes);
+      require_like(weights_, *options_.like, is_tied);
+    }
 
     if (config) {
       config->restore_class_names();
@@ -84,7 +100,7 @@ class FolderWriter {
       // A quantized model's dtype is the one that it computes in.
       if (dtype && config->root().get("quantization_config").is_none()) config->set_dtype(*dtype);
       result_.plan.outputs.push_back(config->output());
-      if (config->root().find("auto_map")) copy_code();
+
     } else {
       warn_of_missing("config.json", "transformers cannot load the folder");
     }
@@ -123,6 +139,8 @@ class FolderWriter {
   void drop_tied_head(ModelConfig& config) {
     const auto head = std::ranges::find_if(weights_, is_head, &NamedTensor::name);
     const auto embeddings = std::ranges::count_if(weights_, is_input_embedding, &NamedTensor::name);
+    if (head != weights_.end() && embeddings == 0)
+      name_as_embedding(*head, config.text("model_type"));
     if (head == weights_.end() || embeddings != 1) return;
     const NamedTensor embedding =
         *std::ranges::find_if(weights_, is_input_embedding, &NamedTensor::name);
@@ -139,12 +157,34 @@ class FolderWriter {
                   head->name, embedding.name));
   }
 
+  /// For files that kept a tied weight only under the head's name.
+  void name_as_embedding(NamedTensor& head, std::string_view model_type) {
+    const auto has_layers = [](const NamedTensor& weight) {
+      return weight.name.starts_with("model.layers.");
+    };
+    if (model_type == "gpt2") {
+      head.name = "transformer.wte.weight";
+    } else if (std::ranges::any_of(weights_, has_layers) &&
+               std::ranges::none_of(weights_, [](const NamedTensor& weight) {
+                 return contains(weight.name, "embed");
+               })) {
+      head.name = "model.embed_tokens.weight";
+    } else {
+      return;
+    }
+    result_.notes.push_back(formatted("wrote the tied lm_head.weight as '{}'", head.name));
+  }
+
   void name_experts(std::string_view model_type) {
     const bool follows_base = options_.like && !options_.like->parameters.empty();
     const std::optional<ExpertNames> names =
         follows_base ? expert_names_in(options_.like->weights()) : expert_names_for(model_type);
     if (names && split_experts(weights_, *names)) {
       result_.notes.emplace_back("gave each expert tensors of its own, as save_pretrained does");
+    } else if (!follows_base && has_stacked_experts(weights_)) {
+      result_.warnings.emplace_back(
+          "the experts stay stacked, which vLLM loads only for models that are published so; pass "
+          "--like to follow the base model");
     }
   }
 
@@ -170,29 +210,37 @@ class FolderWriter {
     used_.push_back(file);
   }
 
-  bool copy_all(SideFile kind) {
-    const std::vector<fs::path> files =
+  std::vector<fs::path> copy_all(SideFile kind) {
+    std::vector<fs::path> files =
         files_where([&](const fs::path& file) { return kind_of_side_file(file) == kind; });
     for (const fs::path& file : files) copy(file);
-    return !files.empty();
+    return files;
   }
 
   void copy_tokenizer(bool as_adapter) {
-    const bool has_processor = copy_all(SideFile::kProcessor);
-    if (!copy_all(SideFile::kTokenizer) && !has_processor && !as_adapter) {
+    const bool has_processor = !copy_all(SideFile::kProcessor).empty();
+    const std::vector<fs::path> files = copy_all(SideFile::kTokenizer);
+    if (std::ranges::none_of(files, has_vocabulary) && !has_processor && !as_adapter) {
       warn_of_missing("tokenizer", "some models then load one that encodes nothing");
     }
-    const auto is_tokenizer_code = [](const fs::path& file) {
-      return matches_glob("tokenization_*.py", file.filename());
-    };
-    for (const fs::path& file : files_where(is_tokenizer_code)) copy(file);
+    const fs::path templates = files.empty() ? "" : files[0].parent_path() / kMoreTemplates;
+    for (const std::string& name :
+         is_folder(templates) ? Folder::list(templates).names : std::vector<std::string>()) {
+      result_.plan.outputs.emplace_back(copy_of(templates / name)).name =
+          fs::path(kMoreTemplates) / name;
+    }
   }
 
+  /// A model's, a tokenizer's or a processor's config may name code that lies beside it.
   void copy_code() {
-    const auto is_code = [&](const fs::path& file) {
-      return file.extension() == ".py" && !file.filename().string().starts_with("tokenization_");
+    const auto names_code = [](const fs::path& file) {
+      return file.filename().string().ends_with("config.json") &&
+             contains(read_file(file, INT64_MAX), R"("auto_map")");
     };
-    for (const fs::path& file : files_where(is_code)) copy(file);
+    if (std::ranges::none_of(used_, names_code)) return;
+    for (const fs::path& file :
+         files_where([](const fs::path& one) { return one.extension() == ".py"; }))
+      copy(file);
   }
 
   void warn_of_missing(std::string_view what, std::string_view consequence) {

@@ -1,9 +1,12 @@
 #include "formats/hf/like.h"
 
 #include <algorithm>
+#include <array>
 #include <map>
+#include <set>
 
 #include "core/text.h"
+#include "engine/replicas.h"
 #include "models/adapter.h"
 #include "models/tied_head.h"
 
@@ -19,10 +22,20 @@ bool is_retired_buffer(std::string_view name, const Dims& shape) {
          ends_in_component(name, "position_ids");
 }
 
-/// Some published files, GPT-2's among them, lack the prefix that a model with a head adds.
-Shapes base_shapes(const Checkpoint& base, std::span<const std::string> own_names) {
+using Renamer = std::function<std::string(std::string)>;
+
+Shapes shapes_of(const Checkpoint& base) {
   Shapes shapes;
   for (const auto& [name, tensor] : base.weights()) shapes.emplace(name, tensor.shape());
+  return shapes;
+}
+
+/// Some published files, GPT-2's among them, lack the prefix that a model with a head adds.
+Shapes base_shapes(const Checkpoint& base, std::span<const NamedTensor> weights,
+                   const Renamer& in_base = std::identity()) {
+  std::vector<std::string> own_names;
+  for (const NamedTensor& weight : weights) own_names.push_back(in_base(weight.name));
+  Shapes shapes = shapes_of(base);
   const auto is_known = [&](const std::string& name) {
     return shapes.contains(name) && !is_head(name);
   };
@@ -40,6 +53,19 @@ Shapes base_shapes(const Checkpoint& base, std::span<const std::string> own_name
   return shapes;
 }
 
+/// The start of a live name, and what it may be in published files.
+constexpr auto kPublishedPrefixes = std::to_array<std::pair<std::string_view, std::string_view>>({
+    {"lm_head.", "embed_out."},
+    {"lm_head.", "language_model.lm_head."},
+    {"model.language_model.", "language_model.model."},
+    {"model.language_model.", "model."},
+    {"model.vision_tower.", "vision_tower."},
+    {"model.vision_tower.", "vision_tower.vision_model."},
+    {"model.visual.", "visual."},
+    {"model.multi_modal_projector.", "multi_modal_projector."},
+    {"model.image_newline", "image_newline"},
+});
+
 void require_none(std::vector<std::string> mismatches, const Checkpoint& base) {
   if (mismatches.empty()) return;
   throw usage_error("the weights do not match those of {}:", base.origin.path.string())
@@ -56,16 +82,54 @@ std::string shape_mismatch(const NamedTensor& own, const Dims& base_shape) {
 /// A LoRA factor shares one side with its weight; which one depends on the kind of layer.
 bool fits_its_base(const NamedTensor& own, const Dims& base_shape) {
   const Dims& shape = own.tensor.shape();
-  if (!contains(own.name, ".lora_") && !contains(own.name, ".ia3_l")) return shape == base_shape;
+
+  if (!contains(own.name, ".lora_A.") && !contains(own.name, ".lora_B.")) return true;
   return std::ranges::find_first_of(shape, base_shape) != shape.end();
 }
 
 }  // namespace
 
+void follow_base(std::vector<NamedTensor>& weights, const Checkpoint& base,
+                 std::vector<std::string>& notes) {
+  Shapes shapes = shapes_of(base);
+  std::set<std::string> taken;
+  for (const NamedTensor& weight : weights) taken.insert(weight.name);
+  std::vector<std::string> renamed;
+  for (NamedTensor& weight : weights) {
+    for (const auto& [live, published] : kPublishedPrefixes) {
+      if (shapes.contains(weight.name) || !weight.name.starts_with(live)) continue;
+      std::string name = std::string(published) + weight.name.substr(live.size());
+      if (shapes.contains(name) && taken.insert(name).second)
+        weight.name = renamed.emplace_back(std::move(name));
+    }
+  }
+  if (!renamed.empty()) notes.push_back("took the base's names for " + abridged(renamed));
+
+  shapes = base_shapes(base, weights);
+
+  // Only embeddings and heads are tied; other equal tensors, such as fresh norms, are chance.
+  const auto may_be_tied = [](std::string_view name) {
+    return is_input_embedding(name) || contains(name, "head") ||
+           contains(name, "predictions.decoder");
+  };
+  std::vector<std::string> tied;
+  for (const NamedTensor& own : weights) {
+    const auto is_its_first_name = [&](const NamedTensor& other) {
+      return shapes.contains(other.name) && are_identical(own.tensor, other.tensor);
+    };
+    if (!shapes.contains(own.name) && may_be_tied(own.name) &&
+        std::ranges::any_of(weights, is_its_first_name))
+      tied.push_back(own.name);
+  }
+  std::erase_if(weights, [&](const NamedTensor& own) {
+    return std::ranges::find(tied, own.name) != tied.end();
+  });
+  if (!tied.empty())
+    notes.push_back("left out second names of tied weights, as the base does: " + abridged(tied));
+}
+
 void require_like(std::span<const NamedTensor> weights, const Checkpoint& base, bool head_is_tied) {
-  std::vector<std::string> names;
-  for (const NamedTensor& weight : weights) names.push_back(weight.name);
-  Shapes shapes = base_shapes(base, names);
+  Shapes shapes = base_shapes(base, weights);
   const auto is_excused = [&](const std::string& name, const Dims& shape) {
     return is_retired_buffer(name, shape) || (head_is_tied && is_head(name));
   };
@@ -89,17 +153,16 @@ void require_adapter_like(std::span<const NamedTensor> weights, const Checkpoint
     require_like(weights, base, /*head_is_tied=*/false);
     return;
   }
-  std::vector<std::string> names;
-  for (const NamedTensor& weight : weights) names.push_back(base_name_of(weight.name));
-  const Shapes shapes = base_shapes(base, names);
+  const Shapes shapes = base_shapes(base, weights, base_name_of);
   std::vector<std::string> mismatches;
-  for (size_t i = 0; i < weights.size(); ++i) {
-    const auto match = shapes.find(names[i]);
+  for (const NamedTensor& own : weights) {
+    if (!is_added_by_adapter(own.name)) continue;  // A new head need not be in the base.
+    const std::string name = base_name_of(own.name);
+    const auto match = shapes.find(name);
     if (match == shapes.end()) {
-      mismatches.push_back(
-          formatted("'{}' adapts '{}', which is not in the base", weights[i].name, names[i]));
-    } else if (!fits_its_base(weights[i], match->second)) {
-      mismatches.push_back(shape_mismatch(weights[i], match->second));
+      mismatches.push_back(formatted("'{}' adapts '{}', which is not in the base", own.name, name));
+    } else if (!fits_its_base(own, match->second)) {
+      mismatches.push_back(shape_mismatch(own, match->second));
     }
   }
   require_none(std::move(mismatches), base);
