@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import operator
 import warnings
 from collections.abc import Mapping
 from functools import cached_property
+from numbers import Integral
 from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Literal
@@ -123,7 +123,9 @@ def _expanded(index: object, rank: int) -> list[Any]:
     terms: list[Any] = list(index) if isinstance(index, tuple) else [index]
     ellipses = [at for at, term in enumerate(terms) if term is Ellipsis]
     missing = rank - sum(term is not None and term is not Ellipsis for term in terms)
-    if len(ellipses) > 1 or missing < 0:
+    if len(ellipses) > 1:
+        raise IndexError("an index can have only one ...")
+    if missing < 0:
         raise IndexError(f"too many indices for a tensor of {rank} dimensions")
     at = ellipses[0] if ellipses else len(terms)
     return [*terms[:at], *[slice(None)] * missing, *terms[at + 1 :]]
@@ -142,9 +144,12 @@ def _select(tensor: _core.Tensor, index: object) -> _core.Tensor:
             if positions.step < 0:
                 raise IndexError("a step must be positive")
             shape.append(len(positions))
-        elif isinstance(term, bool) or not -size <= operator.index(term) < size:
+        elif isinstance(term, bool) or not isinstance(term, Integral):
+            raise IndexError(f"only integers, slices, None and ... can index, not {term!r}")
+        elif not -size <= int(term) < size:
             raise IndexError(f"index {term} is out of range for axis {axis} of size {size}")
         else:
-            positions = range(size)[term:][:1]
-        tensor = tensor.stepped(axis, positions.start, len(positions), positions.step)
+            positions = range(size)[int(term) :][:1]
+        step = positions.step if len(positions) > 1 else 1
+        tensor = tensor.stepped(axis, positions.start, len(positions), step)
     return tensor.reshape(shape)

@@ -1,6 +1,7 @@
 """Moves elements between live torch tensors and the core."""
 
 import ctypes
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -9,6 +10,7 @@ import torch
 
 from reshard import _core
 from reshard._arrays import request_for
+from reshard._errors import UsageError
 
 #: The most that is held in host memory on its way to a device.
 HOST_BUFFER_BYTES = 32 << 20
@@ -20,7 +22,8 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def is_plain(tensor: torch.Tensor) -> bool:
     is_dense = tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_quantized)
-    return is_dense and type(tensor) in (torch.Tensor, torch.nn.Parameter)
+    is_subclass = type(tensor) not in (torch.Tensor, torch.nn.Parameter)
+    return is_dense and not is_subclass and _is_known(tensor.dtype)
 
 
 def is_in_host_memory(tensor: torch.Tensor) -> bool:
@@ -48,14 +51,19 @@ def as_tensor(data: bytes | memoryview) -> torch.Tensor:
 
 def fill(pairs: Sequence[tuple[_core.Tensor, torch.Tensor]], threads: int) -> None:
     """Reads each source into its target of the same shape, casting as `copy_` would."""
-    direct = []
+    # Tied weights are one target. It is read once, and the last source wins, as with `copy_`.
+    direct = {}
     for source, target in pairs:
-        cast = source.cast(dtype_name(target.dtype))
-        if cast is not None and _is_plain_memory(target):
-            direct.append(request_for(cast, target))
-        else:
+        if is_plain(target) and target.numel() > 0 and target.untyped_storage().nbytes() == 0:
+            raise UsageError("a tensor's memory has been freed, as FSDP does to gathered weights")
+        cast = source.cast(dtype_name(target.dtype)) if _is_plain_memory(target) else None
+        if cast is None:
             _fill_through_host(source, target, threads)
-    _core.read(direct, True, threads)
+            continue
+        direct[target.data_ptr(), target.shape, target.stride()] = request_for(cast, target)
+        if not target.is_inference():
+            torch.autograd.graph.increment_version(target)
+    _core.read(list(direct.values()), True, threads)
 
 
 class _Fetcher:
@@ -69,9 +77,21 @@ class _Fetcher:
         torch.frombuffer(window, dtype=torch.uint8).copy_(self._bytes[offset : offset + size])
 
 
+@functools.cache
+def _is_known(dtype: torch.dtype) -> bool:
+    try:
+        _core.view_memory(0, 0, dtype_name(dtype), [0], [1], 0)
+    except UsageError:
+        return False
+    return True
+
+
 def _is_plain_memory(tensor: torch.Tensor) -> bool:
     is_lazy = tensor.is_conj() or tensor.is_neg()
-    return is_plain(tensor) and is_in_host_memory(tensor) and not is_lazy
+    if is_lazy or not is_plain(tensor) or not is_in_host_memory(tensor):
+        return False
+    axes = zip(tensor.shape, tensor.stride(), strict=True)
+    return not any(size > 1 and step == 0 for size, step in axes)
 
 
 def _blocks(shape: Sequence[int], most_elements: int) -> Iterator[tuple[list[int], list[int]]]:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from reshard import _core, _live
+from reshard._errors import UnsupportedError
 from reshard._jobs import StrPath
 
 
@@ -17,6 +18,7 @@ class _Pickler(pickle.Pickler):
         super().__init__(stream, protocol=2)
         self.storages: list[torch.Tensor] = []
         self._keys: dict[int, str] = {}
+        self._classes: dict[int, type] = {}
 
     def persistent_id(self, value: Any) -> tuple[str, type, str, str, int] | None:
         if isinstance(value, torch.storage.TypedStorage):
@@ -30,6 +32,9 @@ class _Pickler(pickle.Pickler):
             self._keys[storage._cdata] = str(len(self.storages))
             as_bytes = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
             self.storages.append(as_bytes)
+        # torch.load would give all of them the first one's dtype.
+        if count and self._classes.setdefault(storage._cdata, storage_class) is not storage_class:
+            raise UnsupportedError("tensors that view one storage as two dtypes cannot be saved")
         location = torch.serialization.location_tag(storage)
         return "storage", storage_class, self._keys[storage._cdata], location, count
 

@@ -1,35 +1,66 @@
-"""What a checkpoint offers under the flat keys that a loading job asks for."""
+"""What a checkpoint offers, and where in a job's state dict each part of it belongs.
 
-import collections
-import datetime
-import io
-import pickle
-from collections.abc import Iterable, Iterator, Mapping
+Flat keys do not show where a prefix ends: "model.norm.weight" may be a weight's whole name, or
+"norm.weight" under "model". So each part gets one root, chosen from all of the job's keys.
+"""
+
+import copy
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from typing import Any
-
-import torch
 
 from reshard import _core
-from reshard._errors import ReshardError, UnsupportedError
-
-Keys = tuple[str | int, ...]
-Leaf = _core.Tensor | _core.SavedValue
+from reshard._errors import AmbiguousError, ReshardError
+from reshard.dcp._tree import Found, Keys, Leaf, NumberedOptimizer, Tree, flat
 
 #: Where jobs commonly keep the two state dicts. Any other key would have to be a guess.
 MODEL_KEYS = ("model", "app.model", "")
 OPTIMIZER_KEYS = ("optimizer", "optim", "app.optimizer", "app.optim", "")
 
 
+class Part:
+    """The model or the optimizer, and the roots at which a job may keep it."""
+
+    def __init__(
+        self, tree: Tree, option: str, given: str | None, own: Keys, usual: tuple[str, ...]
+    ) -> None:
+        self.tree = tree
+        self.option = option
+        self.path = own if given is None else tuple(filter(None, given.split(".")))
+        self.roots = list(dict.fromkeys([flat(self.path), *(usual if given is None else ())]))
+
+    def hits(self, keys: Collection[str]) -> dict[str, set[str]]:
+        """For each root, the keys that this part would serve from there."""
+        return {root: {key for key in keys if self.tree.find(key, root)} for root in self.roots}
+
+    def most_hits(self, keys: Collection[str]) -> int:
+        return max(map(len, self.hits(keys).values()))
+
+    def best_root(self, keys: Collection[str], others: Tree, prefers_own: bool) -> str:
+        hits = self.hits(keys)
+        best = max(self.roots, key=lambda root: len(hits[root]))
+        is_own = best == self.roots[0]
+        if is_own and prefers_own:
+            return best
+        rivals = [
+            hits[root] for root in hits if root != best and len(hits[root]) == len(hits[best])
+        ]
+        for key in sorted(hits[best]):
+            if any(key in rival for rival in rivals) or (not is_own and others.find(key)):
+                raise AmbiguousError(
+                    f"{key!r} fits two things in the checkpoint; say with {self.option} where "
+                    'the state dict has that part ("" for its top)'
+                )
+        return best
+
+
 @dataclass(frozen=True)
-class Value:
-    """Something other than a tensor."""
+class Placement:
+    """Each tree with its root, in order of precedence."""
 
-    value: object
+    trees: list[tuple[Tree, str]]
 
-
-def flat(keys: Iterable[str | int]) -> str:
-    return ".".join(str(key) for key in keys if key != "")
+    def find(self, key: str) -> Found | None:
+        return next(filter(None, (tree.find(key, root) for tree, root in self.trees)), None)
 
 
 class Contents:
@@ -43,93 +74,39 @@ class Contents:
         except ReshardError as error:
             trees, self.optimizer_error = checkpoint.trees(False), error
 
-        #: Each leaf once, by its path in the tree that the checkpoint stands for.
-        self.leaves: dict[Keys, Leaf] = dict(trees["others"])
-        self._by_key = {flat(path): leaf for path, leaf in self.leaves.items()}
-        self._loaded: dict[str, object] = {}
-        self._model_keys = self._add(trees["model"], model_key, trees["model_key"], MODEL_KEYS)
-        optimizer_keys = self._add(
-            trees["optimizer"], optimizer_key, trees["optimizer_key"], OPTIMIZER_KEYS
+        weights, state = Tree(trees["model"]), Tree(trees["optimizer"])
+        self.model = Part(weights, "model_key", model_key, trees["model_key"], MODEL_KEYS)
+        self.optimizer = Part(
+            state, "optimizer_key", optimizer_key, trees["optimizer_key"], OPTIMIZER_KEYS
         )
-        #: The keys at which torch must ask for the groups as one item.
-        self.group_keys = {flat((key, "param_groups")) for key in optimizer_keys}
-        self.group_keys &= self._by_key.keys()
+        self._numbered = copy.copy(self.optimizer)
+        self._numbered.tree = NumberedOptimizer(state.leaves)
+        self._others = Tree(trees["others"])
+        self._parts = self.model, self.optimizer
+        # Only a DCP has roots of its own, which mean here what they mean to torch's reader.
+        self._prefers_own = checkpoint.format == "dcp"
 
-    def find(self, key: str) -> _core.Tensor | Value | None:
-        key = _core.without_wrappers(key)
-        leaf = self._by_key.get(key)
-        if isinstance(leaf, _core.Tensor):
-            return leaf
-        # From torch 2.4 a job asks for each member of a dict on its own.
-        for outer, inner in _splits(key):
-            saved = self._by_key.get(outer)
-            if isinstance(saved, _core.SavedValue):
-                value = self._load(outer, saved)
-                is_groups = outer in self.group_keys
-                return _member(value, inner) or (_setting(value, inner) if is_groups else None)
-        return None
+    def leaves(self) -> Iterator[tuple[Keys, Leaf]]:
+        """Each leaf by its path in the tree that the checkpoint stands for."""
+        yield from self._others.leaves
+        for part in self._parts:
+            yield from (((*part.path, *path), leaf) for path, leaf in part.tree.leaves)
 
-    def tie(self, names: Iterable[str]) -> None:
-        """Offers a weight under all of these names, if the checkpoint has it under one."""
-        for root in self._model_keys:
-            keys = [flat((root, _core.without_wrappers(name))) for name in names]
-            for leaf in [self._by_key[key] for key in keys if key in self._by_key][:1]:
-                for key in keys:
-                    self._by_key.setdefault(key, leaf)
+    def anywhere(self) -> Placement:
+        """With every part at all of its roots, for as long as the job's keys are not known."""
+        parts = *self._parts, self._numbered
+        everywhere = [(part.tree, root) for part in parts for root in part.roots]
+        return Placement([*everywhere, (self._others, "")])
 
-    def _add(
-        self, leaves: list[tuple[Keys, Leaf]], given: str | None, own: Keys, usual: Iterable[str]
-    ) -> list[str]:
-        root = own if given is None else tuple(given.split(".")) if given else ()
-        roots = list(dict.fromkeys([flat(root), *(usual if given is None else ())]))
-        self.leaves.update(((*root, *path), leaf) for path, leaf in leaves)
-        for prefix in roots:
-            for path, leaf in leaves:
-                self._by_key.setdefault(flat((prefix, *path)), leaf)
-        return roots
+    def placed_for(self, keys: Collection[str]) -> Placement:
+        # Names win a tie.
+        optimizer = max(self.optimizer, self._numbered, key=lambda part: part.most_hits(keys))
+        placed = [
+            (part.tree, part.best_root(keys, self._others, self._prefers_own))
+            for part in (self.model, optimizer)
+        ]
+        return Placement([*placed, (self._others, "")])
 
-    def _load(self, key: str, saved: _core.SavedValue) -> object:
-        if key not in self._loaded:
-            try:
-                with torch.serialization.safe_globals(_harmless_classes()):
-                    self._loaded[key] = torch.load(io.BytesIO(saved.bytes()), weights_only=True)
-            except pickle.UnpicklingError as error:
-                raise UnsupportedError(
-                    f"{key!r} cannot be made without running code from the checkpoint; if you "
-                    "trust that, allow its classes with torch.serialization.add_safe_globals"
-                ) from error
-        return self._loaded[key]
-
-
-def _harmless_classes() -> list[Any]:
-    """Those that training state often has, and that torch does not allow yet."""
-    allowed = torch.serialization.get_safe_globals()
-    wanted = [io.BytesIO, datetime.timedelta, collections.defaultdict, frozenset, bytes]
-    # The context would also withdraw what was allowed before it.
-    return [one for one in wanted if one not in allowed]
-
-
-def _splits(key: str) -> Iterator[tuple[str, str]]:
-    parts = key.split(".")
-    for at in range(len(parts), 0, -1):
-        yield ".".join(parts[:at]), ".".join(parts[at:])
-
-
-def _member(value: object, key: str) -> Value | None:
-    if not key:
-        return Value(value)
-    if isinstance(value, Mapping):
-        members = {str(name): member for name, member in value.items()}
-    elif isinstance(value, list):
-        members = {str(position): member for position, member in enumerate(value)}
-    else:
-        return None
-    found = (_member(members[outer], inner) for outer, inner in _splits(key) if outer in members)
-    return next(filter(None, found), None)
-
-
-def _setting(groups: Any, key: str) -> Value | None:
-    """A flattened optimizer asks for "<parameter>.<setting>"."""
-    parameter, _, setting = key.rpartition(".")
-    found = (_member(group, setting) for group in groups if parameter in group["params"])
-    return next(found, None)
+    def group_keys(self) -> list[str]:
+        roots = self.optimizer.roots if self.optimizer.tree.leaves else []
+        return [flat((root, "param_groups")) for root in roots]

@@ -1,7 +1,8 @@
+import copy
 import io
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, MutableMapping
 from typing import Any
 
 import torch
@@ -11,11 +12,13 @@ from torch.distributed.checkpoint.storage import StorageReader
 from torch.futures import Future
 
 from reshard import _core, _live
+from reshard._arrays import read_torch
 from reshard._checkpoint import open_native
 from reshard._errors import NotFoundError
 from reshard._jobs import StrPath
 from reshard.dcp._catalog import Catalog
-from reshard.dcp._contents import Contents, Value, flat
+from reshard.dcp._contents import Contents
+from reshard.dcp._tree import Found, Value, flat
 
 
 class Reader(StorageReader):
@@ -23,9 +26,9 @@ class Reader(StorageReader):
 
     The job's state dict may have the weights at its top or under "model" or "app.model", the
     optimizer under "optimizer" or "optim", also within "app", or either where a DCP had it.
-    `model_key` and `optimizer_key` name any other place. `tied` lists groups of names that are one
-    weight, for a checkpoint that has only one name of each. With `strict=False`, a planner with
-    `allow_partial_load` may skip what is missing.
+    `model_key` and `optimizer_key` name any other place, and settle keys that fit two. `tied` lists
+    groups of names that are one weight, for a checkpoint that has only one name of each. With
+    `strict=False`, a planner with `allow_partial_load` may skip what is missing.
     """
 
     def __init__(
@@ -62,41 +65,40 @@ class Reader(StorageReader):
             self._open(checkpoint_id)
 
     def read_metadata(self, *args: Any, **options: Any) -> Metadata:
-        paths = {flat(path): path for path in self._contents.leaves}
+        paths = {flat(path): path for path, _ in self._contents.leaves()}
         return Metadata(Catalog(self._contents, self._strict), planner_data=paths)
 
     def set_up_storage_reader(
         self, metadata: Metadata, is_coordinator: bool, *args: Any, **options: Any
     ) -> None:
         assert isinstance(metadata.state_dict_metadata, Catalog)
-        self._mismatches = metadata.state_dict_metadata.mismatches
+        self._asked = metadata.state_dict_metadata.asked
 
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
-        if self._mismatches:
-            lines = list(dict.fromkeys(self._mismatches))
-            if self._contents.optimizer_error:
-                lines.append(f"(its optimizer cannot be read: {self._contents.optimizer_error})")
-            error = NotFoundError(
-                "\n  ".join([f"{self._path} does not fit the state dict:", *lines])
-            )
-            error.details = lines
-            raise error
-        self._warn_of_unloaded_state({item.storage_index.fqn for item in plan.items})
         return plan
 
     def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
         return plans
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
+        # For the sake of the groups, the planner asks for each dict without tensors as one item.
+        live = getattr(planner, "state_dict", {})
+        dicts = {key: live[key] for key in self._asked if isinstance(live.get(key), MutableMapping)}
+        members = [member for key, value in dicts.items() for member in _members(key, value)]
+        wanted = {key: shape for key, shape in self._asked.items() if not dicts.get(key)}
+        found = self._matched(wanted | {key: None for key, _, _ in members}, optional=set(dicts))
+
+        for key, owner, name in members:
+            owner[name] = _value_of(found[key])
         tensors: list[tuple[ReadItem, _core.Tensor, torch.Tensor]] = []
         for item in plan.items:
-            found = self._contents.find(item.storage_index.fqn)
-            if item.type == LoadItemType.BYTE_IO:
-                _load_value(item, found, planner)
-            else:
-                assert isinstance(found, _core.Tensor)
-                box = found.slice(item.storage_offsets, item.lengths)
+            source = found.get(item.storage_index.fqn)
+            if item.type != LoadItemType.BYTE_IO:
+                assert isinstance(source, _core.Tensor)
+                box = source.slice(item.storage_offsets, item.lengths)
                 tensors.append((item, box, planner.resolve_tensor(item).detach()))
+            elif source is not None:
+                planner.load_bytes(item, _saved(_value_of(source)))
         _live.fill([(box, target) for _, box, target in tensors], self._threads)
         for item, _, target in tensors:
             planner.commit_tensor(item, target)
@@ -107,15 +109,37 @@ class Reader(StorageReader):
     def _open(self, path: StrPath) -> None:
         self._path = path
         self._contents = Contents(open_native(path, self._source), *self._tree_keys)
-        self._mismatches: list[str] = []
         for names in self._tied:
-            self._contents.tie(names)
+            self._contents.model.tree.tie(names)
 
-    def _warn_of_unloaded_state(self, keys: set[str]) -> None:
+    def _matched(self, wanted: dict[str, list[int] | None], optional: set[str]) -> dict[str, Found]:
+        """What the checkpoint has for each key, or else one error with all that does not fit."""
+        placement = self._contents.placed_for(wanted)
+        found = {key: source for key in wanted if (source := placement.find(key))}
+        lines = [
+            f"{key!r} {misfit}"
+            for key, shape in wanted.items()
+            if key not in optional and (misfit := _misfit(found.get(key), shape))
+        ]
+        if lines:
+            if self._contents.optimizer_error:
+                lines.append(f"(its optimizer cannot be read: {self._contents.optimizer_error})")
+            error = NotFoundError(
+                "\n  ".join([f"{self._path} does not fit the state dict:", *lines])
+            )
+            error.details = lines
+            raise error
+        self._warn_of_unloaded_state(found)
+        return found
+
+    def _warn_of_unloaded_state(self, found: dict[str, Found]) -> None:
         """A job asks only for the keys that it has, and a new optimizer has no state yet."""
-        wants_groups = any(key.startswith(tuple(self._contents.group_keys)) for key in keys)
-        has_state = any("state" in path[:-2] for path in self._contents.leaves)
-        if wants_groups and has_state and not any("state." in key for key in keys):
+        leaves = self._contents.optimizer.tree.leaves
+        state = {leaf for _, leaf in leaves if isinstance(leaf, _core.Tensor)}
+        group_keys = tuple(self._contents.group_keys())
+        wants_groups = any(key.startswith(group_keys) for key in found)
+        tensors = (one for one in found.values() if isinstance(one, _core.Tensor))
+        if wants_groups and state and state.isdisjoint(tensors):
             warnings.warn(
                 "the optimizer's state is not being loaded, since the state dict has no place "
                 "for it; make that with get_optimizer_state_dict",
@@ -123,9 +147,35 @@ class Reader(StorageReader):
             )
 
 
-def _load_value(item: ReadItem, found: object, planner: LoadPlanner) -> None:
-    assert isinstance(found, Value)
+def _members(
+    key: str, owner: MutableMapping[Any, Any]
+) -> Iterator[tuple[str, MutableMapping[Any, Any], Any]]:
+    """Each leaf of nested dicts: its flat key, its dict and its name there."""
+    for name, value in owner.items():
+        if isinstance(value, MutableMapping):
+            yield from _members(f"{key}.{name}", value)
+        else:
+            yield f"{key}.{name}", owner, name
+
+
+def _misfit(source: Found | None, shape: list[int] | None) -> str | None:
+    if source is None:
+        return "is not in the checkpoint"
+    if shape is None:
+        return None
+    if isinstance(source, Value):
+        return "is not a tensor in the checkpoint"
+    if source.shape != shape:
+        return f"has the shape {source.shape}, but {shape} is wanted"
+    return None
+
+
+def _value_of(source: Found) -> object:
+    return copy.deepcopy(source.value) if isinstance(source, Value) else read_torch(source)
+
+
+def _saved(value: object) -> io.BytesIO:
     stream = io.BytesIO()
-    torch.save(found.value, stream)
+    torch.save(value, stream)
     stream.seek(0)
-    planner.load_bytes(item, stream)
+    return stream

@@ -2,8 +2,7 @@ import io
 from pathlib import Path
 
 import torch
-from torch.distributed.checkpoint import FileSystemWriter
-from torch.distributed.checkpoint.filesystem import _StorageInfo
+from torch.distributed.checkpoint.filesystem import FileSystemWriter, _StorageInfo
 from torch.distributed.checkpoint.planner import SavePlan, SavePlanner
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
@@ -54,7 +53,7 @@ def _plain(content: torch.Tensor | io.BytesIO) -> tuple[torch.Tensor, bool]:
         return _live.as_tensor(content.getbuffer()), True
     if _live.is_plain(content):
         return content.detach(), False
-    # A subclass keeps its data in a way of its own, which only its pickle can describe.
+    # Only its pickle can describe a subclass, a sparse tensor or a dtype that the core lacks.
     stream = io.BytesIO()
     torch.save(content, stream)
     return _plain(stream)
