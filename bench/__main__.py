@@ -1,4 +1,4 @@
-"""Measures `reshard merge` and prints a Markdown table.
+"""Measures the command and reshard.dcp, and prints a Markdown table.
 
 Exits with 0 if every target is met, 1 if one is missed, and 2 if a command fails or its output
 is wrong.

@@ -48,10 +48,13 @@ class Input:
     shard_dim: int = 0
     # Zeros stored as holes, which take almost no disk, in place of random values.
     sparse: bool = False
+    # Also "optimizer": AdamW, whose two slots have the weights' dtype.
+    with_optimizer: bool = False
 
     @property
     def size_bytes(self) -> int:
-        return sum(map(math.prod, self.shapes.values())) * _ELEMENT_BYTES[self.dtype]
+        copies = 3 if self.with_optimizer else 1
+        return copies * sum(map(math.prod, self.shapes.values())) * _ELEMENT_BYTES[self.dtype]
 
     def small(self) -> "Input":
         """The same tensors, much narrower."""
@@ -65,12 +68,13 @@ class Input:
 ROWS = Input("rows-bf16", llama_shapes(layers=22))
 COLUMNS = replace(ROWS, name="columns-bf16", shard_dim=1)
 ROWS_FP32 = replace(ROWS, name="rows-fp32", dtype="float32")
+TRAINING = Input("training-bf16", llama_shapes(layers=5), with_optimizer=True)
 TENFOLD = Input("tenfold-sparse", llama_shapes(layers=247), sparse=True)
 ONE_TENSOR = Input("one-tensor-sparse", {"weight": (50_000, 50_000)}, sparse=True)
 
 BY_NAME = {
     variant.name: variant
-    for full in (ROWS, COLUMNS, ROWS_FP32, TENFOLD, ONE_TENSOR)
+    for full in (ROWS, COLUMNS, ROWS_FP32, TRAINING, TENFOLD, ONE_TENSOR)
     for variant in (full, full.small())
 }
 

@@ -3,10 +3,12 @@
 import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from bench import inputs
 
 MAX_PEAK_BYTES = 64 * 2**20
+LIVE_RANKS = 2
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class SpeedTarget:
 
 @dataclass(frozen=True)
 class Job:
-    """One `reshard merge`. Without a speed target it runs once, for its peak memory."""
+    """One run of the command. Without a speed target it runs once, for its peak memory."""
 
     name: str
     title: str
@@ -43,14 +45,46 @@ class Job:
     speed: SpeedTarget | None = None
     format: str | None = None
     dtype: str | None = None
+    # Converts to a DCP for this many ranks, in place of merging.
+    dp: int | None = None
 
 
-JOBS = (
+@dataclass(frozen=True)
+class LiveJob:
+    """One call in a running job, through reshard's reader or writer and through PyTorch's."""
+
+    name: str
+    title: str
+    input: inputs.Input
+    call: Literal["load", "save"]
+    sync_files: bool = False
+    max_ratio: float = 1.0
+    # Shown beside the target, and not enforced.
+    goal_ratio: float | None = None
+    max_runs: int = 5
+
+    @property
+    def baseline_label(self) -> str:
+        return "FileSystemReader" if self.call == "load" else "FileSystemWriter"
+
+
+JOBS: tuple[Job | LiveJob, ...] = (
     Job("rows", "row shards to safetensors", inputs.ROWS, SpeedTarget(CP, 1.0)),
     Job("columns", "column shards to safetensors", inputs.COLUMNS, SpeedTarget(CP, 1.2)),
     Job("torch", "row shards to `torch.save`", inputs.ROWS, SpeedTarget(CP, 1.2), format="torch"),
     Job("cast", "fp32 to bf16", inputs.ROWS_FP32, SpeedTarget(CP, 1.2), dtype="bfloat16"),
     Job("accelerate", "row shards to safetensors", inputs.ROWS, SpeedTarget(ACCELERATE, 0.1)),
+    LiveJob("dcp-load", f"`dcp.load` on {LIVE_RANKS} ranks", inputs.ROWS, "load", goal_ratio=0.5),
+    LiveJob("dcp-save", f"`dcp.save` on {LIVE_RANKS} ranks, no sync", inputs.ROWS, "save"),
+    LiveJob(
+        "dcp-save-sync",
+        f"`dcp.save` on {LIVE_RANKS} ranks, `sync_files`",
+        inputs.ROWS,
+        "save",
+        sync_files=True,
+        max_runs=3,
+    ),
+    Job("convert", "DCP with AdamW, 4 to 3 ranks", inputs.TRAINING, SpeedTarget(CP, 1.2), dp=3),
     # Last, because they push the other inputs out of the page cache.
     Job("one-tensor", "one tensor, sparse input", inputs.ONE_TENSOR),
     Job("tenfold", "ten times the size, sparse input", inputs.TENFOLD),

@@ -24,19 +24,17 @@ class Run:
 class Series:
     """The timed runs of one command."""
 
-    runs: Sequence[Run]
+    seconds: Sequence[float]
+    # Absent for a call inside a process that holds much else.
+    peak_bytes: int | None = None
 
-    @property
-    def seconds(self) -> list[float]:
-        return [run.seconds for run in self.runs]
+    @classmethod
+    def of(cls, runs: Sequence[Run]) -> "Series":
+        return cls([run.seconds for run in runs], max(run.peak_bytes for run in runs))
 
     @property
     def median_seconds(self) -> float:
         return statistics.median(self.seconds)
-
-    @property
-    def peak_bytes(self) -> int:
-        return max(run.peak_bytes for run in self.runs)
 
 
 def find_gnu_time() -> str:
@@ -73,4 +71,4 @@ def alternate(commands: Sequence[Command], out: Path, runs: int) -> list[Series]
     for command in commands:
         run_and_delete(command)
     rounds = [[run_and_delete(command) for command in commands] for _ in range(runs)]
-    return [Series(column) for column in zip(*rounds, strict=True)]
+    return [Series.of(column) for column in zip(*rounds, strict=True)]

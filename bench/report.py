@@ -24,7 +24,7 @@ _COLUMNS = (
 
 def _time(series: Series) -> str:
     median = f"{series.median_seconds:.2f} s"
-    if len(series.runs) == 1:
+    if len(series.seconds) == 1:
         return median
     return f"{median} ({min(series.seconds):.2f} to {max(series.seconds):.2f})"
 
@@ -32,19 +32,21 @@ def _time(series: Series) -> str:
 def _cells(result: Result) -> list[str]:
     job = result.job
     comparison = ["", "", ""]
-    if job.speed and result.baseline:
+    if against := result.comparison:
         comparison = [
-            f"`{job.speed.baseline.label}` {_time(result.baseline)}",
+            f"`{against.label}` {_time(against.baseline)}",
             f"{result.ratio:.3f}",
-            f"≤ {job.speed.max_ratio}",
+            f"≤ {against.max_ratio}"
+            + (f" (goal {against.goal_ratio})" if against.goal_ratio else ""),
         ]
+    peak_bytes = result.reshard.peak_bytes
     missed = " and ".join(result.missed_targets)
     return [
         job.title,
         f"{job.input.size_bytes / 1e9:.3g} GB",
         _time(result.reshard),
         *comparison,
-        f"{result.reshard.peak_bytes / 2**20:.1f} MiB",
+        f"{peak_bytes / 2**20:.1f} MiB" if peak_bytes else "",
         f"**missed {missed}**" if missed else "met",
     ]
 

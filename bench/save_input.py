@@ -9,21 +9,19 @@ import io
 import math
 import mmap
 import os
-import tempfile
 from collections.abc import Generator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch.distributed.checkpoint.filesystem import FileSystem, FileSystemWriter
 from torch.distributed.checkpoint.state_dict_saver import save
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
-from torch.multiprocessing.spawn import start_processes
 
 from bench.inputs import BY_NAME, Input
+from bench.ranks import launch
 
 WORLD_SIZE = 4
 
@@ -71,18 +69,25 @@ def sharded_weight(spec: Input, shape: tuple[int, ...], mesh: DeviceMesh) -> DTe
     return DTensor.from_local(local, mesh, [Shard(dim)])
 
 
-def save_rank(rank: int, spec: Input, folder: Path, rendezvous: Path) -> None:
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    torch.set_num_threads(1)
-    torch.manual_seed(rank)
-    dist.init_process_group("gloo", rendezvous.as_uri(), rank=rank, world_size=WORLD_SIZE)
-    mesh = init_device_mesh("cpu", (WORLD_SIZE,))
+def adamw_state(weights: dict[str, DTensor]) -> dict[str, Any]:
+    """After one step, and keyed by name as get_state_dict gives it."""
+    for weight in weights.values():
+        weight.grad = weight.clone()
+    optimizer = torch.optim.AdamW(weights.values())
+    optimizer.step()
+    return {
+        "state": {name: optimizer.state[weight] for name, weight in weights.items()},
+        "param_groups": [optimizer.param_groups[0] | {"params": list(weights)}],
+    }
+
+
+def save_rank(spec: Input, folder: Path, mesh: DeviceMesh) -> None:
     weights = {name: sharded_weight(spec, shape, mesh) for name, shape in spec.shapes.items()}
     writer = FileSystemWriter(folder)
     if spec.sparse:
         writer.fs = SparseFileSystem()
-    save({"model": weights}, storage_writer=writer)
-    dist.destroy_process_group()
+    optimizer = {"optimizer": adamw_state(weights)} if spec.with_optimizer else {}
+    save({"model": weights, **optimizer}, storage_writer=writer)
 
 
 def main() -> None:
@@ -90,9 +95,7 @@ def main() -> None:
     parser.add_argument("name", choices=BY_NAME)
     parser.add_argument("folder", type=Path)
     args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        rank_args = (BY_NAME[args.name], args.folder, Path(scratch, "rendezvous"))
-        start_processes(save_rank, rank_args, WORLD_SIZE, start_method="fork")  # type: ignore[no-untyped-call]
+    launch(functools.partial(save_rank, BY_NAME[args.name], args.folder), WORLD_SIZE)
 
 
 if __name__ == "__main__":
