@@ -22,7 +22,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("--reshard", type=Path, required=True, help="the command to measure")
     parser.add_argument("--work", type=Path, required=True, help="a folder for inputs and outputs")
-    parser.add_argument("--runs", type=int, default=7, metavar="N", help="timed runs (default 7)")
+    parser.add_argument("--runs", type=int, default=15, metavar="N", help="timed runs (default 15)")
     parser.add_argument(
         "--only", nargs="+", choices=names, default=names, metavar="NAME", help=", ".join(names)
     )

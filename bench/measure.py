@@ -1,5 +1,6 @@
 """Wall time and peak memory of commands."""
 
+import random
 import shutil
 import statistics
 import subprocess
@@ -59,7 +60,8 @@ def alternate(commands: Sequence[Command], out: Path, runs: int) -> list[Series]
     """Times the commands in turn. Each writes the folder `out`.
 
     Runs follow each other at once: a virtual machine may hand idle free pages back to its host,
-    which makes their next use several times slower.
+    which makes their next use several times slower. It does so on a timer, so each round has its
+    own order, or one command would always be the one to pay.
     """
 
     def run_and_delete(command: Command) -> Run:
@@ -70,5 +72,9 @@ def alternate(commands: Sequence[Command], out: Path, runs: int) -> list[Series]
     # Untimed: brings the input and the programs into the page cache.
     for command in commands:
         run_and_delete(command)
-    rounds = [[run_and_delete(command) for command in commands] for _ in range(runs)]
-    return [Series.of(column) for column in zip(*rounds, strict=True)]
+    orders = random.Random(0)
+    columns: list[list[Run]] = [[] for _ in commands]
+    for _ in range(runs):
+        for index in orders.sample(range(len(commands)), len(commands)):
+            columns[index].append(run_and_delete(commands[index]))
+    return [Series.of(column) for column in columns]

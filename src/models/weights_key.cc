@@ -48,8 +48,9 @@ struct Branch {
   bool shares_a_name_with(const Branch& other) const {
     std::set<std::string> names;
     for (const Leaf* leaf : other.tensors) names.insert(other.name_of(*leaf));
-    return std::ranges::any_of(tensors,
-                               [&](const Leaf* leaf) { return names.contains(name_of(*leaf)); });
+    return std::ranges::any_of(tensors, [&](const Leaf* leaf) {
+      return leaf->tensor()->numel() > 1 && names.contains(name_of(*leaf));
+    });
   }
 };
 

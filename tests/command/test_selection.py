@@ -217,3 +217,9 @@ def test_a_tied_head_is_a_second_name_of_the_embedding(reshard, embedding, archi
 def test_no_head_is_invented_for_other_models(reshard, architecture, is_tied):
     weights = save_without_head("model.embed_tokens.weight", architecture, is_tied)
     assert_same_tensors(reshard.merged("in"), weights)
+
+
+def test_a_counter_beside_the_model_is_no_second_model(reshard):
+    weights = {"w": torch.ones(3), "step": torch.tensor(1)}
+    torch.save({"model": weights, "step": torch.tensor(2)}, "in.pt")
+    assert_same_tensors(reshard.merged("in.pt"), weights)

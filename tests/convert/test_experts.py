@@ -7,6 +7,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from checks import assert_same_tensors, read_tensors
 from command.inputs import save_dcp
 from convert.folders import TO_HF, load_model
+from reshard.dcp import Reader
 
 SIZES = {
     "vocab_size": 50,
@@ -66,3 +67,12 @@ def test_a_published_model_becomes_a_dcp_that_the_live_model_loads(reshard, fami
     assert [name for name in weights if f"model.{name}" not in stored] == []
     dcp.load({"model": weights}, checkpoint_id="out")
     assert_same_tensors(weights, model.state_dict())
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_reader_serves_a_live_model_from_published_experts(tmp_path, family):
+    model = new_model(family)
+    model.save_pretrained(tmp_path)
+    loaded = new_model(family).state_dict()
+    dcp.load(loaded, storage_reader=Reader(tmp_path))
+    assert_same_tensors(loaded, model.state_dict())

@@ -2,6 +2,7 @@
 
 import io
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -60,6 +61,22 @@ def test_a_second_save_replaces_the_first():
         dcp.save(want, storage_writer=Writer("out"))
     assert names_in("out") == [".metadata", "__0_0.distcp"]
     assert_same_tensors(read_by_torch(blank(want)), want)
+
+
+def test_an_earlier_save_stays_whole_until_the_new_one_is():
+    class Interrupted(Writer):
+        def finish(self, metadata, results):
+            raise OSError("the disk is full")
+
+    first, second = {"w": torch.randn(3)}, {"w": torch.randn(3)}
+    dcp.save(first, storage_writer=Writer("out"))
+    with warnings.catch_warnings(record=True):
+        with pytest.raises(dcp.CheckpointException):
+            dcp.save(second, storage_writer=Interrupted("out"))
+        assert_same_tensors(read_by_torch(blank(first)), first)
+        dcp.save(second, storage_writer=Writer("out"))
+    assert_same_tensors(read_by_torch(blank(second)), second)
+    assert len(list(Path("out").iterdir())) == 2
 
 
 def test_without_overwrite_the_first_save_is_kept():

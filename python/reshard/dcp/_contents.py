@@ -81,6 +81,9 @@ class Contents:
         )
         self._numbered = copy.copy(self.optimizer)
         self._numbered.tree = NumberedOptimizer(state.leaves)
+        # A published model has a tensor for each expert, and transformers 5 runs them stacked.
+        self._stacked = copy.copy(self.model)
+        self._stacked.tree = Tree(trees["stacked_model"])
         self._others = Tree(trees["others"])
         self._parts = self.model, self.optimizer
         # Only a DCP has roots of its own, which mean here what they mean to torch's reader.
@@ -94,16 +97,17 @@ class Contents:
 
     def anywhere(self) -> Placement:
         """With every part at all of its roots, for as long as the job's keys are not known."""
-        parts = *self._parts, self._numbered
+        parts = *self._parts, self._stacked, self._numbered
         everywhere = [(part.tree, root) for part in parts for root in part.roots]
         return Placement([*everywhere, (self._others, "")])
 
     def placed_for(self, keys: Collection[str]) -> Placement:
+        model = max(self.model, self._stacked, key=lambda part: part.most_hits(keys))
         # Names win a tie.
         optimizer = max(self.optimizer, self._numbered, key=lambda part: part.most_hits(keys))
         placed = [
             (part.tree, part.best_root(keys, self._others, self._prefers_own))
-            for part in (self.model, optimizer)
+            for part in (model, optimizer)
         ]
         return Placement([*placed, (self._others, "")])
 

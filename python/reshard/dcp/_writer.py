@@ -1,8 +1,10 @@
 import io
+import itertools
 from pathlib import Path
 
 import torch
 from torch.distributed.checkpoint.filesystem import FileSystemWriter, _StorageInfo
+from torch.distributed.checkpoint.metadata import Metadata
 from torch.distributed.checkpoint.planner import SavePlan, SavePlanner
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
@@ -28,15 +30,9 @@ class Writer(FileSystemWriter):
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
         contents = [_plain(planner.resolve_data(item)) for item in plan.items]
         items = [(_live.view_of(tensor), is_saved) for tensor, is_saved in contents]
-        folder, name = Path(self.path), f"{plan.storage_data.prefix}0.distcp"
-        # Over an earlier save, its metadata would make a mix of old and new files look whole.
-        for metadata in (".metadata", name.removesuffix("_0.distcp") + ".metadata"):
-            (folder / metadata).unlink(missing_ok=True)
-        ends = (
-            _core.write_distcp(folder / name, items, self.sync_files, self._threads)
-            if items
-            else []
-        )
+        name = self._unused_name(plan.storage_data.prefix)
+        path = Path(self.path) / name
+        ends = _core.write_distcp(path, items, self.sync_files, self._threads) if items else []
 
         results = [
             WriteResult(item.index, end - begin, _StorageInfo(name, begin, end - begin))
@@ -45,6 +41,23 @@ class Writer(FileSystemWriter):
         done: Future[list[WriteResult]] = Future()
         done.set_result(results)
         return done
+
+    def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
+        super().finish(metadata, results)
+        folder = Path(self.path)
+        if self.use_collectives:
+            stale = [*folder.glob("__*.metadata"), *folder.glob("__*.distcp")]
+        else:
+            stale = [folder / ".metadata", *folder.glob(f"__{self.rank}_*.distcp")]
+        in_use = {result.storage_data.relative_path for of_rank in results for result in of_rank}
+        for file in stale:
+            if file.name not in in_use:
+                file.unlink(missing_ok=True)
+
+    def _unused_name(self, prefix: str) -> str:
+        """An earlier save stays whole until the new metadata replace its own."""
+        names = (f"{prefix}{number}.distcp" for number in itertools.count())
+        return next(name for name in names if not (Path(self.path) / name).exists())
 
 
 def _plain(content: torch.Tensor | io.BytesIO) -> tuple[torch.Tensor, bool]:
