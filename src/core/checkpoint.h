@@ -41,6 +41,10 @@ struct Optimizer {
   bool has_names = true;
   /// Whether it was saved with flatten_optimizer_state_dict, as torchtitan does.
   bool is_flattened = false;
+  /// Its leaves below its root, just as they were saved. Empty once anything has been changed.
+  StateDict as_saved;
+  /// Whether those are nested and keyed by the parameters' names.
+  bool was_saved_by_name = false;
 };
 
 /// Unset where the files do not tell.
@@ -55,6 +59,8 @@ struct Origin {
   /// The number of processes that wrote files.
   int64_t ranks = 1;
   Degrees degrees;
+  /// False where the container sorts the weights, or lists them as the ranks reported them.
+  bool has_model_order = false;
   /// Where accelerate saved several models.
   int64_t model_index = 0;
   /// Where the weights and the optimizer lay in the saved tree, which a job that resumes expects.

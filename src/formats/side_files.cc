@@ -15,7 +15,8 @@ constexpr auto kKinds = std::to_array<std::pair<const char*, SideFile>>({
     {"generation_config.json", kConfig},
     {"adapter_config.json", kConfig},
     {"*.py", kConfig},
-    {"tokenizer*", kTokenizer},
+    {"tokenizer.*", kTokenizer},
+    {"tokenizer_config.json", kTokenizer},
     {"vocab.*", kTokenizer},
     {"merges.txt", kTokenizer},
     {"special_tokens_map.json", kTokenizer},
@@ -27,16 +28,19 @@ constexpr auto kKinds = std::to_array<std::pair<const char*, SideFile>>({
     {"*.spm", kTokenizer},
     {"*.model", kTokenizer},
     {"*processor_config.json", kProcessor},
-    {"scheduler*", kTrainingState},
+    {"scheduler.pt", kTrainingState},
+    {"scheduler.bin", kTrainingState},
+    {"scheduler_[0-9]*.bin", kTrainingState},
     {"trainer_state.json", kTrainingState},
     {"training_args.bin", kTrainingState},
-    {"sampler*", kTrainingState},
+    {"sampler.bin", kTrainingState},
+    {"sampler_[0-9]*.bin", kTrainingState},
     {"scaler.pt", kTrainingState},
-    {"custom_checkpoint_*", kTrainingState},
-    {"rng_state*", kOfOneRank},
-    {"random_states_*", kOfOneRank},
-    {"extra_state_world_size_*", kOfOneRank},
-    {"dl_state_dict*", kOfOneRank},
+    {"custom_checkpoint_*.pkl", kTrainingState},
+    {"rng_state*.pth", kOfOneRank},
+    {"random_states_*.pkl", kOfOneRank},
+    {"extra_state_world_size_*.pt", kOfOneRank},
+    {"dl_state_dict*.bin", kOfOneRank},
     {"fsdp_config.json", kOfOneRank},
 });
 
@@ -73,15 +77,6 @@ void carry_side_files(const Checkpoint& checkpoint, const WriteOptions& options,
                            abridged(per_rank));
   }
   if (!unwanted.empty()) result.notes.push_back("left out as asked: " + abridged(unwanted));
-}
-
-void require_named_optimizer(const Checkpoint& checkpoint) {
-  if (!checkpoint.optimizer || checkpoint.optimizer->has_names) return;
-  throw ambiguous(
-      "{}: the optimizer's state is kept by position, and the files do not tell which weight each "
-      "is",
-      checkpoint.origin.path.string())
-      .with_hint("pass --no-optimizer, or save it with get_optimizer_state_dict");
 }
 
 }  // namespace reshard

@@ -21,7 +21,4 @@ Output copy_of(const fs::path& file);
 /// Adds what a job needs beside its tensors to resume, and notes what cannot be carried.
 void carry_side_files(const Checkpoint& checkpoint, const WriteOptions& options, Export& result);
 
-/// Throws unless the optimizer's state can be given to parameters by name.
-void require_named_optimizer(const Checkpoint& checkpoint);
-
 }  // namespace reshard

@@ -24,23 +24,36 @@ fs::path identity_of(const Found& found) {
 }
 
 struct RunStep {
-  /// The path up to the number, which the steps of one run share.
+  /// The path without the numbers that change, which the steps of one run share.
   std::string run;
   int64_t number = 0;
 };
 
-/// From the last part of the path that is like "checkpoint-500" or "global_step_20".
+/// From a name like "checkpoint-500", "epoch=1-step=100.ckpt" or "20".
+std::optional<RunStep> step_in_name(std::string name) {
+  constexpr std::string_view kDigits = "0123456789";
+  const std::string stem = name.substr(0, name.find('.'));
+  std::optional<int64_t> number = parse_count(stem);
+  size_t first_word = number ? 0 : std::string::npos;
+  for (const std::string_view word : {"step", "iter", "epoch", "checkpoint", "ckpt"}) {
+    const size_t at = name.find(word);
+    first_word = std::min(first_word, at);
+    const size_t digits = name.find_first_of(kDigits, at);
+    if (number || digits == std::string::npos) continue;
+    number = parse_count(name.substr(digits, name.find_first_not_of(kDigits, digits) - digits));
+  }
+  if (!number) return std::nullopt;
+  const auto is_digit = [&](char letter) { return kDigits.find(letter) != std::string::npos; };
+  name.erase(std::remove_if(name.begin() + static_cast<int64_t>(first_word), name.end(), is_digit),
+             name.end());
+  return RunStep{std::move(name), *number};
+}
+
+/// From the last part of the path that has one.
 std::optional<RunStep> step_in(fs::path path) {
   for (; !path.empty() && path.has_relative_path(); path = path.parent_path()) {
-    const std::string name = lowercase(path.stem().string());
-    const size_t digits = name.find_last_not_of("0123456789") + 1;
-    const std::optional<int64_t> number = parse_count(std::string_view(name).substr(digits));
-    const auto has = [&](std::string_view word) { return contains(name, word); };
-    if (number &&
-        (digits == 0 ||
-         std::ranges::any_of(std::array{"checkpoint", "step", "ckpt", "iter", "epoch"}, has))) {
-      return RunStep{path.parent_path() / name.substr(0, digits), *number};
-    }
+    if (const std::optional<RunStep> step = step_in_name(lowercase(path.filename().string())))
+      return RunStep{path.parent_path() / step->run, step->number};
   }
   return std::nullopt;
 }

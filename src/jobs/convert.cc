@@ -82,7 +82,7 @@ Destination destination_for(const fs::path& out, const Plan& plan, const Checkpo
     return kind_of_side_file(name) == SideFile::kTokenizer;
   });
   for (const std::string& name : folder.names) {
-    const SideFile kind = kind_of_side_file(name);
+    const SideFile kind = is_folder(out / name) ? SideFile::kUnknown : kind_of_side_file(name);
     const bool is_of_a_run = kind == SideFile::kOfOneRank || kind == SideFile::kTrainingState;
     const bool is_stale =
         stale.contains(name) || (kind == SideFile::kTokenizer && has_tokenizer) ||

@@ -7,6 +7,7 @@
 #include "core/text.h"
 #include "engine/input_file.h"
 #include "jobs/merge.h"
+#include "models/names.h"
 
 namespace reshard {
 namespace {
@@ -21,7 +22,8 @@ struct Merged {
 /// accelerate saves a DCP's whole tree, less its top level if that has one key. Unset where the
 /// format cannot hold that, and accelerate fails.
 std::optional<Merged> merge_whole_tree(const StateDict& leaves, WeightsFormat format) {
-  if (leaves.empty()) return std::nullopt;
+  const auto is_flat = [](const Leaf& leaf) { return is_flat_buffer(leaf.path.back().text); };
+  if (leaves.empty() || std::ranges::any_of(leaves, is_flat)) return std::nullopt;
   const bool has_one_key = std::ranges::all_of(leaves, [&](const Leaf& leaf) {
     return leaf.path.size() > 1 && leaf.path[0] == leaves[0].path[0];
   });
@@ -92,6 +94,9 @@ void check_removable(const fs::path& checkpoint, const fs::path& out, const Merg
   if (fs::is_symlink(checkpoint.has_filename() ? checkpoint : checkpoint.parent_path())) {
     throw refusal("it is a link");
   }
+  std::vector<std::string> others = Folder::list(checkpoint).names;
+  std::erase_if(others, is_dcp_file);
+  if (!others.empty()) throw refusal("it also holds " + abridged(others));
 }
 
 }  // namespace

@@ -92,6 +92,10 @@ class Selector {
     return casts_.emplace(tensor.identity(), tensor.cast(*selection_.dtype)).first->second;
   }
 
+  bool has_changed_anything() const {
+    return selection_.dtype || !left_out_.empty() || is_renaming_;
+  }
+
   void finish(Job& job) const {
     if (stored_names_.empty()) {
       throw usage_error("--include and --exclude leave no tensor; the names are {}",
@@ -129,6 +133,7 @@ class Selector {
         used_.insert(&given);
       }
     }
+    is_renaming_ = is_renaming_ || name != stored;
     return name;
   }
 
@@ -152,6 +157,7 @@ class Selector {
   std::unordered_map<const void*, Tensor> casts_;
   std::set<const std::string*> used_;
   std::set<std::string> unwrapped_;
+  bool is_renaming_ = false;
 };
 
 }  // namespace
@@ -195,6 +201,7 @@ void select_parameters(Checkpoint& checkpoint, const Selection& selection, Job& 
                     [&](const std::string& name) { return left_out.contains(name); });
       for (std::string& member : group.members) member = selector.renamed(member);
     }
+    if (selector.has_changed_anything()) checkpoint.optimizer->as_saved.clear();
   }
   selector.finish(job);
 }

@@ -4,6 +4,7 @@
 
 #include "core/text.h"
 #include "models/attach_optimizer.h"
+#include "models/names.h"
 #include "models/weights_key.h"
 
 namespace reshard {
@@ -20,8 +21,14 @@ void attach(Checkpoint& checkpoint, OptimizerTree tree, const Wanted& wanted,
             std::string_view where) {
   if (wanted.optimizer != Need::kYes) drop_groups_if_named(tree.leaves, tree.root.size());
   checkpoint.origin.optimizer_key = tree.root;
-  attach_optimizer(checkpoint,
-                   reading(where, [&] { return parse_optimizer(tree.leaves, tree.root.size()); }));
+  SavedOptimizer saved =
+      reading(where, [&] { return parse_optimizer(tree.leaves, tree.root.size()); });
+  if (wanted.optimizer == Need::kYes && !saved.states.empty()) {
+    for (Leaf& leaf : tree.leaves)
+      leaf.path.erase(leaf.path.begin(), leaf.path.begin() + std::ssize(tree.root));
+    saved.optimizer.as_saved = std::move(tree.leaves);
+  }
+  attach_optimizer(checkpoint, std::move(saved));
 }
 
 std::optional<WeightsKey> choose_weights(const StateDict& leaves, const Wanted& wanted,
@@ -35,11 +42,22 @@ std::optional<WeightsKey> choose_weights(const StateDict& leaves, const Wanted& 
   }
 }
 
-void take_weights(Checkpoint& checkpoint, StateDict leaves, const std::optional<WeightsKey>& key) {
+Tensor weight_in(const Leaf& leaf, std::string_view where) {
+  const Tensor& tensor = *leaf.tensor();
+  if (!is_flat_buffer(leaf.path.back().text) || tensor.problem() != nullptr) return tensor;
+  return Tensor::unreadable(
+      tensor.dtype(), tensor.shape(),
+      unsupported("{}: '{}' is a flat buffer of FSDP, and nothing says which parameters are in it",
+                  where, dotted(leaf.path))
+          .with_hint("load it with the job that saved it, and save a SHARDED or FULL state dict"));
+}
+
+void take_weights(Checkpoint& checkpoint, StateDict leaves, const std::optional<WeightsKey>& key,
+                  std::string_view where) {
   for (Leaf& leaf : leaves) {
     if (key && leaf.tensor() != nullptr && key->covers(leaf.path)) {
       checkpoint.parameters.push_back(
-          {.name = dotted(leaf.path, key->prefix.size()), .weight = *leaf.tensor()});
+          {.name = dotted(leaf.path, key->prefix.size()), .weight = weight_in(leaf, where)});
     } else {
       checkpoint.extras.push_back(std::move(leaf));
     }
@@ -90,7 +108,7 @@ void add_model_tree(Checkpoint& checkpoint, StateDict leaves, const Wanted& want
   }
 
   const std::optional<WeightsKey> key = choose_weights(leaves, wanted, weights_key, where);
-  take_weights(checkpoint, std::move(leaves), key);
+  take_weights(checkpoint, std::move(leaves), key, where);
   if (key) checkpoint.origin.weights_key = key->prefix;
   if (key && !key->prefix.empty() && !(checkpoint.extras.empty() && optimizers.empty())) {
     checkpoint.notes.push_back(formatted("took the weights under '{}'", dotted(key->prefix)));

@@ -86,12 +86,16 @@ class Matcher {
 
 void attach_optimizer(Checkpoint& checkpoint, SavedOptimizer saved) {
   if (!saved.optimizer.has_names) {
-    checkpoint.notes.emplace_back(
-        name_by_position(saved, presumed_parameters(checkpoint))
-            ? "the optimizer has positions for names; took them as the model's weights in order, "
-              "since their number and shapes agree"
-            : "the optimizer has positions for names, and the files do not tell which weight each "
-              "is; its state keeps the positions");
+    if (checkpoint.origin.has_model_order &&
+        name_by_position(saved, presumed_parameters(checkpoint))) {
+      checkpoint.warnings.emplace_back(
+          "the optimizer has positions for names; took them as the model's weights in order, "
+          "which is right if it was given model.parameters(): their number and shapes agree");
+    } else {
+      checkpoint.notes.emplace_back(
+          "the optimizer has positions for names, and the files do not tell which weight each is; "
+          "its state keeps the positions");
+    }
   }
   Matcher matcher(checkpoint.parameters, saved.optimizer.has_names);
   for (SavedOptimizer::State& state : saved.states) {

@@ -22,4 +22,6 @@ std::string without_adapter_name(std::string_view name) {
   return without_parts(name, {"default", "modules_to_save"});
 }
 
+bool is_flat_buffer(std::string_view name) { return ends_in_component(name, "_flat_param"); }
+
 }  // namespace reshard

@@ -12,4 +12,7 @@ std::string without_wrappers(std::string_view name);
 /// peft saves "lora_A.weight" for the parameter that its optimizer calls "lora_A.default.weight".
 std::string without_adapter_name(std::string_view name);
 
+/// Whether it names one of FSDP1's buffers, which hold many parameters end to end.
+bool is_flat_buffer(std::string_view name);
+
 }  // namespace reshard

@@ -74,6 +74,28 @@ StateDict optimizer_tree(const Checkpoint& checkpoint, const KeyPath& root, bool
   return leaves;
 }
 
+StateDict resumable_optimizer_tree(const Checkpoint& checkpoint, const KeyPath& root,
+                                   std::string_view format) {
+  const Optimizer& optimizer = checkpoint.optimizer.value();
+  const bool is_same_format = checkpoint.origin.format == format;
+  if (optimizer.as_saved.empty() || !(is_same_format || optimizer.was_saved_by_name)) {
+    require_named_optimizer(checkpoint);
+    return optimizer_tree(checkpoint, root, is_same_format && optimizer.is_flattened);
+  }
+  StateDict leaves = optimizer.as_saved;
+  for (Leaf& leaf : leaves) leaf.path.insert(leaf.path.begin(), root.begin(), root.end());
+  return leaves;
+}
+
+void require_named_optimizer(const Checkpoint& checkpoint) {
+  if (!checkpoint.optimizer || checkpoint.optimizer->has_names) return;
+  throw ambiguous(
+      "{}: the optimizer's state is kept by position, and the files do not tell which weight each "
+      "is",
+      checkpoint.origin.path.string())
+      .with_hint("pass --no-optimizer, or save it with get_optimizer_state_dict");
+}
+
 StateDict other_state(const Checkpoint& checkpoint) {
   StateDict leaves = checkpoint.extras;
   std::erase_if(leaves, [&](const Leaf& leaf) {

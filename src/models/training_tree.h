@@ -12,6 +12,14 @@ StateDict model_tree(const Checkpoint& checkpoint, const KeyPath& root);
 /// The optimizer's state dict under `root`, keyed by its parameters' names. Requires an optimizer.
 StateDict optimizer_tree(const Checkpoint& checkpoint, const KeyPath& root, bool flattened = false);
 
+/// The same for a job that resumes from `format`. If that is the source's, the job will ask for
+/// the state as it spelled it.
+StateDict resumable_optimizer_tree(const Checkpoint& checkpoint, const KeyPath& root,
+                                   std::string_view format);
+
+/// Throws unless the optimizer's state can be given to parameters by name.
+void require_named_optimizer(const Checkpoint& checkpoint);
+
 /// What belongs to neither: the scheduler, counters, the data loader.
 StateDict other_state(const Checkpoint& checkpoint);
 

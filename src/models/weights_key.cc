@@ -117,9 +117,9 @@ std::optional<WeightsKey> find_weights(std::span<const Leaf> leaves, std::string
   if (chosen.tensors.empty()) return std::nullopt;
   for (bool is_model = false; chosen.is_subtree(); is_model = chosen.is_named_model()) {
     const std::vector<Branch> branches = branches_of(chosen);
-    // All below a key such as "model" is the model, unless that is only another such key.
-    if (is_model && (branches.size() > 1 || !branches[0].is_named_model())) break;
     const std::vector<Branch> contenders = contenders_among(branches);
+    // All below a key such as "model" is the model, unless only another such key has weights.
+    if (is_model && (contenders.size() > 1 || !contenders[0].is_named_model())) break;
     if (contenders.size() > 1) {
       throw ambiguous("{}: more than one part of it could be the model:", where)
           .with_details(choices_of(contenders))

@@ -268,3 +268,13 @@ def test_one_file_of_a_layout_that_is_not_read_is_not_taken_for_the_model(reshar
         torch.save({"module": random_weights(rank)}, f"step/mp_rank_0{rank}_model_states.pt")
     for path in ("step", "step/mp_rank_00_model_states.pt"):
         reshard.refuses("merge", path, "out", saying=["DeepSpeed"])
+
+
+@pytest.mark.parametrize(
+    "pattern", ["epoch=1-step={}.ckpt", "checkpoint-{}.pth.tar", "step={}-loss=0.{}.ckpt"]
+)
+def test_latest_finds_the_step_anywhere_in_a_files_name(reshard, pattern):
+    Path("run").mkdir()
+    for step in (100, 9, 20):
+        torch.save(random_weights(step), Path("run", pattern.format(step, 1000 - step)))
+    assert_same_tensors(reshard.merged("run", "--tag", "latest"), random_weights(100))

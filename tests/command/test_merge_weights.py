@@ -178,3 +178,15 @@ def test_a_dry_run_removes_nothing(reshard, cases):
     before = snapshot()
     assert "would remove" in reshard("merge-weights", "in", "out", REMOVE, "--dry-run").stderr
     assert snapshot() == before
+
+
+def test_a_folder_that_holds_other_files_too_is_not_removed(reshard):
+    save_dcp({"model": {"weight": torch.ones(2)}}, "in")
+    Path("in/notes.txt").write_text("mine")
+    reshard.refuses("merge-weights", "in", "out", "--remove_checkpoint_dir", saying=["notes.txt"])
+
+
+@pytest.mark.parametrize("command", ["merge", "merge-weights"])
+def test_flat_buffers_in_a_dcp_are_not_passed_off_as_weights(reshard, command):
+    save_dcp({"model": {"layer._flat_param": torch.ones(8)}}, "in")
+    reshard.refuses(command, "in", "out", saying=["layer._flat_param", "flat buffer"])

@@ -223,3 +223,21 @@ def test_a_counter_beside_the_model_is_no_second_model(reshard):
     weights = {"w": torch.ones(3), "step": torch.tensor(1)}
     torch.save({"model": weights, "step": torch.tensor(2)}, "in.pt")
     assert_same_tensors(reshard.merged("in.pt"), weights)
+
+
+def test_positions_are_not_matched_with_the_sorted_names_of_safetensors(reshard):
+    model = torch.nn.ModuleDict({name: torch.nn.Linear(4, 4, bias=False) for name in "ba"})
+    optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
+    model["a"](model["b"](torch.randn(4))).sum().backward()
+    optimizer.step()
+    Path("in").mkdir()
+    save_file(model.state_dict(), "in/model.safetensors")
+    torch.save(optimizer.state_dict(), "in/optimizer.pt")
+    got = reshard.merged("in", "--part", "optimizer")
+    assert sorted(got) == ["state.0.momentum_buffer", "state.1.momentum_buffer"]
+
+
+def test_a_training_state_under_a_model_key_gives_only_its_weights(reshard):
+    state = {"model": WEIGHTS, "rng": torch.get_rng_state(), "step": torch.tensor(3)}
+    torch.save({"model": state}, "in.pt")
+    assert_same_tensors(reshard.merged("in.pt"), WEIGHTS)

@@ -104,3 +104,20 @@ def test_the_metadata_names_nothing_that_old_releases_lack(reshard, cases):
     assert not [name for name in names if name.endswith("StorageMeta")]
     keys = dcp.FileSystemReader("out").read_metadata().state_dict_metadata
     assert [key for key in keys if "param_groups" in key] == ["optimizer.param_groups"]
+
+
+@pytest.mark.parametrize("has_names", [False, True])
+def test_an_optimizer_keeps_the_spelling_that_its_job_asks_for(reshard, has_names):
+    def tree(fill):
+        keys = ["b", "a"] if has_names else [0, 1]
+        state = {key: {"step": int(fill), "exp_avg": torch.full((4, 2), fill)} for key in keys}
+        groups = [{"lr": torch.tensor(fill), "params": keys}]
+        weights = {name: torch.full((4, 2), fill) for name in "ba"}
+        return {"model": weights, "optim": {"state": state, "param_groups": groups}}
+
+    save_dcp(tree(3.0), "in")
+    reshard("convert", "in", "out", "--dp", 2)
+    got = tree(0.0)
+    dcp.load(got, checkpoint_id="out")
+    assert repr(got["optim"]["param_groups"]) == repr(tree(3.0)["optim"]["param_groups"])
+    assert repr(got["optim"]["state"]) == repr(tree(3.0)["optim"]["state"])

@@ -146,3 +146,19 @@ def test_a_chain_through_every_format_loses_nothing(reshard, cases):
 )
 def test_options_that_do_not_fit_are_refused(reshard, cases, args, saying):
     reshard.refuses("convert", cases.input(SHARDED), "out", *args, saying=[saying])
+
+
+def test_force_keeps_files_that_only_resemble_a_runs(reshard, cases):
+    Path("out/scheduler").mkdir(parents=True)
+    mine = ["out/sampler_notes.txt", "out/scheduler/config.json", "out/rng_states.md"]
+    for name in mine:
+        Path(name).write_text("mine")
+    reshard("convert", cases.input(SHARDED), "out", "--to", "fsdp", "--force")
+    assert [Path(name).read_text() for name in mine] == ["mine"] * 3
+
+
+def test_lightnings_scheduler_becomes_the_trainers(reshard):
+    scheduler = {"last_epoch": 7, "base_lrs": [0.1]}
+    torch.save({"state_dict": Net().state_dict(), "lr_schedulers": [scheduler]}, "in.ckpt")
+    reshard("convert", "in.ckpt", "out", "--to", "fsdp-full")
+    assert torch.load("out/scheduler.pt") == scheduler

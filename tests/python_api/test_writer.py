@@ -59,7 +59,7 @@ def test_a_second_save_replaces_the_first():
     want = {"new": torch.randn(3)}
     with pytest.warns(UserWarning, match="existing checkpoint"):
         dcp.save(want, storage_writer=Writer("out"))
-    assert names_in("out") == [".metadata", "__0_0.distcp"]
+    assert names_in("out") == [".metadata", "__0_1.distcp"]
     assert_same_tensors(read_by_torch(blank(want)), want)
 
 

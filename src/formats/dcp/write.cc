@@ -10,13 +10,11 @@
 namespace reshard {
 
 Export write_dcp(const Checkpoint& checkpoint, const WriteOptions& options) {
-  require_named_optimizer(checkpoint);
   const TreeKeys keys = TreeKeys::of(checkpoint);
   StateDict leaves = model_tree(checkpoint, keys.weights);
   if (checkpoint.optimizer) {
-    std::ranges::move(
-        optimizer_tree(checkpoint, keys.optimizer, checkpoint.optimizer->is_flattened),
-        std::back_inserter(leaves));
+    std::ranges::move(resumable_optimizer_tree(checkpoint, keys.optimizer, "dcp"),
+                      std::back_inserter(leaves));
   }
   Export result;
   StateDict others = other_state(checkpoint);

@@ -28,6 +28,7 @@ Candidate lone_file(const fs::path& path) {
     checkpoint.origin.format = file.container;
     checkpoint.origin.detail = file.container == "torch" ? "torch.save file" : "safetensors file";
     checkpoint.origin.files = {path};
+    checkpoint.origin.has_model_order = file.container == "torch";
     add_model_tree(checkpoint, std::move(file.leaves), options.wanted, path.string());
     return checkpoint;
   };

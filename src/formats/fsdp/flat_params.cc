@@ -18,7 +18,7 @@ constexpr std::string_view kFlatParam = "_flat_param";
 constexpr int64_t kAlignmentBytes = 16;
 
 bool is_flat_param(const Item& item) {
-  return item.mesh && item.shape.size() == 1 && ends_in_component(dotted(item.path), kFlatParam);
+  return item.mesh && item.shape.size() == 1 && is_flat_buffer(dotted(item.path));
 }
 
 std::string name_of(const Item& item) { return without_wrappers(dotted(item.path)); }

@@ -1,5 +1,6 @@
 #include "formats/fsdp/read.h"
 
+#include <algorithm>
 #include <unordered_set>
 
 #include "containers/dcp/read.h"
@@ -27,7 +28,7 @@ Origin origin_of(const RankFiles& ranks) {
 DcpContents read_tree(const FsdpSave& save) {
   if (save.form == Form::kSharded) return read_dcp(save.path());
   if (save.form == Form::kFull)
-    return {read_state_file(save.path()).leaves, {.files = {save.path()}}};
+    return {read_state_file(save.path()).leaves, {.has_model_order = true, .files = {save.path()}}};
   RankFiles ranks = open_ranks(save);
   return {ranks.join_all(), origin_of(ranks)};
 }
@@ -49,6 +50,7 @@ Checkpoint read_model_ranks(const FsdpSave& model, const std::optional<FsdpSave>
   RankFiles ranks = open_ranks(model);
   Checkpoint checkpoint{.origin = origin_of(ranks)};
   if (!has_flat_params(ranks)) {
+    checkpoint.origin.has_model_order = true;
     add_model_tree(checkpoint, ranks.join_all(), options.wanted, model.path().string());
     mark_buffers(checkpoint, ranks);
     return checkpoint;
@@ -61,7 +63,11 @@ Checkpoint read_model_ranks(const FsdpSave& model, const std::optional<FsdpSave>
     shapes = read_shapes_file(options.shapes);
   } else if (optimizer && optimizer->form == Form::kSharded) {
     shapes = shapes_from_optimizer(read_dcp(optimizer->path()).leaves, optimizer->path());
-    checkpoint.notes.push_back("took the parameters' names and shapes from " + shapes.source);
+    checkpoint.notes.push_back(
+        formatted("took the parameters' names and shapes from {}; unless the files or config.json "
+                  "name a tied "
+                  "weight twice, it has only its first name",
+                  shapes.source));
   }
   add_model_tree(checkpoint, unflatten_params(ranks, shapes), options.wanted,
                  model.path().string());
@@ -78,11 +84,14 @@ Checkpoint read_model(const FsdpSave& model, const ReadOptions& options) {
 }
 
 /// optimizer.state_dict() of FSDP1 holds each rank's flat pieces as plain tensors, with nothing to
-/// say which parameters they are from. Pieces of equal size would pass for copies.
+/// say which parameters they are from. Pieces of equal size would pass for copies. Beside sharded
+/// state, plain tensors are those of parameters that FSDP was told to ignore.
 void refuse_raw_pieces(StateDict& leaves, const RankFiles& ranks) {
+  if (std::ranges::any_of(ranks.items(), [](const auto& item) { return item.mesh.has_value(); }))
+    return;
   for (size_t i = 0; i < leaves.size(); ++i) {
     const RankFiles::Item& item = ranks.items()[i];
-    if (item.value || item.mesh || item.shape.empty() || ranks.files().size() == 1) continue;
+    if (item.value || item.shape.empty() || ranks.files().size() == 1) continue;
     leaves[i].content = Tensor::unreadable(
         item.dtype, item.shape,
         unsupported(

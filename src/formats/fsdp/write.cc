@@ -19,9 +19,20 @@ Output torch_file(std::string name, std::span<const Leaf> leaves, size_t skipped
   return Output::of(std::move(name), saver.lay_out(saver.tree_of(leaves, skipped_keys)));
 }
 
+/// Lightning keeps a list of schedulers, which mostly has one.
+void unwrap_lone_scheduler(StateDict& leaves) {
+  for (Leaf& leaf : leaves) {
+    if (leaf.path.back().text != "lr_schedulers" || leaf.tensor() != nullptr) continue;
+    const Document list = leaf.value();
+    if (list.root.is_sequence() && list.root.items().size() == 1)
+      leaf = Leaf::of_value({{"lr_scheduler"}}, {list.arena, list.root.at(0)});
+  }
+}
+
 /// Other formats keep the scheduler in their tree. accelerate and the Trainer each look for a file.
 void carry_other_state(const Checkpoint& checkpoint, const WriteOptions& options, Export& result) {
   StateDict others = other_state(checkpoint);
+  unwrap_lone_scheduler(others);
   const auto is_scheduler_key = [](const Key& key) {
     return is_one_of(key.text, {"scheduler", "lr_scheduler", "scheduler_state_dict"});
   };
@@ -45,8 +56,7 @@ void carry_other_state(const Checkpoint& checkpoint, const WriteOptions& options
 }
 
 Export write_fsdp(const Checkpoint& checkpoint, const WriteOptions& options,
-                  const TreeSaver& save) {
-  require_named_optimizer(checkpoint);
+                  std::string_view format, const TreeSaver& save) {
   Export result;
   carry_side_files(checkpoint, options, result);
   carry_other_state(checkpoint, options, result);
@@ -55,7 +65,8 @@ Export write_fsdp(const Checkpoint& checkpoint, const WriteOptions& options,
     result.tensors += count_tensors(leaves);
   };
   const TreeKeys keys;
-  if (checkpoint.optimizer) add(optimizer_tree(checkpoint, keys.optimizer), "optimizer");
+  if (checkpoint.optimizer)
+    add(resumable_optimizer_tree(checkpoint, keys.optimizer, format), "optimizer");
   add(model_tree(checkpoint, keys.weights), "pytorch_model_fsdp");
   return result;
 }
@@ -63,17 +74,20 @@ Export write_fsdp(const Checkpoint& checkpoint, const WriteOptions& options,
 }  // namespace
 
 Export write_fsdp_sharded(const Checkpoint& checkpoint, const WriteOptions& options) {
-  return write_fsdp(checkpoint, options, [&](const StateDict& leaves, std::string_view stem) {
-    return plan_dcp(leaves, options.dp, formatted("{}_{}/", stem, checkpoint.origin.model_index));
-  });
+  return write_fsdp(checkpoint, options, "fsdp",
+                    [&](const StateDict& leaves, std::string_view stem) {
+                      return plan_dcp(leaves, options.dp,
+                                      formatted("{}_{}/", stem, checkpoint.origin.model_index));
+                    });
 }
 
 Export write_fsdp_full(const Checkpoint& checkpoint, const WriteOptions& options) {
   const int64_t index = checkpoint.origin.model_index;
   const std::string suffix = index == 0 ? ".bin" : formatted("_{}.bin", index);
-  return write_fsdp(checkpoint, options, [&](const StateDict& leaves, std::string_view stem) {
-    return std::vector{torch_file(std::string(stem) + suffix, leaves, /*skipped_keys=*/1)};
-  });
+  return write_fsdp(
+      checkpoint, options, "fsdp-full", [&](const StateDict& leaves, std::string_view stem) {
+        return std::vector{torch_file(std::string(stem) + suffix, leaves, /*skipped_keys=*/1)};
+      });
 }
 
 }  // namespace reshard

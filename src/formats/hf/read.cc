@@ -37,7 +37,9 @@ Checkpoint read_weight_files(const WeightMap& map, const fs::path& where, const 
   StateDict leaves;
   std::unordered_map<std::string, size_t> found_in;
   for (size_t file = 0; file < map.files.size(); ++file) {
-    for (Leaf& leaf : read_state_file(map.files[file]).leaves) {
+    StateFile contents = read_state_file(map.files[file]);
+    checkpoint.origin.has_model_order = map.files.size() == 1 && contents.container == "torch";
+    for (Leaf& leaf : contents.leaves) {
       const auto [first, is_new] = found_in.emplace(dotted(leaf.path), file);
       if (!is_new && first->second != file) {
         throw damaged("{}: '{}' is also in {}", map.files[file].string(), first->first,
