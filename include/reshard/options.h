@@ -13,7 +13,18 @@ namespace reshard {
 
 enum class Part : uint8_t { kModel, kMaster, kOptimizer };
 enum class WeightsFormat : uint8_t { kSafetensors, kTorch };
-enum class Format : uint8_t { kHuggingFace, kDcp, kFsdp, kFsdpFull };
+enum class Format : uint8_t {
+  kHuggingFace,
+  kDcp,
+  kFsdp,
+  kFsdpFull,
+  kMegatron,
+  kMegatronDist,
+  kModelScope
+};
+/// Megatron's layers as --transformer-impl local or transformer_engine names them, the latter also
+/// with --moe-grouped-gemm.
+enum class LayerNames : uint8_t { kLocal, kTransformerEngine, kGroupedExperts };
 
 /// Settles what the path alone does not.
 struct SourceOptions {
@@ -21,6 +32,7 @@ struct SourceOptions {
   std::optional<int64_t> model_index;
   std::string key;
   std::filesystem::path shapes;
+  std::filesystem::path rules;
 };
 
 struct Selection {
@@ -41,6 +53,13 @@ struct MergeOptions {
   std::optional<int64_t> max_shard_bytes;
 };
 
+/// Each is the source's by default.
+struct ModelParallel {
+  std::optional<int64_t> tp, pp, vpp, ep, etp;
+  /// For stages of unequal size.
+  std::vector<int64_t> stage_layers;
+};
+
 struct ConvertOptions {
   SourceOptions source;
   Selection selection;
@@ -48,9 +67,14 @@ struct ConvertOptions {
   std::optional<Format> to;
   std::optional<int64_t> dp;
   bool with_optimizer = true;
-  /// These two are for kHuggingFace.
   std::filesystem::path like;
+  /// For kHuggingFace.
   std::optional<int64_t> max_shard_bytes;
+  ModelParallel parallel;
+  std::optional<LayerNames> names;
+  /// The number of tokens, and Megatron's make_vocab_size_divisible_by.
+  std::optional<int64_t> vocab_size;
+  std::optional<int64_t> vocab_multiple;
 };
 
 struct JobSettings {

@@ -1,5 +1,6 @@
 #include "bindings.h"
 #include "jobs/merge_weights.h"
+#include "jobs/modelscope_rank.h"
 #include "jobs/report_json.h"
 #include "reshard/reshard.h"
 
@@ -28,6 +29,16 @@ void bind_jobs(nb::module_& module) {
         const JobSettings settings{.on_progress = [](int64_t, int64_t) { check_signals(); }};
         return to_json(
             merge_weights(checkpoint, out, {safe_serialization, remove_checkpoint_dir}, settings));
+      },
+      WithoutGil());
+  module.def(
+      "write_modelscope_rank",
+      [](const fs::path& checkpoint, const fs::path& out, int64_t rank, int64_t world_size,
+         const std::map<std::string, Dims>& parameters,
+         const std::map<std::string, Dims>& buffers) {
+        const JobSettings settings{.on_progress = [](int64_t, int64_t) { check_signals(); }};
+        return to_json(write_modelscope_rank(checkpoint, out,
+                                             {rank, world_size, parameters, buffers}, settings));
       },
       WithoutGil());
   module.def(

@@ -8,6 +8,7 @@ namespace {
 
 using namespace nb::literals;
 using Text = std::optional<std::string>;
+using Count = std::optional<int64_t>;
 using Texts = std::vector<std::string>;
 
 /// Nothing stays nothing, and text that `parse` does not know is an error.
@@ -46,12 +47,17 @@ void bind_options(nb::module_& module) {
       .def(
           "__init__",
           [](SourceOptions* self, const Text& tag, std::optional<int64_t> model_index,
-             const Text& key, const std::optional<fs::path>& shapes) {
-            new (self)
-                SourceOptions{tag.value_or(""), model_index, key.value_or(""), shapes.value_or("")};
+             const Text& key, const std::optional<fs::path>& shapes,
+             const std::optional<fs::path>& rules) {
+            new (self) SourceOptions{tag.value_or(""), model_index, key.value_or(""),
+                                     shapes.value_or(""), rules.value_or("")};
           },
           "tag"_a = nb::none(), "model_index"_a = nb::none(), "key"_a = nb::none(),
-          "shapes"_a = nb::none());
+          "shapes"_a = nb::none(), "rules"_a = nb::none());
+
+  nb::class_<ModelParallel>(module, "ModelParallel")
+      .def(nb::init<Count, Count, Count, Count, Count, std::vector<int64_t>>(), "tp"_a.none(),
+           "pp"_a.none(), "vpp"_a.none(), "ep"_a.none(), "etp"_a.none(), "stage_layers"_a);
 
   nb::class_<Selection>(module, "Selection")
       .def(
@@ -83,17 +89,24 @@ void bind_options(nb::module_& module) {
           "__init__",
           [](ConvertOptions* self, const SourceOptions& source, const Selection& selection,
              const Text& to, std::optional<int64_t> dp, bool optimizer,
-             const std::optional<fs::path>& like, const Text& max_shard_size) {
+             const std::optional<fs::path>& like, const Text& max_shard_size,
+             const ModelParallel& parallel, const Text& names, Count vocab_size,
+             Count vocab_multiple) {
             new (self) ConvertOptions{source,
                                       selection,
                                       parsed("to", to, parse_format),
                                       dp,
                                       optimizer,
                                       like.value_or(""),
-                                      parsed("max_shard_size", max_shard_size, parse_bytes)};
+                                      parsed("max_shard_size", max_shard_size, parse_bytes),
+                                      parallel,
+                                      parsed("names", names, parse_layer_names),
+                                      vocab_size,
+                                      vocab_multiple};
           },
           "source"_a, "selection"_a, "to"_a.none(), "dp"_a.none(), "optimizer"_a, "like"_a.none(),
-          "max_shard_size"_a.none());
+          "max_shard_size"_a.none(), "parallel"_a, "names"_a.none(), "vocab_size"_a.none(),
+          "vocab_multiple"_a.none());
 }
 
 }  // namespace reshard::python

@@ -103,11 +103,12 @@ def open(
     model_index: int | None = None,
     key: str | None = None,
     shapes: StrPath | None = None,
+    rules: StrPath | None = None,
 ) -> Checkpoint:
     """Opens a checkpoint of any format. `framework` says what indexing a tensor gives."""
     if framework not in ("numpy", "torch"):
         raise UsageError(f"framework must be 'numpy' or 'torch', not {framework!r}")
-    source = _core.SourceOptions(tag, model_index, key, shapes)
+    source = _core.SourceOptions(tag, model_index, key, shapes, rules)
     return Checkpoint(open_native(checkpoint, source), framework)
 
 

@@ -16,6 +16,18 @@ class SourceOptions:
         model_index: int | None = None,
         key: str | None = None,
         shapes: _Path | None = None,
+        rules: _Path | None = None,
+    ) -> None: ...
+
+class ModelParallel:
+    def __init__(
+        self,
+        tp: int | None,
+        pp: int | None,
+        vpp: int | None,
+        ep: int | None,
+        etp: int | None,
+        stage_layers: Sequence[int],
     ) -> None: ...
 
 class Selection:
@@ -60,6 +72,10 @@ class ConvertOptions:
         optimizer: bool,
         like: _Path | None,
         max_shard_size: str | None,
+        parallel: ModelParallel,
+        names: str | None,
+        vocab_size: int | None,
+        vocab_multiple: int | None,
     ) -> None: ...
 
 def merge(
@@ -69,6 +85,15 @@ def convert(
     checkpoint: _Path, out: _Path, options: ConvertOptions, settings: JobSettings, /
 ) -> str: ...
 def merge_weights(checkpoint: _Path, out: _Path, safe: bool, remove: bool, /) -> str: ...
+def write_modelscope_rank(
+    checkpoint: _Path,
+    out: _Path,
+    rank: int,
+    world_size: int,
+    parameters: dict[str, list[int]],
+    buffers: dict[str, list[int]],
+    /,
+) -> str: ...
 def inspect(checkpoint: _Path, options: SourceOptions, with_tensors: bool, /) -> str: ...
 
 class Tensor:

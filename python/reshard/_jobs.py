@@ -12,6 +12,7 @@ from reshard._results import Inspection, Report
 StrPath = str | os.PathLike[str]
 Patterns = str | Iterable[str]
 Progress = Callable[[int, int], object]
+Target = Literal["hf", "dcp", "fsdp", "fsdp-full", "megatron", "megatron-dist", "modelscope"]
 
 
 def merge(
@@ -30,6 +31,7 @@ def merge(
     model_index: int | None = None,
     key: str | None = None,
     shapes: StrPath | None = None,
+    rules: StrPath | None = None,
     force: bool = False,
     sync: bool = False,
     checksums: bool = True,
@@ -44,7 +46,7 @@ def merge(
     thread; an exception from it, or Ctrl-C, stops the job and removes what it wrote.
     """
     options = _core.MergeOptions(
-        _core.SourceOptions(tag, model_index, key, shapes),
+        _core.SourceOptions(tag, model_index, key, shapes, rules),
         _selection(include, exclude, strip_prefix, keep_wrappers, dtype),
         part,
         format,
@@ -58,8 +60,17 @@ def convert(
     checkpoint: StrPath,
     out: StrPath,
     *,
-    to: Literal["hf", "dcp", "fsdp", "fsdp-full"] | None = None,
+    to: Target | None = None,
     dp: int | None = None,
+    tp: int | None = None,
+    pp: int | None = None,
+    vpp: int | None = None,
+    ep: int | None = None,
+    etp: int | None = None,
+    stage_layers: Iterable[int] = (),
+    names: Literal["local", "te", "te-grouped"] | None = None,
+    vocab_size: int | None = None,
+    vocab_multiple: int | None = None,
     optimizer: bool = True,
     like: StrPath | None = None,
     max_shard_size: int | str | None = None,
@@ -72,6 +83,7 @@ def convert(
     model_index: int | None = None,
     key: str | None = None,
     shapes: StrPath | None = None,
+    rules: StrPath | None = None,
     force: bool = False,
     sync: bool = False,
     checksums: bool = True,
@@ -82,13 +94,17 @@ def convert(
 ) -> Report:
     """Writes a checkpoint in another format, or for another number of ranks. See `merge`."""
     options = _core.ConvertOptions(
-        _core.SourceOptions(tag, model_index, key, shapes),
+        _core.SourceOptions(tag, model_index, key, shapes, rules),
         _selection(include, exclude, strip_prefix, keep_wrappers, dtype),
         to,
         dp,
         optimizer,
         like,
         _text(max_shard_size),
+        _core.ModelParallel(tp, pp, vpp, ep, etp, list(stage_layers)),
+        names,
+        vocab_size,
+        vocab_multiple,
     )
     settings = _core.JobSettings(threads or 0, checksums, replicas, force, sync, dry_run, progress)
     return report_from(_core.convert(checkpoint, out, options, settings))
@@ -102,9 +118,10 @@ def inspect(
     model_index: int | None = None,
     key: str | None = None,
     shapes: StrPath | None = None,
+    rules: StrPath | None = None,
 ) -> Inspection:
     """Says what a checkpoint is and holds, from its metadata."""
-    source = _core.SourceOptions(tag, model_index, key, shapes)
+    source = _core.SourceOptions(tag, model_index, key, shapes, rules)
     inspection: Inspection = json.loads(_core.inspect(checkpoint, source, tensors))
     return inspection
 

@@ -26,11 +26,13 @@ constexpr const char* kMergeExamples = R"(Examples:
 constexpr const char* kConvertExamples = R"(Examples:
   reshard convert run/checkpoint-500 model --to hf --like base-model --dtype bf16
   reshard convert run/checkpoint-500 resumed/checkpoint-500 --dp 3
-  reshard convert base-model start --to dcp --dp 64)";
+  reshard convert base-model start --to dcp --dp 64
+  reshard convert base-model start --to megatron --tp 4 --pp 2 --names te)";
 
 constexpr const char* kInspectExamples = R"(Examples:
   reshard inspect run/checkpoint-500
-  reshard inspect model.pt --tensors --json)";
+  reshard inspect model.pt --tensors --json
+  reshard inspect megatron-run --rules > rules.json)";
 
 constexpr const char* kMergeWeightsExamples = R"(Example:
   reshard merge-weights run/checkpoint-500/pytorch_model_fsdp_0 run/checkpoint-500)";
@@ -88,6 +90,76 @@ void add_source_options(CLI::App& command, Arguments& arguments, SourceOptions& 
           "--shapes", [&](const std::string& path) { options.shapes = path; },
           "JSON with the names and shapes in flat FSDP buffers")
       ->type_name("FILE");
+}
+
+void add_rules_option(CLI::App& command, SourceOptions& options) {
+  command
+      .add_option_function<std::string>(
+          "--rules", [&](const std::string& path) { options.rules = path; },
+          "JSON that says how tensor parallelism cuts tensors")
+      ->type_name("FILE");
+}
+
+/// With a file it means what it does for the other commands, and alone it asks for the rules.
+void add_inspect_rules_option(CLI::App& command, Arguments& arguments) {
+  const CLI::callback_t take = [&arguments](const CLI::results_t& texts) {
+    for (const std::string& text : texts) {
+      if (text.empty()) {
+        arguments.print_rules = true;
+      } else {
+        arguments.source.rules = text;
+      }
+    }
+    return true;
+  };
+  command.add_option("--rules", take, "Print the partition rules that apply; with FILE, add those")
+      ->type_name("[FILE]")
+      ->type_size(0, 1)
+      ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
+  command.get_option("CHECKPOINT")->required(false);
+}
+
+/// In `inspect --rules CHECKPOINT`, the option has taken the checkpoint.
+void require_inspected(Arguments& arguments) {
+  if (!arguments.checkpoint.empty()) return;
+  if (arguments.source.rules.empty())
+    throw usage_error("CHECKPOINT is required").with_hint("see `reshard inspect --help`");
+  arguments.checkpoint = std::exchange(arguments.source.rules, {});
+  arguments.print_rules = true;
+}
+
+void add_count(CLI::App& command, const std::string& flag, std::optional<int64_t>& target,
+               const std::string& help) {
+  add_converted(command, flag, "a number from 1", target, parse_count, help)->type_name("N");
+}
+
+std::optional<Dims> parse_counts(const std::string& text) {
+  Dims counts;
+  for (const std::string& part : split(text, ',')) {
+    const std::optional<int64_t> count = parse_count(part);
+    if (!count) return std::nullopt;
+    counts.push_back(*count);
+  }
+  return counts;
+}
+
+void add_layout_options(CLI::App& command, ConvertOptions& options) {
+  ModelParallel& parallel = options.parallel;
+  add_count(command, "--dp", options.dp,
+            "Data-parallel ranks; each degree is the source's by default");
+  add_count(command, "--tp", parallel.tp, "Tensor-parallel ranks");
+  add_count(command, "--pp", parallel.pp, "Pipeline stages");
+  add_count(command, "--vpp", parallel.vpp, "Virtual stages on each rank");
+  add_count(command, "--ep", parallel.ep, "Expert-parallel ranks");
+  add_count(command, "--etp", parallel.etp, "Tensor-parallel ranks for each expert");
+  add_converted(command, "--stage-layers", "numbers with commas", parallel.stage_layers,
+                parse_counts, "The layers on each stage, if they differ")
+      ->type_name("N,N,...");
+  add_choice(command, "--names", options.names, {"local", "te", "te-grouped"}, parse_layer_names,
+             "Megatron's layers: its own, or Transformer Engine's");
+  add_count(command, "--vocab-size", options.vocab_size, "The number of tokens, without padding");
+  add_count(command, "--vocab-multiple", options.vocab_multiple,
+            "Megatron's --make-vocab-size-divisible-by (default: the source's, or 128)");
 }
 
 void add_selection_options(CLI::App& command, Selection& selection) {
@@ -158,6 +230,7 @@ void add_merge(CLI::App& app, Arguments& arguments) {
       .add_option("OUT", arguments.out, "A folder, or a file ending in .safetensors, .bin or .pt")
       ->required()
       ->type_name("");
+  add_rules_option(command, options.source);
   add_choice(command, "--part", options.part, {"model", "master", "optimizer"}, parse_part,
              "What to write (default model)");
   add_choice(command, "--format", options.format, {"safetensors", "torch"}, parse_weights_format,
@@ -177,9 +250,8 @@ void add_convert(CLI::App& app, Arguments& arguments) {
   command.add_option("OUT", arguments.out, "A new or empty folder")->required()->type_name("");
   add_choice(command, "--to", options.to, target_names(), parse_format,
              "Default: the source's format");
-  add_converted(command, "--dp", "a number from 1", options.dp, parse_count,
-                "The number of ranks to shard for (default: the source's)")
-      ->type_name("N");
+  add_layout_options(command, options);
+  add_rules_option(command, options.source);
   command.add_flag_callback(
       "--no-optimizer", [&] { options.with_optimizer = false; },
       "Leave out the optimizer, the scheduler and the trainer's state");
@@ -198,6 +270,7 @@ void add_inspect(CLI::App& app, Arguments& arguments) {
   CLI::App& command = add_command(app, arguments, Verb::kInspect, "inspect",
                                   "Say what a checkpoint is and holds", kInspectExamples);
   add_source_options(command, arguments, arguments.source);
+  add_inspect_rules_option(command, arguments);
   command.add_flag("--tensors", arguments.list_tensors, "List every tensor");
   add_output_options(command, arguments);
 }
@@ -249,6 +322,7 @@ void parse_arguments(int argc, const char* const* argv, Arguments& arguments) {
         .with_hint(
             formatted("see `reshard {}--help`", chosen.empty() ? "" : chosen[0]->get_name() + " "));
   }
+  if (arguments.verb == Verb::kInspect) require_inspected(arguments);
   if (arguments.verb == Verb::kPrint) {
     throw usage_error("a command is needed: merge, convert, inspect or merge-weights")
         .with_hint("see `reshard --help`");

@@ -21,6 +21,7 @@ struct Arguments {
   ConvertOptions convert;
   MergeWeightsOptions merge_weights;
   JobSettings settings;
+  bool print_rules = false;
   bool list_tensors = false;
   bool json = false;
   bool quiet = false;

@@ -23,6 +23,10 @@ void print_result(std::string_view text) {
 }
 
 void run_inspect(const Arguments& arguments) {
+  if (arguments.print_rules) {
+    print_result(inspect_rules(arguments.checkpoint, arguments.source));
+    return;
+  }
   const Inspection inspection = inspect(arguments.checkpoint, arguments.source);
   Progress progress(arguments.quiet);
   for (const std::string& note : inspection.notes) progress.note(note);

@@ -11,6 +11,20 @@ std::optional<std::filesystem::path> Checkpoint::side_file(std::string_view name
   return std::nullopt;
 }
 
+std::optional<Document> Checkpoint::extra(std::string_view key) const {
+  for (const Leaf& leaf : extras) {
+    if (leaf.path.size() == 1 && leaf.path[0].text == key && leaf.tensor() == nullptr)
+      return leaf.value();
+  }
+  return std::nullopt;
+}
+
+void Checkpoint::set_extra(std::string_view key, Document value) {
+  std::erase_if(extras,
+                [&](const Leaf& leaf) { return !leaf.path.empty() && leaf.path[0].text == key; });
+  extras.push_back(Leaf::of_value({{std::string(key)}}, std::move(value)));
+}
+
 std::vector<NamedTensor> Checkpoint::weights() const {
   std::vector<NamedTensor> tensors;
   for (const Parameter& parameter : parameters) {

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "core/partition.h"
 #include "core/state_dict.h"
 
 namespace reshard {
@@ -50,15 +51,25 @@ struct Optimizer {
 /// Unset where the files do not tell.
 struct Degrees {
   std::optional<int64_t> dp, tp, pp, ep;
+  /// Virtual stages on each rank, and the tensor-parallel degree of the experts.
+  std::optional<int64_t> vpp, etp;
 };
 
 struct Origin {
   std::string format;  ///< As `inspect --json` gives it.
   std::string detail;  ///< The same for people, with its variant.
   std::filesystem::path path;
+  /// The folder above it, if that has its side files; and the file there that names the latest.
+  std::filesystem::path home;
+  std::filesystem::path pointer;
   /// The number of processes that wrote files.
   int64_t ranks = 1;
   Degrees degrees;
+  /// How many layers each pipeline stage had, virtual ones included, in the order of the layers.
+  Dims stage_layers;
+  /// Whether it was joined from several tensor-parallel ranks, which had to agree on any tensor
+  /// that has no rule.
+  bool was_joined_by_rules = false;
   /// False where the container sorts the weights, or lists them as the ranks reported them.
   bool has_model_order = false;
   /// Where accelerate saved several models.
@@ -80,6 +91,10 @@ struct Checkpoint {
   StateDict extras;
   /// Files beside the tensors: config, tokenizer, trainer state.
   std::vector<std::filesystem::path> side_files;
+  /// A config.json for transformers, made when the names were translated.
+  std::optional<Document> config;
+  /// The user's partition rules and the reader's own, which come before the built-in ones.
+  std::vector<Rule> rules;
   std::optional<int64_t> step;
   Origin origin;
   /// What the reader chose and what it left out, for the user.
@@ -88,6 +103,9 @@ struct Checkpoint {
   std::vector<std::string> warnings;
 
   std::optional<std::filesystem::path> side_file(std::string_view name) const;
+  /// The top-level extra with this key, unless it is a tensor.
+  std::optional<Document> extra(std::string_view key) const;
+  void set_extra(std::string_view key, Document value);
 
   std::vector<NamedTensor> weights() const;
   /// The master copies, with the weights that have none. Empty if no parameter has one.

@@ -113,6 +113,8 @@ class Recipe {
   virtual std::span<const Tensor> inputs() const { return {}; }
   virtual std::span<const Replica> replicas() const { return {}; }
   virtual const Error* problem() const;
+  /// If it is a slice of its one input, where that starts.
+  virtual const Dims* slice_origin() const { return nullptr; }
 
  private:
   DType dtype_;

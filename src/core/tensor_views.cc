@@ -32,6 +32,7 @@ class Sliced final : public View {
     for (size_t axis = 0; axis < box.rank(); ++axis) shifted.origin[axis] += origin_[axis];
     base().visit_runs(shifted, placement, visit);
   }
+  const Dims* slice_origin() const override { return &origin_; }
 
  private:
   Dims origin_;

@@ -180,6 +180,13 @@ std::optional<std::vector<int64_t>> match_numbered(std::string_view pattern,
   return numbers;
 }
 
+std::string replaced(std::string_view text, std::string_view part, std::string_view by) {
+  std::string result(text);
+  if (const size_t at = text.find(part); at != std::string::npos)
+    result.replace(at, part.size(), by);
+  return result;
+}
+
 bool matches_glob(const std::string& pattern, const std::string& text) {
   return fnmatch(pattern.c_str(), text.c_str(), 0) == 0;
 }

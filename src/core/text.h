@@ -39,6 +39,9 @@ std::string lowercase(std::string_view text);
 /// Without a byte-order mark and surrounding white space.
 std::string_view trimmed(std::string_view text);
 
+/// With `by` in the place of the first `part`, if there is one.
+std::string replaced(std::string_view text, std::string_view part, std::string_view by);
+
 bool contains(std::string_view text, std::string_view part);
 bool is_one_of(std::string_view text, std::initializer_list<std::string_view> choices);
 

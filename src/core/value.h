@@ -17,6 +17,7 @@ namespace reshard {
 struct Pair;
 struct Object;
 struct Storage;
+struct Document;
 
 /// A reference to a node in an Arena, which must outlive it. Values may form cycles. Asking for
 /// the wrong type throws Malformed.
@@ -162,10 +163,14 @@ class Arena {
   }
   /// A copy of a mapping as a dict, in which `key` has `value`.
   Value with(Value mapping, std::string_view key, Value value);
+  /// A copy of a mapping as a dict, which lacks `key`.
+  Value without(Value mapping, std::string_view key);
   static void set_state(Value object, Value state);
 
   /// Keeps another arena alive, so that values here may refer to its values.
   void keep(std::shared_ptr<const Arena> other) { kept_.push_back(std::move(other)); }
+  /// The same, and gives the document's root.
+  Value adopt(const Document& document);
 
  private:
   template <typename T>

@@ -171,6 +171,19 @@ Value Arena::with(Value mapping, std::string_view key, Value value) {
   return copy;
 }
 
+Value Arena::without(Value mapping, std::string_view key) {
+  const Value copy = dict();
+  for (const Pair& pair : mapping.fields()) {
+    if (!pair.key.is_string(key)) insert(copy, pair.key, pair.value);
+  }
+  return copy;
+}
+
+Value Arena::adopt(const Document& document) {
+  if (document.arena.get() != this) keep(document.arena);
+  return document.root;
+}
+
 void Arena::set_state(Value object, Value state) {
   if (!object.is(kObject)) throw Malformed("cannot set the state of {}", object.describe());
   auto& node = *static_cast<Object*>(object.node_);

@@ -107,11 +107,13 @@ int64_t Gatherer::gather_through_scratch(Run run, size_t outer_axes, int64_t spa
   return copy_strided(std::move(run), scratch.data(), target);
 }
 
-void Gatherer::gather_range(const Tensor& tensor, int64_t begin, int64_t end, char* target) {
+int64_t Gatherer::gather_range(const Tensor& tensor, int64_t begin, int64_t end, char* target) {
   std::vector<Run> runs;
   tensor.visit_range(begin, end, 0, [&](Run run) { runs.push_back(std::move(run)); });
   std::ranges::sort(runs, lies_before);
-  for (Run& run : runs) gather(std::move(run), target);
+  int64_t overflows = 0;
+  for (Run& run : runs) overflows += gather(std::move(run), target);
+  return overflows;
 }
 
 void Gatherer::sum(const Source& source, int64_t offset, int64_t size) {

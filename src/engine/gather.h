@@ -37,8 +37,8 @@ class Gatherer {
   /// of values that overflowed in a cast.
   int64_t gather(Run run, char* target);
 
-  /// Elements `begin` to `end` of `tensor`, in row-major order.
-  void gather_range(const Tensor& tensor, int64_t begin, int64_t end, char* target);
+  /// Elements `begin` to `end` of `tensor`, in row-major order. Returns the same.
+  int64_t gather_range(const Tensor& tensor, int64_t begin, int64_t end, char* target);
 
   /// Reads bytes only for the sake of their checksum.
   void sum(const Source& source, int64_t offset, int64_t size);

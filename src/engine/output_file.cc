@@ -10,7 +10,7 @@
 namespace reshard {
 namespace {
 
-constexpr size_t kOpenOutputsPerWorker = 4;
+constexpr size_t kOpenOutputsPerWorker = 8;
 
 using CrcField = std::array<char, sizeof(uint32_t)>;
 
@@ -115,6 +115,13 @@ int64_t OutputFile::write_tile(size_t entry, Run tile, Worker& worker) {
     worker.write(path_, offset, bytes);
   });
   return packed.size_bytes();
+}
+
+void OutputFile::write_part(size_t entry, int64_t offset, std::string_view bytes, int64_t overflows,
+                            Worker& worker) {
+  states_[entry].overflows += overflows;
+  add_to_sum(entry, entries()[entry].offset + offset, bytes);
+  worker.write(path_, entries()[entry].offset + offset, bytes);
 }
 
 void OutputFile::add_to_sum(size_t entry, int64_t offset, std::string_view bytes) {

@@ -36,13 +36,16 @@ class OutputFile {
   const std::vector<Entry>& entries() const { return layout_.entries(); }
   int64_t overflows_in(size_t entry) const { return states_[entry].overflows; }
 
-  /// Leaves an entry to `write_tile`; windows pass over it.
+  /// Leaves an entry to `write_tile` or `write_part`; windows pass over it.
   void set_tiled(size_t entry) { states_[entry].is_tiled = true; }
 
   void create() const;
   /// Both ends move back to the start of an element, so windows need only meet.
   int64_t write_window(int64_t begin, int64_t end, Worker& worker);
   int64_t write_tile(size_t entry, Run tile, Worker& worker);
+  /// Takes finished bytes for `offset` within an entry.
+  void write_part(size_t entry, int64_t offset, std::string_view bytes, int64_t overflows,
+                  Worker& worker);
   /// Fills in the CRC fields, once all else is written.
   void finish(bool sync) const;
   /// Checks that the disk holds what was written.

@@ -39,6 +39,9 @@ Schedule::Schedule(std::deque<OutputFile>& files, const BufferSizes& sizes, Crew
                        }});
   }
   crew.run(surveys);
+  sweeps_ =
+      Sweep::claim(files, sizes.fixed_window > 0 ? sizes.fixed_window : sizes.largest_buffer,
+                   [&](size_t file, size_t entry) { return interleavings[file][entry] != kTiled; });
   for (size_t i = 0; i < files.size(); ++i) add(files[i], sizes, interleavings[i]);
 }
 
@@ -73,6 +76,11 @@ std::vector<Chore> Schedule::chores(std::deque<Worker>& workers,
         const auto [file, entry] = tiled_entries_[position];
         done_bytes += file->write_tile(entry, std::move(tile), workers[worker]);
       });
+  for (const Sweep& sweep : sweeps_) {
+    chores.push_back({sweep.steps(), [&](int64_t step, int worker) {
+                        done_bytes += sweep.write(step, workers[worker]);
+                      }});
+  }
   for (const Windows& windows : windows_) {
     chores.push_back({divide_up(windows.file->size_bytes(), windows.window_bytes),
                       [&](int64_t index, int worker) {

@@ -6,6 +6,7 @@
 
 #include "engine/crew.h"
 #include "engine/output_file.h"
+#include "engine/sweep.h"
 #include "engine/tiling.h"
 
 namespace reshard {
@@ -38,6 +39,7 @@ class Schedule {
 
   const Crew& crew_;
   std::vector<Windows> windows_;
+  std::vector<Sweep> sweeps_;
   std::vector<Tiling> tilings_;
   /// For each tiling.
   std::vector<TiledEntry> tiled_entries_;

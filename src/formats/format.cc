@@ -20,4 +20,14 @@ bool Folder::has(std::string_view name) const {
   return std::ranges::binary_search(names, name, natural_less);
 }
 
+fs::path parent_of(const fs::path& path) {
+  if (path.filename() == "." || path.filename() == "..") return fs::canonical(path).parent_path();
+  return path.has_parent_path() ? path.parent_path() : ".";
+}
+
+std::string own_name(const fs::path& path) {
+  return (path.filename() == "." || path.filename() == ".." ? fs::canonical(path) : path)
+      .filename();
+}
+
 }  // namespace reshard

@@ -10,6 +10,8 @@
 
 #include "core/plan.h"
 #include "models/assemble.h"
+#include "models/rules/file.h"
+#include "reshard/options.h"
 
 namespace reshard {
 
@@ -26,10 +28,16 @@ struct Folder {
   fs::path operator/(std::string_view name) const { return path == "." ? name : path / name; }
 };
 
+/// Links are not resolved: in the Hugging Face cache only the link has its siblings beside it.
+fs::path parent_of(const fs::path& path);
+/// Also for "." and "..".
+std::string own_name(const fs::path& path);
+
 struct ReadOptions {
   Wanted wanted;
   /// The names and shapes in flat FSDP buffers.
   fs::path shapes;
+  RulesFile rules;
 };
 
 /// Something in a folder that could be the checkpoint that the user means.
@@ -52,6 +60,9 @@ struct Candidate {
   std::vector<std::string> members;
   /// The names that hold its optimizer.
   std::vector<std::string> companions;
+  /// As in Origin.
+  fs::path home;
+  fs::path pointer;
   /// The origin's format, detail and path are filled in by the caller, unless this sets them.
   std::function<Checkpoint(const ReadOptions&)> read;
 };
@@ -63,6 +74,10 @@ struct WriteOptions {
   int64_t max_shard_bytes = 0;
   /// The base model whose names and side files the output is to have.
   std::optional<Checkpoint> like;
+  ModelParallel parallel;
+  std::optional<LayerNames> names;
+  std::optional<int64_t> vocabulary;
+  std::optional<int64_t> vocabulary_multiple;
 };
 
 /// What a writer makes of a checkpoint.

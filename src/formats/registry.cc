@@ -12,19 +12,28 @@
 #include "formats/fsdp/write.h"
 #include "formats/hf/detect.h"
 #include "formats/hf/folder.h"
+#include "formats/megatron/detect.h"
+#include "formats/megatron/write.h"
+#include "formats/meta/detect.h"
+#include "formats/modelscope/detect.h"
+#include "formats/modelscope/write.h"
 
 namespace reshard {
 namespace {
 
 /// An earlier format has the first claim on a file.
-constexpr std::array<Detector, 5> kDetectors{detect_foreign, detect_fsdp, detect_dcp, detect_hf,
-                                             detect_files};
+constexpr auto kDetectors =
+    std::to_array<Detector>({detect_foreign, detect_modelscope, detect_megatron, detect_meta,
+                             detect_fsdp, detect_dcp, detect_hf, detect_files});
 
 constexpr auto kTargets = std::to_array<Target>({
     {Format::kHuggingFace, "hf", write_hf_folder},
     {Format::kDcp, "dcp", write_dcp},
     {Format::kFsdp, "fsdp", write_fsdp_sharded},
     {Format::kFsdpFull, "fsdp-full", write_fsdp_full},
+    {Format::kMegatron, "megatron", write_megatron_torch},
+    {Format::kMegatronDist, "megatron-dist", write_megatron_dist},
+    {Format::kModelScope, "modelscope", write_modelscope},
 });
 
 }  // namespace
@@ -36,6 +45,10 @@ std::vector<std::string> target_names() {
   names.reserve(kTargets.size());
   for (const Target& target : kTargets) names.emplace_back(target.name);
   return names;
+}
+
+std::string_view name_of(Format format) {
+  return std::ranges::find(kTargets, format, &Target::format)->name;
 }
 
 std::optional<Format> parse_format(std::string_view name) {

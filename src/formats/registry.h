@@ -17,6 +17,7 @@ struct Target {
 
 std::span<const Target> all_targets();
 std::vector<std::string> target_names();
+std::string_view name_of(Format format);
 std::optional<Format> parse_format(std::string_view name);
 
 }  // namespace reshard

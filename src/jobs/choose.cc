@@ -6,6 +6,8 @@
 #include <set>
 
 #include "core/text.h"
+#include "engine/os.h"
+#include "formats/pointer.h"
 
 namespace reshard {
 namespace {
@@ -65,6 +67,7 @@ class Chooser {
   }
 
   Chosen choose(const SourceOptions& options) && {
+    if (options.tag.empty() || options.tag == "latest") follow_pointers();
     if (options.tag == "latest") {
       keep_highest_steps();
     } else if (!options.tag.empty()) {
@@ -119,6 +122,28 @@ class Chooser {
     if (left_.size() > kMostChoices)
       lines.push_back(formatted("and {} more", left_.size() - kMostChoices));
     return lines;
+  }
+
+  /// A run that says which of its checkpoints is the latest whole one is taken at its word.
+  void follow_pointers() {
+    std::map<fs::path, fs::path> targets;
+    for (const Found* found : left_) {
+      const fs::path& pointer = found->candidate.pointer;
+      if (found->depth > 0 && !pointer.empty()) targets.emplace(pointer, pointed_at(pointer));
+    }
+    for (const auto& entry : targets) {
+      const auto is_target = [&](const Found* found) {
+        return is_same_file(found->folder, entry.second);
+      };
+      if (std::ranges::none_of(left_, is_target)) {
+        throw not_found("{}: it names {}, where there is no checkpoint. There is:",
+                        entry.first.string(), entry.second.string())
+            .with_details(choices());
+      }
+      std::erase_if(left_, [&](const Found* found) {
+        return found->candidate.pointer == entry.first && !is_target(found);
+      });
+    }
   }
 
   void keep_tagged(const std::string& tag) {

@@ -7,43 +7,20 @@
 #include "formats/hf/write.h"
 #include "formats/registry.h"
 #include "formats/side_files.h"
+#include "jobs/adapt.h"
+#include "jobs/convert_options.h"
 #include "jobs/locate.h"
 #include "jobs/select.h"
-#include "models/experts.h"
 #include "models/tied_head.h"
 
 namespace reshard {
 namespace {
-
-constexpr int64_t kMostRanks = int64_t{1} << 20;
 
 Format target_format(const ConvertOptions& options, std::string_view source_format) {
   if (const std::optional<Format> format = options.to ? options.to : parse_format(source_format))
     return *format;
   throw usage_error("the source's format is not one that can be written")
       .with_hint("pass --to with one of " + join(target_names(), ", "));
-}
-
-void check_options(const ConvertOptions& options, Format format) {
-  if (options.dp && (*options.dp < 1 || *options.dp > kMostRanks)) {
-    throw usage_error("--dp takes a number from 1 to {}, not {}", kMostRanks, *options.dp);
-  }
-  if (format == Format::kHuggingFace && options.dp) {
-    throw usage_error("--dp does not apply to a Hugging Face folder")
-        .with_hint("pass --to dcp or --to fsdp");
-  }
-  if (format != Format::kHuggingFace && (!options.like.empty() || options.max_shard_bytes)) {
-    throw usage_error("--like and --max-shard-size apply only to --to hf");
-  }
-}
-
-void stack_published_experts(Checkpoint& source, Job& job) {
-  const std::optional<std::vector<NamedTensor>> weights = with_stacked_experts(source);
-  if (!weights) return;
-  source.parameters.clear();
-  for (const auto& [name, tensor] : *weights)
-    source.parameters.push_back({.name = name, .weight = tensor});
-  job.note("stacked each layer's experts, as transformers 5 runs them");
 }
 
 /// A folder with only a config and a tokenizer will do.
@@ -101,13 +78,11 @@ Destination destination_for(const fs::path& out, const Plan& plan, const Checkpo
 JobReport write_checkpoint(Checkpoint source, const fs::path& out, const ConvertOptions& options,
                            Job job) {
   const Format format = target_format(options, source.origin.format);
-  check_options(options, format);
+  check_convert_options(options, format);
   if (source.weights().empty())
     throw not_found("{}: there are no weights in it", source.origin.path.string());
   const bool is_export = format == Format::kHuggingFace;
   if (is_export || !options.with_optimizer) source.optimizer.reset();
-
-  if (!is_export && !source.optimizer) stack_published_experts(source, job);
 
   // The job that saved a sharded checkpoint will ask for the same names when it resumes.
   Selection selection = options.selection;
@@ -120,11 +95,16 @@ JobReport write_checkpoint(Checkpoint source, const fs::path& out, const Convert
   WriteOptions write_options{
       .dp = options.dp.value_or(source.origin.degrees.dp.value_or(source.origin.ranks)),
       .with_training_state = options.with_optimizer,
-      .max_shard_bytes = options.max_shard_bytes.value_or(kDefaultShardBytes)};
+      .max_shard_bytes = options.max_shard_bytes.value_or(kDefaultShardBytes),
+      .parallel = options.parallel,
+      .names = options.names,
+      .vocabulary = options.vocab_size,
+      .vocabulary_multiple = options.vocab_multiple};
   if (!options.like.empty()) {
     write_options.like = open_base(options.like);
     job.protect(*write_options.like);
   }
+  reading(source.origin.path.string(), [&] { adapt_to(format, source, write_options, job); });
   if (!is_export && options.with_optimizer && !source.optimizer)
     job.note("there is no optimizer state to carry");
   const Writer write = std::ranges::find(all_targets(), format, &Target::format)->write;

@@ -4,6 +4,7 @@
 #include <unordered_map>
 
 #include "core/text.h"
+#include "models/rules/builtin.h"
 #include "models/tied_head.h"
 #include "models/training_step.h"
 
@@ -54,6 +55,15 @@ Checkpoint open_all_that_opens(const fs::path& path, const SourceOptions& option
 }
 
 }  // namespace
+
+std::string inspect_rules(const fs::path& checkpoint, const SourceOptions& options) {
+  const Checkpoint source = open_checkpoint(checkpoint, options, {});
+  std::vector<std::string> names;
+  for (const NamedTensor& weight : source.weights()) names.push_back(weight.name);
+  return rules_file_for(
+      reading(source.origin.path.string(), [&] { return rules_for(source, source.parameters); }),
+      names);
+}
 
 Inspection inspect(const fs::path& checkpoint, const SourceOptions& options) {
   Checkpoint source = open_all_that_opens(checkpoint, options);

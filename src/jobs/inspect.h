@@ -36,6 +36,9 @@ struct Inspection {
   std::vector<std::string> notes;
 };
 
+/// The partition rules that apply to it, as a file for --rules.
+std::string inspect_rules(const fs::path& checkpoint, const SourceOptions& options);
+
 Inspection inspect(const fs::path& checkpoint, const SourceOptions& options);
 
 }  // namespace reshard

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "jobs/select.h"
+#include "models/parameters.h"
 #include "models/tied_head.h"
 
 namespace reshard {
@@ -24,6 +25,7 @@ LazyCheckpoint::LazyCheckpoint(const fs::path& path, SourceOptions options)
     // The caller may change its working folder between reads.
     : path_(path.empty() ? path : fs::absolute(path)), options_(std::move(options)) {
   if (!options_.shapes.empty()) options_.shapes = fs::absolute(options_.shapes);
+  if (!options_.rules.empty()) options_.rules = fs::absolute(options_.rules);
   checkpoint_ = open({});
 }
 
@@ -46,7 +48,7 @@ const LazyCheckpoint::Tensors& LazyCheckpoint::tensors(Part part) {
   Tensors tensors;
   switch (part) {
     case Part::kModel: tensors.in_order = checkpoint_.weights(); break;
-    case Part::kMaster: tensors.in_order = master_of(checkpoint_); break;
+    case Part::kMaster: tensors.in_order = master_of(open({.master = true})); break;
     case Part::kOptimizer:
       tensors.in_order = whole(/*with_optimizer=*/true).optimizer_state();
       break;

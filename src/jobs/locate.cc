@@ -7,6 +7,7 @@
 #include "core/text.h"
 #include "engine/input_file.h"
 #include "formats/file/detect.h"
+#include "formats/pointer.h"
 #include "formats/registry.h"
 #include "jobs/choose.h"
 
@@ -18,17 +19,6 @@ using Standing = Candidate::Standing;
 /// Enough for run/global_step_N/actor, and for a repository in the Hugging Face cache.
 constexpr int kDeepestSearch = 3;
 constexpr size_t kMostFolders = 20000;
-
-/// Links are not resolved: in the Hugging Face cache only the link has its siblings beside it.
-fs::path parent_of(const fs::path& path) {
-  if (path.filename() == "." || path.filename() == "..") return fs::canonical(path).parent_path();
-  return path.has_parent_path() ? path.parent_path() : ".";
-}
-
-std::string own_name(const fs::path& path) {
-  return (path.filename() == "." || path.filename() == ".." ? fs::canonical(path) : path)
-      .filename();
-}
 
 std::optional<Folder> try_listing(const fs::path& path) {
   try {
@@ -88,6 +78,12 @@ Located located_at(Found found, const fs::path& given) {
   if (located.candidate.standing != Standing::kLooseFile || is_folder(given)) {
     located.side_files = side_files_in(found.folder);
   }
+  if (const fs::path& home = located.candidate.home; !home.empty()) {
+    const Checkpoint inner{.side_files = located.side_files};
+    for (fs::path& file : side_files_in(home)) {
+      if (!inner.side_file(file.filename().string())) located.side_files.push_back(std::move(file));
+    }
+  }
   return located;
 }
 
@@ -103,7 +99,8 @@ std::vector<fs::path> side_files_in(const fs::path& path) {
     claimed.insert(candidate.companions.begin(), candidate.companions.end());
   }
   for (const std::string& name : folder->names) {
-    if (!claimed.contains(name) && is_file(*folder / name)) files.push_back(*folder / name);
+    if (!claimed.contains(name) && !is_pointer_name(name) && is_file(*folder / name))
+      files.push_back(*folder / name);
   }
   // verl keeps the config and the tokenizer one level down.
   if (folder->has("huggingface") && !folder->has("config.json")) {
@@ -142,12 +139,19 @@ Located locate(const fs::path& path, const SourceOptions& choice) {
 Checkpoint open_checkpoint(const fs::path& path, const SourceOptions& options, Wanted wanted) {
   Located located = locate(path, options);
   wanted.key = options.key;
-  Checkpoint checkpoint = located.candidate.read({std::move(wanted), options.shapes});
+  const RulesFile rules = options.rules.empty() ? RulesFile() : read_rules_file(options.rules);
+  Checkpoint checkpoint = reading(located.candidate.path.string(), [&] {
+    return located.candidate.read({std::move(wanted), options.shapes, rules});
+  });
+  if (checkpoint.rules.empty()) checkpoint.rules = rules.rules;
   checkpoint.origin.model_index = located.candidate.model_index;
   Origin& origin = checkpoint.origin;
   if (origin.format.empty()) origin.format = located.candidate.format;
   if (origin.detail.empty()) origin.detail = located.candidate.detail;
   origin.path = located.candidate.path;
+  origin.home = located.candidate.home;
+  origin.pointer = located.candidate.pointer;
+  if (!origin.pointer.empty()) origin.unread_files.push_back(origin.pointer);
   for (const std::string& name : located.candidate.companions)
     origin.unread_files.push_back(located.folder / name);
   checkpoint.side_files = std::move(located.side_files);

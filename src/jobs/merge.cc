@@ -37,7 +37,8 @@ WeightsTarget target_of(const fs::path& out, const MergeOptions& options) {
 
 Wanted wanted_for(Part part) {
   using enum Wanted::Need;
-  return part == Part::kOptimizer ? Wanted{.weights = kIfClear, .optimizer = kYes} : Wanted();
+  return part == Part::kOptimizer ? Wanted{.weights = kIfClear, .optimizer = kYes}
+                                  : Wanted{.master = part == Part::kMaster};
 }
 
 }  // namespace

@@ -10,6 +10,13 @@ namespace reshard {
 
 inline constexpr int kMostThreads = 256;
 
+inline std::optional<LayerNames> parse_layer_names(std::string_view name) {
+  if (name == "local") return LayerNames::kLocal;
+  if (name == "te") return LayerNames::kTransformerEngine;
+  if (name == "te-grouped") return LayerNames::kGroupedExperts;
+  return std::nullopt;
+}
+
 inline std::optional<Part> parse_part(std::string_view name) {
   if (name == "model") return Part::kModel;
   if (name == "master") return Part::kMaster;

@@ -6,6 +6,7 @@
 
 #include "core/text.h"
 #include "models/names.h"
+#include "models/parameters.h"
 
 namespace reshard {
 namespace {

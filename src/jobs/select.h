@@ -9,10 +9,6 @@
 
 namespace reshard {
 
-inline bool is_narrow_float(const Tensor& tensor) {
-  return is_floating(tensor.dtype()) && width_of(tensor.dtype()) < 4;
-}
-
 /// Throws if that leaves nothing, or two tensors with one name.
 std::vector<NamedTensor> select_tensors(const Checkpoint& checkpoint, Part part,
                                         const Selection& selection, Job& job);

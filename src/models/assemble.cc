@@ -133,6 +133,11 @@ void add_optimizer_tree(Checkpoint& checkpoint, StateDict leaves, const Wanted& 
   std::ranges::move(leaves, std::back_inserter(checkpoint.extras));
 }
 
+bool wants_master_at(Checkpoint& checkpoint, const Wanted& wanted,
+                     const std::filesystem::path& path) {
+  return wanted.master || wants_optimizer_at(checkpoint, wanted, path);
+}
+
 bool wants_optimizer_at(Checkpoint& checkpoint, const Wanted& wanted,
                         const std::filesystem::path& path) {
   if (wanted.optimizer != Need::kNo && !checkpoint.optimizer) return true;

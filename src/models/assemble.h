@@ -18,6 +18,8 @@ struct Wanted {
 
   Need weights = Need::kYes;
   Need optimizer = Need::kNo;
+  /// Whether to read an optimizer if it keeps the master weights.
+  bool master = false;
   /// The user's choice of subtree: the weights, or one of several optimizers.
   std::string key;
 };
@@ -29,6 +31,10 @@ void add_model_tree(Checkpoint& checkpoint, StateDict leaves, const Wanted& want
 /// Takes a tree that holds an optimizer, once the weights are in.
 void add_optimizer_tree(Checkpoint& checkpoint, StateDict leaves, const Wanted& wanted,
                         std::string_view where);
+
+/// The same as below, for an optimizer that also keeps the master weights.
+bool wants_master_at(Checkpoint& checkpoint, const Wanted& wanted,
+                     const std::filesystem::path& path);
 
 /// Says whether to read an optimizer that is saved apart, at `path`, and notes it if not.
 bool wants_optimizer_at(Checkpoint& checkpoint, const Wanted& wanted,

@@ -3,9 +3,12 @@
 #include <algorithm>
 #include <array>
 #include <map>
+#include <set>
 
 #include "containers/json.h"
 #include "core/text.h"
+#include "models/name_map.h"
+#include "models/parameters.h"
 
 namespace reshard {
 namespace {
@@ -19,8 +22,16 @@ std::array<std::string_view, 3> leaves_of(ExpertNames names) {
   return {"gate_proj", "up_proj", "down_proj"};
 }
 
-void replace(std::string& name, std::string_view part, std::string_view by) {
-  if (const size_t at = name.find(part); at != std::string::npos) name.replace(at, part.size(), by);
+const NameMap& mixtral_names() {
+  static const NameMap map{
+      {"model.layers.#.mlp.gate.@", "model.layers.#.block_sparse_moe.gate.@"},
+      {"model.layers.#.mlp.experts.#.gate_proj.@",
+       "model.layers.#.block_sparse_moe.experts.#.w1.@"},
+      {"model.layers.#.mlp.experts.#.up_proj.@", "model.layers.#.block_sparse_moe.experts.#.w3.@"},
+      {"model.layers.#.mlp.experts.#.down_proj.@",
+       "model.layers.#.block_sparse_moe.experts.#.w2.@"},
+  };
+  return map;
 }
 
 std::optional<std::string> block_of(const NamedTensor& weight, std::string_view suffix) {
@@ -28,21 +39,26 @@ std::optional<std::string> block_of(const NamedTensor& weight, std::string_view 
   return weight.name.substr(0, weight.name.size() - suffix.size());
 }
 
-void add_experts(std::vector<NamedTensor>& weights, const std::string& block, const Tensor& gate_up,
-                 const Tensor& down, ExpertNames names) {
-  const int64_t width = down.shape()[2];
-  if (gate_up.shape() != Dims{down.shape()[0], 2 * width, down.shape()[1]}) {
+void add_experts(std::vector<Parameter>& parameters, const std::string& block,
+                 const Parameter& gate_up, const Parameter& down, ExpertNames names) {
+  const Dims& shape = shape_of(down);
+  const int64_t width = shape[2];
+  if (shape_of(gate_up) != Dims{shape[0], 2 * width, shape[1]}) {
     throw Malformed("'{}{}' has the shape {}, which does not go with the {} of '{}'", block,
-                    kGateUp, to_string(gate_up.shape()), to_string(down.shape()), kDown);
+                    kGateUp, to_string(shape_of(gate_up)), to_string(shape), kDown);
   }
-  const std::array stacks{gate_up.narrow(1, 0, width), gate_up.narrow(1, width, width), down};
   const auto leaves = leaves_of(names);
-  for (int64_t expert = 0; expert < down.shape()[0]; ++expert) {
-    for (size_t i = 0; i < stacks.size(); ++i) {
-      const Dims& shape = stacks[i].shape();
-      weights.push_back({formatted("{}experts.{}.{}.weight", block, expert, leaves[i]),
-                         stacks[i].narrow(0, expert, 1).reshape({shape[1], shape[2]})});
-    }
+  for (int64_t expert = 0; expert < shape[0]; ++expert) {
+    const auto add = [&](size_t leaf, const Parameter& stack, int64_t first_row, int64_t rows) {
+      parameters.push_back(transformed(stack, [&](const Tensor& tensor) {
+        const int64_t columns = tensor.shape()[2];
+        return tensor.slice({{expert, first_row, 0}, {1, rows, columns}}).reshape({rows, columns});
+      }));
+      parameters.back().name = formatted("{}experts.{}.{}.weight", block, expert, leaves[leaf]);
+    };
+    add(0, gate_up, 0, width);
+    add(1, gate_up, width, width);
+    add(2, down, 0, shape[1]);
   }
 }
 
@@ -126,36 +142,54 @@ std::optional<std::vector<NamedTensor>> with_stacked_experts(const Checkpoint& c
                        [&](const NamedTensor& weight) { return left.contains(weight.name); });
   std::ranges::move(stacked, std::back_inserter(result));
   for (NamedTensor& weight : result) {
-    replace(weight.name, ".block_sparse_moe.", ".mlp.");
-    if (type.is_string("phimoe")) replace(weight.name, ".mlp.gate.", ".mlp.router.");
+    weight.name = replaced(weight.name, ".block_sparse_moe.", ".mlp.");
+    if (type.is_string("phimoe")) weight.name = replaced(weight.name, ".mlp.gate.", ".mlp.router.");
   }
   return result;
 }
 
-bool split_experts(std::vector<NamedTensor>& weights, ExpertNames names) {
-  std::map<std::string, Tensor> gate_ups;
-  std::map<std::string, Tensor> downs;
-  for (const NamedTensor& weight : weights) {
-    if (const auto block = block_of(weight, kGateUp)) gate_ups.emplace(*block, weight.tensor);
-    if (const auto block = block_of(weight, kDown)) downs.emplace(*block, weight.tensor);
+bool split_experts(std::vector<Parameter>& parameters, ExpertNames names) {
+  const auto block_with = [](const Parameter& one, std::string_view suffix) {
+    return one.weight ? block_of({one.name, *one.weight}, suffix) : std::nullopt;
+  };
+  std::set<std::string> gated;
+  std::map<std::string, Parameter> downs;
+  for (const Parameter& parameter : parameters) {
+    if (const auto block = block_with(parameter, kGateUp)) gated.insert(*block);
+    if (const auto block = block_with(parameter, kDown)) downs.emplace(*block, parameter);
   }
-  if (gate_ups.empty()) return false;
+  if (gated.empty()) return false;
 
-  std::vector<NamedTensor> result;
-  for (NamedTensor& weight : weights) {
-    if (const auto block = block_of(weight, kGateUp); block && downs.contains(*block)) {
-      add_experts(result, *block, weight.tensor, downs.at(*block), names);
-    } else if (!gate_ups.contains(block_of(weight, kDown).value_or("none"))) {
-      result.push_back(std::move(weight));
+  for (Parameter& parameter : std::exchange(parameters, {})) {
+    if (const auto block = block_with(parameter, kGateUp); block && downs.contains(*block)) {
+      add_experts(parameters, *block, parameter, downs.at(*block), names);
+    } else if (!gated.contains(block_with(parameter, kDown).value_or("none"))) {
+      parameters.push_back(std::move(parameter));
     }
   }
-  for (NamedTensor& weight : result) {
+  for (Parameter& parameter : parameters) {
     if (names != ExpertNames::kMixtral) break;
-    replace(weight.name, ".mlp.router.", ".mlp.gate.");
-    replace(weight.name, ".mlp.", ".block_sparse_moe.");
+    parameter.name = replaced(replaced(parameter.name, ".mlp.router.", ".mlp.gate."), ".mlp.",
+                              ".block_sparse_moe.");
   }
-  weights = std::move(result);
   return true;
+}
+
+bool split_experts(std::vector<NamedTensor>& weights, ExpertNames names) {
+  Checkpoint model;
+  for (const auto& [name, tensor] : weights)
+    model.parameters.push_back({.name = name, .weight = tensor});
+  const bool has_split = split_experts(model.parameters, names);
+  weights = model.weights();
+  return has_split;
+}
+
+std::string with_mixtral_names(const std::string& qwen_name) {
+  return mixtral_names().forward(qwen_name).value_or(qwen_name);
+}
+
+std::string with_qwen_names(const std::string& mixtral_name) {
+  return mixtral_names().backward(mixtral_name).value_or(mixtral_name);
 }
 
 }  // namespace reshard

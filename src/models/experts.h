@@ -21,6 +21,11 @@ std::optional<ExpertNames> expert_names_in(std::span<const NamedTensor> weights)
 
 /// Returns whether there were any to split. Throws Malformed if their shapes do not fit.
 bool split_experts(std::vector<NamedTensor>& weights, ExpertNames names);
+bool split_experts(std::vector<Parameter>& parameters, ExpertNames names);
+
+/// Between the two ways of naming separate experts and their router.
+std::string with_mixtral_names(const std::string& qwen_name);
+std::string with_qwen_names(const std::string& mixtral_name);
 
 /// A published model's weights as transformers 5 runs them. Unset if those are the same.
 std::optional<std::vector<NamedTensor>> with_stacked_experts(const Checkpoint& checkpoint);

@@ -37,14 +37,12 @@ Tensor scalar(DType dtype, Number number) {
   return Tensor::literal(dtype, {}, {bytes.begin(), bytes.end()});
 }
 
-/// Some optimizers keep their step as a plain number. None and empty dicts hold nothing.
+/// None and empty dicts hold nothing.
 std::optional<Tensor> slot_tensor(const Leaf& leaf) {
   if (const Tensor* tensor = leaf.tensor()) return *tensor;
   const Document document = leaf.value();
   const Value value = document.root;
-  if (value.is(Kind::kInteger)) return scalar(DType::kInt64, value.integer());
-  if (value.is(Kind::kFloat)) return scalar(DType::kFloat64, value.real());
-  if (value.is(Kind::kBool)) return scalar(DType::kBool, value.boolean());
+  if (std::optional<Tensor> number = scalar_of(value)) return number;
   if (value.is_none() || (value.is_mapping() && value.pairs().empty())) return std::nullopt;
   return Tensor::unreadable(
       DType::kBits8, {},
@@ -168,6 +166,13 @@ class Parser {
 };
 
 }  // namespace
+
+std::optional<Tensor> scalar_of(Value value) {
+  if (value.is(Kind::kInteger)) return scalar(DType::kInt64, value.integer());
+  if (value.is(Kind::kFloat)) return scalar(DType::kFloat64, value.real());
+  if (value.is(Kind::kBool)) return scalar(DType::kBool, value.boolean());
+  return std::nullopt;
+}
 
 std::vector<KeyPath> find_optimizers(std::span<const Leaf> leaves) {
   std::vector<KeyPath> roots;

@@ -19,6 +19,9 @@ StateDict extract_optimizer(StateDict& leaves, const KeyPath& root);
 /// In a DCP each setting costs a read. Only state that is kept by position needs the groups.
 void drop_groups_if_named(StateDict& leaves, size_t depth);
 
+/// Some optimizers keep their step as a plain number. Unset for any other value.
+std::optional<Tensor> scalar_of(Value value);
+
 struct SavedOptimizer {
   struct State {
     std::string parameter;

@@ -23,8 +23,12 @@ void add_nested_groups(StateDict& leaves, const KeyPath& root, const Optimizer& 
   auto arena = std::make_shared<Arena>();
   const Value groups = arena->list();
   for (const auto& [settings, members] : optimizer.groups) {
-    arena->keep(settings.arena);
-    arena->append(groups, arena->with(settings.root, "params", arena->strings(members)));
+    const Value params = arena->list();
+    for (const std::string& member : members) {
+      arena->append(params, optimizer.has_names ? arena->string(member)
+                                                : arena->integer(parse_count(member).value_or(0)));
+    }
+    arena->append(groups, arena->with(arena->adopt(settings), "params", params));
   }
   if (leaves.empty())
     leaves.push_back(Leaf::of_value(below(root, {"state"}), {arena, arena->dict()}));

@@ -117,7 +117,7 @@ def test_an_optimizer_keeps_the_spelling_that_its_job_asks_for(reshard, has_name
 
     save_dcp(tree(3.0), "in")
     reshard("convert", "in", "out", "--dp", 2)
-    got = tree(0.0)
+    got, want = tree(0.0), tree(0.0)
     dcp.load(got, checkpoint_id="out")
-    assert repr(got["optim"]["param_groups"]) == repr(tree(3.0)["optim"]["param_groups"])
-    assert repr(got["optim"]["state"]) == repr(tree(3.0)["optim"]["state"])
+    dcp.load(want, checkpoint_id="in")
+    assert repr(got) == repr(want) != repr(tree(0.0))

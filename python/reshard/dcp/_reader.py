@@ -43,9 +43,10 @@ class Reader(StorageReader):
         model_index: int | None = None,
         key: str | None = None,
         shapes: StrPath | None = None,
+        rules: StrPath | None = None,
         threads: int | None = None,
     ) -> None:
-        self._source = _core.SourceOptions(tag, model_index, key, shapes)
+        self._source = _core.SourceOptions(tag, model_index, key, shapes, rules)
         self._tree_keys = model_key, optimizer_key
         self._tied = [list(names) for names in tied]
         self._strict = strict

@@ -57,6 +57,7 @@ void ModelConfig::restore_class_names() {
 
 Output ModelConfig::output() const {
   std::string json = to_json(root_, JsonStyle::kIndented);
+  if (path_.empty()) return Output::of_text("config.json", std::move(json));
   // Python's json refuses a byte-order mark.
   const bool is_plain = read_file(path_, INT64_MAX).starts_with('{');
   if (is_plain && json == to_json(original_, JsonStyle::kIndented)) return copy_of(path_);

@@ -11,6 +11,7 @@ namespace reshard {
 class ModelConfig {
  public:
   explicit ModelConfig(std::filesystem::path path);
+  explicit ModelConfig(const Document& generated) : root_(arena_->adopt(generated)) {}
 
   Value root() const { return root_; }
   /// Empty if it is absent or no string.

@@ -12,6 +12,7 @@
 #include "formats/side_files.h"
 #include "models/adapter.h"
 #include "models/experts.h"
+#include "models/parameters.h"
 #include "models/tied_head.h"
 
 namespace reshard {
@@ -35,19 +36,6 @@ bool strip_module_prefix(std::vector<NamedTensor>& weights) {
     }
   }
   return true;
-}
-
-/// Of the types that a model can be loaded in, the one that most elements have.
-std::optional<DType> main_dtype(std::span<const NamedTensor> weights) {
-  std::map<DType, int64_t> amounts;
-  for (const auto& [name, tensor] : weights) {
-    if (is_floating(tensor.dtype()) && width_of(tensor.dtype()) > 1) {
-      amounts[tensor.dtype()] = checked_add(amounts[tensor.dtype()], tensor.numel());
-    }
-  }
-  if (amounts.empty()) return std::nullopt;
-  return std::ranges::max_element(amounts, {}, [](const auto& amount) { return amount.second; })
-      ->first;
 }
 
 constexpr std::string_view kMoreTemplates = "additional_chat_templates";
@@ -85,7 +73,11 @@ class FolderWriter {
  private:
   void write_model() {
     std::optional<ModelConfig> config;
-    if (const std::optional<fs::path> path = take("config.json")) config.emplace(*path);
+    if (checkpoint_.config) {
+      config.emplace(*checkpoint_.config);
+    } else if (const std::optional<fs::path> path = take("config.json")) {
+      config.emplace(*path);
+    }
     const bool is_tied = config && ties_head(config->root());
     if (is_tied) drop_tied_head(*config);
     name_experts(config ? config->text("model_type") : "");

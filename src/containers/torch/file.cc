@@ -1,0 +1,38 @@
+#include "containers/torch/file.h"
+
+#include "containers/torch/load.h"
+#include "containers/torch/tree.h"
+#include "engine/input_file.h"
+
+namespace reshard {
+
+TorchFile::TorchFile(const fs::path& path, Root expected)
+    : name_(path.string()), document_(load_torch(open_file(path))), rebuilder_(name_) {
+  if (expected == Root::kDict && !root().is_mapping())
+    throw damaged("{}: it holds {}, not a dict", name_, root().describe());
+}
+
+Tensor TorchFile::tensor(Value value, std::string_view label) {
+  if (!is_tensor_call(value)) throw Malformed("'{}' is {}, not a tensor", label, value.describe());
+  return rebuilder_.rebuild(value, label);
+}
+
+std::vector<NamedTensor> TorchFile::tensors_in(Value tree) {
+  std::vector<NamedTensor> tensors;
+  for (const TreeLeaf& leaf : flatten_tree(tree)) {
+    const std::string label = dotted(leaf.path);
+    if (is_tensor_call(leaf.value)) tensors.push_back({label, tensor(leaf.value, label)});
+  }
+  return tensors;
+}
+
+StateDict TorchFile::entries_except(const std::function<bool(std::string_view)>& is_taken) const {
+  StateDict entries;
+  for (const auto& [key, value] : root().pairs()) {
+    if (key.is(Value::Kind::kString) && !is_taken(key.text()))
+      entries.push_back(Leaf::of_value({{std::string(key.text())}}, keep(value)));
+  }
+  return entries;
+}
+
+}  // namespace reshard

@@ -1,0 +1,35 @@
+// One torch.save file, for readers that know its tree.
+#pragma once
+
+#include <filesystem>
+
+#include "containers/torch/rebuild.h"
+#include "core/state_dict.h"
+
+namespace reshard {
+
+class TorchFile {
+ public:
+  enum class Root : uint8_t { kDict, kAny };
+
+  explicit TorchFile(const std::filesystem::path& path, Root expected = Root::kDict);
+
+  const std::string& name() const { return name_; }
+  Value root() const { return document_.root; }
+  /// A value of this file that may outlive it. Tensors in it can be saved again.
+  Document keep(Value value) const { return {document_.arena, value}; }
+
+  /// Throws Malformed if `value` is no tensor. `label` names it in messages.
+  Tensor tensor(Value value, std::string_view label);
+  /// The tensors in nested dicts, with their keys joined by dots.
+  std::vector<NamedTensor> tensors_in(Value tree);
+  /// The top-level entries, each as one value, other than those that `is_taken` accepts.
+  StateDict entries_except(const std::function<bool(std::string_view key)>& is_taken) const;
+
+ private:
+  std::string name_;
+  Document document_;
+  TensorRebuilder rebuilder_;
+};
+
+}  // namespace reshard

@@ -1,0 +1,35 @@
+// Where a matrix is cut by its columns into several files, making each file in turn would read all
+// of it for each. A sweep reads a block of rows once, and gives every file its share.
+#pragma once
+
+#include <deque>
+
+#include "engine/output_file.h"
+
+namespace reshard {
+
+class Sweep {
+ public:
+  /// Takes over those entries of `files` that `is_free` accepts and that gain from it.
+  static std::vector<Sweep> claim(std::deque<OutputFile>& files, int64_t buffer_bytes,
+                                  const std::function<bool(size_t file, size_t entry)>& is_free);
+
+  int64_t steps() const { return divide_up(whole_.shape()[0], rows_at_once_); }
+  /// Returns the bytes written.
+  int64_t write(int64_t step, Worker& worker) const;
+
+ private:
+  struct Share {
+    OutputFile* file;
+    size_t entry;
+    Box box;
+  };
+
+  explicit Sweep(Tensor whole) : whole_(std::move(whole)) {}
+
+  Tensor whole_;
+  std::vector<Share> shares_;
+  int64_t rows_at_once_ = 1;
+};
+
+}  // namespace reshard

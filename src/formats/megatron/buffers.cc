@@ -1,0 +1,101 @@
+#include "formats/megatron/buffers.h"
+
+#include <algorithm>
+#include <ranges>
+
+#include "models/megatron/names.h"
+#include "models/parameters.h"
+
+namespace reshard {
+namespace {
+
+constexpr int64_t kAlignment = 64;
+constexpr std::string_view kMaster = "param";
+
+}  // namespace
+
+std::vector<FlatBuffer> FlatBuffer::of(Chunks& chunks, Scope scope, bool shares_embedding) {
+  std::vector<FlatBuffer> buffers;
+  for (std::vector<Parameter>& chunk : chunks) {
+    std::vector<std::pair<DType, std::vector<Parameter*>>> by_dtype;
+    for (Parameter& parameter : chunk) {
+      if (!parameter.weight || !is_in(scope, parameter)) continue;
+      const DType dtype = parameter.weight->dtype();
+      auto same = std::ranges::find(by_dtype, dtype, [](const auto& one) { return one.first; });
+      if (same == by_dtype.end()) same = by_dtype.insert(same, {dtype, {}});
+      same->second.push_back(&parameter);
+    }
+    for (const auto& [dtype, members] : by_dtype) {
+      FlatBuffer& buffer = buffers.emplace_back();
+      buffer.dtype_ = dtype;
+      for (Parameter* member : std::views::reverse(members)) {
+        buffer.place(*member, shares_embedding && (is_word_embedding(member->name) ||
+                                                   is_output_layer(member->name)));
+      }
+    }
+  }
+  return buffers;
+}
+
+void FlatBuffer::place(Parameter& parameter, bool has_own_bucket) {
+  const int64_t offset = bucket_start_ + round_up(numel_ - bucket_start_, kAlignment);
+  offsets_.emplace_back(&parameter, offset);
+  numel_ = checked_add(offset, numel_of(shape_of(parameter)));
+  if (has_own_bucket) bucket_start_ = numel_;
+}
+
+bool FlatBuffer::is_same_in_any_buckets() const {
+  return std::ranges::all_of(offsets_, [](const auto& placed) {
+    return numel_of(shape_of(*placed.first)) % kAlignment == 0;
+  });
+}
+
+void FlatBuffer::deal(std::span<const NamedTensor> flats, const std::string& where) const {
+  const auto misfit = [&](std::string_view problem) {
+    return ambiguous("{}: the optimizer's buffer for '{}' and the like {}, so it cannot be placed",
+                     where, offsets_[0].first->name, problem)
+        .with_hint(kOptimizerHint);
+  };
+  if (std::ranges::find(flats, kMaster, &NamedTensor::name) == flats.end())
+    throw misfit("has no master weights to check");
+  for (const auto& [slot, flat] : flats) {
+    if (flat.shape() != Dims{numel_})
+      throw misfit(formatted("is {}, where the weights need {} elements", flat.describe(), numel_));
+  }
+  for (const auto& [parameter, offset] : offsets_) {
+    const Dims& shape = shape_of(*parameter);
+    for (const auto& [slot, flat] : flats) {
+      Tensor own = flat.narrow(0, offset, numel_of(shape)).reshape(shape);
+      if (slot == kMaster) {
+        parameter->master = std::move(own);
+      } else {
+        parameter->slots.push_back({slot, std::move(own)});
+      }
+    }
+    parameter->optimizer_name = parameter->name;
+    vouch_by_master(*parameter, where);
+  }
+}
+
+std::vector<NamedTensor> FlatBuffer::collect() const {
+  const auto flat_of = [&](std::string_view slot) {
+    std::vector<Tensor> pieces;
+    int64_t end = 0;
+    for (const auto& [parameter, offset] : offsets_) {
+      const std::optional<Tensor> own =
+          slot == kMaster ? parameter->master : find_slot(*parameter, slot);
+      if (!own) throw Malformed("the optimizer has no {} for '{}'", slot, parameter->name);
+      pieces.push_back(Tensor::zeros(own->dtype(), {offset - end}));
+      pieces.push_back(own->flatten());
+      end = offset + own->numel();
+    }
+    return NamedTensor{std::string(slot), Tensor::concatenate(pieces, 0)};
+  };
+  std::vector<NamedTensor> flats{flat_of(kMaster)};
+  for (const auto& [slot, tensor] : offsets_[0].first->slots) {
+    if (tensor.rank() > 0) flats.push_back(flat_of(slot));
+  }
+  return flats;
+}
+
+}  // namespace reshard

@@ -1,0 +1,87 @@
+#include "formats/megatron/common_state.h"
+
+#include "core/text.h"
+#include "formats/pointer.h"
+#include "formats/side_files.h"
+
+namespace reshard {
+namespace {
+
+std::optional<int64_t> iteration_of(const Checkpoint& checkpoint) {
+  const bool is_numbered = checkpoint.origin.format.starts_with("megatron") &&
+                           checkpoint.origin.path.filename() != "release";
+  return is_numbered && checkpoint.step > 0 ? checkpoint.step : std::nullopt;
+}
+
+bool is_of_one_rank(std::string_view key) {
+  return contains(key, "rng") || key.starts_with("rerun_state");
+}
+
+}  // namespace
+
+void add_common_state(Checkpoint& checkpoint, const Document& saved) {
+  for (const auto& [key, value] : saved.root.pairs()) {
+    if (!key.is(Value::Kind::kString) || is_one_of(key.text(), {"model", "optimizer"}) ||
+        match_numbered("model#", key.text())) {
+      continue;
+    }
+    checkpoint.set_extra(key.text(), {saved.arena, value});
+    if (key.is_string("iteration") && value.is(Value::Kind::kInteger))
+      checkpoint.step = value.integer();
+  }
+  if (!saved.root.find("checkpoint_version")) {
+    const auto arena = std::make_shared<Arena>();
+    checkpoint.set_extra("checkpoint_version", {arena, arena->integer(0)});
+  }
+}
+
+Document common_state(const Checkpoint& checkpoint, const WriteOptions& options, Export& result) {
+  const auto arena = std::make_shared<Arena>();
+  const Value root = arena->dict();
+  const bool is_same_run = checkpoint.origin.format.starts_with("megatron");
+  StateDict left_out;
+  for (const Leaf& leaf : checkpoint.extras) {
+    if (leaf.path.empty()) continue;
+    const std::string& key = leaf.path[0].text;
+    if (is_one_of(key, {"grad_scaler", "content_metadata", kModuleStates})) continue;
+    const bool is_wanted = is_one_of(key, {"args", "checkpoint_version"}) ||
+                           (is_same_run && !is_of_one_rank(key) &&
+                            (options.with_training_state || !contains(key, "scheduler")));
+    if (is_wanted && leaf.path.size() == 1 && leaf.tensor() == nullptr) {
+      arena->insert(root, key, arena->adopt(leaf.value()));
+    } else {
+      left_out.push_back(leaf);
+    }
+  }
+  if (!left_out.empty()) result.notes.push_back("left out " + abridged(top_keys(left_out)));
+  if (iteration_of(checkpoint)) {
+    result.notes.push_back(
+        formatted("RNG state belongs to the old ranks: resume with --no-load-rng{}",
+                  checkpoint.optimizer ? "" : " and --no-load-optim"));
+  }
+  return {arena, root};
+}
+
+std::string iteration_folder(const Checkpoint& checkpoint) {
+  const std::optional<int64_t> iteration = iteration_of(checkpoint);
+  return iteration ? formatted("iter_{:07}", *iteration) : "release";
+}
+
+void finish_run_folder(const Checkpoint& checkpoint, Export& result) {
+  std::vector<std::string> others;
+  for (const fs::path& file : checkpoint.side_files) {
+    const SideFile kind = kind_of_side_file(file);
+    if (kind == SideFile::kTokenizer ||
+        (kind == SideFile::kConfig && file.extension() == ".json")) {
+      result.plan.outputs.push_back(copy_of(file));
+    } else {
+      others.push_back(file.filename());
+    }
+  }
+  if (!others.empty()) result.notes.push_back("left out the files beside it: " + abridged(others));
+  const std::optional<int64_t> iteration = iteration_of(checkpoint);
+  result.plan.outputs.push_back(
+      Output::of_text(kTrackerName, iteration ? std::to_string(*iteration) : "release"));
+}
+
+}  // namespace reshard

@@ -1,0 +1,23 @@
+// What all ranks of a Megatron run share beside the tensors.
+#pragma once
+
+#include "formats/format.h"
+
+namespace reshard {
+
+/// Where a checkpoint's extras keep the `_extra_state` items of torch_dist, under their keys.
+inline constexpr const char* kModuleStates = "module_states";
+
+/// Takes `args`, the iteration, the scheduler and the like from a saved dict.
+void add_common_state(Checkpoint& checkpoint, const Document& saved);
+
+/// The same as a dict to save, with notes on what does not fit another set of ranks.
+Document common_state(const Checkpoint& checkpoint, const WriteOptions& options, Export& result);
+
+/// "iter_0000100", or "release" for weights that are not from a Megatron run.
+std::string iteration_folder(const Checkpoint& checkpoint);
+
+/// Adds the model's config and tokenizer, and then the tracker file, which makes the rest count.
+void finish_run_folder(const Checkpoint& checkpoint, Export& result);
+
+}  // namespace reshard

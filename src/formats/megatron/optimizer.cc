@@ -1,0 +1,151 @@
+#include "formats/megatron/optimizer.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+
+#include "engine/replicas.h"
+#include "models/megatron/names.h"
+#include "models/parameters.h"
+
+namespace reshard {
+namespace {
+
+bool has_flag(Value group, std::string_view flag) {
+  const Value value = group.get(flag);
+  return value.is(Value::Kind::kBool) && value.boolean();
+}
+
+/// The oldest releases have no multiplier, and two groups in this order.
+bool decays(std::span<const Value> groups, size_t position) {
+  const Value multiplier = groups[position].get("wd_mult");
+  return multiplier.is_none() ? position == 0 : multiplier.real() != 0;
+}
+
+Tensor step_tensor(double step) {
+  const auto bytes = std::bit_cast<std::array<char, sizeof(float)>>(static_cast<float>(step));
+  return Tensor::literal(DType::kFloat32, {}, {bytes.begin(), bytes.end()});
+}
+
+}  // namespace
+
+bool is_in(Scope scope, const Parameter& parameter) {
+  return is_trainable(parameter) &&
+         (scope == Scope::kAll || is_of_experts(parameter.name) == (scope == Scope::kExperts));
+}
+
+std::vector<ChainLink> links_in(Value saved) {
+  std::vector<Value> chain;
+  if (saved.is_sequence()) {
+    chain.assign(saved.items().begin(), saved.items().end());
+  } else if (!saved.pairs().empty() && saved.pairs()[0].key.is(Value::Kind::kInteger) &&
+             !saved.find("buckets_coalesced")) {
+    for (const Pair& pair : saved.pairs()) chain.push_back(pair.value);
+  } else {
+    chain = {saved};
+  }
+  if (chain.size() > 2) {
+    throw unsupported("its chain has {} optimizers, and only those of experts are known",
+                      chain.size())
+        .with_hint(kOptimizerHint);
+  }
+  std::vector<ChainLink> links;
+  for (size_t i = 0; i < chain.size(); ++i) {
+    const Scope scope = i == 0 ? Scope::kDense : Scope::kExperts;
+    if (!chain[i].is_none())
+      links.push_back({chain.size() == 1 ? Scope::kAll : scope, i, chain[i]});
+  }
+  return links;
+}
+
+std::optional<size_t> group_for(const Parameter& parameter, std::span<const Value> groups) {
+  const auto fits = [&](size_t position, std::string_view flag, bool is_wanted) {
+    const auto has_it = [&](Value group) { return has_flag(group, flag); };
+    return has_it(groups[position]) == (is_wanted && std::ranges::any_of(groups, has_it));
+  };
+  const std::string& name = parameter.name;
+  const bool is_matrix = shape_of(parameter).size() != 1 && !name.ends_with(".bias");
+  for (size_t i = 0; i < groups.size(); ++i) {
+    if (groups.size() == 1 ||
+        (decays(groups, i) == is_matrix && fits(i, "is_expert_parallel", is_of_experts(name)) &&
+         fits(i, "is_decoupled_lr", is_word_embedding(name) || is_output_layer(name)))) {
+      return i;
+    }
+  }
+  return std::nullopt;
+}
+
+void vouch_by_master(Parameter& parameter, const std::string& where) {
+  if (!parameter.weight || !parameter.master) return;
+  const Tensor checked = Tensor::deferred(
+      parameter.master->dtype(), parameter.master->shape(),
+      [weight = *parameter.weight, master = *parameter.master, name = parameter.name, where] {
+        if (are_identical(weight, master.cast(weight.dtype()))) return master;
+        throw ambiguous(
+            "{}: the master weights in the place of '{}' do not round to it, so the optimizer's "
+            "state, which has no names, cannot be placed",
+            where, name)
+            .with_hint(kOptimizerHint);
+      });
+  parameter.master = checked;
+  for (NamedTensor& slot : parameter.slots) {
+    if (slot.tensor.rank() == 0) continue;
+    slot.tensor =
+        Tensor::deferred(slot.tensor.dtype(), slot.tensor.shape(), [checked, tensor = slot.tensor] {
+          checked.visit_range(0, 1, 0, [](const Run&) {});
+          return tensor;
+        });
+  }
+}
+
+void add_groups(Checkpoint& checkpoint, std::span<const ChainLink> links,
+                const std::shared_ptr<const Arena>& owner) {
+  const auto arena = std::make_shared<Arena>();
+  arena->keep(owner);
+  std::vector<OptimizerGroup>& groups = checkpoint.optimizer.emplace().groups;
+  std::vector<Value> saved;
+  for (const ChainLink& link : links) {
+    std::ranges::copy(link.groups(), std::back_inserter(saved));
+    if (const auto scaler = link.saved.find("grad_scaler"))
+      checkpoint.set_extra("grad_scaler", {owner, *scaler});
+  }
+  for (const Value group : saved) groups.push_back({{arena, arena->without(group, "params")}});
+
+  for (Parameter& parameter : checkpoint.parameters) {
+    if (parameter.optimizer_name.empty()) continue;
+    const std::optional<size_t> group = group_for(parameter, saved);
+    if (!group) throw Malformed("none of the optimizer's groups is for '{}'", parameter.name);
+    parameter.kind = Parameter::Kind::kTrainable;
+    groups[*group].members.push_back(parameter.name);
+    // The fused optimizers and the distributed one count for a whole group.
+    const Value step = saved[*group].get("step");
+    if (!step.is_none() && !parameter.slots.empty() && !find_slot(parameter, "step"))
+      parameter.slots.push_back({"step", step_tensor(step.real())});
+  }
+}
+
+std::vector<std::pair<Scope, std::vector<const OptimizerGroup*>>> chain_of(
+    const Optimizer& optimizer) {
+  std::vector<const OptimizerGroup*> dense;
+  std::vector<const OptimizerGroup*> experts;
+  for (const OptimizerGroup& group : optimizer.groups)
+    (has_flag(group.settings.root, "is_expert_parallel") ? experts : dense).push_back(&group);
+  if (experts.empty()) return {{Scope::kAll, dense}};
+  return {{Scope::kDense, dense}, {Scope::kExperts, experts}};
+}
+
+Value groups_value(const Checkpoint& checkpoint, std::span<const OptimizerGroup* const> groups,
+                   Arena& arena) {
+  const Value list = arena.list();
+  for (const OptimizerGroup* group : groups) arena.append(list, arena.adopt(group->settings));
+  const Value optimizer = arena.dict({{"optimizer", arena.dict({{"param_groups", list}})}});
+  add_grad_scaler(checkpoint, arena, optimizer);
+  return optimizer;
+}
+
+void add_grad_scaler(const Checkpoint& checkpoint, Arena& arena, Value optimizer) {
+  if (const std::optional<Document> scaler = checkpoint.extra("grad_scaler"))
+    arena.insert(optimizer, "grad_scaler", arena.adopt(*scaler));
+}
+
+}  // namespace reshard

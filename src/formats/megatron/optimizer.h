@@ -1,0 +1,56 @@
+// What Megatron's optimizers have in common, whatever the format.
+//
+// A run has one optimizer, or with expert parallelism a chain of two: the second has the experts.
+// Its groups are told apart by their flags, and their state has no names.
+#pragma once
+
+#include "formats/megatron/shares.h"
+#include "models/assemble.h"
+
+namespace reshard {
+
+enum class Scope : uint8_t { kAll, kDense, kExperts };
+
+bool is_in(Scope scope, const Parameter& parameter);
+
+/// One optimizer of a saved chain.
+struct ChainLink {
+  Scope scope = Scope::kAll;
+  size_t position = 0;
+  Value saved;
+
+  /// torch.optim's own state dict, which mixed precision wraps.
+  Value inner() const { return saved.find("optimizer").value_or(saved); }
+  std::span<const Value> groups() const { return inner().at("param_groups").items(); }
+};
+
+/// Takes one, a list, or a dict by position. Leaves out those that are None.
+std::vector<ChainLink> links_in(Value saved);
+
+/// The one of `groups` that has the parameter, by Megatron's own way of sorting them.
+std::optional<size_t> group_for(const Parameter& parameter, std::span<const Value> groups);
+
+/// State that was placed by position is right only if the master copy rounds to the weight. This
+/// makes reading any of it check that first.
+void vouch_by_master(Parameter& parameter, const std::string& where);
+
+/// Gives the checkpoint the groups and the loss scale, once its parameters have their state.
+void add_groups(Checkpoint& checkpoint, std::span<const ChainLink> links,
+                const std::shared_ptr<const Arena>& owner);
+
+/// The groups to write for each optimizer of the chain.
+std::vector<std::pair<Scope, std::vector<const OptimizerGroup*>>> chain_of(
+    const Optimizer& optimizer);
+
+/// An optimizer without its state: {optimizer: {param_groups}, grad_scaler}.
+Value groups_value(const Checkpoint& checkpoint, std::span<const OptimizerGroup* const> groups,
+                   Arena& arena);
+
+/// Adds the loss scale to an optimizer that is being written.
+void add_grad_scaler(const Checkpoint& checkpoint, Arena& arena, Value optimizer);
+
+/// For errors about state that cannot be placed.
+inline constexpr const char* kOptimizerHint =
+    "the weights can still be read: pass --part model, or --no-optimizer to convert";
+
+}  // namespace reshard

@@ -1,0 +1,216 @@
+#include "formats/megatron/rank_optimizer.h"
+
+#include <algorithm>
+#include <map>
+#include <unordered_set>
+
+#include "core/text.h"
+#include "models/megatron/args.h"
+#include "models/optimizer_tree.h"
+#include "models/parameters.h"
+
+namespace reshard {
+namespace {
+
+class PlainReader {
+ public:
+  PlainReader(TorchFile& file, const ChainLink& link) : file_(file), link_(link) {
+    for (const auto& [key, slots] : link.inner().at("state").pairs()) {
+      if (key.is(Value::Kind::kInteger)) states_.emplace(key.integer(), slots);
+    }
+  }
+
+  void read(Chunks& chunks) {
+    std::vector<std::vector<Parameter*>> members(link_.groups().size());
+    for (std::vector<Parameter>& chunk : chunks) {
+      for (Parameter& parameter : chunk) {
+        if (!is_in(link_.scope, parameter)) continue;
+        const std::optional<size_t> group = group_for(parameter, link_.groups());
+        if (!group) throw misfit(formatted("has no group for '{}'", parameter.name));
+        members[*group].push_back(&parameter);
+      }
+    }
+    for (size_t group = 0; group < members.size(); ++group) read_group(group, members[group]);
+  }
+
+ private:
+  void read_group(size_t group, std::span<Parameter* const> members) {
+    const Dims numbers = link_.groups()[group].at("params").dims();
+    if (numbers.size() != members.size()) {
+      throw misfit(formatted("has {} in group {}, where the model has {}",
+                             counted(std::ssize(numbers), "parameter"), group, members.size()));
+    }
+    const Value masters =
+        link_.saved.find("fp32_from_fp16_params").value_or(link_.saved.get("fp32_from_fp16"));
+    size_t next_master = 0;
+    for (size_t i = 0; i < members.size(); ++i) {
+      Parameter& parameter = *members[i];
+      parameter.optimizer_name = parameter.name;
+      if (parameter.weight && is_narrow_float(*parameter.weight)) {
+        if (masters.is_none() || next_master == masters.at(group).items().size())
+          throw misfit(formatted("has no master weights for '{}'", parameter.name));
+        parameter.master = in_shape_of(parameter, masters.at(group).at(next_master++));
+      }
+      for (const auto& [slot, value] : states_[numbers[i]].fields()) {
+        if (const std::optional<Tensor> number = scalar_of(value)) {
+          parameter.slots.push_back({std::string(slot.text()), *number});
+        } else if (!value.is_none()) {
+          parameter.slots.push_back({std::string(slot.text()), in_shape_of(parameter, value)});
+        }
+      }
+      vouch_by_master(parameter, file_.name());
+    }
+  }
+
+  Tensor in_shape_of(const Parameter& parameter, Value value) {
+    Tensor tensor = file_.tensor(value, parameter.name);
+    if (tensor.rank() == 0 || tensor.shape() == shape_of(parameter)) return tensor;
+    throw misfit(formatted("has {} in the place of '{}', which has the shape {}", tensor.describe(),
+                           parameter.name, to_string(shape_of(parameter))));
+  }
+
+  Error misfit(std::string_view problem) const {
+    return ambiguous("{}: the optimizer {}, so its state, which has no names, cannot be placed",
+                     file_.name(), problem)
+        .with_hint(kOptimizerHint);
+  }
+
+  TorchFile& file_;
+  const ChainLink& link_;
+  std::map<int64_t, Value> states_;
+};
+
+/// Numbers a rank's parameters group by group, as torch.optim does.
+class PlainWriter {
+ public:
+  explicit PlainWriter(TorchSaver& saver) : saver_(saver), arena_(saver.arena()) {}
+
+  void add(const OptimizerGroup& group, const Chunks& chunks) {
+    const std::unordered_set<std::string> names(group.members.begin(), group.members.end());
+    const Value settings = arena_.adopt(group.settings);
+    const Value numbers = arena_.list();
+    const Value masters = arena_.list();
+    for (const std::vector<Parameter>& chunk : chunks) {
+      for (const Parameter& parameter : chunk) {
+        if (!names.contains(parameter.optimizer_name)) continue;
+        const Value number = arena_.integer(next_++);
+        arena_.append(numbers, number);
+        if (parameter.master)
+          arena_.append(masters, saver_.value_of(*parameter.master, parameter.name));
+        add_state(number, parameter, /*has_own_step=*/!settings.find("step"));
+      }
+    }
+    arena_.append(groups_, arena_.with(settings, "params", numbers));
+    arena_.append(masters_, masters);
+  }
+
+  Value finish(const Checkpoint& checkpoint) {
+    const Value inner = arena_.dict({{"state", state_}, {"param_groups", groups_}});
+    if (checkpoint.master_weights().empty()) return inner;
+    const Value outer = arena_.dict({{"optimizer", inner}, {"fp32_from_fp16_params", masters_}});
+    add_grad_scaler(checkpoint, arena_, outer);
+    return outer;
+  }
+
+ private:
+  void add_state(Value number, const Parameter& parameter, bool has_own_step) {
+    const Value slots = arena_.dict();
+    for (const auto& [slot, tensor] : parameter.slots) {
+      if (slot == "step" && !has_own_step) continue;
+      // torch adds to each step in place, so two may not share a storage.
+      const Tensor own = tensor.rank() == 0 ? tensor.reshape({1}).reshape({}) : tensor;
+      arena_.insert(slots, slot, saver_.value_of(own, slot_name(parameter.name, slot)));
+    }
+    if (!parameter.slots.empty()) arena_.insert(state_, number, slots);
+  }
+
+  TorchSaver& saver_;
+  Arena& arena_;
+  Value state_ = arena_.dict();
+  Value groups_ = arena_.list();
+  Value masters_ = arena_.list();
+  int64_t next_ = 0;
+};
+
+Value one_or_list(Arena& arena, std::span<const Value> chain) {
+  return chain.size() == 1 ? chain[0] : arena.list(chain);
+}
+
+Value buffer_value(const FlatBuffer& buffer, const Settings& args, TorchSaver& saver) {
+  if (args.is_set("overlap_grad_reduce") && !buffer.is_same_in_any_buckets()) {
+    throw ambiguous("with overlap_grad_reduce, the optimizer's layout depends on the new job")
+        .with_hint("pass --to megatron-dist, or --no-optimizer");
+  }
+  Arena& arena = saver.arena();
+  const Value flats = arena.dict();
+  for (const auto& [slot, flat] : buffer.collect())
+    arena.insert(flats, slot, saver.value_of(flat, slot));
+  arena.insert(flats, "numel_unpadded", arena.integer(buffer.numel()));
+  const DType gradients =
+      args.is_set("accumulate_allreduce_grads_in_fp32") ? DType::kFloat32 : buffer.dtype();
+  const Value by_dtype = arena.dict();
+  arena.insert(by_dtype,
+               arena.tuple({arena.global("torch", name_of(buffer.dtype())),
+                            arena.global("torch", name_of(gradients))}),
+               flats);
+  return by_dtype;
+}
+
+}  // namespace
+
+void read_plain_optimizer(TorchFile& file, Chunks& chunks) {
+  for (const ChainLink& link : links_in(file.root().at("optimizer")))
+    PlainReader(file, link).read(chunks);
+}
+
+void read_buffers(TorchFile& file, bool shares_embedding, Chunks& chunks) {
+  for (const ChainLink& link : links_in(file.root())) {
+    std::vector<Value> saved;
+    for (const auto& [key, by_dtype] : link.saved.pairs()) {
+      if (key.is(Value::Kind::kInteger) && by_dtype.pairs().size() == 1)
+        saved.push_back(by_dtype.pairs()[0].value);
+    }
+    const std::vector<FlatBuffer> buffers = FlatBuffer::of(chunks, link.scope, shares_embedding);
+    if (saved.size() != buffers.size()) {
+      throw ambiguous("{}: it has {}, where the model needs {}", file.name(),
+                      counted(std::ssize(saved), "buffer"), buffers.size())
+          .with_hint(kOptimizerHint);
+    }
+    for (size_t i = 0; i < saved.size(); ++i)
+      buffers[i].deal(file.tensors_in(saved[i]), file.name());
+  }
+}
+
+Value optimizer_value(const Checkpoint& checkpoint, const Chunks& chunks, TorchSaver& saver) {
+  Arena& arena = saver.arena();
+  std::vector<Value> chain;
+  for (const auto& [scope, groups] : chain_of(checkpoint.optimizer.value())) {
+    if (args_of(checkpoint).is_set("use_distributed_optimizer")) {
+      chain.push_back(groups_value(checkpoint, groups, arena));
+      continue;
+    }
+    PlainWriter writer(saver);
+    for (const OptimizerGroup* group : groups) writer.add(*group, chunks);
+    chain.push_back(writer.finish(checkpoint));
+  }
+  return one_or_list(arena, chain);
+}
+
+Value buffers_value(const Checkpoint& checkpoint, const Grid::Rank& rank, bool shares_embedding,
+                    Chunks& chunks, TorchSaver& saver) {
+  Arena& arena = saver.arena();
+  std::vector<Value> chain;
+  for (const auto& [scope, groups] : chain_of(checkpoint.optimizer.value())) {
+    Value& saved = chain.emplace_back();
+    if (!(scope == Scope::kExperts ? rank.is_first_with_experts : rank.is_first_with_dense))
+      continue;
+    saved = arena.dict({{"buckets_coalesced", Arena::boolean(true)}});
+    int64_t number = 0;
+    for (const FlatBuffer& buffer : FlatBuffer::of(chunks, scope, shares_embedding))
+      arena.insert(saved, arena.integer(number++),
+                   buffer_value(buffer, args_of(checkpoint), saver));
+  }
+  return one_or_list(arena, chain);
+}
+
+}  // namespace reshard

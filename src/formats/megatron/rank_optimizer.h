@@ -1,0 +1,25 @@
+// The optimizer in one rank's files of the `torch` format.
+//
+//   plain:        optimizer: {optimizer: {state, param_groups}, fp32_from_fp16_params}, or in
+//                 float32 only the inner dict
+//   distributed:  optimizer: {optimizer: {param_groups}}, and distrib_optim.pt with
+//                 {<buffer>: {(dtype, gradients' dtype): {param, <slots>, numel_unpadded}}}
+#pragma once
+
+#include "containers/torch/file.h"
+#include "containers/torch/save.h"
+#include "formats/megatron/buffers.h"
+
+namespace reshard {
+
+/// Each gives the parameters in `chunks` their state.
+void read_plain_optimizer(TorchFile& file, Chunks& chunks);
+void read_buffers(TorchFile& file, bool shares_embedding, Chunks& chunks);
+
+/// The value of a rank's "optimizer" key.
+Value optimizer_value(const Checkpoint& checkpoint, const Chunks& chunks, TorchSaver& saver);
+/// The root of its distrib_optim.pt.
+Value buffers_value(const Checkpoint& checkpoint, const Grid::Rank& rank, bool shares_embedding,
+                    Chunks& chunks, TorchSaver& saver);
+
+}  // namespace reshard

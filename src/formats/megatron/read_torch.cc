@@ -1,0 +1,185 @@
+#include "formats/megatron/read_torch.h"
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "core/text.h"
+#include "engine/input_file.h"
+#include "formats/megatron/common_state.h"
+#include "formats/megatron/infer_grid.h"
+#include "formats/megatron/rank_optimizer.h"
+#include "models/megatron/args.h"
+#include "models/megatron/names.h"
+
+namespace reshard {
+namespace {
+
+class Reader {
+ public:
+  Reader(const fs::path& folder, const std::vector<std::string>& rank_folders,
+         const ReadOptions& options)
+      : folder_(folder),
+        rank_folders_(rank_folders),
+        options_(options),
+        first_(file_in(rank_folders[0])),
+        checkpoint_{.rules = options.rules.rules, .origin = {.path = folder}} {}
+
+  Checkpoint read() && {
+    add_common_state(checkpoint_, first_.keep(first_.root()));
+    const Settings args = args_of(checkpoint_);
+    const bool has_args = args.has("num_attention_heads");
+    grid_ = has_args ? Grid::in_args(args)
+                     : infer_grid(rank_folders_, chunks_in(first_), options_.rules, checkpoint_);
+    is_tied_ = has_args ? !args.is_set("untie_embeddings_and_output_weights")
+                        : spelling_of(chunks_in(first_)[0]) == Spelling::kLegacy;
+    const std::vector<Grid::Rank> ranks = grid_.saving_ranks();
+    find_files(ranks);
+
+    std::vector<RankShare> shares;
+    shares.reserve(ranks.size());
+    for (size_t i = 0; i < ranks.size(); ++i) {
+      const fs::path path = checkpoint_.origin.files[i];
+      shares.push_back(reading(path.string(), [&] { return read_rank(ranks[i], path); }));
+    }
+    join_shares(std::move(shares), is_tied_, grid_, checkpoint_);
+    require_whole_model(args);
+    if (groups_) add_groups(checkpoint_, links_in(groups_->root), groups_->arena);
+    if (has_module_state_)
+      checkpoint_.notes.emplace_back("left out the modules' _extra_state, such as FP8 scales");
+    grid_.record_in(checkpoint_.origin);
+    checkpoint_.origin.ranks = std::ssize(ranks);
+    return std::move(checkpoint_);
+  }
+
+ private:
+  fs::path file_in(const std::string& rank_folder) const {
+    return folder_ / rank_folder / kRankFileName;
+  }
+
+  void find_files(std::span<const Grid::Rank> ranks) {
+    std::vector<fs::path>& files = checkpoint_.origin.files;
+    for (const Grid::Rank& rank : ranks) files.push_back(file_in(grid_.folder_of(rank)));
+    // A model that was never cut may have been taken out of its folders.
+    if (files.size() == 1 && rank_folders_[0].empty()) files = {file_in("")};
+    require_files(files, folder_.string());
+    std::set<std::string> expected{""};
+    for (const Grid::Rank& rank : grid_.loading_ranks()) expected.insert(grid_.folder_of(rank));
+    std::vector<std::string> surplus = rank_folders_;
+    std::erase_if(surplus, [&](const std::string& name) { return expected.contains(name); });
+    if (!surplus.empty()) {
+      throw damaged("{}: {} was saved with TP {}, PP {} and EP {}, which have no {}",
+                    folder_.string(), rank_folders_[0], grid_.tp, grid_.pp, grid_.ep,
+                    abridged(surplus))
+          .with_hint(kMixedHint);
+    }
+    if (first_.root().get("optimizer").is_none() ||
+        !wants_master_at(checkpoint_, options_.wanted, folder_))
+      return;
+    groups_ = Document();
+  }
+
+  Chunks chunks_in(TorchFile& file) {
+    std::map<int64_t, Value> models;
+    for (const auto& [key, value] : file.root().pairs()) {
+      if (key.is_string("model")) models.emplace(0, value);
+      const auto number =
+          key.is(Value::Kind::kString) ? match_numbered("model#", key.text()) : std::nullopt;
+      if (number) models.emplace(number->front(), value);
+    }
+    if (models.empty()) throw damaged("{}: it has no 'model'", file.name());
+    Chunks chunks;
+    for (const auto& [number, model] : models) {
+      std::vector<Parameter>& chunk = chunks.emplace_back();
+      for (auto& [name, tensor] : file.tensors_in(model)) {
+        if (!contains(name, "_extra_state")) {
+          chunk.push_back({.name = std::move(name), .weight = tensor});
+        } else if (tensor.numel() > 0) {
+          has_module_state_ = true;
+        }
+      }
+    }
+    return chunks;
+  }
+
+  RankShare read_rank(const Grid::Rank& rank, const fs::path& path) {
+    TorchFile file(path);
+    require_same_save(file);
+    RankShare share{rank, file.name(), chunks_in(file)};
+    const fs::path buffers = path.parent_path() / kBuffersFileName;
+    checkpoint_.origin.unread_files.push_back(buffers);
+    if (!groups_) return share;
+
+    const Value optimizer = file.root().at("optimizer");
+    if (count_groups(optimizer) > count_groups(groups_->root)) groups_ = file.keep(optimizer);
+    if (!args_of(checkpoint_).is_set("use_distributed_optimizer")) {
+      read_plain_optimizer(file, share.chunks);
+    } else if (rank.is_first_with_dense || is_present(buffers) || grid_.ep > 1) {
+      require_files({&buffers, 1}, folder_.string());
+      TorchFile buffers_file(buffers, TorchFile::Root::kAny);
+      checkpoint_.origin.files.push_back(buffers);
+      read_buffers(buffers_file, is_tied_ && grid_.pp > 1, share.chunks);
+    }
+    return share;
+  }
+
+  /// Older releases leave out the groups for which a stage has no parameters.
+  static size_t count_groups(Value optimizer) {
+    size_t count = 0;
+    if (optimizer.is_none()) return count;
+    for (const ChainLink& link : links_in(optimizer)) count += link.groups().size();
+    return count;
+  }
+
+  void require_same_save(const TorchFile& file) const {
+    const auto compare = [&](std::string_view key, Value own, Value expected) {
+      const auto text = [](Value value) {
+        return value.is(Value::Kind::kInteger) ? std::to_string(value.integer()) : "none";
+      };
+      if (text(own) == text(expected)) return;
+      throw damaged("{}: its {} is {}, but that of {} is {}", file.name(), key, text(own),
+                    first_.name(), text(expected))
+          .with_hint(kMixedHint);
+    };
+    compare("iteration", file.root().get("iteration"), first_.root().get("iteration"));
+    for (const char* key : {"tensor_model_parallel_size", "pipeline_model_parallel_size",
+                            "expert_model_parallel_size", "num_layers"}) {
+      compare(key, file.root().get("args").get(key), first_.root().get("args").get(key));
+    }
+  }
+
+  void require_whole_model(const Settings& args) const {
+    const std::vector<Parameter>& parameters = checkpoint_.parameters;
+    if (grid_.pp > 1 && !args.has("num_layers") &&
+        std::ranges::none_of(parameters, is_final_norm, &Parameter::name)) {
+      throw not_found("{}: the last pipeline stages are missing: none of the {} has the final norm",
+                      folder_.string(), grid_.pp);
+    }
+    const int64_t layers = count_layers(parameters);
+    if (grid_.pp > 1 && args.count("num_layers").value_or(layers) != layers) {
+      throw damaged("{}: the stages hold {}, but args.num_layers is {}", folder_.string(),
+                    counted(layers, "layer"), args.required_count("num_layers"))
+          .with_hint(kMixedHint);
+    }
+  }
+
+  const fs::path& folder_;
+  const std::vector<std::string>& rank_folders_;
+  const ReadOptions& options_;
+  TorchFile first_;
+  Checkpoint checkpoint_;
+  Grid grid_;
+  bool is_tied_ = false;
+  bool has_module_state_ = false;
+  /// Set if the optimizer is to be read.
+  std::optional<Document> groups_;
+};
+
+}  // namespace
+
+Checkpoint read_megatron_torch(const fs::path& folder, const std::vector<std::string>& rank_folders,
+                               const ReadOptions& options) {
+  return reading(folder.string(), [&] { return Reader(folder, rank_folders, options).read(); });
+}
+
+}  // namespace reshard

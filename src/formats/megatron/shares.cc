@@ -1,0 +1,135 @@
+#include "formats/megatron/shares.h"
+
+#include <algorithm>
+
+#include "core/text.h"
+#include "models/megatron/names.h"
+#include "models/rules/builtin.h"
+#include "models/rules/joiner.h"
+
+namespace reshard {
+namespace {
+
+std::string shifted(const std::string& name, int64_t layers, int64_t experts) {
+  const std::optional<Numbered> layer = layer_in(name);
+  std::string result = layer ? layer->with(layer->number + layers) : name;
+  const std::optional<Numbered> expert = expert_in(result);
+  return expert ? expert->with(expert->number + experts) : result;
+}
+
+/// Ranks that differ only in their place among the tensor ranks hold the same names.
+void require_same_names(const RankShare& share, const RankShare& first) {
+  const auto have_same_names = [](const auto& left, const auto& right) {
+    return std::ranges::is_permutation(left, right, {}, &Parameter::name, &Parameter::name);
+  };
+  if (std::ranges::equal(share.chunks, first.chunks, have_same_names)) return;
+  throw damaged("{}: it has other tensors than {}", share.file, first.file).with_hint(kMixedHint);
+}
+
+class ShareJoiner {
+ public:
+  ShareJoiner(const Grid& grid, bool is_tied) : grid_(grid), is_tied_(is_tied) {}
+
+  void add(const RankShare& share, size_t chunk, int64_t first_layer) {
+    const Grid::Rank& rank = share.rank;
+    const int64_t first_expert = rank.expert * count_experts(share.chunks[chunk]);
+    for (Parameter parameter : share.chunks[chunk]) {
+      std::string where = share.file;
+      if (is_word_embedding(parameter.name)) embedding_ = parameter.name;
+      if (is_tied_ && !embedding_.empty() && is_output_layer(parameter.name))
+        where += formatted(" (as '{}')", std::exchange(parameter.name, embedding_));
+      parameter.name = shifted(parameter.name, first_layer, first_expert);
+      if (!parameter.optimizer_name.empty()) parameter.optimizer_name = parameter.name;
+      const bool is_expert = is_of_experts(parameter.name);
+      joiner_.add(std::move(parameter), is_expert ? rank.expert_tensor : rank.tensor,
+                  is_expert ? grid_.etp : grid_.tp, where);
+    }
+  }
+
+  void finish(Checkpoint& checkpoint) {
+    joiner_.join_into(checkpoint, rules_for(checkpoint, joiner_.samples()));
+    // The experts of later ranks came after all else.
+    if (grid_.ep > 1) sort_as_registered(checkpoint.parameters);
+  }
+
+ private:
+  const Grid& grid_;
+  bool is_tied_;
+  std::string embedding_;
+  Joiner joiner_;
+};
+
+}  // namespace
+
+void join_shares(std::vector<RankShare> shares, bool is_tied, Grid& grid, Checkpoint& checkpoint) {
+  const size_t on_each_stage = shares.size() / grid.pp;
+  grid.vpp = std::ssize(shares[0].chunks);
+  for (size_t i = 0; i < shares.size(); ++i) {
+    if (shares[i].chunks.size() != shares[0].chunks.size())
+      require_same_names(shares[i], shares[0]);
+    require_same_names(shares[i], shares[i - (i % on_each_stage)]);
+  }
+  ShareJoiner joiner(grid, is_tied);
+  grid.stage_layers.clear();
+  int64_t first_layer = 0;
+  for (int64_t chunk = 0; chunk < grid.vpp; ++chunk) {
+    for (int64_t stage = 0; stage < grid.pp; ++stage) {
+      const auto of_stage = std::span(shares).subspan(stage * on_each_stage, on_each_stage);
+      for (const RankShare& share : of_stage) joiner.add(share, chunk, first_layer);
+      first_layer += grid.stage_layers.emplace_back(count_layers(of_stage[0].chunks[chunk]));
+    }
+  }
+  joiner.finish(checkpoint);
+}
+
+Dealer::Dealer(const Checkpoint& checkpoint, Grid grid)
+    : grid_(std::move(grid)),
+      splitter_(checkpoint),
+      experts_on_each_(count_experts(checkpoint.parameters) / grid_.ep),
+      on_virtual_stages_(grid_.pp * grid_.vpp) {
+  int64_t first = 0;
+  for (const int64_t count : grid_.stage_layers)
+    first_layers_.push_back(std::exchange(first, first + count));
+  for (const Parameter& parameter : checkpoint.parameters) {
+    on_virtual_stages_[virtual_stage_of(parameter.name)].push_back(&parameter);
+    if (is_word_embedding(parameter.name)) tied_embedding_ = &parameter;
+  }
+  if (grid_.pp == 1 ||
+      std::ranges::any_of(checkpoint.parameters, is_output_layer, &Parameter::name))
+    tied_embedding_ = nullptr;
+}
+
+size_t Dealer::virtual_stage_of(const std::string& name) const {
+  if (on_virtual_stages_.size() == 1) return 0;
+  if (const std::optional<Numbered> layer = layer_in(name))
+    return std::ranges::upper_bound(first_layers_, layer->number) - first_layers_.begin() - 1;
+  if (contains("." + name, ".embedding.")) return 0;
+  if (!name.starts_with("mtp.") && (is_final_norm(name) || contains(name, "output_layer.")))
+    return on_virtual_stages_.size() - 1;
+  throw unsupported("nothing says which pipeline stage has '{}'", name)
+      .with_hint("pass --pp 1 or --to megatron-dist, or leave it out with --exclude");
+}
+
+Chunks Dealer::share_of(const Grid::Rank& rank) {
+  Chunks chunks(grid_.vpp);
+  for (int64_t chunk = 0; chunk < grid_.vpp; ++chunk) {
+    const size_t stage = (chunk * grid_.pp) + rank.stage;
+    for (const Parameter* whole : on_virtual_stages_[stage]) {
+      const std::optional<Numbered> expert = expert_in(whole->name);
+      if (expert && expert->number / experts_on_each_ != rank.expert) continue;
+      Parameter& share = chunks[chunk].emplace_back(
+          is_of_experts(whole->name) ? splitter_.share_of(*whole, rank.expert_tensor, grid_.etp)
+                                     : splitter_.share_of(*whole, rank.tensor, grid_.tp));
+      share.name = shifted(share.name, -first_layers_[stage], -rank.expert * experts_on_each_);
+    }
+  }
+  if (tied_embedding_ != nullptr && rank.stage == grid_.pp - 1) {
+    Parameter copy = splitter_.share_of(*tied_embedding_, rank.tensor, grid_.tp);
+    copy.name = copy.name.starts_with("language_model.") ? "word_embeddings_for_head.weight"
+                                                         : "output_layer.weight";
+    chunks.back().push_back(std::move(copy));
+  }
+  return chunks;
+}
+
+}  // namespace reshard

@@ -1,0 +1,43 @@
+// Between a whole model and what each rank holds of it. A rank counts its layers and its experts
+// from zero, and the last stage repeats a tied embedding as its output layer.
+#pragma once
+
+#include "formats/megatron/grid.h"
+#include "models/rules/splitter.h"
+
+namespace reshard {
+
+/// The parameters of each of a rank's virtual stages, in the order of its model.
+using Chunks = std::vector<std::vector<Parameter>>;
+
+struct RankShare {
+  Grid::Rank rank;
+  std::string file;
+  Chunks chunks;
+};
+
+/// Adds the parameters to `checkpoint`, and the stages' layers to `grid`. `shares` are in the order
+/// of the grid's ranks.
+void join_shares(std::vector<RankShare> shares, bool is_tied, Grid& grid, Checkpoint& checkpoint);
+
+class Dealer {
+ public:
+  /// The grid's stages must have the model's layers, and its degrees divide the model.
+  Dealer(const Checkpoint& checkpoint, Grid grid);
+
+  /// Each keeps its `optimizer_name`.
+  Chunks share_of(const Grid::Rank& rank);
+  bool repeats_embedding() const { return tied_embedding_ != nullptr; }
+
+ private:
+  size_t virtual_stage_of(const std::string& name) const;
+
+  Grid grid_;
+  Splitter splitter_;
+  int64_t experts_on_each_;
+  Dims first_layers_;
+  std::vector<std::vector<const Parameter*>> on_virtual_stages_;
+  const Parameter* tied_embedding_ = nullptr;
+};
+
+}  // namespace reshard

@@ -1,0 +1,103 @@
+#include "formats/megatron/stacks.h"
+
+#include <algorithm>
+#include <cctype>
+#include <map>
+
+#include "core/text.h"
+#include "models/megatron/names.h"
+#include "models/parameters.h"
+
+namespace reshard {
+namespace {
+
+constexpr std::string_view kLayers = "layers.";
+constexpr std::string_view kStackedExperts = ".experts.experts.";
+
+/// The name that entry `#` of the first axis has, if that axis is one of stacking.
+std::optional<Numbered> member_name(const std::string& name) {
+  if (const size_t at = name.find(kLayers); at != std::string::npos) {
+    const size_t end = at + kLayers.size();
+    if (end < name.size() && std::isdigit(static_cast<uint8_t>(name[end])) == 0)
+      return Numbered{name.substr(0, end), 0, name.substr(end - 1)};
+  }
+  const size_t at = name.find(kStackedExperts);
+  if (at == std::string::npos) return std::nullopt;
+  return Numbered{name.substr(0, at) + ".experts.local_experts.", 0,
+                  name.substr(at + kStackedExperts.size() - 1)};
+}
+
+Tensor along_new_axis(std::span<const Tensor> tensors) {
+  std::vector<Tensor> rows;
+  for (const Tensor& tensor : tensors) {
+    Dims shape = tensor.shape();
+    shape.insert(shape.begin(), 1);
+    rows.push_back(tensor.reshape(std::move(shape)));
+  }
+  return Tensor::concatenate(rows, 0);
+}
+
+/// `find` gives the number to stack by, and `name_for` the name of the stack.
+std::vector<Stack> stack_by(std::vector<Stack> entries,
+                            std::optional<Numbered> (*find)(std::string_view),
+                            std::string (*name_for)(const Numbered&)) {
+  std::vector<Stack> stacks;
+  std::map<std::string, std::map<int64_t, Parameter>> members;
+  for (Stack& entry : entries) {
+    if (const std::optional<Numbered> number = find(entry.parameter.name)) {
+      std::map<int64_t, Parameter>& of_stack = members[name_for(*number)];
+      of_stack.emplace(number->number, entry.parameter);
+      if (of_stack.size() > 1) continue;
+      entry.parameter.name = name_for(*number);
+    }
+    stacks.push_back(std::move(entry));
+  }
+  for (Stack& entry : stacks) {
+    const auto of_stack = members.extract(entry.parameter.name);
+    if (!of_stack) continue;
+    std::vector<Parameter> in_order;
+    for (const auto& [number, member] : of_stack.mapped()) {
+      if (number != std::ssize(in_order))
+        throw Malformed("'{}' lacks number {}", of_stack.key(), in_order.size());
+      in_order.push_back(member);
+    }
+    entry.parameter = combined(in_order, along_new_axis);
+    entry.parameter.name = of_stack.key();
+    entry.axes.insert(entry.axes.begin(), std::ssize(in_order));
+  }
+  return stacks;
+}
+
+}  // namespace
+
+void unstack(const Parameter& stored, std::vector<Parameter>& parameters) {
+  const std::optional<Numbered> name = member_name(stored.name);
+  const Dims& shape = shape_of(stored);
+  if (!name || shape.empty() || numel_of(shape) == 0) {
+    parameters.push_back(stored);
+    return;
+  }
+  constexpr int64_t kLargestStack = 1 << 16;
+  if (shape[0] > kLargestStack) throw Malformed("'{}' stacks {} tensors", stored.name, shape[0]);
+  for (int64_t i = 0; i < shape[0]; ++i) {
+    Parameter member = transformed(stored, [&](const Tensor& tensor) {
+      return tensor.narrow(0, i, 1).reshape({shape.begin() + 1, shape.end()});
+    });
+    member.name = name->with(i);
+    unstack(member, parameters);
+  }
+}
+
+std::vector<Stack> stack(std::span<const Parameter> parameters, bool stacks_layers) {
+  std::vector<Stack> stacks;
+  for (const Parameter& parameter : parameters) stacks.push_back({parameter});
+  stacks = stack_by(std::move(stacks), expert_in, [](const Numbered& expert) {
+    return replaced(expert.prefix, ".experts.local_experts.", kStackedExperts) +
+           expert.suffix.substr(1);
+  });
+  if (!stacks_layers) return stacks;
+  return stack_by(std::move(stacks), layer_in,
+                  [](const Numbered& layer) { return layer.prefix + layer.suffix.substr(1); });
+}
+
+}  // namespace reshard

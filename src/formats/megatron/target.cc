@@ -1,0 +1,190 @@
+#include "formats/megatron/target.h"
+
+#include <algorithm>
+
+#include "core/text.h"
+#include "formats/megatron/optimizer.h"
+#include "formats/megatron/target_grid.h"
+#include "models/decoder/megatron.h"
+#include "models/megatron/args.h"
+#include "models/parameters.h"
+#include "models/rules/builtin.h"
+
+namespace reshard {
+namespace {
+
+constexpr int64_t kDefaultVocabularyMultiple = 128;
+
+Spelling spelling_for(LayerNames names) {
+  switch (names) {
+    case LayerNames::kTransformerEngine: return Spelling::kTransformerEngine;
+    case LayerNames::kGroupedExperts: return Spelling::kGroupedExperts;
+    case LayerNames::kLocal: break;
+  }
+  return Spelling::kLocal;
+}
+
+class Preparation {
+ public:
+  Preparation(Checkpoint source, const WriteOptions& options, bool is_dist, Export& result)
+      : model_(std::move(source)),
+        options_(options),
+        is_dist_(is_dist),
+        result_(result),
+        args_(args_of(model_)),
+        editor_(args_.document()) {}
+
+  MegatronTarget run() && {
+    grid_ = target_grid(model_, options_.parallel);
+    respell();
+    pad_vocabulary();
+    require_fit(model_, grid_, result_.warnings);
+    if (model_.optimizer) require_resumable_optimizer();
+    if (args_.has("num_attention_heads")) update_args();
+    return {std::move(model_), grid_, spelling_};
+  }
+
+ private:
+  void respell() {
+    std::vector<Parameter>& parameters = model_.parameters;
+    const std::string& format = model_.origin.format;
+    const Spelling stored = spelling_of(parameters);
+    const Spelling own = format == "megatron-dist" ? spelling_in(args_) : stored;
+    const bool can_stay = own != Spelling::kLegacy || (format == "megatron" && !is_dist_);
+    spelling_ = options_.names ? spelling_for(*options_.names) : can_stay ? own : Spelling::kLocal;
+    has_saved_order_ = format == "megatron" && spelling_ == stored && !is_dist_;
+    if (has_saved_order_ && spelling_ == Spelling::kLegacy) return;
+
+    const double version = qkv_version(model_, parameters);
+    if (stored == Spelling::kLegacy && version < 2)
+      modernize_qkv(parameters, version, args_.required_count("num_attention_heads"));
+    const auto arena = std::make_shared<Arena>();
+    model_.set_extra("checkpoint_version", {arena, arena->real(3)});
+    if (has_saved_order_) return;
+    spell_as_local(parameters);
+    if (!is_dist_) spell_as(spelling_, parameters);
+    sort_as_registered(parameters);
+    follow_new_names(model_);
+    if (!options_.names) {
+      result_.notes.push_back(formatted(
+          "the names are those of {}; --names picks others, and Megatron skips any that it does "
+          "not know",
+          spelling_ == Spelling::kLocal ? "--transformer-impl local" : "Transformer Engine"));
+    }
+  }
+
+  void pad_vocabulary() {
+    const std::optional<int64_t> size =
+        options_.vocabulary ? options_.vocabulary : vocabulary_in(args_);
+    const std::optional<int64_t> recorded = args_.count("make_vocab_size_divisible_by");
+    const int64_t multiple = options_.vocabulary_multiple.value_or(
+        recorded.value_or(args_.has("num_attention_heads") ? kDefaultVocabularyMultiple : 1));
+    const std::vector<Rule> rules = rules_for(model_, model_.parameters);
+    for (Parameter& parameter : model_.parameters) {
+      const Rule* rule = find_rule(rules, parameter.name);
+      if (rule == nullptr || !rule->is_vocabulary || shape_of(parameter).empty()) continue;
+      const int64_t rows = shape_of(parameter)[0];
+      if (size > rows) {
+        throw usage_error("the vocabulary is to have {} tokens, but '{}' has only {} rows",
+                          size.value_or(0), parameter.name, rows);
+      }
+      const int64_t padded = round_up(size.value_or(rows), multiple * grid_.tp);
+      parameter = with_rows(parameter, padded);
+      if (!is_word_embedding(parameter.name)) continue;
+      editor_.set_count("padded_vocab_size", padded);
+      if (padded != rows) {
+        result_.notes.push_back(formatted(
+            "the vocabulary has {} rows for {}, a multiple of {} × TP", padded, rows, multiple));
+      }
+      if (!size && !is_dist_ && model_.origin.degrees.tp != grid_.tp) {
+        result_.warnings.push_back(
+            formatted("the size of the vocabulary is not recorded, so all {} rows stay, and "
+                      "Megatron may expect "
+                      "fewer; pass --vocab-size",
+                      rows));
+      }
+    }
+    if (options_.vocabulary) editor_.set_count("vocab_size", options_.vocabulary);
+    editor_.set_count("make_vocab_size_divisible_by", multiple);
+  }
+
+  void require_resumable_optimizer() const {
+    const auto refusal = [&](std::string_view reason, std::string_view way = "") {
+      return unsupported("{}: the optimizer's state cannot be carried, since {}",
+                         model_.origin.path.string(), reason)
+          .with_hint(formatted("pass {}--no-optimizer", way));
+    };
+    const Splitter splitter(model_);
+    const std::optional<DType> dtype = main_dtype(model_.weights());
+    if (!args_.has("num_attention_heads")) throw refusal("there are no args to say which it is");
+    if (dtype && args_.has("params_dtype") &&
+        args_.get("params_dtype").type_name() != name_of(*dtype))
+      throw refusal("the weights are cast");
+    for (const Parameter& parameter : model_.parameters) {
+      if (parameter.master &&
+          std::ranges::any_of(parameter.slots, is_narrow_float, &NamedTensor::tensor) &&
+          !args_.is_set("use_precision_aware_optimizer")) {
+        throw refusal("it is cast");
+      }
+      const bool is_placed =
+          spelling_ == Spelling::kLocal && splitter.rule_for(parameter) != nullptr;
+      if (!is_dist_ && !has_saved_order_ && !is_placed) {
+        throw refusal(
+            formatted("the torch format goes by position, and that of '{}' is not certain",
+                      parameter.name),
+            "--to megatron-dist, or ");
+      }
+    }
+    const bool is_chain = chain_of(model_.optimizer.value()).size() > 1;
+    const Degrees& from = model_.origin.degrees;
+    const bool is_alike = (from.ep > 1) == (grid_.ep > 1) &&
+                          (grid_.ep > 1 || (from.etp == from.tp) == (grid_.etp == grid_.tp));
+    if (count_experts(model_.parameters) > 0 && !is_alike) {
+      throw refusal(
+          formatted("its experts {} groups of their own, which these degrees would change",
+                    is_chain ? "have" : "have no"));
+    }
+  }
+
+  void update_args() {
+    record_in_args(grid_, model_.origin, editor_);
+    if (args_.has("model_parallel_size")) editor_.set_count("model_parallel_size", grid_.tp);
+    if (grid_.tp == 1) editor_.set_flag("sequence_parallel", false);
+    editor_.set_text("ckpt_format", is_dist_ ? "torch_dist" : "torch");
+    editor_.set_flag("use_dist_ckpt", is_dist_);
+    editor_.set_flag("no_save_rng", true);
+    editor_.set_flag("no_save_optim", !model_.optimizer);
+    if (spelling_ != Spelling::kLegacy) {
+      editor_.set_flag("use_legacy_models", false);
+      editor_.set_text("transformer_impl",
+                       spelling_ == Spelling::kLocal ? "local" : "transformer_engine");
+      editor_.set_flag("moe_grouped_gemm", spelling_ == Spelling::kGroupedExperts);
+    }
+    if (const std::optional<DType> dtype = main_dtype(model_.weights())) {
+      editor_.set("params_dtype", editor_.arena().global("torch", name_of(*dtype)));
+      editor_.set_flag("bf16", dtype == DType::kBFloat16);
+      editor_.set_flag("fp16", dtype == DType::kFloat16);
+    }
+    model_.set_extra("args", editor_.finish());
+  }
+
+  Checkpoint model_;
+  const WriteOptions& options_;
+  bool is_dist_;
+  Export& result_;
+  Settings args_;
+  ArgsEditor editor_;
+  Grid grid_;
+  Spelling spelling_ = Spelling::kLocal;
+  /// Whether the parameters are still in the order in which a model of this spelling saved them.
+  bool has_saved_order_ = false;
+};
+
+}  // namespace
+
+MegatronTarget prepare_for_megatron(Checkpoint source, const WriteOptions& options, bool is_dist,
+                                    Export& result) {
+  return Preparation(std::move(source), options, is_dist, result).run();
+}
+
+}  // namespace reshard

@@ -1,0 +1,21 @@
+// A model made ready to be written for Megatron: spelled, padded, and with `args` that say so.
+#pragma once
+
+#include "formats/format.h"
+#include "formats/megatron/grid.h"
+#include "models/megatron/names.h"
+
+namespace reshard {
+
+struct MegatronTarget {
+  Checkpoint model;
+  Grid grid;
+  Spelling spelling = Spelling::kLocal;
+};
+
+/// Throws for degrees that do not divide the model, and for an optimizer that Megatron could not
+/// resume. For torch_dist the names are left in the local spelling.
+MegatronTarget prepare_for_megatron(Checkpoint source, const WriteOptions& options, bool is_dist,
+                                    Export& result);
+
+}  // namespace reshard

@@ -1,0 +1,49 @@
+#include "formats/modelscope/detect.h"
+
+#include <algorithm>
+
+#include "core/text.h"
+#include "engine/os.h"
+#include "formats/modelscope/read.h"
+#include "formats/pointer.h"
+
+namespace reshard {
+namespace {
+
+/// GPT-MoE keeps its dense layers in mp_rank_NN/model_rng.pt, beside a file for each expert.
+Candidate refused_moe(const Folder& folder, Candidate candidate, const std::string& expert_file) {
+  candidate.members = folder.names;
+  std::erase_if(candidate.members,
+                [](const std::string& name) { return !contains(name, "mp_rank_"); });
+  candidate.read = [path = folder / expert_file](const ReadOptions&) -> Checkpoint {
+    throw unsupported("{}: the expert files of ModelScope's GPT-MoE cannot be read", path.string());
+  };
+  return candidate;
+}
+
+}  // namespace
+
+std::vector<Candidate> detect_modelscope(const Folder& folder) {
+  Candidate candidate{.path = folder.path,
+                      .format = "modelscope",
+                      .detail = "ModelScope",
+                      .standing = Candidate::Standing::kTraining};
+  for (const std::string& name : folder.names) {
+    if (match_numbered("layer_#_expert_#_mp_rank_#_model_states.pt", name))
+      return {refused_moe(folder, candidate, name)};
+    if (modelscope_rank_of(name)) candidate.members.push_back(name);
+  }
+  if (candidate.members.empty()) return {};
+  follow_pointer(folder, kTrackerName, candidate);
+  const fs::path above = parent_of(folder.path);
+  if (!folder.has("configuration.json") &&
+      (is_file(above / "configuration.json") ||
+       (own_name(folder.path) == "model" && is_file(above / "config.json")))) {
+    candidate.home = above;
+  }
+  candidate.read = std::bind_front(read_modelscope, folder.path, candidate.members,
+                                   candidate.home.empty() ? folder.path : candidate.home);
+  return {candidate};
+}
+
+}  // namespace reshard

@@ -1,0 +1,120 @@
+#include "formats/modelscope/read.h"
+
+#include <algorithm>
+
+#include "core/text.h"
+#include "engine/input_file.h"
+#include "models/rules/builtin.h"
+#include "models/rules/degree.h"
+#include "models/rules/joiner.h"
+#include "models/settings.h"
+
+namespace reshard {
+namespace {
+
+/// Empty if the file is the state dict itself.
+std::string_view weights_key_of(Value root) {
+  for (const std::string_view key : {"module", "model"}) {
+    if (root.get(key).is_mapping()) return key;
+  }
+  return "";
+}
+
+std::optional<int64_t> ranks_in_configuration(const fs::path& home) {
+  if (!is_file(home / "configuration.json")) return std::nullopt;
+  const Settings section = Settings::from_json(home / "configuration.json").section("megatron");
+  const std::optional<int64_t> of_files = section.count("checkpoint_tensor_model_parallel_size");
+  return of_files ? of_files : section.count("tensor_model_parallel_size");
+}
+
+/// The shapes of a model that we know beat a configuration.json, which conversions leave stale.
+int64_t count_ranks(TorchFile& first, int64_t files, const fs::path& home, const RulesFile& rules,
+                    Checkpoint& checkpoint) {
+  const std::vector<Parameter> share = modelscope_share(first);
+  std::optional<int64_t> ranks = rules.tensor_ranks;
+  const std::optional<int64_t> by_shapes =
+      family_of(share) == Family::kUnknown ? std::nullopt : tensor_ranks_in_shapes(share);
+  for (const std::optional<int64_t> recorded :
+       {Settings(first.keep(first.root()), first.name()).count("mp_world_size"),
+        ranks_in_configuration(home)}) {
+    if (!ranks && recorded && (recorded >= files || !by_shapes) &&
+        (!by_shapes || recorded == by_shapes || (recorded == files && by_shapes < files))) {
+      ranks = recorded;
+    }
+  }
+  return tensor_ranks_of(share, files, ranks, checkpoint);
+}
+
+void require_same_step(const TorchFile& file, const TorchFile& first) {
+  for (const std::string_view key : {"iteration", "global_steps"}) {
+    const Value own = file.root().get(key);
+    const Value expected = first.root().get(key);
+    if (own.is(Value::Kind::kInteger) && expected.is(Value::Kind::kInteger) &&
+        own.integer() != expected.integer()) {
+      throw damaged("{}: its {} is {}, but that of {} is {}", file.name(), key, own.integer(),
+                    first.name(), expected.integer())
+          .with_hint(kMixedHint);
+    }
+  }
+}
+
+void add_trainer_fields(const TorchFile& first, const ReadOptions& options,
+                        Checkpoint& checkpoint) {
+  const std::string_view weights_key = weights_key_of(first.root());
+  if (weights_key.empty()) return;
+  checkpoint.origin.weights_key = {{std::string(weights_key)}};
+  const bool has_optimizer = !first.root().get("optimizer").is_none();
+  checkpoint.extras = first.entries_except([&](std::string_view key) {
+    return key == weights_key || (has_optimizer && key == "optimizer");
+  });
+  if (has_optimizer && wants_master_at(checkpoint, options.wanted, first.name())) {
+    throw unsupported("{}: its optimizer's state has no names, and cannot be placed", first.name())
+        .with_hint("pass --part model, or --no-optimizer to convert");
+  }
+}
+
+}  // namespace
+
+std::string modelscope_file_name(int64_t rank) {
+  return formatted("mp_rank_{:02}_model_states.pt", rank);
+}
+
+std::optional<int64_t> modelscope_rank_of(std::string_view file_name) {
+  const auto numbers = match_numbered("mp_rank_#_model_states.pt", file_name);
+  return numbers && numbers->front() <= UINT16_MAX ? std::optional(numbers->front()) : std::nullopt;
+}
+
+std::vector<Parameter> modelscope_share(TorchFile& file) {
+  return reading(file.name(), [&] {
+    const std::string_view key = weights_key_of(file.root());
+    std::vector<Parameter> share;
+    for (auto& [name, tensor] : file.tensors_in(key.empty() ? file.root() : file.root().at(key)))
+      share.push_back({.name = std::move(name), .weight = tensor});
+    return share;
+  });
+}
+
+Checkpoint read_modelscope(const fs::path& folder, const std::vector<std::string>& names,
+                           const fs::path& home, const ReadOptions& options) {
+  Checkpoint checkpoint{.rules = options.rules.rules, .origin = {.path = folder}};
+  TorchFile first(folder / names[0]);
+  const int64_t files = modelscope_rank_of(names.back()).value_or(0) + 1;
+  const int64_t ranks = count_ranks(first, files, home, options.rules, checkpoint);
+  checkpoint.origin.ranks = ranks;
+  checkpoint.origin.degrees = {.tp = ranks};
+  checkpoint.origin.files = tensor_rank_files(folder, ranks, files, modelscope_file_name);
+  add_trainer_fields(first, options, checkpoint);
+
+  Joiner joiner;
+  for (int64_t rank = 0; rank < ranks; ++rank) {
+    TorchFile file(checkpoint.origin.files[rank]);
+    require_same_step(file, first);
+    for (Parameter& share : modelscope_share(file))
+      joiner.add(std::move(share), rank, ranks, file.name());
+  }
+  joiner.join_into(checkpoint,
+                   reading(first.name(), [&] { return rules_for(checkpoint, joiner.samples()); }));
+  return checkpoint;
+}
+
+}  // namespace reshard

@@ -1,0 +1,136 @@
+#include "formats/modelscope/write.h"
+
+#include <algorithm>
+
+#include "containers/json.h"
+#include "containers/torch/save.h"
+#include "core/text.h"
+#include "formats/modelscope/read.h"
+#include "formats/pointer.h"
+#include "formats/side_files.h"
+#include "models/megatron/args.h"
+#include "models/rules/splitter.h"
+
+namespace reshard {
+namespace {
+
+std::optional<int64_t> count_heads(const Checkpoint& checkpoint) {
+  const std::optional<fs::path> config = checkpoint.side_file("config.json");
+  const std::optional<int64_t> in_args = args_of(checkpoint).count("num_attention_heads");
+  return in_args || !config ? in_args : Settings::from_json(*config).count("num_attention_heads");
+}
+
+void require_fit(const Checkpoint& checkpoint, const Splitter& splitter, int64_t ranks) {
+  DegreeCheck degree("--tp", ranks);
+  if (const std::optional<int64_t> heads = count_heads(checkpoint))
+    degree.must_divide(*heads, formatted("the {} attention heads", *heads));
+  for (const Parameter& parameter : checkpoint.parameters) splitter.check(parameter, ranks, degree);
+  degree.finish(checkpoint.origin.path.string());
+}
+
+std::vector<NamedTensor> weights_of(const Checkpoint& checkpoint, Splitter& splitter, int64_t rank,
+                                    int64_t ranks) {
+  Checkpoint share;
+  for (const Parameter& parameter : checkpoint.parameters)
+    share.parameters.push_back(splitter.share_of(parameter, rank, ranks));
+  return share.weights();
+}
+
+/// ModelScope loads with weights_only=True.
+bool is_plain(Value value, int depth = 0) {
+  constexpr int kDeepestNesting = 16;
+  const auto is_plain_below = [&](Value inner) {
+    return depth < kDeepestNesting && is_plain(inner, depth + 1);
+  };
+  if (value.is_sequence()) return std::ranges::all_of(value.items(), is_plain_below);
+  if (value.is(Value::Kind::kDict))
+    return std::ranges::all_of(value.pairs(), is_plain_below, &Pair::value);
+  if (value.is(Value::Kind::kObject)) return value.type_name() == "set";
+  return !value.is(Value::Kind::kGlobal);
+}
+
+/// The trainer's fields, with the state dict still to be added.
+Value fields_of(const Checkpoint& checkpoint, int64_t ranks, Arena& arena, Export& result) {
+  const Value fields = arena.dict();
+  StateDict left_out;
+  for (const Leaf& leaf : checkpoint.extras) {
+    const bool is_own = checkpoint.origin.format == "modelscope" && leaf.tensor() == nullptr;
+    if (is_own && leaf.path[0].text == "mp_world_size") {
+      arena.insert(fields, "mp_world_size", arena.integer(ranks));
+    } else if (is_own && !contains(leaf.path[0].text, "rng") && is_plain(leaf.value().root)) {
+      arena.insert(fields, leaf.path[0].text, arena.adopt(leaf.value()));
+    } else {
+      left_out.push_back(leaf);
+    }
+  }
+  if (!left_out.empty()) result.notes.push_back("left out " + abridged(top_keys(left_out)));
+  return fields;
+}
+
+Output configuration_for(const fs::path& path, int64_t ranks) {
+  const Settings old = Settings::from_json(path);
+  Arena arena;
+  Value section = old.get("megatron");
+  // Without this section ModelScope takes defaults by the model's type, which it then replaces.
+  const std::string_view type =
+      old.section(old.section("model").has("type") ? "model" : "pipeline").text("type");
+  if (section.is_none() && is_one_of(type, {"plug", "mglm-text-summarization"}))
+    section = arena.dict({{"version", arena.string("v1")}, {"seed", arena.integer(1234)}});
+  for (const char* key :
+       {"world_size", "tensor_model_parallel_size", "checkpoint_tensor_model_parallel_size"})
+    section = arena.with(section, key, arena.integer(ranks));
+  Value root = arena.with(old.document().root, "megatron", section);
+  // ModelScope's pipelines start as many processes as the model's section says.
+  for (const char* key : {"world_size", "model_parallel_size"}) {
+    if (old.section("model").has(key))
+      root = arena.with(root, "model", arena.with(root.at("model"), key, arena.integer(ranks)));
+  }
+  return Output::of_text(path.filename(), to_json(root, JsonStyle::kIndented));
+}
+
+}  // namespace
+
+std::vector<NamedTensor> modelscope_rank_weights(const Checkpoint& checkpoint, int64_t rank,
+                                                 int64_t ranks) {
+  Splitter splitter(checkpoint);
+  require_fit(checkpoint, splitter, ranks);
+  return weights_of(checkpoint, splitter, rank, ranks);
+}
+
+Export write_modelscope(const Checkpoint& checkpoint, const WriteOptions& options) {
+  const Origin& origin = checkpoint.origin;
+  const bool is_same_format = origin.format == "modelscope";
+  const int64_t ranks = options.parallel.tp.value_or(is_same_format ? origin.ranks : 1);
+  Splitter splitter(checkpoint);
+  require_fit(checkpoint, splitter, ranks);
+  Export result{.tensors = std::ssize(checkpoint.parameters)};
+  if (ranks > 1 && !count_heads(checkpoint))
+    result.warnings.emplace_back(
+        "the number of attention heads is not recorded, and --tp must divide it");
+
+  Checkpoint beside{.side_files = checkpoint.side_files};
+  if (const std::optional<fs::path> path = checkpoint.side_file("configuration.json")) {
+    std::erase(beside.side_files, *path);
+    result.plan.outputs.push_back(configuration_for(*path, ranks));
+  }
+  carry_side_files(beside, {.with_training_state = is_same_format}, result);
+
+  Arena arena;
+  const Value fields = fields_of(checkpoint, ranks, arena, result);
+  const bool is_wrapped = is_same_format && !origin.weights_key.empty();
+  const fs::path folder = !is_same_format       ? "model"
+                          : origin.home.empty() ? ""
+                                                : own_name(origin.path);
+  for (int64_t rank = 0; rank < ranks; ++rank) {
+    TorchSaver saver;
+    Value root = saver.tree_of(state_dict_of(weights_of(checkpoint, splitter, rank, ranks)));
+    if (is_wrapped) root = saver.arena().with(fields, origin.weights_key[0].text, root);
+    result.plan.outputs.push_back(
+        Output::of(folder / modelscope_file_name(rank), saver.lay_out(root)));
+  }
+  if (is_same_format && !origin.pointer.empty())
+    result.plan.outputs.push_back(Output::of_text(kTrackerName, folder.string()));
+  return result;
+}
+
+}  // namespace reshard

@@ -1,0 +1,18 @@
+// The small file beside a run's checkpoints that names the one to resume from.
+#pragma once
+
+#include "formats/format.h"
+
+namespace reshard {
+
+inline constexpr const char* kTrackerName = "latest_checkpointed_iteration.txt";
+
+bool is_pointer_name(std::string_view name);
+
+/// If the folder above has a file called `name`, makes that the candidate's pointer and home.
+void follow_pointer(const Folder& folder, std::string_view name, Candidate& candidate);
+
+/// The folder that a pointer names, which need not exist.
+fs::path pointed_at(const fs::path& pointer);
+
+}  // namespace reshard

@@ -1,0 +1,106 @@
+#include "jobs/adapt.h"
+
+#include "models/decoder/translate.h"
+#include "models/experts.h"
+#include "models/megatron/args.h"
+#include "models/rules/builtin.h"
+
+namespace reshard {
+namespace {
+
+void stack_published_experts(Checkpoint& source) {
+  const std::optional<std::vector<NamedTensor>> weights = with_stacked_experts(source);
+  if (!weights) return;
+  source.parameters.clear();
+  for (const auto& [name, tensor] : *weights)
+    source.parameters.push_back({.name = name, .weight = tensor});
+  source.notes.emplace_back("stacked each layer's experts, as transformers 5 runs them");
+}
+
+/// Under mixed precision, PyTorch's own weights are the float32 ones.
+void take_master_weights(Checkpoint& source) {
+  if (!source.optimizer || source.master_weights().empty()) return;
+  for (Parameter& parameter : source.parameters) {
+    if (parameter.master) parameter.weight = std::exchange(parameter.master, std::nullopt);
+  }
+  source.notes.emplace_back("the weights are the optimizer's float32 master weights");
+}
+
+void refuse_optimizer(const Checkpoint& source, std::string_view reason) {
+  if (!source.optimizer) return;
+  throw unsupported("{}: the optimizer's state cannot be carried, since {}",
+                    source.origin.path.string(), reason)
+      .with_hint("pass --no-optimizer");
+}
+
+void refuse_translation_options(const Checkpoint& source, const Translation& translation) {
+  if (translation.like == nullptr && !translation.vocabulary) return;
+  throw usage_error("{}: {} has no effect, since its names need no translation",
+                    source.origin.path.string(),
+                    translation.vocabulary ? "--vocab-size" : "--like");
+}
+
+void adapt_to_transformers(Checkpoint& source, const Translation& translation) {
+  // Megatron's and Meta's names also occur in plain PyTorch models, with nothing to describe them.
+  const bool is_described =
+      translation.like != nullptr || source.origin.format.starts_with("megatron") ||
+      source.origin.format == "modelscope" || source.origin.format == "meta" ||
+      source.side_file("params.json") || args_of(source).has("num_layers");
+  if (has_foreign_names(source) && is_described) {
+    translate_for_transformers(source, translation);
+    return;
+  }
+  refuse_translation_options(source, {.vocabulary = translation.vocabulary});
+  if (has_foreign_names(source)) {
+    source.warnings.emplace_back(
+        "the names are Megatron's or Meta's, and stay so; pass --like to translate them");
+  }
+}
+
+void adapt_to_pytorch(Checkpoint& source, const Translation& translation) {
+  if (translation.like != nullptr && has_foreign_names(source)) {
+    translate_for_transformers(source, translation);
+  } else {
+    refuse_translation_options(source, translation);
+  }
+  take_master_weights(source);
+  if (!source.optimizer) stack_published_experts(source);
+}
+
+void adapt_to_megatron(Checkpoint& source, const Translation& translation) {
+  const bool is_from_megatron = source.origin.format.starts_with("megatron");
+  if (!is_from_megatron) refuse_optimizer(source, "its groups are not Megatron's");
+  const Family family = family_of(source.parameters);
+  const bool has_own_names =
+      is_from_megatron || family == Family::kMegatronCore || family == Family::kMegatronLegacy;
+  const bool can_be_described =
+      translation.like != nullptr || (!is_from_megatron && source.side_file("config.json"));
+  if (!has_own_names || (can_be_described && !args_of(source).has("num_layers"))) {
+    translate_for_megatron(source, translation);
+  } else {
+    refuse_translation_options(source, {.like = translation.like});
+  }
+}
+
+}  // namespace
+
+void adapt_to(Format format, Checkpoint& source, const WriteOptions& options, Job& job) {
+  const Translation translation{options.like ? &*options.like : nullptr, options.vocabulary};
+  source.notes.clear();
+  source.warnings.clear();
+  switch (format) {
+    case Format::kHuggingFace: adapt_to_transformers(source, translation); break;
+    case Format::kDcp:
+    case Format::kFsdp:
+    case Format::kFsdpFull: adapt_to_pytorch(source, translation); break;
+    case Format::kMegatron:
+    case Format::kMegatronDist: adapt_to_megatron(source, translation); break;
+    case Format::kModelScope:
+      refuse_optimizer(source, "ModelScope's files have no place for it");
+      break;
+  }
+  for (const std::string& text : source.notes) job.note(text);
+  for (const std::string& text : source.warnings) job.warn(text);
+}
+
+}  // namespace reshard

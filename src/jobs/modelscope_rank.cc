@@ -1,0 +1,115 @@
+#include "jobs/modelscope_rank.h"
+
+#include <algorithm>
+
+#include "containers/torch/save.h"
+#include "core/text.h"
+#include "formats/modelscope/read.h"
+#include "formats/modelscope/write.h"
+#include "formats/side_files.h"
+#include "jobs/locate.h"
+#include "models/parameters.h"
+#include "models/rules/builtin.h"
+
+namespace reshard {
+namespace {
+
+std::string as_glob(std::string_view name) {
+  std::string glob;
+  for (const char letter : name)
+    glob += contains("*?[\\", {&letter, 1}) ? std::string{'\\', letter} : std::string{letter};
+  return glob;
+}
+
+const Dims* live_shape(const LiveRank& live, const std::string& name) {
+  for (const auto* shapes : {&live.parameters, &live.buffers}) {
+    if (const auto found = shapes->find(name); found != shapes->end()) return &found->second;
+  }
+  return nullptr;
+}
+
+/// A tensor without a rule is cut along the first axis on which the model differs from the file.
+RulesFile rules_from_shapes(const std::vector<Parameter>& share, const LiveRank& live,
+                            int64_t files) {
+  const std::vector<Rule> known = rules_for({}, share);
+  RulesFile inferred;
+  // The shapes are compared with the model's in the end, and so vouch for this count.
+  if (family_of(share) == Family::kUnknown) inferred.tensor_ranks = files;
+  for (const Parameter& parameter : share) {
+    if (find_rule(known, parameter.name) != nullptr) continue;
+    Rule& rule = inferred.rules.emplace_back(Rule{{as_glob(parameter.name)}});
+    const Dims& saved = shape_of(parameter);
+    const Dims* wanted = live_shape(live, parameter.name);
+    if (wanted != nullptr && wanted->size() == saved.size() && *wanted != saved)
+      rule.cut.axis = std::ranges::mismatch(saved, *wanted).in1 - saved.begin();
+  }
+  return inferred;
+}
+
+void require_live_shapes(std::span<const NamedTensor> weights, const LiveRank& live,
+                         const fs::path& where) {
+  std::map<std::string, Dims> missing = live.parameters;
+  std::vector<std::string> problems;
+  for (const auto& [name, tensor] : weights) {
+    missing.erase(name);
+    const Dims* wanted = live_shape(live, name);
+    if (wanted != nullptr && *wanted != tensor.shape()) {
+      problems.push_back(formatted("'{}' would be {}, but the model has {}", name,
+                                   to_string(tensor.shape()), to_string(*wanted)));
+    }
+  }
+  for (const auto& [name, shape] : missing) problems.push_back(formatted("'{}' is missing", name));
+  if (problems.empty()) return;
+  throw usage_error("{}: cut for {}, it does not fit the model:", where.string(),
+                    counted(live.world_size, "rank"))
+      .with_details(std::move(problems))
+      .with_hint("the last ranks' files may be missing");
+}
+
+/// For equal degrees. The first rank also takes the folder's other files.
+Plan copy_plan(const fs::path& folder, const LiveRank& live) {
+  Plan plan;
+  for (const fs::path& file : live.rank == 0 ? side_files_in(folder) : std::vector<fs::path>())
+    plan.outputs.push_back(copy_of(file));
+  plan.outputs.push_back(copy_of(folder / modelscope_file_name(live.rank)));
+  return plan;
+}
+
+}  // namespace
+
+JobReport write_modelscope_rank(const fs::path& checkpoint, const fs::path& out,
+                                const LiveRank& live, JobSettings settings) {
+  if (live.rank < 0 || live.rank >= live.world_size)
+    throw usage_error("RANK is {}, and WORLD_SIZE is {}", live.rank, live.world_size);
+  const fs::path folder = is_folder(checkpoint / "model") ? checkpoint / "model" : checkpoint;
+  std::vector<std::string> names = Folder::list(folder).names;
+  std::erase_if(names, [](const std::string& name) { return !modelscope_rank_of(name); });
+  if (names.empty()) throw not_found("{}: it has no {}", folder.string(), modelscope_file_name(0));
+  TorchFile first(folder / names[0]);
+  const int64_t files = modelscope_rank_of(names.back()).value_or(0) + 1;
+  const std::vector<Parameter> share = modelscope_share(first);
+  Checkpoint source =
+      read_modelscope(folder, names, checkpoint, {.rules = rules_from_shapes(share, live, files)});
+  source.origin.format = "modelscope";
+  source.origin.detail = "ModelScope";
+
+  settings.force = true;
+  Job job(settings);
+  job.introduce(source);
+  const bool is_copy = source.origin.ranks == live.world_size;
+  const std::vector<NamedTensor> weights =
+      is_copy ? Checkpoint{.parameters = share}.weights()
+              : modelscope_rank_weights(source, live.rank, live.world_size);
+  require_live_shapes(weights, live, folder);
+  const Plan plan =
+      is_copy ? copy_plan(folder, live)
+              : Plan{{Output::of(modelscope_file_name(live.rank), lay_out_torch_save(weights))}};
+  Destination destination{.folder = resolved_output(out)};
+  for (const Output& output : plan.outputs) {
+    if (is_present(destination.folder / output.name)) destination.displaced.push_back(output.name);
+  }
+  job.write(plan, destination);
+  return std::move(job).finish(std::ssize(weights));
+}
+
+}  // namespace reshard

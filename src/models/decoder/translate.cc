@@ -1,0 +1,254 @@
+#include "models/decoder/translate.h"
+
+#include <algorithm>
+
+#include "core/text.h"
+#include "engine/replicas.h"
+#include "models/decoder/gpt2.h"
+#include "models/decoder/hf_config.h"
+#include "models/decoder/megatron.h"
+#include "models/decoder/meta.h"
+#include "models/experts.h"
+#include "models/megatron/args.h"
+#include "models/megatron/names.h"
+#include "models/parameters.h"
+#include "models/rules/builtin.h"
+
+namespace reshard {
+namespace {
+
+std::optional<Settings> json_beside(const Checkpoint* checkpoint, std::string_view name) {
+  const auto path = checkpoint != nullptr ? checkpoint->side_file(name) : std::nullopt;
+  return path ? std::optional(Settings::from_json(*path)) : std::nullopt;
+}
+
+/// The defaults are those of ModelScope's GPT3Config.
+Architecture architecture_of_gpt3(const Settings& config) {
+  Architecture model{
+      .is_gpt2 = true,
+      .layers = config.required_count("num_hidden_layers"),
+      .hidden_size = config.required_count("hidden_size"),
+      .heads = config.required_count("num_attention_heads"),
+      .vocabulary = config.count("vocab_size"),
+      .max_positions = config.count("max_position_embeddings").value_or(2048),
+      .norm_epsilon = config.number("layernorm_epsilon").value_or(1e-12),
+      .has_tanh_gelu = !config.has("bias_gelu_fusion") || config.is_set("bias_gelu_fusion"),
+      .is_tied = true,
+      .source = config.where()};
+  model.query_groups = model.heads;
+  model.head_size = config.count("kv_channels").value_or(model.hidden_size / model.heads);
+  if (config.is_set("apply_residual_connection_post_layernorm"))
+    model.obstacles.emplace_back("apply_residual_connection_post_layernorm");
+  return model;
+}
+
+/// Tables that follow from the settings, which some files hold among their weights.
+bool is_computed(const Parameter& parameter) {
+  const auto ends_in = std::bind_front(ends_in_component, parameter.name);
+  return ends_in("inv_freq") || ends_in("rope.freqs") || ends_in("freqs_cis") ||
+         ends_in("attn.bias") || ends_in("attn.masked_bias");
+}
+
+class Translator {
+ public:
+  Translator(Checkpoint& checkpoint, const Translation& translation)
+      : checkpoint_(checkpoint),
+        parameters_(checkpoint.parameters),
+        family_(family_of(parameters_)) {
+    describe(translation.like);
+    leave_out_computed();
+    to_common_names();
+    trim_vocabulary(translation.vocabulary);
+    anatomy_ = examine(parameters_, model_);
+  }
+
+  void finish_for_transformers() {
+    const std::string type = model_type_for(model_, anatomy_);
+    if (config_ && replaced(config_->text("model_type"), "mistral", "llama") != type) {
+      throw usage_error("{}: its model_type is {}, but the weights are those of {}",
+                        config_->where(), config_->text("model_type"), type);
+    }
+    if (!config_) checkpoint_.config = config_for(model_, anatomy_);
+    if (!config_ && !model_.max_positions) {
+      checkpoint_.warnings.push_back(model_.source +
+                                     " does not record the context length: set "
+                                     "max_position_embeddings in config.json, or pass --like");
+    }
+    if (find_parameter(parameters_, kHeadName) == nullptr) {
+      parameters_.push_back(
+          {.name = kHeadName, .weight = find_parameter(parameters_, kEmbeddingName)->weight});
+    }
+    if (model_.is_gpt2) to_gpt2(parameters_);
+    if (type == "mixtral") {
+      for (Parameter& parameter : parameters_) parameter.name = with_mixtral_names(parameter.name);
+    }
+    finish(formatted("transformers' {}", config_ ? config_->text("model_type") : type));
+  }
+
+  void finish_for_megatron() {
+    if (!model_.is_gpt2 && !model_.rope_scaling) config_for(model_, anatomy_);  // Says what lacks.
+    if (model_.is_tied) drop_tied_head();
+    to_megatron(parameters_, model_);
+    sort_as_registered(parameters_);
+    checkpoint_.set_extra("args", args_for(model_, anatomy_));
+    finish("Megatron's GPT model");
+  }
+
+ private:
+  std::optional<Architecture> recorded_architecture(const std::optional<Settings>& config) const {
+    if (family_ == Family::kMeta) {
+      const std::optional<Settings> params = json_beside(&checkpoint_, "params.json");
+      return params ? std::optional(architecture_in_params(*params)) : std::nullopt;
+    }
+    if (family_ == Family::kUnknown) return std::nullopt;
+    if (family_ == Family::kGlm || family_ == Family::kPlug) {
+      throw unsupported("{}: GLM and PLUG have no counterpart in transformers or Megatron",
+                        checkpoint_.origin.path.string())
+          .with_hint("`reshard merge` and --to modelscope keep their names");
+    }
+    if (const Settings args = args_of(checkpoint_); args.has("num_layers"))
+      return architecture_in_args(args);
+    if (config && config->text("model_type") == "gpt3") return architecture_of_gpt3(*config);
+    return std::nullopt;
+  }
+
+  void describe(const Checkpoint* like) {
+    const std::optional<Settings> own = json_beside(&checkpoint_, "config.json");
+    const std::optional<Architecture> recorded = recorded_architecture(own);
+    config_ = json_beside(like, "config.json");
+    if (!config_ && own && (!recorded || can_stand_for(*own, *recorded))) config_ = own;
+    if (config_) {
+      model_ = architecture_in_config(*config_);
+      if (recorded) reconcile_with(*recorded);
+    } else if (recorded) {
+      model_ = *recorded;
+    } else {
+      throw ambiguous("{}: nothing beside the weights describes the model, such as its heads",
+                      checkpoint_.origin.path.string())
+          .with_hint("pass --like with a folder that has the model's Hugging Face config.json");
+    }
+    if (model_.obstacles.empty()) return;
+    throw unsupported("{}: these settings change what the weights mean, and cannot be translated:",
+                      recorded && !recorded->obstacles.empty() ? recorded->source : model_.source)
+        .with_details(model_.obstacles);
+  }
+
+  /// A config.json that merely lies beside a run may be from before a change of settings.
+  bool can_stand_for(const Settings& config, const Architecture& recorded) const {
+    if (!is_translatable(config.text("model_type"))) return false;
+    const std::vector<std::string> lines = differences(recorded, architecture_in_config(config));
+    if (!lines.empty())
+      checkpoint_.notes.push_back("passed over a config.json that does not fit: " + lines[0]);
+    return lines.empty();
+  }
+
+  void reconcile_with(const Architecture& recorded) {
+    if (std::vector<std::string> lines = differences(recorded, model_); !lines.empty()) {
+      throw usage_error("{}: it describes another model:", model_.source)
+          .with_details(std::move(lines));
+    }
+    if (recorded.has_tanh_gelu != model_.has_tanh_gelu) {
+      checkpoint_.warnings.push_back(formatted(
+          "only one of {} and {} has GELU's tanh approximation", recorded.source, model_.source));
+    }
+    std::ranges::copy(recorded.obstacles, std::back_inserter(model_.obstacles));
+    model_.is_tied = recorded.is_tied;
+  }
+
+  void leave_out_computed() {
+    std::vector<std::string> names;
+    for (const Parameter& parameter : parameters_) {
+      if (is_computed(parameter)) names.push_back(parameter.name);
+    }
+    if (std::erase_if(parameters_, is_computed) > 0)
+      checkpoint_.notes.push_back("left out tables that the model computes: " + abridged(names));
+  }
+
+  void to_common_names() {
+    if (family_ == Family::kMeta) {
+      from_meta(parameters_, model_);
+    } else if (family_ != Family::kUnknown) {
+      modernize_qkv(parameters_, qkv_version(checkpoint_, parameters_), model_.heads);
+      spell_as_local(parameters_);
+      from_megatron(parameters_, model_);
+    } else if (model_.is_gpt2) {
+      from_gpt2(parameters_);
+    } else {
+      split_experts(parameters_, ExpertNames::kQwen);
+      for (Parameter& parameter : parameters_) parameter.name = with_qwen_names(parameter.name);
+    }
+  }
+
+  void trim_vocabulary(std::optional<int64_t> given) {
+    const std::optional<int64_t> size = given ? given : model_.vocabulary;
+    for (Parameter& parameter : parameters_) {
+      if (!is_one_of(parameter.name, {kEmbeddingName, kHeadName}) || shape_of(parameter).empty())
+        continue;
+      const int64_t rows = shape_of(parameter)[0];
+      if (size > rows) {
+        throw usage_error("{}: the vocabulary is to have {} tokens, but '{}' has only {} rows",
+                          model_.source, size.value_or(0), parameter.name, rows);
+      }
+      if (parameter.name == kEmbeddingName) note_vocabulary(rows, size);
+      if (size && size < rows) parameter = with_rows(parameter, *size);
+    }
+  }
+
+  void note_vocabulary(int64_t rows, std::optional<int64_t> size) {
+    if (size && size < rows) {
+      checkpoint_.notes.push_back(
+          formatted("cut the vocabulary from {} rows to its {} tokens", rows, *size));
+    } else if (!size && family_ != Family::kMeta && family_ != Family::kUnknown) {
+      checkpoint_.warnings.push_back(formatted(
+          "the size of the vocabulary is not recorded, so all {} rows stay, padding included; pass "
+          "--vocab-size or --like to cut them",
+          rows));
+    }
+  }
+
+  void drop_tied_head() {
+    const auto head = std::ranges::find(parameters_, kHeadName, &Parameter::name);
+    if (head == parameters_.end()) return;
+    const auto& embedding = find_parameter(parameters_, kEmbeddingName)->weight;
+    model_.is_tied = head->weight && embedding && are_identical(*head->weight, *embedding);
+    if (model_.is_tied) {
+      parameters_.erase(head);
+    } else {
+      checkpoint_.warnings.push_back(
+          model_.source + " ties the head to the embedding, but they differ: kept both, untied");
+    }
+  }
+
+  void finish(std::string_view target) {
+    follow_new_names(checkpoint_);
+    checkpoint_.origin.was_joined_by_rules = false;
+    checkpoint_.notes.push_back(formatted("translated the names into those of {}", target));
+  }
+
+  Checkpoint& checkpoint_;
+  std::vector<Parameter>& parameters_;
+  Family family_;
+  /// transformers' own description of the model, if there is one.
+  std::optional<Settings> config_;
+  Architecture model_;
+  Anatomy anatomy_;
+};
+
+}  // namespace
+
+bool has_foreign_names(const Checkpoint& checkpoint) {
+  const Family family = family_of(checkpoint.parameters);
+  // A model with code of its own may be published under any names.
+  return family != Family::kUnknown &&
+         (checkpoint.origin.format != "hf" || !checkpoint.side_file("config.json"));
+}
+
+void translate_for_transformers(Checkpoint& checkpoint, const Translation& translation) {
+  Translator(checkpoint, translation).finish_for_transformers();
+}
+
+void translate_for_megatron(Checkpoint& checkpoint, const Translation& translation) {
+  Translator(checkpoint, translation).finish_for_megatron();
+}
+
+}  // namespace reshard

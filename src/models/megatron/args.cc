@@ -1,0 +1,220 @@
+#include "models/megatron/args.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "core/text.h"
+
+namespace reshard {
+namespace {
+
+/// Each of these changes what the weights compute, mostly without changing a name or a shape.
+constexpr auto kObstaclesIfSet =
+    std::to_array<std::string_view>({"layernorm_zero_centered_gamma",
+                                     "apply_layernorm_1p",
+                                     "rotary_interleaved",
+                                     "squared_relu",
+                                     "quick_geglu",
+                                     "geglu",
+                                     "reglu",
+                                     "liglu",
+                                     "apply_residual_connection_post_layernorm",
+                                     "no_rope_freq",
+                                     "window_attn_skip_freq",
+                                     "attention_output_gate",
+                                     "multi_latent_attention",
+                                     "experimental_attention_variant",
+                                     "qk_l2_norm",
+                                     "use_mup",
+                                     "glu_linear_offset",
+                                     "activation_func_clamp_value",
+                                     "rotary_seq_len_interpolation_factor",
+                                     "mrope_section",
+                                     "moe_router_enable_expert_bias",
+                                     "moe_router_group_topk",
+                                     "moe_apply_probs_on_input",
+                                     "moe_mlp_glu_interleave_size",
+                                     "moe_shared_expert_intermediate_size",
+                                     "moe_latent_size",
+                                     "use_alibi_position_embeddings",
+                                     "parallel_attention"});
+
+/// These are harmless with this value, or with none.
+constexpr auto kUsualTexts = std::to_array<std::pair<std::string_view, std::string_view>>(
+    {{"moe_router_score_function", "softmax"}, {"softmax_type", "vanilla"}, {"rope_type", "rope"}});
+
+std::vector<std::string> obstacles_in(const Settings& args, bool is_gpt2) {
+  std::vector<std::string> found;
+  for (const std::string_view key : kObstaclesIfSet) {
+    if (args.is_set(key)) found.emplace_back(key);
+  }
+  for (const auto& [key, usual] : kUsualTexts) {
+    if (args.has(key) && args.text(key) != usual)
+      found.push_back(formatted("{} = {}", key, args.text(key)));
+  }
+  for (const std::string_view key : {"rotary_percent", "moe_router_topk_scaling_factor"}) {
+    if (const double value = args.number(key).value_or(1); value != 1)
+      found.push_back(formatted("{} = {}", key, value));
+  }
+  const std::string_view positions = args.text("position_embedding_type");
+  if (args.has("position_embedding_type") && !is_one_of(positions, {"learned_absolute", "rope"}))
+    found.push_back(formatted("position_embedding_type = {}", positions));
+  const std::string_view beside = is_gpt2 ? "learned positions" : "rotary positions";
+  if ((args.text("normalization") == "RMSNorm") == is_gpt2)
+    found.push_back(formatted("normalization = {}, with {}", args.text("normalization"), beside));
+  if (args.is_set("swiglu") == is_gpt2)
+    found.push_back(formatted("swiglu = {}, with {}", is_gpt2, beside));
+  if (args.text("moe_router_load_balancing_type") == "sinkhorn")
+    found.emplace_back("moe_router_load_balancing_type = sinkhorn");
+  return found;
+}
+
+/// Megatron counts the tokens to the left and to the right of the current one.
+void read_window(const Settings& args, Architecture& model) {
+  model.window = 0;
+  if (!args.is_set("window_size")) return;
+  const Dims sides = args.get("window_size").dims();
+  if (sides.size() == 2 && sides[0] >= 0 && sides[1] == 0) {
+    model.window = checked_add(sides[0], 1);
+  } else {
+    model.obstacles.emplace_back("window_size");
+  }
+}
+
+void add_positions(const Architecture& model, ArgsEditor& args) {
+  args.set_text("position_embedding_type", model.is_gpt2 ? "learned_absolute" : "rope");
+  args.set_count("max_position_embeddings", model.max_positions);
+  if (model.is_gpt2) return;
+  const double base = model.rope_base.value_or(1e4);
+  const bool is_whole = base == std::floor(base) && std::abs(base) < 1e15;
+  args.set("rotary_base",
+           is_whole ? args.arena().integer(static_cast<int64_t>(base)) : args.arena().real(base));
+  args.set_number("rotary_percent", 1);
+  args.set_flag("use_rope_scaling", model.rope_scaling != 1);
+  if (model.rope_scaling != 1) args.set_number("rope_scaling_factor", model.rope_scaling);
+  if (const int64_t window = model.window.value_or(0); window > 0)
+    args.set("window_size", args.arena().integers({window - 1, 0}, Value::Kind::kTuple));
+}
+
+void add_experts(const Architecture& model, const Anatomy& anatomy, ArgsEditor& args) {
+  args.set_count("num_experts", anatomy.experts);
+  args.set_count("moe_ffn_hidden_size", anatomy.expert_width);
+  args.set_count("moe_router_topk", model.experts_per_token);
+  args.set_flag("moe_router_pre_softmax", model.normalizes_routing == false);
+  Dims has_experts(model.layers, 1);
+  for (const int64_t layer : anatomy.dense_layers) has_experts[layer] = 0;
+  args.set("moe_layer_freq", anatomy.dense_layers.empty() ? args.arena().integer(1)
+                                                          : args.arena().integers(has_experts));
+}
+
+}  // namespace
+
+Settings args_of(const Checkpoint& checkpoint) {
+  Document args = checkpoint.extra("args").value_or(Document());
+  if (!args.root.find("num_attention_heads")) args = {};
+  return {std::move(args), formatted("the args of {}", checkpoint.origin.path.string())};
+}
+
+int64_t query_groups_in(const Settings& args) {
+  return args.required_count(args.is_set("group_query_attention") ? "num_query_groups"
+                             : args.has("num_key_value_heads")    ? "num_key_value_heads"
+                                                                  : "num_attention_heads");
+}
+
+Spelling spelling_in(const Settings& args) {
+  if (args.text("transformer_impl") != "transformer_engine") return Spelling::kLocal;
+  return args.is_set("moe_grouped_gemm") ? Spelling::kGroupedExperts : Spelling::kTransformerEngine;
+}
+
+std::optional<int64_t> vocabulary_in(const Settings& args) {
+  const std::optional<int64_t> size = args.count("vocab_size");
+  const std::optional<int64_t> padded = args.count("padded_vocab_size");
+  const std::optional<int64_t> multiple = args.count("make_vocab_size_divisible_by");
+  if (!size || !padded || !multiple) return size;
+  const int64_t ranks = args.count("tensor_model_parallel_size")
+                            .value_or(args.count("model_parallel_size").value_or(1));
+  return *size <= *padded && *padded - *size < *multiple * ranks ? size : std::nullopt;
+}
+
+Architecture architecture_in_args(const Settings& args) {
+  Architecture model{
+      .is_gpt2 = args.text("position_embedding_type") != "rope" &&
+                 !args.is_set("use_rotary_position_embeddings"),
+      .layers = args.required_count("num_layers"),
+      .hidden_size = args.required_count("hidden_size"),
+      .heads = args.required_count("num_attention_heads"),
+      .query_groups = query_groups_in(args),
+      .mlp_width = args.count("ffn_hidden_size"),
+      .vocabulary = vocabulary_in(args),
+      .max_positions = args.count("max_position_embeddings"),
+      .norm_epsilon = args.number(args.has("norm_epsilon") ? "norm_epsilon" : "layernorm_epsilon"),
+      .is_tied = !args.is_set("untie_embeddings_and_output_weights"),
+      .source = args.where()};
+  model.head_size = args.count("kv_channels").value_or(model.hidden_size / model.heads);
+  model.obstacles = obstacles_in(args, model.is_gpt2);
+  if (model.is_gpt2) {
+    model.has_tanh_gelu = args.is_set("bias_gelu_fusion") || args.is_set("openai_gelu");
+    if (args.is_set("window_size")) model.obstacles.emplace_back("window_size");
+    return model;
+  }
+  model.rope_base =
+      args.number(args.has("rope_theta") ? "rope_theta" : "rotary_base").value_or(1e4);
+  model.rope_scaling =
+      args.is_set("use_rope_scaling") ? args.number("rope_scaling_factor").value_or(8) : 1;
+  read_window(args, model);
+  if (args.is_set("num_experts")) {
+    model.experts_per_token = args.count("moe_router_topk");
+    model.normalizes_routing = !args.is_set("moe_router_pre_softmax");
+  }
+  return model;
+}
+
+Document args_for(const Architecture& architecture, const Anatomy& anatomy) {
+  const Architecture& model = architecture;
+  ArgsEditor args;
+  args.set_count("num_layers", model.layers);
+  args.set_count("hidden_size", model.hidden_size);
+  args.set_count("ffn_hidden_size", anatomy.mlp_width > 0 ? anatomy.mlp_width : model.mlp_width);
+  args.set_count("num_attention_heads", model.heads);
+  args.set_flag("group_query_attention", model.query_groups != model.heads);
+  args.set_count("num_query_groups", model.query_groups);
+  args.set_count("kv_channels", model.head_size);
+  args.set_count("vocab_size", anatomy.vocabulary_rows);
+  args.set_text("normalization", model.is_gpt2 ? "LayerNorm" : "RMSNorm");
+  args.set_number("norm_epsilon", model.norm_epsilon);
+  args.set_number("layernorm_epsilon", model.norm_epsilon);
+  args.set_flag("swiglu", !model.is_gpt2);
+  args.set_flag("add_bias_linear", anatomy.has_bias);
+  args.set_flag("add_qkv_bias", anatomy.has_qkv_bias);
+  args.set_flag("qk_layernorm", anatomy.has_qk_norm);
+  args.set_flag("untie_embeddings_and_output_weights", !model.is_tied);
+  add_positions(model, args);
+  if (anatomy.experts > 0) add_experts(model, anatomy, args);
+  if (model.is_gpt2) {
+    args.set_flag("bias_gelu_fusion", model.has_tanh_gelu.value_or(false));
+    args.set_text("tokenizer_type", "GPT2BPETokenizer");  // Compared where there is a vocab_file.
+  }
+  return args.finish();
+}
+
+ArgsEditor::ArgsEditor(const Document& args) : fields_(args.root) {
+  if (args.arena) arena_->keep(args.arena);
+}
+
+void ArgsEditor::set_count(std::string_view key, std::optional<int64_t> count) {
+  set(key, count ? arena_->integer(*count) : Value());
+}
+
+void ArgsEditor::set_number(std::string_view key, std::optional<double> number) {
+  set(key, number ? arena_->real(*number) : Value());
+}
+
+Document ArgsEditor::finish() {
+  const Value object = arena_->object(Object::Made::kByNew, arena_->global("argparse", "Namespace"),
+                                      arena_->tuple({}));
+  Arena::set_state(object, fields_);
+  return {arena_, object};
+}
+
+}  // namespace reshard

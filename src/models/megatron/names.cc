@@ -1,0 +1,217 @@
+#include "models/megatron/names.h"
+
+#include <algorithm>
+#include <array>
+#include <set>
+
+#include "core/text.h"
+#include "models/name_map.h"
+
+namespace reshard {
+namespace {
+
+constexpr std::string_view kDigits = "0123456789";
+
+/// The number that starts at `at` and is a whole component, or ends the name.
+std::optional<Numbered> number_at(std::string_view name, size_t at) {
+  const size_t end = std::min(name.find_first_not_of(kDigits, at), name.size());
+  const std::optional<int64_t> number = parse_count(name.substr(at, end - at));
+  if (!number || *number > INT32_MAX || (end < name.size() && name[end] != '.'))
+    return std::nullopt;
+  return Numbered{std::string(name.substr(0, at)), *number, std::string(name.substr(end))};
+}
+
+int64_t count_numbers(std::span<const Parameter> parameters,
+                      std::optional<Numbered> (*find)(std::string_view)) {
+  int64_t count = 0;
+  for (const Parameter& parameter : parameters) {
+    if (const auto found = find(parameter.name)) count = std::max(count, found->number + 1);
+  }
+  return count;
+}
+
+const NameMap& fused_attention_norm() {
+  static const NameMap map{{"decoder.layers.#.input_layernorm.@",
+                            "decoder.layers.#.self_attention.linear_qkv.layer_norm_@"}};
+  return map;
+}
+
+const NameMap& fused_mlp_norm() {
+  static const NameMap map{
+      {"decoder.layers.#.pre_mlp_layernorm.@", "decoder.layers.#.mlp.linear_fc1.layer_norm_@"}};
+  return map;
+}
+
+const NameMap& grouped_experts() {
+  static const NameMap map{{"decoder.layers.#.mlp.experts.local_experts.#.linear_fc1.@",
+                            "decoder.layers.#.mlp.experts.linear_fc1.@#"},
+                           {"decoder.layers.#.mlp.experts.local_experts.#.linear_fc2.@",
+                            "decoder.layers.#.mlp.experts.linear_fc2.@#"}};
+  return map;
+}
+
+/// A part of a legacy name, and what it is in Megatron core. They apply in turn.
+constexpr auto kLegacyParts = std::to_array<std::pair<std::string_view, std::string_view>>({
+    {"language_model.encoder.", "decoder."},
+    {"language_model.transformer.", "decoder."},
+    {"language_model.", ""},
+    {".final_norm.", ".final_layernorm."},
+    {".input_norm.", ".input_layernorm."},
+    {".post_attention_norm.", ".pre_mlp_layernorm."},
+    {".post_attention_layernorm.", ".pre_mlp_layernorm."},
+    {".attention.", ".self_attention."},
+    {".self_attention.query_key_value.", ".self_attention.linear_qkv."},
+    {".self_attention.dense.", ".self_attention.linear_proj."},
+    {".dense_h_to_4h.", ".linear_fc1."},
+    {".dense_4h_to_h.", ".linear_fc2."},
+});
+
+/// Fuses the norm of each layer that has the module called `host`.
+void fuse_norms(std::vector<Parameter>& parameters, const NameMap& map, std::string_view host) {
+  std::set<int64_t> hosts;
+  for (const Parameter& parameter : parameters) {
+    const std::optional<Numbered> layer = layer_in(parameter.name);
+    if (layer && layer->suffix.starts_with(host)) hosts.insert(layer->number);
+  }
+  for (Parameter& parameter : parameters) {
+    const std::optional<Numbered> layer = layer_in(parameter.name);
+    if (layer && hosts.contains(layer->number))
+      parameter.name = map.forward(parameter.name).value_or(parameter.name);
+  }
+}
+
+/// The modules of a layer, in the order in which it makes them.
+constexpr auto kLayerOrder = std::to_array<std::string_view>(
+    {".input_layernorm.", ".linear_proj.", ".linear_qkv.", ".q_layernorm.", ".k_layernorm.",
+     ".pre_mlp_layernorm.", ".router.", ".experts.", ".shared_experts.", ".mlp."});
+
+std::array<int64_t, 7> registration_key(const std::string& name) {
+  const int64_t is_bias = contains(name.substr(name.rfind('.') + 1), "bias") ? 1 : 0;
+  const std::optional<Numbered> layer = layer_in(name);
+  if (!layer) {
+    if (name.starts_with("embedding.")) return {-1, is_word_embedding(name) ? 0 : 1};
+    return {INT64_MAX, is_final_norm(name) ? 0 : 1, is_bias};
+  }
+  const int64_t module =
+      std::ranges::find_if(kLayerOrder, std::bind_front(contains, name)) - kLayerOrder.begin();
+  const int64_t expert = expert_in(name).value_or(Numbered()).number;
+  return {layer->number,
+          module,
+          contains(name, ".local_experts.") ? expert : 0,
+          contains(name, ".linear_fc2.") ? 1 : 0,
+          contains(name, ".layer_norm_") ? 0 : 1,
+          expert,
+          is_bias};
+}
+
+}  // namespace
+
+std::optional<Numbered> layer_in(std::string_view name) {
+  for (const std::string_view stack :
+       {"decoder.layers.", "encoder.layers.", "language_model.encoder.layers.",
+        "language_model.transformer.layers.", "language_model.decoder.layers."}) {
+    if (name.starts_with(stack)) return number_at(name, stack.size());
+  }
+  return std::nullopt;
+}
+
+std::optional<Numbered> expert_in(std::string_view name) {
+  constexpr std::string_view kList = ".local_experts.";
+  if (const size_t at = name.find(kList); at != std::string::npos)
+    return number_at(name, at + kList.size());
+  if (!contains(name, ".experts.linear_fc")) return std::nullopt;
+  return number_at(name, name.find_last_not_of(kDigits) + 1);
+}
+
+bool is_of_experts(std::string_view name) { return contains(name, ".experts."); }
+
+bool is_word_embedding(std::string_view name) {
+  return ends_in_component(name, "embedding.word_embeddings.weight");
+}
+
+bool is_output_layer(std::string_view name) {
+  return ends_in_component(name, "output_layer.weight") ||
+         name == "word_embeddings_for_head.weight";
+}
+
+bool is_final_norm(std::string_view name) {
+  return contains(name, ".final_layernorm.") || contains(name, ".final_norm.");
+}
+
+bool is_trainable(const Parameter& parameter) {
+  return parameter.weight && is_floating(parameter.weight->dtype()) &&
+         !is_one_of(parameter.name.substr(parameter.name.rfind('.') + 1),
+                    {"inv_freq", "expert_bias", "local_tokens_per_expert"});
+}
+
+int64_t count_layers(std::span<const Parameter> parameters) {
+  return count_numbers(parameters, layer_in);
+}
+
+int64_t count_experts(std::span<const Parameter> parameters) {
+  return count_numbers(parameters, expert_in);
+}
+
+Spelling spelling_of(std::span<const Parameter> parameters) {
+  const auto has = [&](std::string_view part) {
+    return std::ranges::any_of(parameters,
+                               [&](const Parameter& one) { return contains(one.name, part); });
+  };
+  if (has(".query_key_value.")) return Spelling::kLegacy;
+  if (has(".experts.linear_fc1.weight0")) return Spelling::kGroupedExperts;
+  return has(".layer_norm_weight") ? Spelling::kTransformerEngine : Spelling::kLocal;
+}
+
+void spell_as_local(std::vector<Parameter>& parameters) {
+  const bool is_legacy = spelling_of(parameters) == Spelling::kLegacy;
+  for (Parameter& parameter : parameters) {
+    std::string& name = parameter.name;
+    for (const auto& [legacy, core] : kLegacyParts) {
+      if (is_legacy) name = replaced(name, legacy, core);
+    }
+    for (const NameMap* map : {&fused_attention_norm(), &fused_mlp_norm(), &grouped_experts()})
+      name = map->backward(name).value_or(name);
+  }
+}
+
+void spell_as(Spelling spelling, std::vector<Parameter>& parameters) {
+  if (spelling == Spelling::kLocal) return;
+  fuse_norms(parameters, fused_attention_norm(), ".self_attention.linear_qkv.");
+  fuse_norms(parameters, fused_mlp_norm(), ".mlp.linear_fc1.");
+  if (spelling != Spelling::kGroupedExperts) return;
+  for (Parameter& parameter : parameters)
+    parameter.name = grouped_experts().forward(parameter.name).value_or(parameter.name);
+}
+
+void spell_as_stored(Spelling spelling, std::vector<Parameter>& parameters) {
+  fuse_norms(parameters, fused_attention_norm(), ".self_attention.linear_qkv.");
+  fuse_norms(parameters, fused_mlp_norm(),
+             spelling == Spelling::kLocal ? ".mlp." : ".mlp.linear_fc1.");
+}
+
+std::vector<std::string> modules_with_state(const std::string& name, Spelling spelling) {
+  const size_t dot = name.rfind('.');
+  if (spelling == Spelling::kLegacy || dot == std::string::npos ||
+      !name.substr(dot).starts_with(".weight"))
+    return {};
+  const std::string module = name.substr(0, dot);
+  const bool is_linear = contains(module.substr(module.rfind('.') + 1), "linear_");
+  if (spelling == Spelling::kLocal)
+    return is_linear ? std::vector{module} : std::vector<std::string>();
+  if (module.ends_with(".linear_qkv"))
+    return {module, replaced(module, "linear_qkv", "core_attention")};
+  return is_linear || module.ends_with("layernorm") ? std::vector{module}
+                                                    : std::vector<std::string>();
+}
+
+void sort_as_registered(std::vector<Parameter>& parameters) {
+  std::vector<std::pair<std::array<int64_t, 7>, size_t>> order;
+  order.reserve(parameters.size());
+  for (const Parameter& parameter : parameters)
+    order.emplace_back(registration_key(parameter.name), order.size());
+  std::ranges::sort(order);
+  std::vector<Parameter> unsorted = std::exchange(parameters, {});
+  for (const auto& [key, position] : order) parameters.push_back(std::move(unsorted[position]));
+}
+
+}  // namespace reshard

@@ -1,0 +1,157 @@
+#include "models/rules/builtin.h"
+
+#include <algorithm>
+
+#include "core/text.h"
+#include "models/parameters.h"
+
+namespace reshard {
+namespace {
+
+using Globs = std::vector<std::string>;
+using Rules = std::vector<Rule>;
+
+Rule vocabulary(Globs names) { return {std::move(names), {.axis = 0}, /*is_vocabulary=*/true}; }
+Rule replicated(Globs names) { return {std::move(names), {}}; }
+
+Globs with_leaves(const Globs& modules, std::initializer_list<std::string_view> leaves) {
+  Globs names;
+  for (const std::string& module : modules) {
+    for (const std::string_view leaf : leaves) names.push_back(formatted("{}.{}", module, leaf));
+  }
+  return names;
+}
+
+/// A column-parallel layer is cut by its outputs, and so is its bias.
+Rule columns(const Globs& modules, size_t sections = 1) {
+  return {with_leaves(modules, {"weight", "bias"}), {0, Dims(sections, 1)}};
+}
+
+/// A row-parallel layer is cut by its inputs, and every rank has its whole bias.
+void add_rows(Rules& rules, const Globs& modules) {
+  rules.push_back({with_leaves(modules, {"weight"}), {.axis = 1}});
+  rules.push_back(replicated(with_leaves(modules, {"bias"})));
+}
+
+/// Experts that share one tensor have no rule, as they are cut in ways of their own.
+Rules megatron_core_rules(size_t mlp_sections) {
+  Rules rules{
+      vocabulary({"*word_embeddings.weight", "*output_layer.weight", "*output_layer.bias"}),
+      columns({"*.linear_qkv"}),
+      columns({"*mlp.linear_fc1", "*.local_experts.*.linear_fc1", "*.shared_experts.linear_fc1"},
+              mlp_sections),
+      {{"*.experts.linear_fc1.weight[0-9]*", "*.experts.linear_fc1.bias[0-9]*"},
+       {0, Dims(mlp_sections, 1)}},
+      {{"*.experts.linear_fc2.weight[0-9]*"}, {.axis = 1}},
+      replicated({"*layernorm.*", "*.layer_norm_weight", "*.layer_norm_bias",
+                  "*position_embeddings.weight", "*tokentype_embeddings.weight", "*.router.weight",
+                  "*.router.bias", "*.router.expert_bias", "*.shared_experts.gate_weight",
+                  "*.experts.linear_fc2.bias[0-9]*", "*.inv_freq"})};
+  add_rows(rules, {"*.linear_proj", "*mlp.linear_fc2", "*.local_experts.*.linear_fc2",
+                   "*.shared_experts.linear_fc2"});
+  return rules;
+}
+
+Rules megatron_legacy_rules(size_t qkv_sections, size_t mlp_sections) {
+  Rules rules{
+      vocabulary(
+          {"*word_embeddings.weight", "*word_embeddings_for_head.weight", "*output_layer.weight"}),
+      columns({"*.query_key_value"}, qkv_sections), columns({"*.dense_h_to_4h"}, mlp_sections),
+      replicated({"*layernorm.*", "*.input_norm.*", "*.post_attention_norm.*", "*.final_norm.*",
+                  "*position_embeddings.weight", "*tokentype_embeddings.weight", "*.inv_freq"})};
+  add_rows(rules, {"*attention.dense", "*.dense_4h_to_h"});
+  return rules;
+}
+
+Rules glm_rules() {
+  Rules rules{vocabulary({"*word_embeddings.weight"}),
+              columns({"*.query_key_value"}, 3),
+              columns({"*.key_value"}, 2),
+              columns({"*.dense_h_to_4h", "*attention.relative", "*attention.query"}),
+              {{"*.r_w_bias", "*.r_r_bias"}, {.axis = 0}},
+              replicated({"*layernorm.*", "*position_embeddings.*"})};
+  add_rows(rules, {"*attention.dense", "*.dense_4h_to_h"});
+  return rules;
+}
+
+Rules plug_rules() {
+  Rules rules{vocabulary({"*word_embeddings.weight", "*cls.predictions.decoder_weight",
+                          "*cls.predictions.bias"}),
+              columns({"*.query_key_value"}, 3), columns({"*.key_value"}, 2),
+              columns({"*.intermediate.dense", "*.intermediate", "*.cross_attention.query"}),
+              replicated({"*LayerNorm.*", "*layernorm.*", "*position_embeddings.weight",
+                          "*token_type_embeddings.weight", "*.pooler.dense.*",
+                          "*.transform.dense.*", "*.seq_relationship.*"})};
+  add_rows(rules, {"*.output.dense", "*.output", "*attention.dense"});
+  return rules;
+}
+
+/// The embedding's axis differs between generations, and only its reader can tell.
+Rules meta_rules() {
+  Rules rules{columns({"output", "*.wq", "*.wk", "*.wv", "*.w1", "*.w3"}),
+              replicated({"norm.weight", "*_norm.weight", "rope.freqs", "*.rope.freqs"})};
+  add_rows(rules, {"*.wo", "*.w2"});
+  return rules;
+}
+
+bool has_name(std::span<const Parameter> parameters, const std::string& glob) {
+  return std::ranges::any_of(parameters,
+                             [&](const Parameter& one) { return matches_glob(glob, one.name); });
+}
+
+Rules family_rules(const Checkpoint& checkpoint, std::span<const Parameter> parameters) {
+  const size_t mlp_sections = has_gated_mlp(parameters) ? 2 : 1;
+  switch (family_of(parameters)) {
+    case Family::kMegatronCore: return megatron_core_rules(mlp_sections);
+    case Family::kMegatronLegacy:
+      return megatron_legacy_rules(qkv_version(checkpoint, parameters) == 0 ? 3 : 1, mlp_sections);
+    case Family::kGlm: return glm_rules();
+    case Family::kPlug: return plug_rules();
+    case Family::kMeta: return meta_rules();
+    case Family::kUnknown: break;
+  }
+  return {};
+}
+
+}  // namespace
+
+Family family_of(std::span<const Parameter> parameters) {
+  const auto has = [&](const std::string& glob) { return has_name(parameters, glob); };
+  if (has("*.linear_qkv.weight") || has("*.linear_fc2.weight*")) return Family::kMegatronCore;
+  if (has("language_model.*attention.query_key_value.weight") &&
+      !has("language_model.*.h.[0-9]*")) {
+    return Family::kMegatronLegacy;
+  }
+  if (has("word_embeddings.weight") && has("transformer.layers.0.attention.query_key_value.weight"))
+    return Family::kGlm;
+  if (has("*bert.encoder.layer.0.attention.self.query_key_value.weight")) return Family::kPlug;
+  if (has("layers.0.attention.wq.weight")) return Family::kMeta;
+  return Family::kUnknown;
+}
+
+std::vector<Rule> rules_for(const Checkpoint& checkpoint, std::span<const Parameter> parameters) {
+  Rules rules = checkpoint.rules;
+  std::ranges::move(family_rules(checkpoint, parameters), std::back_inserter(rules));
+  return rules;
+}
+
+double qkv_version(const Checkpoint& checkpoint, std::span<const Parameter> parameters) {
+  if (const std::optional<Document> version = checkpoint.extra("checkpoint_version"))
+    return version->root.real();
+  // Megatron had begun to record a version by the time that it renamed this module.
+  return has_name(parameters, "*.self_attention.*") ? 3 : 0;
+}
+
+bool has_gated_mlp(std::span<const Parameter> parameters) {
+  for (const Parameter& first : parameters) {
+    const std::string name =
+        replaced(replaced(first.name, "linear_fc1.weight", "linear_fc2.weight"),
+                 "dense_h_to_4h.weight", "dense_4h_to_h.weight");
+    const Parameter* second = name == first.name ? nullptr : find_parameter(parameters, name);
+    if (second != nullptr && shape_of(first).size() == 2 && shape_of(*second).size() == 2)
+      return shape_of(first)[0] - shape_of(*second)[1] == shape_of(*second)[1];
+  }
+  return false;
+}
+
+}  // namespace reshard

@@ -1,0 +1,60 @@
+#include "models/rules/degree.h"
+
+#include "core/text.h"
+#include "engine/input_file.h"
+#include "models/parameters.h"
+
+namespace reshard {
+
+std::optional<int64_t> tensor_ranks_in_shapes(std::span<const Parameter> share) {
+  // The projection after attention has as many inputs as the rank has rows of queries, with
+  // grouped keys too.
+  for (const Parameter& parameter : share) {
+    const auto ends_in = [&](std::string_view end) { return parameter.name.ends_with(end); };
+    if (!ends_in("attention.linear_proj.weight") && !ends_in("attention.dense.weight") &&
+        !ends_in("attention.output.dense.weight") && !ends_in("attention.wo.weight")) {
+      continue;
+    }
+    const Dims& shape = shape_of(parameter);
+    if (shape.size() != 2 || shape[1] == 0 || shape[0] % shape[1] != 0) break;
+    const int64_t ranks = shape[0] / shape[1];
+    if (ranks >= 1 && ranks <= UINT16_MAX) return ranks;
+  }
+  return std::nullopt;
+}
+
+int64_t tensor_ranks_of(std::span<const Parameter> share, int64_t files,
+                        std::optional<int64_t> recorded, Checkpoint& checkpoint) {
+  if (recorded) return *recorded;
+  const std::optional<int64_t> by_shapes = tensor_ranks_in_shapes(share);
+  if (by_shapes && by_shapes >= files) return *by_shapes;
+  if (files == 1) {
+    checkpoint.warnings.emplace_back(
+        "nothing records the number of tensor-parallel ranks; took the one file as the whole "
+        "model");
+    return 1;
+  }
+  throw ambiguous(
+      "{}: there are files of {} tensor-parallel ranks, but neither they nor their shapes tell "
+      "whether those are all",
+      checkpoint.origin.path.string(), files)
+      .with_hint(formatted(
+          R"(if they are, pass --rules FILE with {{"version": 1, "tensor_ranks": {}, "rules": []}})",
+          files));
+}
+
+std::vector<fs::path> tensor_rank_files(const fs::path& folder, int64_t ranks, int64_t found,
+                                        std::string (*name_of_rank)(int64_t)) {
+  if (found > ranks) {
+    throw damaged("{}: the checkpoint has only {}", (folder / name_of_rank(found - 1)).string(),
+                  counted(ranks, "rank"))
+        .with_hint(kMixedHint);
+  }
+  std::vector<fs::path> files;
+  for (int64_t rank = 0; rank < std::min<int64_t>(ranks, UINT16_MAX); ++rank)
+    files.push_back(folder / name_of_rank(rank));
+  require_files(files, folder.string());
+  return files;
+}
+
+}  // namespace reshard

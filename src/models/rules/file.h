@@ -1,0 +1,21 @@
+// The file that --rules takes and `inspect --rules` prints. docs/rules.md has its format.
+#pragma once
+
+#include <filesystem>
+
+#include "core/partition.h"
+
+namespace reshard {
+
+struct RulesFile {
+  std::vector<Rule> rules;
+  /// For files that neither record it nor show it in their shapes.
+  std::optional<int64_t> tensor_ranks;
+};
+
+RulesFile read_rules_file(const std::filesystem::path& path);
+
+/// Only the patterns that decide for one of `names`, and a list of the names that none matches.
+std::string rules_file_for(std::span<const Rule> rules, std::span<const std::string> names);
+
+}  // namespace reshard

@@ -1,0 +1,47 @@
+// Makes whole parameters from the shares of model-parallel ranks.
+#pragma once
+
+#include <map>
+#include <unordered_map>
+
+#include "core/checkpoint.h"
+
+namespace reshard {
+
+class Joiner {
+ public:
+  /// Takes part `part` of `parts`, from the file `where`. A part that comes again is a copy, which
+  /// must be equal; it may come without the optimizer's state.
+  void add(Parameter share, int64_t part, int64_t parts, const std::string& where);
+
+  /// The first share of each parameter.
+  std::vector<Parameter> samples() const;
+
+  /// Appends them in the order in which they first came. A tensor without a rule can be read only
+  /// if all ranks have the same.
+  void join_into(Checkpoint& checkpoint, std::span<const Rule> rules);
+
+ private:
+  struct Held {
+    int64_t part = 0;
+    Tensor tensor;
+    std::string where;
+  };
+  struct Shares {
+    Parameter first;
+    int64_t parts = 1;
+    std::vector<Held> weights, masters;
+    std::map<std::string, std::vector<Held>> slots;
+  };
+
+  Tensor join(const std::string& name, std::vector<Held> held, int64_t parts, const Rule* rule);
+  static Tensor join_by_cut(std::span<const Held> held, int64_t parts, const Cut& cut);
+  static Tensor if_all_equal(const std::string& name, std::vector<Held> held);
+
+  std::vector<Shares> shares_;
+  std::unordered_map<std::string, size_t> positions_;
+  /// Keeps tied names tied.
+  std::map<std::pair<const Rule*, std::vector<const void*>>, Tensor> joined_;
+};
+
+}  // namespace reshard

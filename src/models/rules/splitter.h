@@ -1,0 +1,48 @@
+// Cuts whole parameters into the shares of tensor-parallel ranks.
+#pragma once
+
+#include <functional>
+#include <map>
+
+#include "core/checkpoint.h"
+
+namespace reshard {
+
+/// Collects what a degree must divide, and refuses one that does not with those that would.
+class DegreeCheck {
+ public:
+  DegreeCheck(std::string flag, int64_t degree) : flag_(std::move(flag)), degree_(degree) {}
+
+  /// `what` reads as "the 8 attention heads". A count of zero sets no limit.
+  void must_divide(int64_t count, std::string_view what);
+  void must_divide_or_be_multiple_of(int64_t count, std::string_view what);
+  void finish(std::string_view where) const;
+
+ private:
+  std::string flag_;
+  int64_t degree_;
+  int64_t common_divisor_ = 0;
+  int64_t divided_or_multiplied_ = 1;
+  std::string first_misfit_;
+};
+
+class Splitter {
+ public:
+  explicit Splitter(const Checkpoint& checkpoint);
+
+  /// Null if there is none.
+  const Rule* rule_for(const Parameter& parameter) const;
+  /// Adds what cutting it in `parts` asks of that number. Throws if nothing says how to cut it.
+  void check(const Parameter& parameter, int64_t parts, DegreeCheck& degree) const;
+  /// Tied weights stay tied.
+  Parameter share_of(const Parameter& parameter, int64_t part, int64_t parts);
+
+ private:
+  std::vector<Rule> rules_;
+  std::string where_;
+  /// Then its reader checks that all ranks had the same of a tensor without a rule.
+  bool was_cut_;
+  std::map<std::tuple<const void*, const Rule*, int64_t, int64_t>, Tensor> shares_;
+};
+
+}  // namespace reshard
