@@ -16,6 +16,8 @@ from safetensors.torch import load_file
 REPOSITORY = Path(__file__).resolve().parents[1]
 ARCHIVES = sorted((REPOSITORY / "tests" / "cases").glob("*.tar.xz"))
 
+PARTS = ("model", "master", "optimizer")
+
 # Only a hang takes this long.
 TIMEOUT_S = 300
 
@@ -136,6 +138,12 @@ class Cases:
     def expected(self, name, part="model"):
         return load_file(self.folder / name / "expected" / f"{part}.safetensors")
 
+    def description(self, name):
+        return json.loads((self.folder / name / "case.json").read_text())
+
+    def hf(self, name):
+        return self.folder / name / "expected" / "hf"
+
     def copy(self, name, to, inner="."):
         """A copy of the case's input, or of one folder in it, that the test may change."""
         return Path(shutil.copytree(self.input(name) / inner, to))
@@ -147,6 +155,8 @@ class Listing:
     description: dict
     # The parts that have a right answer.
     parts: list[str]
+    # Whether expected/hf has the model as transformers names it.
+    has_hf: bool
 
 
 def list_cases():
@@ -160,6 +170,7 @@ def list_cases():
                 if file.name == "case.json":
                     descriptions[file.parent] = json.load(archive.extractfile(member))
         for case, description in descriptions.items():
-            parts = [file.stem for file in files if file.parent == case / "expected"]
-            listings.append(Listing(str(case), description, parts))
+            answers = {file.stem for file in files if file.parent == case / "expected"}
+            parts = [part for part in PARTS if part in answers]
+            listings.append(Listing(str(case), description, parts, "hf" in answers))
     return listings

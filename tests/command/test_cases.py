@@ -12,7 +12,7 @@ REFUSALS = [pytest.param(case, id=case.name) for case in CASES if "refuse" in ca
 
 
 def test_every_case_has_an_answer_or_a_refusal():
-    assert {case.name.split("/")[0] for case in CASES} >= {"torch", "fsdp"}
+    assert {case.name.split("/")[0] for case in CASES} >= {"torch", "fsdp", "megatron"}
     assert [case.name for case in CASES if bool(case.parts) == ("refuse" in case.description)] == []
 
 

@@ -1,14 +1,16 @@
 """Every case in the archives, converted to every training format and read back by torch."""
 
 import pytest
+from transformers import AutoConfig
 
-from checks import assert_same_tensors, list_cases, without_steps
+from checks import assert_same_tensors, list_cases, read_tensors, without_steps
 from convert.trees import TARGETS, read_training_state, slots_of
 from recipes.answers import without_wrappers
 from recipes.make_torch import Phase, Settings
 
 CASES = list_cases()
 READABLE = [pytest.param(case, id=case.name) for case in CASES if case.parts]
+TRANSLATED = [pytest.param(case, id=case.name) for case in CASES if case.has_hf]
 DAMAGED = [pytest.param(case, id=case.name) for case in CASES if not case.parts]
 
 
@@ -31,13 +33,28 @@ def test_torch_reads_the_live_tensors(reshard, cases, tmp_path, case, target):
     out = tmp_path / "out"
     reshard("convert", path, out, "--to", target, "--dp", 3, *args, cwd=cases.folder / case.name)
     weights, optimizer = read_training_state(out, target)
-    assert_same_tensors(unwrapped(weights), cases.expected(case.name))
+    # Under mixed precision, PyTorch's optimizers work on the float32 weights.
+    part = "master" if "master" in case.parts else "model"
+    assert_same_tensors(unwrapped(weights), cases.expected(case.name, part))
     if "optimizer" in case.parts:
         slots = unwrapped(slots_of(optimizer))
         want = without_steps(cases.expected(case.name, "optimizer"))
         assert_same_tensors(without_steps(slots), want)
         steps = {name: float(value) for name, value in slots.items() if name.endswith(".step")}
-        assert steps == {name.rpartition(".")[0] + ".step": 3 for name in want}
+        taken = 2 if case.name.startswith("megatron/") else 3
+        assert steps == {name.rpartition(".")[0] + ".step": taken for name in want}
+
+
+@pytest.mark.parametrize("case", TRANSLATED)
+def test_the_translation_has_the_tensors_and_settings_that_gave_equal_logits(reshard, cases, case):
+    reshard("convert", cases.input(case.name), "out", "--to", "hf")
+    assert_same_tensors(read_tensors("out"), read_tensors(cases.hf(case.name)))
+    got, want = (AutoConfig.from_pretrained(at).to_dict() for at in ("out", cases.hf(case.name)))
+    # Meta's files do not record the context length.
+    unknown = {"max_position_embeddings"} if "/meta_" in case.name else set()
+    for key in {"_name_or_path", *unknown}:
+        del got[key], want[key]
+    assert got == want
 
 
 @pytest.mark.parametrize("case", DAMAGED)
