@@ -11,12 +11,13 @@ namespace reshard {
 namespace {
 
 /// GPT-MoE keeps its dense layers in mp_rank_NN/model_rng.pt, beside a file for each expert.
-Candidate refused_moe(const Folder& folder, Candidate candidate, const std::string& expert_file) {
+Candidate refused_moe(const Folder& folder, Candidate candidate) {
   candidate.members = folder.names;
   std::erase_if(candidate.members,
                 [](const std::string& name) { return !contains(name, "mp_rank_"); });
-  candidate.read = [path = folder / expert_file](const ReadOptions&) -> Checkpoint {
-    throw unsupported("{}: the expert files of ModelScope's GPT-MoE cannot be read", path.string());
+  candidate.read = [folder](const ReadOptions&) {
+    refuse_expert_files(folder);
+    return Checkpoint();
   };
   return candidate;
 }
@@ -29,8 +30,7 @@ std::vector<Candidate> detect_modelscope(const Folder& folder) {
                       .detail = "ModelScope",
                       .standing = Candidate::Standing::kTraining};
   for (const std::string& name : folder.names) {
-    if (match_numbered("layer_#_expert_#_mp_rank_#_model_states.pt", name))
-      return {refused_moe(folder, candidate, name)};
+    if (is_expert_file(name)) return {refused_moe(folder, candidate)};
     if (modelscope_rank_of(name)) candidate.members.push_back(name);
   }
   if (candidate.members.empty()) return {};

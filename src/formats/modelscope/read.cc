@@ -84,6 +84,17 @@ std::optional<int64_t> modelscope_rank_of(std::string_view file_name) {
   return numbers && numbers->front() <= UINT16_MAX ? std::optional(numbers->front()) : std::nullopt;
 }
 
+bool is_expert_file(std::string_view file_name) {
+  return match_numbered("layer_#_expert_#_mp_rank_#_model_states.pt", file_name).has_value();
+}
+
+void refuse_expert_files(const Folder& folder) {
+  const auto name = std::ranges::find_if(folder.names, is_expert_file);
+  if (name == folder.names.end()) return;
+  throw unsupported("{}: the expert files of ModelScope's GPT-MoE cannot be read",
+                    (folder / *name).string());
+}
+
 std::vector<Parameter> modelscope_share(TorchFile& file) {
   return reading(file.name(), [&] {
     const std::string_view key = weights_key_of(file.root());

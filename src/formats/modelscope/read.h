@@ -10,6 +10,10 @@ namespace reshard {
 std::string modelscope_file_name(int64_t rank);
 std::optional<int64_t> modelscope_rank_of(std::string_view file_name);
 
+/// GPT-MoE has one for each expert.
+bool is_expert_file(std::string_view file_name);
+void refuse_expert_files(const Folder& folder);
+
 /// What one rank's file holds of the model.
 std::vector<Parameter> modelscope_share(TorchFile& file);
 

@@ -9,6 +9,7 @@
 #include "formats/pointer.h"
 #include "formats/side_files.h"
 #include "models/megatron/args.h"
+#include "models/rules/builtin.h"
 #include "models/rules/splitter.h"
 
 namespace reshard {
@@ -28,6 +29,19 @@ void require_fit(const Checkpoint& checkpoint, const Splitter& splitter, int64_t
   degree.finish(checkpoint.origin.path.string());
 }
 
+/// A bare state dict has only its names to tell the order of the rows in a QKV weight.
+void require_evident_qkv_order(const Checkpoint& checkpoint) {
+  const std::vector<Parameter>& parameters = checkpoint.parameters;
+  if (family_of(parameters) != Family::kMegatronLegacy) return;
+  constexpr double kLastChange = 2;
+  const double version = qkv_version(checkpoint, parameters);
+  if (std::min(version, kLastChange) == std::min(qkv_version({}, parameters), kLastChange)) return;
+  throw unsupported(
+      "{}: its QKV rows are in the order of checkpoint_version {}, which ModelScope's files cannot "
+      "record",
+      checkpoint.origin.path.string(), version);
+}
+
 std::vector<NamedTensor> weights_of(const Checkpoint& checkpoint, Splitter& splitter, int64_t rank,
                                     int64_t ranks) {
   Checkpoint share;
@@ -42,11 +56,16 @@ bool is_plain(Value value, int depth = 0) {
   const auto is_plain_below = [&](Value inner) {
     return depth < kDeepestNesting && is_plain(inner, depth + 1);
   };
-  if (value.is_sequence()) return std::ranges::all_of(value.items(), is_plain_below);
-  if (value.is(Value::Kind::kDict))
-    return std::ranges::all_of(value.pairs(), is_plain_below, &Pair::value);
-  if (value.is(Value::Kind::kObject)) return value.type_name() == "set";
-  return !value.is(Value::Kind::kGlobal);
+  using Kind = Value::Kind;
+  if (value.is_sequence() || value.is(Kind::kSet))
+    return std::ranges::all_of(value.items(), is_plain_below);
+  if (value.is(Kind::kDict)) {
+    return std::ranges::all_of(value.pairs(), is_plain_below, &Pair::key) &&
+           std::ranges::all_of(value.pairs(), is_plain_below, &Pair::value);
+  }
+  if (value.is(Kind::kObject))
+    return value.type_name() == "set" && is_plain_below(value.object().arguments);
+  return !value.is(Kind::kGlobal) && !value.is(Kind::kFrozenSet);
 }
 
 /// The trainer's fields, with the state dict still to be added.
@@ -113,11 +132,14 @@ Export write_modelscope(const Checkpoint& checkpoint, const WriteOptions& option
     std::erase(beside.side_files, *path);
     result.plan.outputs.push_back(configuration_for(*path, ranks));
   }
-  carry_side_files(beside, {.with_training_state = is_same_format}, result);
+  // A ModelScope folder's other files are the model's, whatever their names.
+  carry_side_files(beside, {.with_training_state = is_same_format || options.with_training_state},
+                   result);
 
   Arena arena;
   const Value fields = fields_of(checkpoint, ranks, arena, result);
   const bool is_wrapped = is_same_format && !origin.weights_key.empty();
+  if (!is_wrapped) require_evident_qkv_order(checkpoint);
   const fs::path folder = !is_same_format       ? "model"
                           : origin.home.empty() ? ""
                                                 : own_name(origin.path);

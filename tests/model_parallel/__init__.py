@@ -1,0 +1,1 @@
+"""Checkpoints of tensor-, pipeline- and expert-parallel runs."""
