@@ -32,18 +32,43 @@ const Dims* live_shape(const LiveRank& live, const std::string& name) {
 RulesFile rules_from_shapes(const std::vector<Parameter>& share, const LiveRank& live,
                             int64_t files) {
   const std::vector<Rule> known = rules_for({}, share);
-  RulesFile inferred;
-  // The shapes are compared with the model's in the end, and so vouch for this count.
-  if (family_of(share) == Family::kUnknown) inferred.tensor_ranks = files;
+  // One rule for each axis, since tied names stay tied only under the same rule.
+  std::map<std::optional<size_t>, std::vector<std::string>> by_axis;
   for (const Parameter& parameter : share) {
     if (find_rule(known, parameter.name) != nullptr) continue;
-    Rule& rule = inferred.rules.emplace_back(Rule{{as_glob(parameter.name)}});
     const Dims& saved = shape_of(parameter);
     const Dims* wanted = live_shape(live, parameter.name);
+    std::optional<size_t> axis;
     if (wanted != nullptr && wanted->size() == saved.size() && *wanted != saved)
-      rule.cut.axis = std::ranges::mismatch(saved, *wanted).in1 - saved.begin();
+      axis = std::ranges::mismatch(saved, *wanted).in1 - saved.begin();
+    by_axis[axis].push_back(as_glob(parameter.name));
   }
+  RulesFile inferred;
+  for (auto& [axis, names] : by_axis) inferred.rules.push_back({std::move(names), {.axis = axis}});
+  // The shapes are compared with the model's in the end, and so vouch for this count.
+  if (family_of(share) == Family::kUnknown) inferred.tensor_ranks = files;
   return inferred;
+}
+
+void warn_of_guesses(const RulesFile& inferred, Job& job) {
+  std::vector<std::string> names;
+  for (const Rule& rule : inferred.rules) {
+    if (rule.cut.axis) names.insert(names.end(), rule.patterns.begin(), rule.patterns.end());
+  }
+  if (names.empty()) return;
+  job.warn(formatted(
+      "no rule is known for these, so their shapes gave the axis: {}; that is wrong for a fused "
+      "weight such as [Q; K; V], which needs `reshard convert --rules FILE`",
+      abridged(names)));
+}
+
+std::vector<std::string> rank_files_in(const fs::path& path) {
+  const Folder folder = Folder::list(path);
+  refuse_expert_files(folder);
+  std::vector<std::string> names = folder.names;
+  std::erase_if(names, [](const std::string& name) { return !modelscope_rank_of(name); });
+  if (names.empty()) throw not_found("{}: it has no {}", path.string(), modelscope_file_name(0));
+  return names;
 }
 
 void require_live_shapes(std::span<const NamedTensor> weights, const LiveRank& live,
@@ -82,14 +107,17 @@ JobReport write_modelscope_rank(const fs::path& checkpoint, const fs::path& out,
   if (live.rank < 0 || live.rank >= live.world_size)
     throw usage_error("RANK is {}, and WORLD_SIZE is {}", live.rank, live.world_size);
   const fs::path folder = is_folder(checkpoint / "model") ? checkpoint / "model" : checkpoint;
-  std::vector<std::string> names = Folder::list(folder).names;
-  std::erase_if(names, [](const std::string& name) { return !modelscope_rank_of(name); });
-  if (names.empty()) throw not_found("{}: it has no {}", folder.string(), modelscope_file_name(0));
+  const std::vector<std::string> names = rank_files_in(folder);
+  // Ranks beyond the source's would replace nothing, and yet spoil it.
+  if (is_same_file(out, folder)) {
+    throw already_exists("{}: it is the checkpoint, which is never changed", out.string())
+        .with_hint("write somewhere else");
+  }
   TorchFile first(folder / names[0]);
   const int64_t files = modelscope_rank_of(names.back()).value_or(0) + 1;
   const std::vector<Parameter> share = modelscope_share(first);
-  Checkpoint source =
-      read_modelscope(folder, names, checkpoint, {.rules = rules_from_shapes(share, live, files)});
+  const RulesFile inferred = rules_from_shapes(share, live, files);
+  Checkpoint source = read_modelscope(folder, names, checkpoint, {.rules = inferred});
   source.origin.format = "modelscope";
   source.origin.detail = "ModelScope";
 
@@ -101,6 +129,7 @@ JobReport write_modelscope_rank(const fs::path& checkpoint, const fs::path& out,
       is_copy ? Checkpoint{.parameters = share}.weights()
               : modelscope_rank_weights(source, live.rank, live.world_size);
   require_live_shapes(weights, live, folder);
+  warn_of_guesses(inferred, job);
   const Plan plan =
       is_copy ? copy_plan(folder, live)
               : Plan{{Output::of(modelscope_file_name(live.rank), lay_out_torch_save(weights))}};
