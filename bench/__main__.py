@@ -1,4 +1,4 @@
-"""Measures the command and reshard.dcp, and prints a Markdown table.
+"""Measures the command and reshard.dcp, and prints Markdown tables.
 
 Exits with 0 if every target is met, 1 if one is missed, and 2 if a command fails or its output
 is wrong.
@@ -51,7 +51,7 @@ def benchmark(args: argparse.Namespace) -> bool:
     for job in jobs:
         print(f"measuring {job.name}", file=sys.stderr)
         results.append(run_job(job, args.reshard.resolve(), args.work, args.runs))
-    print(report.table(results))
+    print(report.tables(results))
     print(f"\nTimes are medians, with the range in brackets. {report.machine(args.work)}.")
     return not any(result.missed_targets for result in results)
 

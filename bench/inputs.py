@@ -15,11 +15,13 @@ Shapes = dict[str, tuple[int, ...]]
 _ELEMENT_BYTES = {"bfloat16": 2, "float32": 4}
 _SMALL_WIDTH_DIVISOR = 16
 
+HEADS, KV_HEADS = 32, 4
+
 
 def llama_shapes(layers: int) -> Shapes:
     """The weights of TinyLlama 1.1B, which has 22 layers and untied embeddings."""
-    vocab, hidden, intermediate, heads, kv_heads = 32000, 2048, 5632, 32, 4
-    kv_width = hidden // heads * kv_heads
+    vocab, hidden, intermediate = 32000, 2048, 5632
+    kv_width = hidden // HEADS * KV_HEADS
     layer: Shapes = {
         "self_attn.q_proj": (hidden, hidden),
         "self_attn.k_proj": (kv_width, hidden),
@@ -38,8 +40,16 @@ def llama_shapes(layers: int) -> Shapes:
 
 
 @dataclass(frozen=True)
+class Grid:
+    """Megatron's tensor and pipeline degrees."""
+
+    tp: int
+    pp: int = 1
+
+
+@dataclass(frozen=True)
 class Input:
-    """A DCP checkpoint of `{"model": weights}`."""
+    """A DCP checkpoint of `{"model": weights}`, or the same model in Megatron's `torch` format."""
 
     name: str
     shapes: Shapes
@@ -50,6 +60,7 @@ class Input:
     sparse: bool = False
     # Also "optimizer": AdamW, whose two slots have the weights' dtype.
     with_optimizer: bool = False
+    megatron: Grid | None = None
 
     @property
     def size_bytes(self) -> int:
@@ -71,11 +82,14 @@ ROWS_FP32 = replace(ROWS, name="rows-fp32", dtype="float32")
 TRAINING = Input("training-bf16", llama_shapes(layers=5), with_optimizer=True)
 TENFOLD = Input("tenfold-sparse", llama_shapes(layers=247), sparse=True)
 ONE_TENSOR = Input("one-tensor-sparse", {"weight": (50_000, 50_000)}, sparse=True)
+MEGATRON_TP1 = replace(ROWS, name="megatron-tp1", megatron=Grid(tp=1))
+MEGATRON_TP4 = replace(ROWS, name="megatron-tp4", megatron=Grid(tp=4))
+MEGATRON_TP4_PP2 = replace(ROWS, name="megatron-tp4-pp2", megatron=Grid(tp=4, pp=2))
 
+_DCP = (ROWS, COLUMNS, ROWS_FP32, TRAINING, TENFOLD, ONE_TENSOR)
+_MEGATRON = (MEGATRON_TP1, MEGATRON_TP4, MEGATRON_TP4_PP2)
 BY_NAME = {
-    variant.name: variant
-    for full in (ROWS, COLUMNS, ROWS_FP32, TRAINING, TENFOLD, ONE_TENSOR)
-    for variant in (full, full.small())
+    variant.name: variant for full in (*_DCP, *_MEGATRON) for variant in (full, full.small())
 }
 
 
@@ -98,7 +112,8 @@ def cached(spec: Input, work: Path) -> Path:
     shutil.rmtree(staging, ignore_errors=True)
     staging.mkdir(parents=True)
     require_free_space(staging, 0 if spec.sparse else spec.size_bytes)
-    subprocess.run([sys.executable, "-m", "bench.save_input", spec.name, staging], check=True)
+    saver = "bench.save_megatron" if spec.megatron else "bench.save_input"
+    subprocess.run([sys.executable, "-m", saver, spec.name, staging], check=True)
     staging.rename(folder)
     # Writing back later would slow whichever contender happened to be running.
     os.sync()

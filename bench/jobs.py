@@ -8,6 +8,8 @@ from typing import Literal
 from bench import inputs
 
 MAX_PEAK_BYTES = 64 * 2**20
+# Bytes read over the input's size. Headers and the command's libraries are read too.
+MAX_READ_RATIO = 1.05
 LIVE_RANKS = 2
 
 
@@ -50,6 +52,19 @@ class Job:
 
 
 @dataclass(frozen=True)
+class MegatronJob:
+    """One `convert`, against `cp -r` and beside the script that users would write for it."""
+
+    name: str
+    title: str
+    input: inputs.Input
+    # The new degree, or None for a Hugging Face folder.
+    tp: int | None
+    max_ratio: float = 1.3
+    max_script_runs: int = 3
+
+
+@dataclass(frozen=True)
 class LiveJob:
     """One call in a running job, through reshard's reader or writer and through PyTorch's."""
 
@@ -68,7 +83,9 @@ class LiveJob:
         return "FileSystemReader" if self.call == "load" else "FileSystemWriter"
 
 
-JOBS: tuple[Job | LiveJob, ...] = (
+AnyJob = Job | MegatronJob | LiveJob
+
+JOBS: tuple[AnyJob, ...] = (
     Job("rows", "row shards to safetensors", inputs.ROWS, SpeedTarget(CP, 1.0)),
     Job("columns", "column shards to safetensors", inputs.COLUMNS, SpeedTarget(CP, 1.2)),
     Job("torch", "row shards to `torch.save`", inputs.ROWS, SpeedTarget(CP, 1.2), format="torch"),
@@ -85,6 +102,11 @@ JOBS: tuple[Job | LiveJob, ...] = (
         max_runs=3,
     ),
     Job("convert", "DCP with AdamW, 4 to 3 ranks", inputs.TRAINING, SpeedTarget(CP, 1.2), dp=3),
+    MegatronJob("tp-split", "Megatron, TP 1 to 4", inputs.MEGATRON_TP1, tp=4),
+    MegatronJob("tp-merge", "Megatron, TP 4 to 2", inputs.MEGATRON_TP4, tp=2),
+    MegatronJob(
+        "tp-to-hf", "Megatron, TP 4, PP 2 to Hugging Face", inputs.MEGATRON_TP4_PP2, tp=None
+    ),
     # Last, because they push the other inputs out of the page cache.
     Job("one-tensor", "one tensor, sparse input", inputs.ONE_TENSOR),
     Job("tenfold", "ten times the size, sparse input", inputs.TENFOLD),

@@ -1,4 +1,4 @@
-"""Wall time and peak memory of commands."""
+"""Wall time, peak memory and bytes read of commands."""
 
 import random
 import shutil
@@ -54,6 +54,18 @@ def run_once(command: Command) -> Run:
         if done.returncode != 0:
             raise BenchError(f"{command[0]} exited with {done.returncode}:\n{done.stderr.strip()}")
         return Run(seconds, int(peak_kib.read()) * 1024)
+
+
+def _bytes_read_so_far() -> int:
+    fields = dict(line.split(": ") for line in Path("/proc/self/io").read_text().splitlines())
+    return int(fields["rchar"])
+
+
+def bytes_read_by(command: Command) -> int:
+    """Runs it once. Linux adds a child's count to that of the parent who waits for it."""
+    before = _bytes_read_so_far()
+    run_once(command)
+    return _bytes_read_so_far() - before
 
 
 def alternate(commands: Sequence[Command], out: Path, runs: int) -> list[Series]:

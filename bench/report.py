@@ -6,7 +6,7 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-from bench.jobs import MAX_PEAK_BYTES
+from bench.jobs import MAX_PEAK_BYTES, MAX_READ_RATIO
 from bench.measure import Series
 from bench.runner import Result
 
@@ -19,6 +19,14 @@ _COLUMNS = (
     "Target",
     f"Peak memory (≤ {MAX_PEAK_BYTES // 2**20} MiB)",
     "Result",
+)
+_SCRIPT_COLUMNS = (
+    "Job",
+    "reshard",
+    "`torch.load`, `cat`, `save`",
+    "Time ratio",
+    "The script's peak memory",
+    f"reshard's bytes read / input (≤ {MAX_READ_RATIO})",
 )
 
 
@@ -51,9 +59,27 @@ def _cells(result: Result) -> list[str]:
     ]
 
 
-def table(results: Sequence[Result]) -> str:
-    rows = [_COLUMNS, ["---"] * len(_COLUMNS), *map(_cells, results)]
+def _script_cells(result: Result, script: Series) -> list[str]:
+    return [
+        result.job.title,
+        _time(result.reshard),
+        _time(script),
+        f"{result.reshard.median_seconds / script.median_seconds:.3f}",
+        f"{(script.peak_bytes or 0) / 2**20:.0f} MiB",
+        f"{result.read_ratio:.3f}",
+    ]
+
+
+def _table(columns: Sequence[str], cells: Sequence[Sequence[str]]) -> str:
+    rows = [columns, ["---"] * len(columns), *cells]
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def tables(results: Sequence[Result]) -> str:
+    text = _table(_COLUMNS, [_cells(result) for result in results])
+    if scripted := [_script_cells(result, result.script) for result in results if result.script]:
+        text += "\n\n" + _table(_SCRIPT_COLUMNS, scripted)
+    return text
 
 
 def _cpu_name() -> str:

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bench import inputs
-from bench.jobs import MAX_PEAK_BYTES, Job, LiveJob
-from bench.measure import Series, alternate, run_once
+from bench.jobs import CP, MAX_PEAK_BYTES, MAX_READ_RATIO, AnyJob, Job, LiveJob, MegatronJob
+from bench.measure import Series, alternate, bytes_read_by, run_once
 
 
 @dataclass(frozen=True)
@@ -22,9 +22,13 @@ class Comparison:
 
 @dataclass(frozen=True)
 class Result:
-    job: Job | LiveJob
+    job: AnyJob
     reshard: Series
     comparison: Comparison | None = None
+    # A plain PyTorch script that does the same job. It sets no target.
+    script: Series | None = None
+    # Bytes read over the size of the input's files.
+    read_ratio: float | None = None
 
     @property
     def ratio(self) -> float:
@@ -38,6 +42,8 @@ class Result:
             missed.append("speed")
         if (self.reshard.peak_bytes or 0) > MAX_PEAK_BYTES:
             missed.append("memory")
+        if (self.read_ratio or 0) > MAX_READ_RATIO:
+            missed.append("reads")
         return missed
 
 
@@ -70,6 +76,32 @@ def _measure(job: Job, reshard: Path, checkpoint: Path, out: Path, runs: int) ->
     return Result(job, ours, Comparison(baseline.label, theirs, job.speed.max_ratio))
 
 
+def _measure_megatron(
+    job: MegatronJob, reshard: Path, checkpoint: Path, out: Path, runs: int
+) -> Result:
+    degree = ["--tp", str(job.tp)] if job.tp else []
+    target = degree or ["--to", "hf"]
+    command = [str(reshard), "convert", str(checkpoint), str(out), "--quiet", *target]
+    ours, copies = alternate([command, [*CP.command, str(checkpoint), str(out)]], out, runs)
+
+    # Apart from the others, whose timings its memory would disturb.
+    by_script = out / "script"
+    script = [sys.executable, "-m", "bench.plain_megatron", *degree, str(checkpoint)]
+    script_runs = []
+    for _ in range(min(runs, job.max_script_runs)):
+        shutil.rmtree(by_script, ignore_errors=True)
+        script_runs.append(run_once([*script, by_script]))
+
+    by_reshard = out / "reshard"
+    read_bytes = bytes_read_by([reshard, "convert", checkpoint, by_reshard, "--quiet", *target])
+    input_bytes = sum(path.stat().st_size for path in checkpoint.rglob("*") if path.is_file())
+    subprocess.run(
+        [sys.executable, "-m", "bench.check_megatron", by_script, by_reshard], check=True
+    )
+    comparison = Comparison(CP.label, copies, job.max_ratio)
+    return Result(job, ours, comparison, Series.of(script_runs), read_bytes / input_bytes)
+
+
 def _measure_live(job: LiveJob, checkpoint: Path, out: Path, runs: int) -> Result:
     arguments = [job.call, job.input.name, str(checkpoint), str(out)]
     options = [f"--runs={min(runs, job.max_runs)}", *(["--sync"] if job.sync_files else [])]
@@ -80,14 +112,17 @@ def _measure_live(job: LiveJob, checkpoint: Path, out: Path, runs: int) -> Resul
     return Result(job, ours, Comparison(job.baseline_label, theirs, job.max_ratio, job.goal_ratio))
 
 
-def run_job(job: Job | LiveJob, reshard: Path, work: Path, runs: int) -> Result:
+def run_job(job: AnyJob, reshard: Path, work: Path, runs: int) -> Result:
     checkpoint = inputs.cached(job.input, work)
     out = work / "out"
     shutil.rmtree(out, ignore_errors=True)
-    inputs.require_free_space(work, job.input.size_bytes)
+    outputs = 2 if isinstance(job, MegatronJob) else 1
+    inputs.require_free_space(work, outputs * job.input.size_bytes)
     try:
         if isinstance(job, LiveJob):
             return _measure_live(job, checkpoint, out, runs)
+        if isinstance(job, MegatronJob):
+            return _measure_megatron(job, reshard, checkpoint, out, runs)
         return _measure(job, reshard, checkpoint, out, runs)
     finally:
         shutil.rmtree(out, ignore_errors=True)
