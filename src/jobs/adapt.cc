@@ -26,6 +26,16 @@ void take_master_weights(Checkpoint& source) {
   source.notes.emplace_back("the weights are the optimizer's float32 master weights");
 }
 
+/// A job that loads the whole tree would need Megatron for these.
+void leave_out_megatron_objects(Checkpoint& source) {
+  if (!source.origin.format.starts_with("megatron")) return;
+  std::erase_if(source.extras, [](const Leaf& leaf) {
+    return !leaf.path.empty() && leaf.path[0].text.starts_with("rerun_state");
+  });
+  if (const Settings args = args_of(source); args.has("num_attention_heads"))
+    source.set_extra("args", portable_args(args));
+}
+
 void refuse_optimizer(const Checkpoint& source, std::string_view reason) {
   if (!source.optimizer) return;
   throw unsupported("{}: the optimizer's state cannot be carried, since {}",
@@ -64,6 +74,7 @@ void adapt_to_pytorch(Checkpoint& source, const Translation& translation) {
     refuse_translation_options(source, translation);
   }
   take_master_weights(source);
+  leave_out_megatron_objects(source);
   if (!source.optimizer) stack_published_experts(source);
 }
 

@@ -36,6 +36,8 @@ struct Grid {
   /// Those that ask for a file on loading: more, where neither grid's size divides the other's.
   std::vector<Rank> loading_ranks() const;
   std::string folder_of(const Rank& rank) const;
+  /// A folder's name lacks the place among an expert's tensor ranks, which must follow from it.
+  bool has_folder_for_each_rank() const { return tp % etp == 0; }
   void record_in(Origin& origin) const;
 };
 

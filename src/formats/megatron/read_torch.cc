@@ -33,6 +33,12 @@ class Reader {
                      : infer_grid(rank_folders_, chunks_in(first_), options_.rules, checkpoint_);
     is_tied_ = has_args ? !args.is_set("untie_embeddings_and_output_weights")
                         : spelling_of(chunks_in(first_)[0]) == Spelling::kLegacy;
+    if (!grid_.has_folder_for_each_rank()) {
+      throw damaged(
+          "{}: it was saved with TP {} and expert TP {}, so ranks with different parts of the "
+          "experts overwrote each other's files",
+          folder_.string(), grid_.tp, grid_.etp);
+    }
     const std::vector<Grid::Rank> ranks = grid_.saving_ranks();
     find_files(ranks);
 

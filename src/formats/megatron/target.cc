@@ -36,6 +36,11 @@ class Preparation {
 
   MegatronTarget run() && {
     grid_ = target_grid(model_, options_.parallel);
+    if (!is_dist_ && !grid_.has_folder_for_each_rank()) {
+      throw usage_error("--etp {} must divide --tp {}, or two ranks would need the same folder",
+                        grid_.etp, grid_.tp)
+          .with_hint("pass another --etp, or --to megatron-dist");
+    }
     respell();
     pad_vocabulary();
     require_fit(model_, grid_, result_.warnings);

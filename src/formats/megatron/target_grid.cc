@@ -52,8 +52,6 @@ Grid target_grid(const Checkpoint& source, const ModelParallel& asked) {
     throw usage_error("{}: it has no experts, so --ep and --etp do not apply",
                       origin.path.string());
   if (grid.vpp > 1 && grid.pp == 1) throw usage_error("--vpp needs --pp above 1");
-  if (grid.ep == 1 && grid.tp % grid.etp != 0)
-    throw usage_error("without --ep, --etp {} must divide --tp {}", grid.etp, grid.tp);
 
   if (listed_stages > 0) {
     require_expressible(grid, layers);

@@ -116,6 +116,17 @@ Settings args_of(const Checkpoint& checkpoint) {
   return {std::move(args), formatted("the args of {}", checkpoint.origin.path.string())};
 }
 
+Document portable_args(const Settings& args) {
+  const auto is_megatrons = [](Value value) { return value.module_name().starts_with("megatron"); };
+  ArgsEditor editor(args.document());
+  for (const auto& [key, value] : args.document().root.fields()) {
+    if (is_megatrons(value) ||
+        (value.is_sequence() && std::ranges::any_of(value.items(), is_megatrons)))
+      editor.set(key.text(), {});
+  }
+  return editor.finish();
+}
+
 int64_t query_groups_in(const Settings& args) {
   return args.required_count(args.is_set("group_query_attention") ? "num_query_groups"
                              : args.has("num_key_value_heads")    ? "num_key_value_heads"

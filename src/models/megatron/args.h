@@ -10,6 +10,10 @@ namespace reshard {
 /// Empty if the checkpoint has none that are Megatron's.
 Settings args_of(const Checkpoint& checkpoint);
 
+/// With None in the fields that only an installed Megatron can unpickle. They do not shape the
+/// model.
+Document portable_args(const Settings& args);
+
 int64_t query_groups_in(const Settings& args);
 Spelling spelling_in(const Settings& args);
 /// Without padding. Unset unless the recorded size accounts for the padded one: a tokenizer that
