@@ -18,12 +18,13 @@ demo: build
 	build/reshard merge examples/llama-fsdp build/demo
 	build/reshard inspect build/demo --tensors
 
-$(VENV)/.installed: requirements-dev.txt
+$(VENV)/.installed: requirements-dev.txt requirements-megatron.txt
 	@scripts/require-tools python
 	python3 -m venv $(VENV)
 	@# First and alone, or pip may take another build of torch for what depends on it.
 	$(BIN)/pip install --quiet "$$(grep '^torch==' $<)"
 	$(BIN)/pip install --quiet -r $<
+	$(BIN)/pip install --quiet --no-deps --ignore-requires-python -r requirements-megatron.txt
 	touch $@
 
 build/.configured-for-tests: $(VENV)/.installed

@@ -34,7 +34,8 @@ def load_everything(reader):
 )
 def test_every_format_is_served(cases, case):
     path, options = source_options(cases, case)
-    want = {part: cases.expected(case.name, part) for part in case.parts}
+    # A state dict has no key for master weights.
+    want = {part: cases.expected(case.name, part) for part in case.parts if part != "master"}
     got = load({part: blank(tensors) for part, tensors in want.items()}, path, **options)
     for part, tensors in want.items():
         assert_same_tensors(got[part], tensors)

@@ -40,17 +40,18 @@ def _run_rank(rank, world, rendezvous, seed, fn):
     dist.barrier()
 
 
-def launch(fn, world, *, seed=0, timeout_s=120, **kwargs):
+def launch(fn, world, *, seed=0, timeout_s=120, start_method="forkserver", **kwargs):
     """Runs `fn(**kwargs)` on `world` ranks, all seeded alike. Both must be picklable.
 
-    The first failure ends every rank and is raised here, with that rank's traceback.
+    The first failure ends every rank and is raised here, with that rank's traceback. A process
+    that has only imported torch, and computed nothing, may pass `start_method="fork"`.
     """
     # Forking a process that has used torch can deadlock. A fork server is a fresh process, and
     # imports torch once for all launches.
     multiprocessing.set_forkserver_preload(_SLOW_IMPORTS)
     with tempfile.TemporaryDirectory() as scratch:
         args = (world, Path(scratch, "rendezvous"), seed, functools.partial(fn, **kwargs))
-        ranks = start_processes(_run_rank, args, world, join=False, start_method="forkserver")
+        ranks = start_processes(_run_rank, args, world, join=False, start_method=start_method)
         deadline = time.monotonic() + timeout_s
         try:
             while not ranks.join(timeout=1):
