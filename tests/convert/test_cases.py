@@ -3,7 +3,7 @@
 import pytest
 from transformers import AutoConfig
 
-from checks import assert_same_tensors, list_cases, read_tensors, without_steps
+from checks import assert_same_tensors, list_cases, read_tensors, snapshot, without_steps
 from convert.trees import TARGETS, read_training_state, slots_of
 from recipes.answers import without_wrappers
 from recipes.make_torch import Phase, Settings
@@ -43,6 +43,13 @@ def test_torch_reads_the_live_tensors(reshard, cases, tmp_path, case, target):
         steps = {name: float(value) for name, value in slots.items() if name.endswith(".step")}
         taken = 2 if case.name.startswith("megatron/") else 3
         assert steps == {name.rpartition(".")[0] + ".step": taken for name in want}
+
+
+def test_a_dcp_made_from_megatron_needs_none_of_its_classes(reshard, cases):
+    reshard("convert", cases.input("megatron/torch_tp2_gpt2_adam"), "out", "--to", "dcp")
+    stored = b"".join(snapshot("out").values())
+    assert b"num_attention_heads" in stored
+    assert b"megatron.core" not in stored
 
 
 @pytest.mark.parametrize("case", TRANSLATED)

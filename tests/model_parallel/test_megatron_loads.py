@@ -81,6 +81,7 @@ def test_a_hugging_face_model_gives_the_same_logits(reshard, cases, megatron, ca
         ("torch_vpp2_distopt", DISTRIBUTED, "megatron", Layout(tp=2, pp=2)),
         ("dist_ep2_optim_buckets", DISTRIBUTED, "megatron", Layout(pp=2, ep=2)),
         ("torch_tp2_pp2_distopt_tied", DISTRIBUTED, "megatron-dist", Layout(dp=2)),
+        ("torch_pp2_adam_groups", ADAM, "megatron", Layout(tp=2)),
         ("torch_vpp2_adam", ADAM, "megatron-dist", Layout(tp=2)),
     ],
 )

@@ -4,7 +4,9 @@
 #include <array>
 #include <bit>
 
+#include "core/text.h"
 #include "engine/replicas.h"
+#include "models/megatron/args.h"
 #include "models/megatron/names.h"
 #include "models/parameters.h"
 
@@ -20,6 +22,20 @@ bool has_flag(Value group, std::string_view flag) {
 bool decays(std::span<const Value> groups, size_t position) {
   const Value multiplier = groups[position].get("wd_mult");
   return multiplier.is_none() ? position == 0 : multiplier.real() != 0;
+}
+
+bool should_decay(const Parameter& parameter, const Settings& args) {
+  const std::string& name = parameter.name;
+  if (contains(name, ".q_layernorm.") || contains(name, ".k_layernorm."))
+    return args.is_set("apply_wd_to_qk_layernorm");
+  return shape_of(parameter).size() != 1 && !name.ends_with(".bias");
+}
+
+/// Release 0.19 leaves the flag false, and marks each group that overrides the learning rate.
+bool has_decoupled_rate(Value group, const Settings& args) {
+  if (has_flag(group, "is_decoupled_lr")) return true;
+  return group.find("default_config") && !has_flag(group, "default_config") &&
+         args.number("decoupled_lr") == group.at("max_lr").real();
 }
 
 Tensor step_tensor(double step) {
@@ -58,17 +74,19 @@ std::vector<ChainLink> links_in(Value saved) {
   return links;
 }
 
-std::optional<size_t> group_for(const Parameter& parameter, std::span<const Value> groups) {
-  const auto fits = [&](size_t position, std::string_view flag, bool is_wanted) {
-    const auto has_it = [&](Value group) { return has_flag(group, flag); };
-    return has_it(groups[position]) == (is_wanted && std::ranges::any_of(groups, has_it));
+std::optional<size_t> group_for(const Parameter& parameter, std::span<const Value> groups,
+                                const Settings& args) {
+  const auto fits = [&](size_t position, const auto& has_trait, bool is_wanted) {
+    return has_trait(groups[position]) == (is_wanted && std::ranges::any_of(groups, has_trait));
   };
+  const auto is_for_experts = [](Value group) { return has_flag(group, "is_expert_parallel"); };
+  const auto is_for_vocabulary = [&](Value group) { return has_decoupled_rate(group, args); };
   const std::string& name = parameter.name;
-  const bool is_matrix = shape_of(parameter).size() != 1 && !name.ends_with(".bias");
   for (size_t i = 0; i < groups.size(); ++i) {
     if (groups.size() == 1 ||
-        (decays(groups, i) == is_matrix && fits(i, "is_expert_parallel", is_of_experts(name)) &&
-         fits(i, "is_decoupled_lr", is_word_embedding(name) || is_output_layer(name)))) {
+        (decays(groups, i) == should_decay(parameter, args) &&
+         fits(i, is_for_experts, is_of_experts(name)) &&
+         fits(i, is_for_vocabulary, is_word_embedding(name) || is_output_layer(name)))) {
       return i;
     }
   }
@@ -111,9 +129,10 @@ void add_groups(Checkpoint& checkpoint, std::span<const ChainLink> links,
   }
   for (const Value group : saved) groups.push_back({{arena, arena->without(group, "params")}});
 
+  const Settings args = args_of(checkpoint);
   for (Parameter& parameter : checkpoint.parameters) {
     if (parameter.optimizer_name.empty()) continue;
-    const std::optional<size_t> group = group_for(parameter, saved);
+    const std::optional<size_t> group = group_for(parameter, saved, args);
     if (!group) throw Malformed("none of the optimizer's groups is for '{}'", parameter.name);
     parameter.kind = Parameter::Kind::kTrainable;
     groups[*group].members.push_back(parameter.name);

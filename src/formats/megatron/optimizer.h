@@ -28,7 +28,8 @@ struct ChainLink {
 std::vector<ChainLink> links_in(Value saved);
 
 /// The one of `groups` that has the parameter, by Megatron's own way of sorting them.
-std::optional<size_t> group_for(const Parameter& parameter, std::span<const Value> groups);
+std::optional<size_t> group_for(const Parameter& parameter, std::span<const Value> groups,
+                                const Settings& args);
 
 /// State that was placed by position is right only if the master copy rounds to the weight. This
 /// makes reading any of it check that first.

@@ -14,7 +14,8 @@ namespace {
 
 class PlainReader {
  public:
-  PlainReader(TorchFile& file, const ChainLink& link) : file_(file), link_(link) {
+  PlainReader(TorchFile& file, const ChainLink& link, const Settings& args)
+      : file_(file), link_(link), args_(args) {
     for (const auto& [key, slots] : link.inner().at("state").pairs()) {
       if (key.is(Value::Kind::kInteger)) states_.emplace(key.integer(), slots);
     }
@@ -25,7 +26,7 @@ class PlainReader {
     for (std::vector<Parameter>& chunk : chunks) {
       for (Parameter& parameter : chunk) {
         if (!is_in(link_.scope, parameter)) continue;
-        const std::optional<size_t> group = group_for(parameter, link_.groups());
+        const std::optional<size_t> group = group_for(parameter, link_.groups(), args_);
         if (!group) throw misfit(formatted("has no group for '{}'", parameter.name));
         members[*group].push_back(&parameter);
       }
@@ -77,6 +78,7 @@ class PlainReader {
 
   TorchFile& file_;
   const ChainLink& link_;
+  const Settings& args_;
   std::map<int64_t, Value> states_;
 };
 
@@ -158,9 +160,9 @@ Value buffer_value(const FlatBuffer& buffer, const Settings& args, TorchSaver& s
 
 }  // namespace
 
-void read_plain_optimizer(TorchFile& file, Chunks& chunks) {
+void read_plain_optimizer(TorchFile& file, const Settings& args, Chunks& chunks) {
   for (const ChainLink& link : links_in(file.root().at("optimizer")))
-    PlainReader(file, link).read(chunks);
+    PlainReader(file, link, args).read(chunks);
 }
 
 void read_buffers(TorchFile& file, bool shares_embedding, Chunks& chunks) {

@@ -13,7 +13,7 @@
 namespace reshard {
 
 /// Each gives the parameters in `chunks` their state.
-void read_plain_optimizer(TorchFile& file, Chunks& chunks);
+void read_plain_optimizer(TorchFile& file, const Settings& args, Chunks& chunks);
 void read_buffers(TorchFile& file, bool shares_embedding, Chunks& chunks);
 
 /// The value of a rank's "optimizer" key.

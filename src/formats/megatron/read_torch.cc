@@ -118,8 +118,8 @@ class Reader {
 
     const Value optimizer = file.root().at("optimizer");
     if (count_groups(optimizer) > count_groups(groups_->root)) groups_ = file.keep(optimizer);
-    if (!args_of(checkpoint_).is_set("use_distributed_optimizer")) {
-      read_plain_optimizer(file, share.chunks);
+    if (const Settings args = args_of(checkpoint_); !args.is_set("use_distributed_optimizer")) {
+      read_plain_optimizer(file, args, share.chunks);
     } else if (rank.is_first_with_dense || is_present(buffers) || grid_.ep > 1) {
       require_files({&buffers, 1}, folder_.string());
       TorchFile buffers_file(buffers, TorchFile::Root::kAny);

@@ -222,6 +222,7 @@ void ArgsEditor::set_number(std::string_view key, std::optional<double> number) 
 }
 
 Document ArgsEditor::finish() {
+  if (fields_.is(Value::Kind::kObject)) return {arena_, fields_};  // Nothing was set.
   const Value object = arena_->object(Object::Made::kByNew, arena_->global("argparse", "Namespace"),
                                       arena_->tuple({}));
   Arena::set_state(object, fields_);

@@ -140,6 +140,12 @@ CASES = {
         small(4, tied=True, width=12),
         f"{TORCH} {ADAM}",
     ),
+    "torch_pp2_adam_groups": Run(
+        "Flags that move parameters to other groups of the optimizer.",
+        Layout(pp=2),
+        small(2, QK_NORM, "--decoupled-lr 0.02 --apply-wd-to-qk-layernorm", width=4),
+        f"{TORCH} {ADAM}",
+    ),
     "torch_ep2_adam": Run(
         "A chain of two plain optimizers.",
         Layout(ep=2),
