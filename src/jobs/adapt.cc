@@ -1,5 +1,8 @@
 #include "jobs/adapt.h"
 
+#include <algorithm>
+
+#include "formats/side_files.h"
 #include "models/decoder/translate.h"
 #include "models/experts.h"
 #include "models/megatron/args.h"
@@ -64,12 +67,32 @@ void adapt_to_transformers(Checkpoint& source, const Translation& translation) {
   if (has_foreign_names(source)) {
     source.warnings.emplace_back(
         "the names are Megatron's or Meta's, and stay so; pass --like to translate them");
+  } else if (source.origin.format.starts_with("megatron")) {
+    source.warnings.emplace_back(
+        "the names stay Megatron's, since they are not those of a whole GPT model");
+  }
+}
+
+/// The base's config and tokenizer describe the result, and the source's no longer do.
+void translate_for_live_model(Checkpoint& source, const Translation& translation) {
+  translate_for_transformers(source, translation);
+  const auto describes_model = [](const fs::path& file) {
+    const SideFile kind = kind_of_side_file(file);
+    return kind == SideFile::kConfig || kind == SideFile::kTokenizer;
+  };
+  std::erase_if(source.side_files, describes_model);
+  std::ranges::copy_if(translation.like->side_files, std::back_inserter(source.side_files),
+                       describes_model);
+  if (source.optimizer && expert_names_in(source.weights())) {
+    source.warnings.emplace_back(
+        "each expert keeps its own tensors, as in transformers 4; with --no-optimizer they are "
+        "stacked");
   }
 }
 
 void adapt_to_pytorch(Checkpoint& source, const Translation& translation) {
   if (translation.like != nullptr && has_foreign_names(source)) {
-    translate_for_transformers(source, translation);
+    translate_for_live_model(source, translation);
   } else {
     refuse_translation_options(source, translation);
   }

@@ -11,16 +11,28 @@
 #include "jobs/convert_options.h"
 #include "jobs/locate.h"
 #include "jobs/select.h"
+#include "models/rules/builtin.h"
 #include "models/tied_head.h"
 
 namespace reshard {
 namespace {
 
-Format target_format(const ConvertOptions& options, std::string_view source_format) {
-  if (const std::optional<Format> format = options.to ? options.to : parse_format(source_format))
+Format target_format(const ConvertOptions& options, const Origin& source) {
+  if (const std::optional<Format> format = options.to ? options.to : parse_format(source.format))
     return *format;
-  throw usage_error("the source's format is not one that can be written")
+  throw usage_error("{}: its format, {}, is not one that can be written", source.path.string(),
+                    source.format)
       .with_hint("pass --to with one of " + join(target_names(), ", "));
+}
+
+/// The names that a selection leaves may no longer show the model's family.
+void keep_rules_of_whole_model(Checkpoint& source, const Selection& selection) {
+  if (selection.include.empty() && selection.exclude.empty() && selection.strip_prefixes.empty())
+    return;
+  source.rules =
+      reading(source.origin.path.string(), [&] { return rules_for(source, source.parameters); });
+  // A new name has no rule, although the tensor may have had one.
+  if (!selection.strip_prefixes.empty()) source.origin.was_joined_by_rules = false;
 }
 
 /// A folder with only a config and a tokenizer will do.
@@ -77,7 +89,7 @@ Destination destination_for(const fs::path& out, const Plan& plan, const Checkpo
 
 JobReport write_checkpoint(Checkpoint source, const fs::path& out, const ConvertOptions& options,
                            Job job) {
-  const Format format = target_format(options, source.origin.format);
+  const Format format = target_format(options, source.origin);
   check_convert_options(options, format);
   if (source.weights().empty())
     throw not_found("{}: there are no weights in it", source.origin.path.string());
@@ -90,6 +102,7 @@ JobReport write_checkpoint(Checkpoint source, const fs::path& out, const Convert
   selection.keep_wrappers =
       selection.keep_wrappers ||
       (!is_export && (from == "dcp" || from == "fsdp" || from == "fsdp-full"));
+  keep_rules_of_whole_model(source, selection);
   select_parameters(source, selection, job);
 
   WriteOptions write_options{

@@ -130,6 +130,8 @@ JobReport write_modelscope_rank(const fs::path& checkpoint, const fs::path& out,
               : modelscope_rank_weights(source, live.rank, live.world_size);
   require_live_shapes(weights, live, folder);
   warn_of_guesses(inferred, job);
+  if (const fs::path stale = out / modelscope_file_name(live.world_size); is_present(stale))
+    job.warn(stale.string() + " is from more ranks, and does not belong with the new files");
   const Plan plan =
       is_copy ? copy_plan(folder, live)
               : Plan{{Output::of(modelscope_file_name(live.rank), lay_out_torch_save(weights))}};

@@ -117,7 +117,9 @@ std::optional<std::vector<NamedTensor>> with_stacked_experts(const Checkpoint& c
   const std::vector<NamedTensor> weights = checkpoint.weights();
   const std::optional<ExpertNames> names = expert_names_in(weights);
   const auto path = checkpoint.side_file("config.json");
-  if (!names || !path || checkpoint.origin.format != "hf") return std::nullopt;
+  // A training checkpoint already has the names that its job runs.
+  const std::string& format = checkpoint.origin.format;
+  if (!names || !path || (format != "hf" && !format.starts_with("megatron"))) return std::nullopt;
   const Document config = read_json(*path);
   const Value type = config.root.get("model_type");
   // Quantized experts have scales of their own, which this does not stack.

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/text.h"
+#include "models/megatron/args.h"
 #include "models/megatron/names.h"
 #include "models/rules/builtin.h"
 #include "models/rules/joiner.h"
@@ -94,7 +95,7 @@ Dealer::Dealer(const Checkpoint& checkpoint, Grid grid)
     on_virtual_stages_[virtual_stage_of(parameter.name)].push_back(&parameter);
     if (is_word_embedding(parameter.name)) tied_embedding_ = &parameter;
   }
-  if (grid_.pp == 1 ||
+  if (grid_.pp == 1 || args_of(checkpoint).is_set("untie_embeddings_and_output_weights") ||
       std::ranges::any_of(checkpoint.parameters, is_output_layer, &Parameter::name))
     tied_embedding_ = nullptr;
 }

@@ -60,8 +60,8 @@ class Preparation {
     has_saved_order_ = format == "megatron" && spelling_ == stored && !is_dist_;
     if (has_saved_order_ && spelling_ == Spelling::kLegacy) return;
 
-    const double version = qkv_version(model_, parameters);
-    if (stored == Spelling::kLegacy && version < 2)
+    const double version = stored == Spelling::kLegacy ? qkv_version(model_, parameters) : 3;
+    if (version < 2)
       modernize_qkv(parameters, version, args_.required_count("num_attention_heads"));
     const auto arena = std::make_shared<Arena>();
     model_.set_extra("checkpoint_version", {arena, arena->real(3)});

@@ -32,16 +32,9 @@ int64_t count_ranks(TorchFile& first, int64_t files, const fs::path& home, const
                     Checkpoint& checkpoint) {
   const std::vector<Parameter> share = modelscope_share(first);
   std::optional<int64_t> ranks = rules.tensor_ranks;
-  const std::optional<int64_t> by_shapes =
-      family_of(share) == Family::kUnknown ? std::nullopt : tensor_ranks_in_shapes(share);
-  for (const std::optional<int64_t> recorded :
-       {Settings(first.keep(first.root()), first.name()).count("mp_world_size"),
-        ranks_in_configuration(home)}) {
-    if (!ranks && recorded && (recorded >= files || !by_shapes) &&
-        (!by_shapes || recorded == by_shapes || (recorded == files && by_shapes < files))) {
-      ranks = recorded;
-    }
-  }
+  if (!ranks) ranks = Settings(first.keep(first.root()), first.name()).count("mp_world_size");
+  if (!ranks && (family_of(share) == Family::kUnknown || tensor_ranks_in_shapes(share) < files))
+    ranks = ranks_in_configuration(home);
   return tensor_ranks_of(share, files, ranks, checkpoint);
 }
 

@@ -32,10 +32,11 @@ void require_fit(const Checkpoint& checkpoint, const Splitter& splitter, int64_t
 /// A bare state dict has only its names to tell the order of the rows in a QKV weight.
 void require_evident_qkv_order(const Checkpoint& checkpoint) {
   const std::vector<Parameter>& parameters = checkpoint.parameters;
-  if (family_of(parameters) != Family::kMegatronLegacy) return;
+  if (family_of(parameters) != Family::kMegatronLegacy || checkpoint.origin.format == "modelscope")
+    return;
   constexpr double kLastChange = 2;
   const double version = qkv_version(checkpoint, parameters);
-  if (std::min(version, kLastChange) == std::min(qkv_version({}, parameters), kLastChange)) return;
+  if (version >= kLastChange && known_qkv_version({}, parameters)) return;
   throw unsupported(
       "{}: its QKV rows are in the order of checkpoint_version {}, which ModelScope's files cannot "
       "record",

@@ -135,6 +135,9 @@ std::vector<std::string> differences(const Architecture& left, const Architectur
   compare("norm epsilon", &Architecture::norm_epsilon);
   compare("rotary base (rope_theta)", &Architecture::rope_base);
   compare("rope_scaling factor", &Architecture::rope_scaling);
+  if (!left.is_gpt2 && !left.rope_scaling && right.rope_scaling == 1)
+    lines.push_back(formatted("use_scaled_rope is set in {}, but {} has no rope_scaling",
+                              left.source, right.source));
   compare("attention window (window_size)", &Architecture::window);
   compare("experts for each token", &Architecture::experts_per_token);
   compare("normalized routing (norm_topk_prob)", &Architecture::normalizes_routing);

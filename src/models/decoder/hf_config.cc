@@ -60,9 +60,10 @@ void read_gpt2(const Settings& config, const ModelType& type, Architecture& mode
 void read_rope(const Settings& config, const ModelType& type, Architecture& model) {
   const char* key = config.has("rope_scaling") ? "rope_scaling" : "rope_parameters";
   const Settings rope = config.section(key);
-  model.rope_base = config.section("rope_parameters")
-                        .number("rope_theta")
-                        .value_or(config.number("rope_theta").value_or(type.rope_base));
+  model.rope_base = type.rope_base;
+  for (const Settings& place : {config, config.section("rope_parameters"), rope}) {
+    if (place.has("rope_theta")) model.rope_base = place.number("rope_theta");
+  }
   const std::string_view kind = rope.text(rope.has("rope_type") ? "rope_type" : "type");
   const auto is_usual = [&](const auto& fixed) { return rope.number(fixed.first) == fixed.second; };
   if (is_one_of(kind, {"", "default"})) {

@@ -69,6 +69,11 @@ class Translator {
                         config_->where(), config_->text("model_type"), type);
     }
     if (!config_) checkpoint_.config = config_for(model_, anatomy_);
+    if (config_ && model_.vocabulary != anatomy_.vocabulary_rows) {
+      const auto arena = std::make_shared<Arena>();
+      checkpoint_.config = {arena, arena->with(arena->adopt(config_->document()), "vocab_size",
+                                               arena->integer(anatomy_.vocabulary_rows))};
+    }
     if (!config_ && !model_.max_positions) {
       checkpoint_.warnings.push_back(model_.source +
                                      " does not record the context length: set "
@@ -113,8 +118,9 @@ class Translator {
   }
 
   void describe(const Checkpoint* like) {
-    const std::optional<Settings> own = json_beside(&checkpoint_, "config.json");
+    const std::optional<Settings> own = config_beside();
     const std::optional<Architecture> recorded = recorded_architecture(own);
+    if (recorded) recorded_vocabulary_ = recorded->vocabulary;
     config_ = json_beside(like, "config.json");
     if (!config_ && own && (!recorded || can_stand_for(*own, *recorded))) config_ = own;
     if (config_) {
@@ -133,12 +139,31 @@ class Translator {
         .with_details(model_.obstacles);
   }
 
+  std::optional<Settings> config_beside() const {
+    try {
+      return json_beside(&checkpoint_, "config.json");
+    } catch (const Error& error) {
+      if (!args_of(checkpoint_).has("num_layers")) throw;
+      checkpoint_.notes.push_back("passed over " + error.message());
+      return std::nullopt;
+    }
+  }
+
   /// A config.json that merely lies beside a run may be from before a change of settings.
   bool can_stand_for(const Settings& config, const Architecture& recorded) const {
     if (!is_translatable(config.text("model_type"))) return false;
-    const std::vector<std::string> lines = differences(recorded, architecture_in_config(config));
+    std::vector<std::string> lines;
+    try {
+      const Architecture described = architecture_in_config(config);
+      lines = differences(recorded, described);
+      std::ranges::copy(described.obstacles, std::back_inserter(lines));
+      if (recorded.vocabulary && recorded.vocabulary != described.vocabulary)
+        lines.emplace_back("vocab_size");
+    } catch (const Error& error) {
+      lines = {error.message()};
+    }
     if (!lines.empty())
-      checkpoint_.notes.push_back("passed over a config.json that does not fit: " + lines[0]);
+      checkpoint_.warnings.push_back("passed over a config.json that does not fit: " + lines[0]);
     return lines.empty();
   }
 
@@ -179,30 +204,48 @@ class Translator {
     }
   }
 
-  void trim_vocabulary(std::optional<int64_t> given) {
-    const std::optional<int64_t> size = given ? given : model_.vocabulary;
-    for (Parameter& parameter : parameters_) {
-      if (!is_one_of(parameter.name, {kEmbeddingName, kHeadName}) || shape_of(parameter).empty())
-        continue;
-      const int64_t rows = shape_of(parameter)[0];
-      if (size > rows) {
-        throw usage_error("{}: the vocabulary is to have {} tokens, but '{}' has only {} rows",
-                          model_.source, size.value_or(0), parameter.name, rows);
-      }
-      if (parameter.name == kEmbeddingName) note_vocabulary(rows, size);
-      if (size && size < rows) parameter = with_rows(parameter, *size);
+  /// Only Megatron pads, so any other model's rows are all tokens.
+  std::optional<int64_t> count_tokens(int64_t rows) const {
+    if (family_ == Family::kMeta || family_ == Family::kUnknown) return rows;
+    if (model_.vocabulary < recorded_vocabulary_) {
+      throw usage_error("{}: its vocab_size would cut off some of the checkpoint's {} tokens",
+                        model_.source, recorded_vocabulary_.value_or(0))
+          .with_hint("pass --vocab-size with the number to keep");
     }
-  }
-
-  void note_vocabulary(int64_t rows, std::optional<int64_t> size) {
-    if (size && size < rows) {
-      checkpoint_.notes.push_back(
-          formatted("cut the vocabulary from {} rows to its {} tokens", rows, *size));
-    } else if (!size && family_ != Family::kMeta && family_ != Family::kUnknown) {
+    const std::string_view tokenizer = args_of(checkpoint_).text("tokenizer_type");
+    const bool is_certain =
+        recorded_vocabulary_ && (config_ || tokenizer.empty() || tokenizer.starts_with("Null") ||
+                                 tokenizer.starts_with("TikToken"));
+    if (!model_.vocabulary) {
       checkpoint_.warnings.push_back(formatted(
           "the size of the vocabulary is not recorded, so all {} rows stay, padding included; pass "
           "--vocab-size or --like to cut them",
           rows));
+    } else if (!is_certain && model_.vocabulary < rows) {
+      checkpoint_.warnings.push_back(
+          formatted("only the run's tokenizer knew the size of the vocabulary; took {} from {}, so "
+                    "pass --vocab-size if it had more tokens",
+                    *model_.vocabulary, model_.source));
+    }
+    return model_.vocabulary;
+  }
+
+  void trim_vocabulary(std::optional<int64_t> given) {
+    const Parameter* embedding = find_parameter(parameters_, kEmbeddingName);
+    if (embedding == nullptr || shape_of(*embedding).empty()) return;
+    const int64_t rows = shape_of(*embedding)[0];
+    const int64_t size = given ? *given : count_tokens(rows).value_or(rows);
+    if (size > rows) {
+      throw usage_error("{}: the vocabulary is to have {} tokens, but '{}' has only {} rows",
+                        model_.source, size, kEmbeddingName, rows);
+    }
+    if (size == rows) return;
+    checkpoint_.notes.push_back(
+        formatted("cut the vocabulary from {} rows to its {} tokens", rows, size));
+    for (Parameter& parameter : parameters_) {
+      if (is_one_of(parameter.name, {kEmbeddingName, kHeadName}) && !shape_of(parameter).empty() &&
+          shape_of(parameter)[0] == rows)
+        parameter = with_rows(parameter, size);
     }
   }
 
@@ -231,6 +274,7 @@ class Translator {
   /// transformers' own description of the model, if there is one.
   std::optional<Settings> config_;
   Architecture model_;
+  std::optional<int64_t> recorded_vocabulary_;
   Anatomy anatomy_;
 };
 

@@ -11,6 +11,8 @@ namespace {
 using Globs = std::vector<std::string>;
 using Rules = std::vector<Rule>;
 
+constexpr size_t kUnknownSections = 0;
+
 Rule vocabulary(Globs names) { return {std::move(names), {.axis = 0}, /*is_vocabulary=*/true}; }
 Rule replicated(Globs names) { return {std::move(names), {}}; }
 
@@ -99,12 +101,38 @@ bool has_name(std::span<const Parameter> parameters, const std::string& glob) {
                              [&](const Parameter& one) { return matches_glob(glob, one.name); });
 }
 
+/// Two if a Megatron MLP's first matrix holds a gate as well, which only its second one shows.
+size_t mlp_sections_of(std::span<const Parameter> parameters) {
+  for (const Parameter& first : parameters) {
+    const std::string name =
+        replaced(replaced(first.name, "linear_fc1.weight", "linear_fc2.weight"),
+                 "dense_h_to_4h.weight", "dense_4h_to_h.weight");
+    const Parameter* second = name == first.name ? nullptr : find_parameter(parameters, name);
+    if (second != nullptr && first.weight && second->weight && shape_of(first).size() == 2 &&
+        shape_of(*second).size() == 2)
+      return shape_of(first)[0] - shape_of(*second)[1] == shape_of(*second)[1] ? 2 : 1;
+  }
+  return kUnknownSections;
+}
+
+Rules without_guesses(Rules rules) {
+  std::erase_if(rules,
+                [](const Rule& rule) { return rule.cut.sections.size() == kUnknownSections; });
+  return rules;
+}
+
+Rules legacy_rules_for(const Checkpoint& checkpoint, std::span<const Parameter> parameters) {
+  const std::optional<double> version = known_qkv_version(checkpoint, parameters);
+  const size_t qkv_sections = version == 0 ? 3 : 1;
+  return without_guesses(megatron_legacy_rules(version ? qkv_sections : kUnknownSections,
+                                               mlp_sections_of(parameters)));
+}
+
 Rules family_rules(const Checkpoint& checkpoint, std::span<const Parameter> parameters) {
-  const size_t mlp_sections = has_gated_mlp(parameters) ? 2 : 1;
   switch (family_of(parameters)) {
-    case Family::kMegatronCore: return megatron_core_rules(mlp_sections);
-    case Family::kMegatronLegacy:
-      return megatron_legacy_rules(qkv_version(checkpoint, parameters) == 0 ? 3 : 1, mlp_sections);
+    case Family::kMegatronCore:
+      return without_guesses(megatron_core_rules(mlp_sections_of(parameters)));
+    case Family::kMegatronLegacy: return legacy_rules_for(checkpoint, parameters);
     case Family::kGlm: return glm_rules();
     case Family::kPlug: return plug_rules();
     case Family::kMeta: return meta_rules();
@@ -135,23 +163,21 @@ std::vector<Rule> rules_for(const Checkpoint& checkpoint, std::span<const Parame
   return rules;
 }
 
-double qkv_version(const Checkpoint& checkpoint, std::span<const Parameter> parameters) {
+std::optional<double> known_qkv_version(const Checkpoint& checkpoint,
+                                        std::span<const Parameter> parameters) {
   if (const std::optional<Document> version = checkpoint.extra("checkpoint_version"))
     return version->root.real();
-  // Megatron had begun to record a version by the time that it renamed this module.
-  return has_name(parameters, "*.self_attention.*") ? 3 : 0;
+  // Megatron had stopped reordering by the time that it renamed this module.
+  return has_name(parameters, "*.self_attention.*") ? std::optional(3.0) : std::nullopt;
 }
 
-bool has_gated_mlp(std::span<const Parameter> parameters) {
-  for (const Parameter& first : parameters) {
-    const std::string name =
-        replaced(replaced(first.name, "linear_fc1.weight", "linear_fc2.weight"),
-                 "dense_h_to_4h.weight", "dense_4h_to_h.weight");
-    const Parameter* second = name == first.name ? nullptr : find_parameter(parameters, name);
-    if (second != nullptr && shape_of(first).size() == 2 && shape_of(*second).size() == 2)
-      return shape_of(first)[0] - shape_of(*second)[1] == shape_of(*second)[1];
-  }
-  return false;
+double qkv_version(const Checkpoint& checkpoint, std::span<const Parameter> parameters) {
+  if (const std::optional<double> version = known_qkv_version(checkpoint, parameters))
+    return *version;
+  throw ambiguous(
+      "{}: it has no checkpoint_version, which gives the order of the rows of query_key_value",
+      checkpoint.origin.path.string())
+      .with_hint("convert the files that Megatron saved");
 }
 
 }  // namespace reshard

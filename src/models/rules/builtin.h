@@ -15,9 +15,9 @@ std::vector<Rule> rules_for(const Checkpoint& checkpoint, std::span<const Parame
 
 /// Megatron's number for the order of the rows in a legacy QKV weight: 0 is [3, heads, head size],
 /// 1 is [heads, head size, 3], and later ones are [heads, 3, head size].
+std::optional<double> known_qkv_version(const Checkpoint& checkpoint,
+                                        std::span<const Parameter> parameters);
+/// The same, but throws if it is not known.
 double qkv_version(const Checkpoint& checkpoint, std::span<const Parameter> parameters);
-
-/// Whether a Megatron MLP's first matrix holds a gate as well.
-bool has_gated_mlp(std::span<const Parameter> parameters);
 
 }  // namespace reshard
