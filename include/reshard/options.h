@@ -20,7 +20,8 @@ enum class Format : uint8_t {
   kFsdpFull,
   kMegatron,
   kMegatronDist,
-  kModelScope
+  kModelScope,
+  kDeepSpeed
 };
 /// Megatron's layers as --transformer-impl local or transformer_engine names them, the latter also
 /// with --moe-grouped-gemm.
@@ -60,6 +61,13 @@ struct ModelParallel {
   std::vector<int64_t> stage_layers;
 };
 
+/// As in the ds_config of the job that is to resume. Each is the source's by default.
+struct ZeroOptions {
+  std::optional<int64_t> stage;
+  std::optional<int64_t> sub_group_size;
+  std::optional<bool> round_robin;
+};
+
 struct ConvertOptions {
   SourceOptions source;
   Selection selection;
@@ -75,6 +83,7 @@ struct ConvertOptions {
   /// The number of tokens, and Megatron's make_vocab_size_divisible_by.
   std::optional<int64_t> vocab_size;
   std::optional<int64_t> vocab_multiple;
+  ZeroOptions zero;
 };
 
 struct JobSettings {

@@ -43,9 +43,8 @@ void bind_jobs(nb::module_& module) {
       WithoutGil());
   module.def(
       "inspect",
-      [](const fs::path& checkpoint, const SourceOptions& options, bool with_tensors) {
-        return to_json(inspect(checkpoint, options), with_tensors);
-      },
+      [](const fs::path& checkpoint, const SourceOptions& options, bool with_tensors,
+         bool with_map) { return to_json(inspect(checkpoint, options, with_map), with_tensors); },
       WithoutGil());
 }
 

@@ -59,6 +59,10 @@ void bind_options(nb::module_& module) {
       .def(nb::init<Count, Count, Count, Count, Count, std::vector<int64_t>>(), "tp"_a.none(),
            "pp"_a.none(), "vpp"_a.none(), "ep"_a.none(), "etp"_a.none(), "stage_layers"_a);
 
+  nb::class_<ZeroOptions>(module, "ZeroOptions")
+      .def(nb::init<Count, Count, std::optional<bool>>(), "stage"_a.none(),
+           "sub_group_size"_a.none(), "round_robin"_a.none());
+
   nb::class_<Selection>(module, "Selection")
       .def(
           "__init__",
@@ -91,7 +95,7 @@ void bind_options(nb::module_& module) {
              const Text& to, std::optional<int64_t> dp, bool optimizer,
              const std::optional<fs::path>& like, const Text& max_shard_size,
              const ModelParallel& parallel, const Text& names, Count vocab_size,
-             Count vocab_multiple) {
+             Count vocab_multiple, const ZeroOptions& zero) {
             new (self) ConvertOptions{source,
                                       selection,
                                       parsed("to", to, parse_format),
@@ -102,11 +106,12 @@ void bind_options(nb::module_& module) {
                                       parallel,
                                       parsed("names", names, parse_layer_names),
                                       vocab_size,
-                                      vocab_multiple};
+                                      vocab_multiple,
+                                      zero};
           },
           "source"_a, "selection"_a, "to"_a.none(), "dp"_a.none(), "optimizer"_a, "like"_a.none(),
           "max_shard_size"_a.none(), "parallel"_a, "names"_a.none(), "vocab_size"_a.none(),
-          "vocab_multiple"_a.none());
+          "vocab_multiple"_a.none(), "zero"_a);
 }
 
 }  // namespace reshard::python

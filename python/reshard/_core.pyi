@@ -30,6 +30,11 @@ class ModelParallel:
         stage_layers: Sequence[int],
     ) -> None: ...
 
+class ZeroOptions:
+    def __init__(
+        self, stage: int | None, sub_group_size: int | None, round_robin: bool | None
+    ) -> None: ...
+
 class Selection:
     def __init__(
         self,
@@ -76,6 +81,7 @@ class ConvertOptions:
         names: str | None,
         vocab_size: int | None,
         vocab_multiple: int | None,
+        zero: ZeroOptions,
     ) -> None: ...
 
 def merge(
@@ -94,7 +100,9 @@ def write_modelscope_rank(
     buffers: dict[str, list[int]],
     /,
 ) -> str: ...
-def inspect(checkpoint: _Path, options: SourceOptions, with_tensors: bool, /) -> str: ...
+def inspect(
+    checkpoint: _Path, options: SourceOptions, with_tensors: bool, with_map: bool, /
+) -> str: ...
 
 class Tensor:
     @property

@@ -12,7 +12,9 @@ from reshard._results import Inspection, Report
 StrPath = str | os.PathLike[str]
 Patterns = str | Iterable[str]
 Progress = Callable[[int, int], object]
-Target = Literal["hf", "dcp", "fsdp", "fsdp-full", "megatron", "megatron-dist", "modelscope"]
+Target = Literal[
+    "hf", "dcp", "fsdp", "fsdp-full", "megatron", "megatron-dist", "modelscope", "deepspeed"
+]
 
 
 def merge(
@@ -71,6 +73,9 @@ def convert(
     names: Literal["local", "te", "te-grouped"] | None = None,
     vocab_size: int | None = None,
     vocab_multiple: int | None = None,
+    zero_stage: Literal[1, 2, 3] | None = None,
+    sub_group_size: int | None = None,
+    round_robin: bool | None = None,
     optimizer: bool = True,
     like: StrPath | None = None,
     max_shard_size: int | str | None = None,
@@ -105,6 +110,7 @@ def convert(
         names,
         vocab_size,
         vocab_multiple,
+        _core.ZeroOptions(zero_stage, sub_group_size, round_robin),
     )
     settings = _core.JobSettings(threads or 0, checksums, replicas, force, sync, dry_run, progress)
     return report_from(_core.convert(checkpoint, out, options, settings))
@@ -114,6 +120,7 @@ def inspect(
     checkpoint: StrPath,
     *,
     tensors: bool = False,
+    map: bool = False,
     tag: str | None = None,
     model_index: int | None = None,
     key: str | None = None,
@@ -122,7 +129,7 @@ def inspect(
 ) -> Inspection:
     """Says what a checkpoint is and holds, from its metadata."""
     source = _core.SourceOptions(tag, model_index, key, shapes, rules)
-    inspection: Inspection = json.loads(_core.inspect(checkpoint, source, tensors))
+    inspection: Inspection = json.loads(_core.inspect(checkpoint, source, tensors, map))
     return inspection
 
 

@@ -43,6 +43,19 @@ class ListedTensor(TypedDict):
     problem: str | None
 
 
+class MapRow(TypedDict):
+    first: str
+    last: str
+    tensors: int
+    bytes: int
+    bytes_in_files: list[int]
+
+
+class RankMap(TypedDict):
+    files: list[str]
+    rows: list[MapRow]
+
+
 class _Summary(TypedDict):
     path: str
     format: str
@@ -59,3 +72,4 @@ class _Summary(TypedDict):
 
 class Inspection(_Summary, total=False):
     tensors: list[ListedTensor]
+    map: dict[str, RankMap]

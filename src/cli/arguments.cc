@@ -26,6 +26,7 @@ constexpr const char* kMergeExamples = R"(Examples:
 constexpr const char* kConvertExamples = R"(Examples:
   reshard convert run/checkpoint-500 model --to hf --like base-model --dtype bf16
   reshard convert run/checkpoint-500 resumed/checkpoint-500 --dp 3
+  reshard convert run/checkpoint-500 resumed --to deepspeed --zero-stage 3 --dp 8 --dtype bf16
   reshard convert base-model start --to dcp --dp 64
   reshard convert base-model start --to megatron --tp 4 --pp 2 --names te)";
 
@@ -157,6 +158,13 @@ void add_layout_options(CLI::App& command, ConvertOptions& options) {
       ->type_name("N,N,...");
   add_choice(command, "--names", options.names, {"local", "te", "te-grouped"}, parse_layer_names,
              "Megatron's layers: its own, or Transformer Engine's");
+  add_count(command, "--zero-stage", options.zero.stage, "DeepSpeed's ZeRO stage: 1, 2 or 3");
+  add_count(command, "--sub-group-size", options.zero.sub_group_size,
+            "The sub_group_size of ZeRO stage 3");
+  command.add_flag_function(
+      "--round-robin,!--no-round-robin",
+      [&](int64_t count) { options.zero.round_robin = count > 0; },
+      "The round_robin_gradients of ZeRO stages 1 and 2");
   add_count(command, "--vocab-size", options.vocab_size, "The number of tokens, without padding");
   add_count(command, "--vocab-multiple", options.vocab_multiple,
             "Megatron's --make-vocab-size-divisible-by (default: the source's, or 128)");
@@ -271,6 +279,8 @@ void add_inspect(CLI::App& app, Arguments& arguments) {
                                   "Say what a checkpoint is and holds", kInspectExamples);
   add_source_options(command, arguments, arguments.source);
   add_inspect_rules_option(command, arguments);
+  command.add_flag("--map", arguments.draw_map,
+                   "Draw which rank's file holds which part of the model");
   command.add_flag("--tensors", arguments.list_tensors, "List every tensor");
   add_output_options(command, arguments);
 }

@@ -22,6 +22,7 @@ struct Arguments {
   MergeWeightsOptions merge_weights;
   JobSettings settings;
   bool print_rules = false;
+  bool draw_map = false;
   bool list_tensors = false;
   bool json = false;
   bool quiet = false;

@@ -27,7 +27,7 @@ void run_inspect(const Arguments& arguments) {
     print_result(inspect_rules(arguments.checkpoint, arguments.source));
     return;
   }
-  const Inspection inspection = inspect(arguments.checkpoint, arguments.source);
+  const Inspection inspection = inspect(arguments.checkpoint, arguments.source, arguments.draw_map);
   Progress progress(arguments.quiet);
   for (const std::string& note : inspection.notes) progress.note(note);
   print_result(arguments.json ? to_json(inspection, arguments.list_tensors)

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "cli/map_drawing.h"
 #include "core/text.h"
 
 namespace reshard::cli {
@@ -101,6 +102,9 @@ std::string summary_of(const Inspection& inspection, bool with_tensors) {
     text += row("also holds", abridged(inspection.extra_keys, kMostNamed));
   if (!inspection.side_files.empty())
     text += row("beside it", abridged(file_names(inspection.side_files), kMostNamed));
+  for (const Inspection::Part& part : inspection.parts) {
+    if (part.map) text += drawing_of(*part.map, part.name);
+  }
   if (with_tensors) {
     for (const Inspection::Part& part : inspection.parts) text += table_of(part);
   }

@@ -40,7 +40,10 @@ std::vector<NamedTensor> Checkpoint::master_weights() const {
   }
   for (const Parameter& parameter : parameters) {
     const std::optional<Tensor>& best = parameter.master ? parameter.master : parameter.weight;
-    if (best) tensors.push_back({parameter.name, *best});
+    if (best && !parameter.name.empty()) tensors.push_back({parameter.name, *best});
+    if (parameter.master && !parameter.optimizer_name.empty() &&
+        parameter.optimizer_name != parameter.name)
+      tensors.push_back({parameter.optimizer_name, *parameter.master});
   }
   return tensors;
 }

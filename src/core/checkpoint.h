@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -95,6 +96,10 @@ struct Checkpoint {
   std::optional<Document> config;
   /// The user's partition rules and the reader's own, which come before the built-in ones.
   std::vector<Rule> rules;
+  /// Trees as the source saved them, for a writer of the same format to start from.
+  std::map<std::string, Document> templates;
+  /// If model parallelism was left as it is: each rank's share. The rest is then the first's.
+  std::vector<Checkpoint> model_ranks;
   std::optional<int64_t> step;
   Origin origin;
   /// What the reader chose and what it left out, for the user.
@@ -108,7 +113,8 @@ struct Checkpoint {
   void set_extra(std::string_view key, Document value);
 
   std::vector<NamedTensor> weights() const;
-  /// The master copies, with the weights that have none. Empty if no parameter has one.
+  /// The master copies, also under the optimizer's names where those differ, with the weights that
+  /// have none. Empty if no parameter has one.
   std::vector<NamedTensor> master_weights() const;
   /// Named by `slot_name`.
   std::vector<NamedTensor> optimizer_state() const;

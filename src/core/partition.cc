@@ -47,6 +47,7 @@ Tensor Cut::part_of(const Tensor& whole, int64_t part, int64_t parts) const {
 
 Tensor Cut::join(std::span<const Tensor> parts) const {
   if (!axis || parts.size() == 1) return parts[0];
+  if (may_be_uneven) return Tensor::concatenate(parts, *axis);
   for (const Tensor& part : parts) {
     if (!part.has_type_of(parts[0])) {
       throw Malformed("it is {} on one rank and {} on another", parts[0].describe(),
@@ -67,6 +68,13 @@ const Rule* find_rule(std::span<const Rule> rules, const std::string& name) {
   const auto rule = std::ranges::find_if(
       rules, [&](const Rule& one) { return std::ranges::any_of(one.patterns, matches); });
   return rule == rules.end() ? nullptr : &*rule;
+}
+
+std::string as_glob(std::string_view name) {
+  std::string glob;
+  for (const char letter : name)
+    glob += contains("*?[\\", {&letter, 1}) ? std::string{'\\', letter} : std::string{letter};
+  return glob;
 }
 
 }  // namespace reshard

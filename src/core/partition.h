@@ -16,6 +16,8 @@ struct Cut {
   std::optional<size_t> axis;
   /// The sections' lengths in proportion to each other.
   Dims sections{1};
+  /// Whether saved parts may differ in length along the axis.
+  bool may_be_uneven = false;
 
   /// The largest number of ranks for a tensor of this shape; any that divides it will do too. Zero
   /// if there is no limit. Throws Malformed if the shape does not have these sections.
@@ -36,5 +38,8 @@ struct Rule {
 
 /// The first that matches, or null.
 const Rule* find_rule(std::span<const Rule> rules, const std::string& name);
+
+/// A glob that matches only this name.
+std::string as_glob(std::string_view name);
 
 }  // namespace reshard

@@ -25,7 +25,7 @@ class Source : public std::enable_shared_from_this<Source> {
 
   /// Where the bytes lie, so that reads can be put in disk order.
   struct Locus {
-    const void* file = nullptr;  ///< Null for memory.
+    const Source* file = nullptr;  ///< Null for memory.
     int64_t offset = 0;
     auto operator<=>(const Locus&) const = default;
   };

@@ -60,6 +60,8 @@ class Tensor {
   Tensor cast(DType dtype) const;
   Tensor negated() const;
   Tensor conjugated() const;
+  /// The same elements under an identity of their own, so that they are saved apart.
+  Tensor untied() const;
   /// The same elements; a job that writes any of them first compares the copies.
   Tensor with_replicas(std::vector<Replica> replicas) const;
 

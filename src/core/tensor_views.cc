@@ -264,6 +264,10 @@ Tensor Tensor::conjugated() const {
   return Tensor(std::make_shared<Mapped>(*this, Step::Kind::kConjugate, dtype()));
 }
 
+Tensor Tensor::untied() const {
+  return Tensor(std::make_shared<Sliced>(*this, Box::whole(shape())));
+}
+
 Tensor Tensor::with_replicas(std::vector<Replica> replicas) const {
   if (replicas.empty()) return *this;
   for (const Replica& replica : replicas) {

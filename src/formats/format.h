@@ -78,6 +78,7 @@ struct WriteOptions {
   std::optional<LayerNames> names;
   std::optional<int64_t> vocabulary;
   std::optional<int64_t> vocabulary_multiple;
+  ZeroOptions zero;
 };
 
 /// What a writer makes of a checkpoint.

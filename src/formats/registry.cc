@@ -6,8 +6,9 @@
 
 #include "formats/dcp/detect.h"
 #include "formats/dcp/write.h"
+#include "formats/deepspeed/detect.h"
+#include "formats/deepspeed/write.h"
 #include "formats/file/detect.h"
-#include "formats/foreign/detect.h"
 #include "formats/fsdp/detect.h"
 #include "formats/fsdp/write.h"
 #include "formats/hf/detect.h"
@@ -23,7 +24,7 @@ namespace {
 
 /// An earlier format has the first claim on a file.
 constexpr auto kDetectors =
-    std::to_array<Detector>({detect_foreign, detect_modelscope, detect_megatron, detect_meta,
+    std::to_array<Detector>({detect_deepspeed, detect_modelscope, detect_megatron, detect_meta,
                              detect_fsdp, detect_dcp, detect_hf, detect_files});
 
 constexpr auto kTargets = std::to_array<Target>({
@@ -34,6 +35,7 @@ constexpr auto kTargets = std::to_array<Target>({
     {Format::kMegatron, "megatron", write_megatron_torch},
     {Format::kMegatronDist, "megatron-dist", write_megatron_dist},
     {Format::kModelScope, "modelscope", write_modelscope},
+    {Format::kDeepSpeed, "deepspeed", write_deepspeed},
 });
 
 }  // namespace

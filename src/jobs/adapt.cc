@@ -1,5 +1,7 @@
 #include "jobs/adapt.h"
 
+#include <algorithm>
+
 #include "models/decoder/translate.h"
 #include "models/experts.h"
 #include "models/megatron/args.h"
@@ -21,7 +23,8 @@ void stack_published_experts(Checkpoint& source) {
 void take_master_weights(Checkpoint& source) {
   if (!source.optimizer || source.master_weights().empty()) return;
   for (Parameter& parameter : source.parameters) {
-    if (parameter.master) parameter.weight = std::exchange(parameter.master, std::nullopt);
+    if (parameter.master && parameter.weight)
+      parameter.weight = std::exchange(parameter.master, std::nullopt);
   }
   source.notes.emplace_back("the weights are the optimizer's float32 master weights");
 }
@@ -31,6 +34,29 @@ void refuse_optimizer(const Checkpoint& source, std::string_view reason) {
   throw unsupported("{}: the optimizer's state cannot be carried, since {}",
                     source.origin.path.string(), reason)
       .with_hint("pass --no-optimizer");
+}
+
+/// DeepSpeed's elastic_checkpoint saves no learning rates or other settings.
+void require_settings(const Checkpoint& source) {
+  const auto is_blank = [](const OptimizerGroup& group) {
+    return group.settings.root.fields().empty();
+  };
+  if (source.origin.format != "deepspeed" || !source.optimizer ||
+      std::ranges::none_of(source.optimizer->groups, is_blank))
+    return;
+  throw ambiguous(
+      "{}: it was saved with elastic_checkpoint, and lacks the settings of the optimizer's groups",
+      source.origin.path.string())
+      .with_hint(
+          "pass --to deepspeed and --like with a checkpoint that has them, or --no-optimizer");
+}
+
+void adapt_to_modelscope(Checkpoint& source) {
+  refuse_optimizer(source, "ModelScope's files have no place for it");
+  const Family family = family_of(source.parameters);
+  if (family == Family::kMegatronCore || family == Family::kMeta || source.origin.format == "hf")
+    source.warnings.emplace_back(
+        "the names stay as they are, and none of ModelScope's own models has those");
 }
 
 void refuse_translation_options(const Checkpoint& source, const Translation& translation) {
@@ -63,6 +89,7 @@ void adapt_to_pytorch(Checkpoint& source, const Translation& translation) {
   } else {
     refuse_translation_options(source, translation);
   }
+  require_settings(source);
   take_master_weights(source);
   if (!source.optimizer) stack_published_experts(source);
 }
@@ -95,8 +122,9 @@ void adapt_to(Format format, Checkpoint& source, const WriteOptions& options, Jo
     case Format::kFsdpFull: adapt_to_pytorch(source, translation); break;
     case Format::kMegatron:
     case Format::kMegatronDist: adapt_to_megatron(source, translation); break;
-    case Format::kModelScope:
-      refuse_optimizer(source, "ModelScope's files have no place for it");
+    case Format::kModelScope: adapt_to_modelscope(source); break;
+    case Format::kDeepSpeed:
+      if (!options.like) require_settings(source);
       break;
   }
   for (const std::string& text : source.notes) job.note(text);

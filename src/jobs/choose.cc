@@ -97,6 +97,14 @@ class Chooser {
     return found.candidate.path.lexically_proximate(root_);
   }
 
+  /// The Trainer numbers the folder that holds DeepSpeed's pointer and its one tag.
+  std::optional<RunStep> step_of(const Found& found) const {
+    const fs::path& pointer = found.candidate.pointer;
+    const auto outer =
+        pointer.empty() ? std::nullopt : step_in(pointer.parent_path().lexically_proximate(root_));
+    return outer ? outer : step_in(tag_of(found));
+  }
+
   bool is_tagged(const Found& found, const fs::path& tag) const {
     return contains("/" + tag_of(found) + "/", ("/" / tag / "").lexically_normal().string());
   }
@@ -171,11 +179,11 @@ class Chooser {
   void keep_highest_steps() {
     std::map<std::string, int64_t> highest;
     for (const Found* found : left_) {
-      if (const auto step = step_in(tag_of(*found)))
+      if (const auto step = step_of(*found))
         highest[step->run] = std::max(highest[step->run], step->number);
     }
     std::erase_if(left_, [&](const Found* found) {
-      const std::optional<RunStep> step = step_in(tag_of(*found));
+      const std::optional<RunStep> step = step_of(*found);
       return !highest.empty() && (!step || step->number != highest[step->run]);
     });
   }

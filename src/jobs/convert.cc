@@ -11,6 +11,7 @@
 #include "jobs/convert_options.h"
 #include "jobs/locate.h"
 #include "jobs/select.h"
+#include "models/parameters.h"
 #include "models/tied_head.h"
 
 namespace reshard {
@@ -23,15 +24,48 @@ Format target_format(const ConvertOptions& options, std::string_view source_form
       .with_hint("pass --to with one of " + join(target_names(), ", "));
 }
 
+Wanted wanted_for(const fs::path& checkpoint, const ConvertOptions& options) {
+  const std::optional<Format> format =
+      options.to ? options.to : parse_format(locate(checkpoint, options.source).candidate.format);
+  Wanted wanted;
+  if (options.with_optimizer && format != Format::kHuggingFace)
+    wanted.optimizer = Wanted::Need::kYes;
+  const Selection& selection = options.selection;
+  const bool keeps_all = selection.include.empty() && selection.exclude.empty() &&
+                         selection.strip_prefixes.empty() && !selection.dtype &&
+                         options.like.empty() && options.parallel.stage_layers.empty() &&
+                         !options.vocab_size && !options.vocab_multiple;
+  if (format == Format::kDeepSpeed && keeps_all)
+    wanted.kept_degrees = {.tp = options.parallel.tp, .pp = options.parallel.pp};
+  return wanted;
+}
+
+Selection selection_for(const Checkpoint& source, const std::optional<Checkpoint>& like,
+                        const ConvertOptions& options, Format format) {
+  Selection selection = options.selection;
+  // A job that resumes in the same framework will ask for the names that it saved.
+  const std::string& from = source.origin.format;
+  const bool stays =
+      format == Format::kDeepSpeed
+          ? from == "deepspeed"
+          : format != Format::kHuggingFace && is_one_of(from, {"dcp", "fsdp", "fsdp-full"});
+  selection.keep_wrappers = selection.keep_wrappers || stays;
+  if (format == Format::kDeepSpeed && !selection.dtype && like &&
+      like->origin.format == "deepspeed")
+    selection.dtype = main_dtype(like->weights());
+  return selection;
+}
+
 /// A folder with only a config and a tokenizer will do.
-Checkpoint open_base(const fs::path& path) {
+Checkpoint open_base(const fs::path& path, bool with_optimizer) {
   if (is_folder(path) && detect_all(Folder::list(path)).empty()) {
     Checkpoint base{.side_files = side_files_in(path), .origin = {.path = path}};
     if (base.side_file("config.json") || base.side_file("adapter_config.json") ||
         base.side_file("tokenizer_config.json"))
       return base;
   }
-  Checkpoint base = open_checkpoint(path, {}, {});
+  Checkpoint base = open_checkpoint(
+      path, {}, {.optimizer = with_optimizer ? Wanted::Need::kYes : Wanted::Need::kNo});
   restore_tied_head(base);
   return base;
 }
@@ -84,26 +118,27 @@ JobReport write_checkpoint(Checkpoint source, const fs::path& out, const Convert
   const bool is_export = format == Format::kHuggingFace;
   if (is_export || !options.with_optimizer) source.optimizer.reset();
 
-  // The job that saved a sharded checkpoint will ask for the same names when it resumes.
-  Selection selection = options.selection;
-  const std::string& from = source.origin.format;
-  selection.keep_wrappers =
-      selection.keep_wrappers ||
-      (!is_export && (from == "dcp" || from == "fsdp" || from == "fsdp-full"));
-  select_parameters(source, selection, job);
+  std::optional<Checkpoint> like;
+  if (!options.like.empty())
+    like = open_base(options.like,
+                     /*with_optimizer=*/format == Format::kDeepSpeed && source.optimizer);
+  if (source.model_ranks.empty()) {
+    // DeepSpeed's optimizer is in float32, whatever the model runs in.
+    select_parameters(source, selection_for(source, like, options, format), job,
+                      /*casts_optimizer=*/format != Format::kDeepSpeed);
+  }
 
   WriteOptions write_options{
       .dp = options.dp.value_or(source.origin.degrees.dp.value_or(source.origin.ranks)),
       .with_training_state = options.with_optimizer,
       .max_shard_bytes = options.max_shard_bytes.value_or(kDefaultShardBytes),
+      .like = std::move(like),
       .parallel = options.parallel,
       .names = options.names,
       .vocabulary = options.vocab_size,
-      .vocabulary_multiple = options.vocab_multiple};
-  if (!options.like.empty()) {
-    write_options.like = open_base(options.like);
-    job.protect(*write_options.like);
-  }
+      .vocabulary_multiple = options.vocab_multiple,
+      .zero = options.zero};
+  if (write_options.like) job.protect(*write_options.like);
   reading(source.origin.path.string(), [&] { adapt_to(format, source, write_options, job); });
   if (!is_export && options.with_optimizer && !source.optimizer)
     job.note("there is no optimizer state to carry");
@@ -119,12 +154,7 @@ JobReport write_checkpoint(Checkpoint source, const fs::path& out, const Convert
 JobReport convert(const fs::path& checkpoint, const fs::path& out, const ConvertOptions& options,
                   const JobSettings& settings) {
   Job job(settings);
-  const bool is_export = options.to ? options.to == Format::kHuggingFace
-                                    : locate(checkpoint, options.source).candidate.format == "hf";
-  const bool wants_optimizer = options.with_optimizer && !is_export;
-  Checkpoint source =
-      open_checkpoint(checkpoint, options.source,
-                      {.optimizer = wants_optimizer ? Wanted::Need::kYes : Wanted::Need::kNo});
+  Checkpoint source = open_checkpoint(checkpoint, options.source, wanted_for(checkpoint, options));
   restore_tied_head(source);
   job.introduce(source);
   return write_checkpoint(std::move(source), out, options, std::move(job));

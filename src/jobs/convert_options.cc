@@ -41,20 +41,25 @@ class OptionCheck {
 void check_convert_options(const ConvertOptions& options, Format format) {
   const OptionCheck check(format);
   const Formats megatron{kMegatron, kMegatronDist};
+  const Formats pipelined{kMegatron, kMegatronDist, kDeepSpeed};
+  const Formats all_but_modelscope{kHuggingFace, kDcp,          kFsdp,     kFsdpFull,
+                                   kMegatron,    kMegatronDist, kDeepSpeed};
   const ModelParallel& parallel = options.parallel;
-  check.count("--dp", options.dp, {kDcp, kFsdp, kFsdpFull, kMegatron, kMegatronDist});
-  check.count("--tp", parallel.tp, {kMegatron, kMegatronDist, kModelScope});
-  check.count("--pp", parallel.pp, megatron);
+  check.count("--dp", options.dp, {kDcp, kFsdp, kFsdpFull, kMegatron, kMegatronDist, kDeepSpeed});
+  check.count("--tp", parallel.tp, {kMegatron, kMegatronDist, kModelScope, kDeepSpeed});
+  check.count("--pp", parallel.pp, pipelined);
   check.count("--vpp", parallel.vpp, megatron);
   check.count("--ep", parallel.ep, megatron);
   check.count("--etp", parallel.etp, megatron);
   for (const int64_t layers : parallel.stage_layers)
-    check.count("--stage-layers", layers, megatron);
+    check.count("--stage-layers", layers, pipelined);
   check.only_for("--names", options.names.has_value(), megatron);
-  check.count("--vocab-multiple", options.vocab_multiple, megatron);
-  const Formats translated{kHuggingFace, kDcp, kFsdp, kFsdpFull, kMegatron, kMegatronDist};
-  check.count("--vocab-size", options.vocab_size, translated, INT32_MAX);
-  check.only_for("--like", !options.like.empty(), translated);
+  check.count("--vocab-multiple", options.vocab_multiple, pipelined);
+  check.count("--vocab-size", options.vocab_size, all_but_modelscope, INT32_MAX);
+  check.only_for("--like", !options.like.empty(), all_but_modelscope);
+  check.count("--zero-stage", options.zero.stage, {kDeepSpeed}, 3);
+  check.count("--sub-group-size", options.zero.sub_group_size, {kDeepSpeed}, INT64_MAX / 2);
+  check.only_for("--round-robin", options.zero.round_robin.has_value(), {kDeepSpeed});
   check.only_for("--max-shard-size", options.max_shard_bytes.has_value(), {kHuggingFace});
 }
 

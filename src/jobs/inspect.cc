@@ -18,8 +18,9 @@ void add(Inspection::Amount& amount, const Tensor& tensor, bool is_tied) {
   amount.size_bytes = checked_add(amount.size_bytes, tensor.size_bytes());
 }
 
-Inspection::Part summarize(std::string name, std::vector<NamedTensor> tensors) {
+Inspection::Part summarize(std::string name, std::vector<NamedTensor> tensors, bool with_map) {
   Inspection::Part part{.name = std::move(name)};
+  if (with_map) part.map = RankMap::of(tensors);
   std::unordered_map<const void*, std::string> first_names;
   for (NamedTensor& named : tensors) {
     const auto [first, is_new] = first_names.emplace(named.tensor.identity(), named.name);
@@ -62,10 +63,10 @@ std::string inspect_rules(const fs::path& checkpoint, const SourceOptions& optio
   for (const NamedTensor& weight : source.weights()) names.push_back(weight.name);
   return rules_file_for(
       reading(source.origin.path.string(), [&] { return rules_for(source, source.parameters); }),
-      names);
+      names, options.rules.empty() ? std::nullopt : read_rules_file(options.rules).tensor_ranks);
 }
 
-Inspection inspect(const fs::path& checkpoint, const SourceOptions& options) {
+Inspection inspect(const fs::path& checkpoint, const SourceOptions& options, bool with_map) {
   Checkpoint source = open_all_that_opens(checkpoint, options);
   restore_tied_head(source);
   Inspection result{.origin = source.origin,
@@ -74,9 +75,9 @@ Inspection inspect(const fs::path& checkpoint, const SourceOptions& options) {
                     .side_files = source.side_files,
                     .notes = source.notes};
   reading(source.origin.path.string(), [&] {
-    result.parts = {summarize("model", source.weights()),
-                    summarize("master", source.master_weights()),
-                    summarize("optimizer", source.optimizer_state())};
+    result.parts = {summarize("model", source.weights(), with_map),
+                    summarize("master", source.master_weights(), with_map),
+                    summarize("optimizer", source.optimizer_state(), with_map)};
   });
   result.parameters = result.parts[0].total.elements - numel_of_repeated_head(source);
   result.notes.insert(result.notes.end(), source.warnings.begin(), source.warnings.end());

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "jobs/locate.h"
+#include "jobs/rank_map.h"
 
 namespace reshard {
 
@@ -24,6 +25,8 @@ struct Inspection {
     Amount total;
     std::map<DType, Amount> by_dtype;
     std::vector<Listed> tensors;
+    /// Only if it was asked for, since it takes the header of every piece.
+    std::optional<RankMap> map;
   };
 
   Origin origin;
@@ -39,6 +42,6 @@ struct Inspection {
 /// The partition rules that apply to it, as a file for --rules.
 std::string inspect_rules(const fs::path& checkpoint, const SourceOptions& options);
 
-Inspection inspect(const fs::path& checkpoint, const SourceOptions& options);
+Inspection inspect(const fs::path& checkpoint, const SourceOptions& options, bool with_map = false);
 
 }  // namespace reshard

@@ -14,13 +14,6 @@
 namespace reshard {
 namespace {
 
-std::string as_glob(std::string_view name) {
-  std::string glob;
-  for (const char letter : name)
-    glob += contains("*?[\\", {&letter, 1}) ? std::string{'\\', letter} : std::string{letter};
-  return glob;
-}
-
 const Dims* live_shape(const LiveRank& live, const std::string& name) {
   for (const auto* shapes : {&live.parameters, &live.buffers}) {
     if (const auto found = shapes->find(name); found != shapes->end()) return &found->second;

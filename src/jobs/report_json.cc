@@ -54,6 +54,18 @@ Value tensors(Arena& arena, const Inspection& inspection) {
   return all;
 }
 
+Value map_of(Arena& arena, const RankMap& map) {
+  const Value rows = arena.list();
+  for (const RankMap::Row& row : map.rows) {
+    arena.append(rows, arena.dict({{"first", arena.string(row.first)},
+                                   {"last", arena.string(row.last)},
+                                   {"tensors", arena.integer(row.tensors)},
+                                   {"bytes", arena.integer(row.size_bytes)},
+                                   {"bytes_in_files", arena.integers(row.bytes_in_files)}}));
+  }
+  return arena.dict({{"files", arena.strings(map.files)}, {"rows", rows}});
+}
+
 }  // namespace
 
 std::string to_json(const JobReport& report) {
@@ -102,6 +114,11 @@ std::string to_json(const Inspection& inspection, bool with_tensors) {
       {"side_files", paths(arena, inspection.side_files)},
       {"notes", arena.strings(inspection.notes)},
   });
+  const Value maps = arena.dict();
+  for (const Inspection::Part& part : inspection.parts) {
+    if (part.map) arena.insert(maps, part.name, map_of(arena, *part.map));
+  }
+  if (!maps.pairs().empty()) arena.insert(root, "map", maps);
   if (with_tensors) arena.insert(root, "tensors", tensors(arena, inspection));
   return to_json(root, JsonStyle::kIndented);
 }

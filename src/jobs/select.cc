@@ -176,7 +176,8 @@ std::vector<NamedTensor> select_tensors(const Checkpoint& checkpoint, Part part,
   return selected;
 }
 
-void select_parameters(Checkpoint& checkpoint, const Selection& selection, Job& job) {
+void select_parameters(Checkpoint& checkpoint, const Selection& selection, Job& job,
+                       bool casts_optimizer) {
   Selector selector(selection);
   std::vector<Parameter> selected;
   std::set<std::string> left_out;
@@ -187,12 +188,17 @@ void select_parameters(Checkpoint& checkpoint, const Selection& selection, Job& 
       left_out.insert(parameter.optimizer_name);
       continue;
     }
+    if (!casts_optimizer && !parameter.master && !parameter.optimizer_name.empty())
+      parameter.master = parameter.weight;
     if (parameter.weight) {
       parameter.name = *name;
       parameter.weight = selector.cast(*parameter.weight);
     }
     parameter.optimizer_name = selector.renamed(parameter.optimizer_name);
-    for (auto& [slot, tensor] : parameter.slots) tensor = selector.cast(tensor, slot);
+    if (casts_optimizer) {
+      if (parameter.master) parameter.master = selector.cast(*parameter.master);
+      for (auto& [slot, tensor] : parameter.slots) tensor = selector.cast(tensor, slot);
+    }
     selected.push_back(std::move(parameter));
   }
   checkpoint.parameters = std::move(selected);

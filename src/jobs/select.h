@@ -14,6 +14,7 @@ std::vector<NamedTensor> select_tensors(const Checkpoint& checkpoint, Part part,
                                         const Selection& selection, Job& job);
 
 /// The same for whole parameters, each with its master copy and its optimizer state.
-void select_parameters(Checkpoint& checkpoint, const Selection& selection, Job& job);
+void select_parameters(Checkpoint& checkpoint, const Selection& selection, Job& job,
+                       bool casts_optimizer = true);
 
 }  // namespace reshard

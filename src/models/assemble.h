@@ -22,6 +22,9 @@ struct Wanted {
   bool master = false;
   /// The user's choice of subtree: the weights, or one of several optimizers.
   std::string key;
+  /// If set, a reader whose model-parallel degrees are these, where they are given, may leave its
+  /// ranks apart. That needs no partition rules.
+  std::optional<Degrees> kept_degrees;
 };
 
 /// Takes a tree that holds the weights, and perhaps more. `where` is its file, for messages.

@@ -47,6 +47,16 @@ void add_flattened_groups(StateDict& leaves, const KeyPath& root, const Optimize
   }
 }
 
+/// Lightning keeps a list of schedulers, which mostly has one.
+void unwrap_lone_scheduler(StateDict& leaves) {
+  for (Leaf& leaf : leaves) {
+    if (leaf.path.back().text != "lr_schedulers" || leaf.tensor() != nullptr) continue;
+    const Document list = leaf.value();
+    if (list.root.is_sequence() && list.root.items().size() == 1)
+      leaf = Leaf::of_value({{"lr_scheduler"}}, {list.arena, list.root.at(0)});
+  }
+}
+
 }  // namespace
 
 StateDict model_tree(const Checkpoint& checkpoint, const KeyPath& root) {
@@ -68,9 +78,10 @@ StateDict optimizer_tree(const Checkpoint& checkpoint, const KeyPath& root, bool
   for (const Parameter& parameter : checkpoint.parameters) {
     const std::string& name = parameter.optimizer_name;
     for (const auto& [slot, tensor] : parameter.slots) {
+      // torch adds to each step in place, so two may not share a storage.
       leaves.push_back(
           {flattened ? below(root, {slot_name(name, slot)}) : below(root, {"state", name, slot}),
-           tensor});
+           tensor.rank() == 0 ? tensor.untied() : tensor});
     }
   }
   (flattened ? add_flattened_groups : add_nested_groups)(leaves, root,
@@ -106,6 +117,24 @@ StateDict other_state(const Checkpoint& checkpoint) {
     return leaf.path.empty() || is_extra_state(leaf, checkpoint);
   });
   return leaves;
+}
+
+StateDict extract_scheduler(StateDict& leaves) {
+  unwrap_lone_scheduler(leaves);
+  const auto is_scheduler_key = [](const Key& key) {
+    return is_one_of(key.text, {"scheduler", "lr_scheduler", "scheduler_state_dict"});
+  };
+  const auto first = std::ranges::find_if(
+      leaves, [&](const Leaf& leaf) { return std::ranges::any_of(leaf.path, is_scheduler_key); });
+  if (first == leaves.end()) return {};
+  const KeyPath root(first->path.begin(), std::ranges::find_if(first->path, is_scheduler_key) + 1);
+  StateDict scheduler;
+  for (Leaf& leaf : std::exchange(leaves, {})) {
+    const bool is_its = std::ranges::mismatch(root, leaf.path).in1 == root.end();
+    if (is_its) leaf.path.erase(leaf.path.begin(), leaf.path.begin() + std::ssize(root));
+    (is_its ? scheduler : leaves).push_back(std::move(leaf));
+  }
+  return scheduler;
 }
 
 TreeKeys TreeKeys::of(const Checkpoint& checkpoint) {

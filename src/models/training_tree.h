@@ -23,6 +23,9 @@ void require_named_optimizer(const Checkpoint& checkpoint);
 /// What belongs to neither: the scheduler, counters, the data loader.
 StateDict other_state(const Checkpoint& checkpoint);
 
+/// Takes the learning rate scheduler out of such state, with paths from its own root.
+StateDict extract_scheduler(StateDict& leaves);
+
 /// Where one tree with all of these has its weights and its optimizer. A DCP keeps its own keys,
 /// since the job that saved it will ask for those.
 struct TreeKeys {

@@ -17,6 +17,14 @@ Tensor TorchFile::tensor(Value value, std::string_view label) {
   return rebuilder_.rebuild(value, label);
 }
 
+StateDict TorchFile::leaves_in(Value tree) {
+  StateDict leaves;
+  for (const auto& [path, value] : flatten_tree(tree))
+    leaves.push_back(is_tensor_call(value) ? Leaf{path, tensor(value, dotted(path))}
+                                           : Leaf::of_value(path, keep(value)));
+  return leaves;
+}
+
 std::vector<NamedTensor> TorchFile::tensors_in(Value tree) {
   std::vector<NamedTensor> tensors;
   for (const TreeLeaf& leaf : flatten_tree(tree)) {

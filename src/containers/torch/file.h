@@ -21,6 +21,7 @@ class TorchFile {
 
   /// Throws Malformed if `value` is no tensor. `label` names it in messages.
   Tensor tensor(Value value, std::string_view label);
+  StateDict leaves_in(Value tree);
   /// The tensors in nested dicts, with their keys joined by dots.
   std::vector<NamedTensor> tensors_in(Value tree);
   /// The top-level entries, each as one value, other than those that `is_taken` accepts.

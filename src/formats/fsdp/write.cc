@@ -19,36 +19,15 @@ Output torch_file(std::string name, std::span<const Leaf> leaves, size_t skipped
   return Output::of(std::move(name), saver.lay_out(saver.tree_of(leaves, skipped_keys)));
 }
 
-/// Lightning keeps a list of schedulers, which mostly has one.
-void unwrap_lone_scheduler(StateDict& leaves) {
-  for (Leaf& leaf : leaves) {
-    if (leaf.path.back().text != "lr_schedulers" || leaf.tensor() != nullptr) continue;
-    const Document list = leaf.value();
-    if (list.root.is_sequence() && list.root.items().size() == 1)
-      leaf = Leaf::of_value({{"lr_scheduler"}}, {list.arena, list.root.at(0)});
-  }
-}
-
 /// Other formats keep the scheduler in their tree. accelerate and the Trainer each look for a file.
 void carry_other_state(const Checkpoint& checkpoint, const WriteOptions& options, Export& result) {
   StateDict others = other_state(checkpoint);
-  unwrap_lone_scheduler(others);
-  const auto is_scheduler_key = [](const Key& key) {
-    return is_one_of(key.text, {"scheduler", "lr_scheduler", "scheduler_state_dict"});
-  };
-  const auto first = std::ranges::find_if(
-      others, [&](const Leaf& leaf) { return std::ranges::any_of(leaf.path, is_scheduler_key); });
-  if (options.with_training_state && first != others.end() &&
-      !checkpoint.side_file("scheduler.bin") && !checkpoint.side_file("scheduler.pt")) {
-    const KeyPath root(first->path.begin(),
-                       std::ranges::find_if(first->path, is_scheduler_key) + 1);
-    const auto scheduler = std::ranges::stable_partition(others, [&](const Leaf& leaf) {
-      return std::ranges::mismatch(root, leaf.path).in1 != root.end();
-    });
+  if (options.with_training_state && !checkpoint.side_file("scheduler.bin") &&
+      !checkpoint.side_file("scheduler.pt")) {
+    const StateDict scheduler = extract_scheduler(others);
     for (const char* name : {"scheduler.bin", "scheduler.pt"}) {
-      result.plan.outputs.push_back(torch_file(name, scheduler, root.size()));
+      if (!scheduler.empty()) result.plan.outputs.push_back(torch_file(name, scheduler, 0));
     }
-    others.erase(scheduler.begin(), scheduler.end());
   }
   if (!others.empty())
     result.notes.push_back("left out, as this format has no place for them: " +

@@ -135,6 +135,19 @@ std::vector<Rule> rules_for(const Checkpoint& checkpoint, std::span<const Parame
   return rules;
 }
 
+std::vector<Rule> rules_by_megatron_modules(const Checkpoint& checkpoint,
+                                            std::span<const Parameter> parameters) {
+  if (family_of(parameters) != Family::kUnknown || !has_name(parameters, "*.dense_h_to_4h.weight"))
+    return {};
+  const bool is_oldest = qkv_version(checkpoint, parameters) == 0;
+  Rules rules = megatron_legacy_rules(is_oldest ? 3 : 1, has_gated_mlp(parameters) ? 2 : 1);
+  // Megatron's descendants kept the oldest name for either order of the rows.
+  if (is_oldest && !checkpoint.extra("checkpoint_version"))
+    std::erase_if(rules,
+                  [](const Rule& rule) { return contains(rule.patterns[0], "query_key_value"); });
+  return rules;
+}
+
 double qkv_version(const Checkpoint& checkpoint, std::span<const Parameter> parameters) {
   if (const std::optional<Document> version = checkpoint.extra("checkpoint_version"))
     return version->root.real();
@@ -148,7 +161,8 @@ bool has_gated_mlp(std::span<const Parameter> parameters) {
         replaced(replaced(first.name, "linear_fc1.weight", "linear_fc2.weight"),
                  "dense_h_to_4h.weight", "dense_4h_to_h.weight");
     const Parameter* second = name == first.name ? nullptr : find_parameter(parameters, name);
-    if (second != nullptr && shape_of(first).size() == 2 && shape_of(*second).size() == 2)
+    if (second != nullptr && first.weight && second->weight && shape_of(first).size() == 2 &&
+        shape_of(*second).size() == 2)
       return shape_of(first)[0] - shape_of(*second)[1] == shape_of(*second)[1];
   }
   return false;

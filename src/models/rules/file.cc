@@ -124,7 +124,8 @@ RulesFile read_rules_file(const std::filesystem::path& path) {
   }
 }
 
-std::string rules_file_for(std::span<const Rule> rules, std::span<const std::string> names) {
+std::string rules_file_for(std::span<const Rule> rules, std::span<const std::string> names,
+                           std::optional<int64_t> tensor_ranks) {
   Arena arena;
   const Value listed = arena.list();
   std::vector<std::string> unmatched(names.begin(), names.end());
@@ -137,6 +138,7 @@ std::string rules_file_for(std::span<const Rule> rules, std::span<const std::str
     if (!used.empty()) arena.append(listed, value_of(rule, used, arena));
   }
   const Value root = arena.dict({{"version", arena.integer(kVersion)}, {"rules", listed}});
+  if (tensor_ranks) arena.insert(root, "tensor_ranks", arena.integer(*tensor_ranks));
   if (!unmatched.empty()) arena.insert(root, "unmatched", arena.strings(unmatched));
   return to_json(root, JsonStyle::kIndented);
 }

@@ -16,6 +16,7 @@ struct RulesFile {
 RulesFile read_rules_file(const std::filesystem::path& path);
 
 /// Only the patterns that decide for one of `names`, and a list of the names that none matches.
-std::string rules_file_for(std::span<const Rule> rules, std::span<const std::string> names);
+std::string rules_file_for(std::span<const Rule> rules, std::span<const std::string> names,
+                           std::optional<int64_t> tensor_ranks);
 
 }  // namespace reshard

@@ -83,7 +83,7 @@ Tensor Joiner::join_by_cut(std::span<const Held> held, int64_t parts, const Cut&
 
 /// Unlike copies that drifted, these are not the user's to wave through.
 Tensor Joiner::if_all_equal(const std::string& name, std::vector<Held> held) {
-  const Tensor first = held[0].tensor;
+  Tensor first = held[0].tensor;
   if (held.size() == 1) return first;
   return Tensor::deferred(first.dtype(), first.shape(), [name, all = std::move(held)] {
     for (const Held& other : all) {

@@ -1,0 +1,194 @@
+#include "formats/deepspeed/adopt.h"
+
+#include <algorithm>
+#include <unordered_map>
+#include <unordered_set>
+
+#include "containers/pickle.h"
+#include "core/text.h"
+#include "engine/replicas.h"
+#include "models/names.h"
+#include "models/tied_head.h"
+#include "models/training_tree.h"
+
+namespace reshard::deepspeed {
+namespace {
+
+using Kind = Parameter::Kind;
+
+class Adoption {
+ public:
+  Adoption(Checkpoint& model, const WriteOptions& options, Export& result)
+      : model_(model), like_(options.like), result_(result), where_(model.origin.path.string()) {}
+
+  void run() {
+    const bool is_foreign = model_.origin.format != "deepspeed";
+    if (is_foreign) tie_head();
+    if (!model_.optimizer) {
+      mark_owners_as_trained();
+    } else {
+      require_named_optimizer(model_);
+      if (is_foreign) leave_out_stateless();
+      if (like_) {
+        follow_like(*like_);
+      } else if (is_foreign) {
+        check_order();
+      }
+    }
+    settle_kinds();
+  }
+
+ private:
+  std::vector<OptimizerGroup>& groups() { return model_.optimizer.value().groups; }
+
+  /// A DCP stores a tied head a second time.
+  void tie_head() {
+    std::vector<Parameter>& all = model_.parameters;
+    const auto head = std::ranges::find_if(all, is_head, &Parameter::name);
+    const auto embedding = std::ranges::find_if(all, is_input_embedding, &Parameter::name);
+    if (head == all.end() || embedding == all.end() || !head->slots.empty() || !head->weight ||
+        !embedding->weight)
+      return;
+    if (are_identical(*head->weight, *embedding->weight))
+      *head = {.name = head->name, .weight = embedding->weight};
+  }
+
+  /// For stage 3, which keeps the weights in the optimizer's files and can load them by name.
+  void mark_owners_as_trained() {
+    std::unordered_set<const void*> seen;
+    for (Parameter& parameter : model_.parameters) {
+      parameter.slots.clear();
+      const bool is_trained =
+          parameter.kind == Kind::kTrainable ||
+          (parameter.kind == Kind::kUnknown && looks_like_a_parameter(parameter));
+      const bool is_owner =
+          parameter.weight && is_trained && seen.insert(parameter.weight->identity()).second;
+      parameter.optimizer_name = is_owner ? parameter.name : "";
+    }
+  }
+
+  /// DeepSpeed takes frozen parameters out of their groups, and empty groups out of the optimizer.
+  void leave_out_stateless() {
+    if (model_.optimizer_state().empty()) return;
+    std::unordered_map<std::string, bool> has_state;
+    for (Parameter& parameter : model_.parameters) {
+      has_state[parameter.optimizer_name] = !parameter.slots.empty();
+      if (!parameter.slots.empty() || parameter.optimizer_name.empty()) continue;
+      parameter.optimizer_name.clear();
+      parameter.kind = Kind::kFrozen;
+    }
+    for (OptimizerGroup& group : groups())
+      std::erase_if(group.members, [&](const std::string& name) { return !has_state[name]; });
+    std::erase_if(groups(), [](const OptimizerGroup& group) { return group.members.empty(); });
+  }
+
+  void check_order() {
+    if (groups().empty() || model_.optimizer.value().is_flattened) {
+      throw ambiguous(
+          "{}: it does not record the optimizer's groups in their order, and DeepSpeed loads by "
+          "position",
+          where_)
+          .with_hint(
+              "pass --like with a checkpoint of the job that is to resume, or --no-optimizer");
+    }
+    std::unordered_map<std::string, size_t> positions;
+    for (const Parameter& parameter : model_.parameters)
+      positions.emplace(parameter.optimizer_name, positions.size());
+    const auto is_in_order = [&](const OptimizerGroup& group) {
+      return std::ranges::is_sorted(group.members, {},
+                                    [&](const std::string& name) { return positions[name]; });
+    };
+    if (std::ranges::all_of(groups(), is_in_order)) {
+      result_.notes.emplace_back(
+          "DeepSpeed loads by position: give its optimizer the source's groups, in the model's "
+          "order");
+      return;
+    }
+    result_.warnings.emplace_back(
+        "the source's groups list their parameters in another order than its weights, and "
+        "DeepSpeed loads by position: "
+        "unless the job's optimizer gets that same order, pass --like with a checkpoint of that "
+        "job");
+  }
+
+  /// The groups and their order are the base's, and the settings the source's if it has any.
+  void follow_like(const Checkpoint& like) {
+    if (!like.optimizer || !like.optimizer->has_names || like.optimizer->is_flattened)
+      throw usage_error("{}: it has no optimizer whose groups name their parameters in order",
+                        like.origin.path.string());
+    std::unordered_map<std::string, std::pair<std::string, Document>> own;
+    for (const Parameter& parameter : model_.parameters) {
+      if (!parameter.optimizer_name.empty())
+        own[without_wrappers(parameter.optimizer_name)].first = parameter.optimizer_name;
+    }
+    for (const OptimizerGroup& group : groups()) {
+      for (const std::string& member : group.members)
+        own[without_wrappers(member)].second = group.settings;
+    }
+    std::vector<std::string> mismatches;
+    groups().clear();
+    for (const OptimizerGroup& wanted : like.optimizer->groups) {
+      OptimizerGroup& group = groups().emplace_back(OptimizerGroup{wanted.settings});
+      for (const std::string& member : wanted.members) {
+        const auto found = own.extract(without_wrappers(member));
+        if (!found) {
+          mismatches.push_back(formatted("'{}' is not in the source's optimizer", member));
+          continue;
+        }
+        const auto& [name, settings] = found.mapped();
+        if (!settings.root.fields().empty()) {
+          if (!group.members.empty() && pickle(settings.root) != pickle(group.settings.root))
+            mismatches.push_back(
+                formatted("'{}' has other settings than '{}'", name, group.members[0]));
+          group.settings = settings;
+        }
+        group.members.push_back(name);
+      }
+    }
+    for (const auto& [name, entry] : own)
+      mismatches.push_back(formatted("'{}' is not in the base's optimizer", name));
+    if (mismatches.empty()) return;
+    throw usage_error("the optimizer's groups do not match those of {}:", like.origin.path.string())
+        .with_details(std::move(mismatches));
+  }
+
+  /// Only stage 3 tells these apart, and refuses a wrong choice when it loads.
+  static bool looks_like_a_parameter(const Parameter& parameter) {
+    return parameter.weight && is_floating(parameter.weight->dtype()) &&
+           (parameter.name.ends_with("weight") ||
+            (parameter.name.ends_with("bias") && parameter.weight->rank() == 1));
+  }
+
+  void settle_kinds() {
+    std::unordered_map<std::string, Kind> in_like;
+    for (const Parameter& parameter : like_ ? like_->parameters : std::vector<Parameter>())
+      in_like.emplace(parameter.name, parameter.kind);
+    for (Parameter& parameter : model_.parameters) {
+      if (parameter.kind == Kind::kUnknown) parameter.kind = in_like[parameter.name];
+      if (parameter.kind == Kind::kUnknown)
+        parameter.kind = looks_like_a_parameter(parameter) ? Kind::kFrozen : Kind::kBuffer;
+      if (parameter.optimizer_name.empty()) continue;
+      parameter.kind = Kind::kTrainable;
+      if (!parameter.master && !parameter.weight)
+        throw Malformed("the optimizer has '{}', and the model does not", parameter.optimizer_name);
+      parameter.master =
+          (parameter.master ? *parameter.master : *parameter.weight).cast(DType::kFloat32);
+      for (auto& [slot, tensor] : parameter.slots) {
+        if (slot != "step" && is_floating(tensor.dtype())) tensor = tensor.cast(DType::kFloat32);
+      }
+    }
+  }
+
+  Checkpoint& model_;
+  const std::optional<Checkpoint>& like_;
+  Export& result_;
+  std::string where_;
+};
+
+}  // namespace
+
+void adopt(Checkpoint& model, const WriteOptions& options, Export& result) {
+  Adoption(model, options, result).run();
+}
+
+}  // namespace reshard::deepspeed

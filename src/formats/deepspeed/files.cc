@@ -1,0 +1,114 @@
+#include "formats/deepspeed/files.h"
+
+#include <algorithm>
+#include <array>
+#include <set>
+
+#include "core/text.h"
+#include "engine/input_file.h"
+
+namespace reshard::deepspeed {
+namespace {
+
+constexpr std::string_view kStage3Pattern = "zero_pp_rank_#_mp_rank_#_model_states.pt";
+constexpr int64_t kMostFiles = int64_t{1} << 20;
+
+std::optional<std::string> optimizer_prefix_of(std::string_view name) {
+  for (const char* prefix : {"", "bf16_", "fp16_"}) {
+    if (match_numbered(formatted("{}zero_pp_rank_#_mp_rank_#_optim_states.pt", prefix), name))
+      return prefix;
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+std::string RankName::model_file() const {
+  return formatted("{}mp_rank_{:02}_model_states.pt",
+                   data_rank ? formatted("zero_pp_rank_{}_", *data_rank) : "", model_rank);
+}
+
+std::string RankName::optimizer_file(std::string_view prefix) const {
+  return formatted("{}zero_pp_rank_{}_mp_rank_{:02}_optim_states.pt", prefix, data_rank.value_or(0),
+                   model_rank);
+}
+
+std::optional<LayerName> LayerName::parse(std::string_view name) {
+  auto numbers = match_numbered("layer_#-model_states.pt", name);
+  if (!numbers) numbers = match_numbered("layer_#-model_#-model_states.pt", name);
+  if (!numbers || std::ranges::max(*numbers) > kMostFiles) return std::nullopt;
+  return LayerName{numbers->front(),
+                   numbers->size() > 1 ? std::optional(numbers->back()) : std::nullopt};
+}
+
+std::string LayerName::file() const {
+  return formatted("layer_{:02}{}-model_states.pt", layer,
+                   tensor_rank ? formatted("-model_{:02}", *tensor_rank) : "");
+}
+
+std::string expert_file(int64_t layer, int64_t expert, int64_t model_rank) {
+  return formatted("layer_{}_expert_{}_mp_rank_{:02}_model_states.pt", layer, expert, model_rank);
+}
+
+bool is_model_file(std::string_view name) {
+  return match_numbered("mp_rank_#_model_states.pt", name) || match_numbered(kStage3Pattern, name);
+}
+
+bool is_deepspeed_file(std::string_view name) {
+  return is_model_file(name) || optimizer_prefix_of(name) || LayerName::parse(name) ||
+         match_numbered("layer_#_expert_#_mp_rank_#_model_states.pt", name) ||
+         match_numbered("expp_rank_#_mp_rank_#_optim_states.pt", name) ||
+         is_one_of(name, {"zero", "offloaded_tensors"});
+}
+
+TagFolder::TagFolder(Folder folder) : folder_(std::move(folder)) {
+  if (folder_.has("offloaded_tensors")) {
+    throw unsupported("{}: the optimizer was offloaded to NVMe, whose files cannot be read",
+                      (folder_ / "offloaded_tensors").string())
+        .with_hint("load it with DeepSpeed, and save it again without offload to nvme");
+  }
+  for (const std::string& name : folder_.names) {
+    is_stage3_ = is_stage3_ || match_numbered(kStage3Pattern, name);
+    if (!prefix_) prefix_ = optimizer_prefix_of(name);
+    if (const std::optional<LayerName> layer = LayerName::parse(name)) layers_.push_back(*layer);
+  }
+}
+
+fs::path TagFolder::model_file(int64_t model_rank, int64_t data_rank) const {
+  return folder_ /
+         RankName{model_rank, is_stage3_ ? std::optional(data_rank) : std::nullopt}.model_file();
+}
+
+fs::path TagFolder::optimizer_file(int64_t model_rank, int64_t data_rank) const {
+  return folder_ / RankName{model_rank, data_rank}.optimizer_file(prefix_.value_or(""));
+}
+
+std::vector<fs::path> TagFolder::rank_files(int64_t model_ranks, int64_t data_ranks,
+                                            bool with_optimizer) const {
+  if (model_ranks > kMostFiles / data_ranks)
+    throw Malformed("it claims more than {} ranks", kMostFiles);
+  std::vector<fs::path> files;
+  for (int64_t model_rank = 0; model_rank < model_ranks; ++model_rank) {
+    for (int64_t data_rank = 0; data_rank < data_ranks; ++data_rank) {
+      if (is_stage3_ || data_rank == 0) files.push_back(model_file(model_rank, data_rank));
+      if (with_optimizer) files.push_back(optimizer_file(model_rank, data_rank));
+    }
+  }
+  require_files(files, path().string());
+
+  std::set<std::string> expected;
+  for (const fs::path& file : files) expected.insert(file.filename());
+  std::vector<std::string> surplus;
+  std::ranges::copy_if(folder_.names, std::back_inserter(surplus), [&](const std::string& name) {
+    return (is_model_file(name) || (with_optimizer && optimizer_prefix_of(name))) &&
+           !expected.contains(name);
+  });
+  if (surplus.empty()) return files;
+  throw damaged(
+      "{}: it was saved by {} × {} data- and model-parallel ranks, which did not write these:",
+      path().string(), data_ranks, model_ranks)
+      .with_details(std::move(surplus))
+      .with_hint(kMixedHint);
+}
+
+}  // namespace reshard::deepspeed

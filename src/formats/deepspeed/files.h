@@ -1,0 +1,64 @@
+// The files in a DeepSpeed tag folder. R is a data-parallel rank, and MM a model-parallel one:
+// its pipeline stage × the tensor-parallel degree + its tensor rank.
+//
+//   mp_rank_MM_model_states.pt                         stages 0 to 2
+//   zero_pp_rank_R_mp_rank_MM_model_states.pt          stage 3
+//   [bf16_]zero_pp_rank_R_mp_rank_MM_optim_states.pt   stages 1 to 3, and BF16_Optimizer
+//   layer_LL[-model_TT]-model_states.pt                a pipeline's layer
+//   layer_L_expert_E_mp_rank_MM_model_states.pt        an expert of the L-th MoE layer
+//   zero/                                              a Universal checkpoint's optimizer
+#pragma once
+
+#include "formats/format.h"
+
+namespace reshard::deepspeed {
+
+struct RankName {
+  int64_t model_rank = 0;
+  /// Unset for the model file of stages 0 to 2.
+  std::optional<int64_t> data_rank;
+
+  std::string model_file() const;
+  std::string optimizer_file(std::string_view prefix) const;
+};
+
+struct LayerName {
+  int64_t layer = 0;
+  /// Unset where the topology has no tensor axis.
+  std::optional<int64_t> tensor_rank;
+
+  static std::optional<LayerName> parse(std::string_view name);
+  std::string file() const;
+};
+
+std::string expert_file(int64_t layer, int64_t expert, int64_t model_rank);
+
+bool is_model_file(std::string_view name);
+/// Any of those above, or what an older release wrote beside them.
+bool is_deepspeed_file(std::string_view name);
+
+class TagFolder {
+ public:
+  explicit TagFolder(Folder folder);
+
+  const fs::path& path() const { return folder_.path; }
+  bool is_stage3() const { return is_stage3_; }
+  bool is_universal() const { return folder_.has("zero"); }
+  bool has_optimizer_files() const { return prefix_.has_value(); }
+  const std::vector<LayerName>& layers() const { return layers_; }
+
+  fs::path model_file(int64_t model_rank, int64_t data_rank = 0) const;
+  fs::path optimizer_file(int64_t model_rank, int64_t data_rank) const;
+
+  /// The model files, and if asked the optimizer's. Throws if any is missing or too many.
+  std::vector<fs::path> rank_files(int64_t model_ranks, int64_t data_ranks,
+                                   bool with_optimizer) const;
+
+ private:
+  Folder folder_;
+  bool is_stage3_ = false;
+  std::optional<std::string> prefix_;
+  std::vector<LayerName> layers_;
+};
+
+}  // namespace reshard::deepspeed

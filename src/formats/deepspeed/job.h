@@ -1,0 +1,30 @@
+// The job that is to resume. Its loader takes no layout from the files: it builds its own from its
+// model and its config, and copies by position, so a writer must foresee that layout.
+#pragma once
+
+#include "formats/deepspeed/fields.h"
+#include "formats/format.h"
+
+namespace reshard::deepspeed {
+
+struct ResumingJob {
+  int64_t data_ranks = 1;
+  int64_t tensor_ranks = 1;
+  int64_t stages = 1;
+  int64_t zero_stage = 2;
+  /// BF16_Optimizer partitions as stage 1 does, but saves other fields.
+  bool has_bf16_optimizer = false;
+  int64_t sub_group_size = 0;
+  bool is_round_robin = false;
+  bool aligns_parameters = false;
+  DType dtype = DType::kFloat32;
+  /// The fields of a model file that describe it: ds_config and ds_version.
+  Settings fields{{}, ""};
+
+  bool is_stage3() const { return zero_stage == 3; }
+
+  /// What the options leave open is as in --like, if that is DeepSpeed's, or else in the source.
+  static ResumingJob of(const Checkpoint& source, const WriteOptions& options);
+};
+
+}  // namespace reshard::deepspeed

@@ -1,0 +1,87 @@
+#include "formats/deepspeed/join.h"
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "containers/pickle.h"
+#include "formats/deepspeed/fields.h"
+#include "formats/deepspeed/join_rules.h"
+#include "models/parameters.h"
+#include "models/rules/builtin.h"
+#include "models/rules/joiner.h"
+
+namespace reshard::deepspeed {
+namespace {
+
+/// A stage leaves out the groups that it has no parameters for, so groups are told by their
+/// settings. Each lists the tied modules first, as a stage with all the layers would.
+Optimizer join_groups(std::span<const Checkpoint> ranks) {
+  Optimizer optimizer;
+  std::map<std::pair<std::string, int>, size_t> positions;
+  std::set<std::string> seen;
+  for (const Checkpoint& rank : ranks) {
+    std::map<std::string, int> repeats;
+    for (const OptimizerGroup& group : rank.optimizer.value().groups) {
+      const std::string settings = pickle(group.settings.root);
+      const auto [position, is_new] =
+          positions.emplace(std::pair(settings, repeats[settings]++), optimizer.groups.size());
+      if (is_new) optimizer.groups.push_back({group.settings});
+      std::ranges::copy_if(group.members,
+                           std::back_inserter(optimizer.groups[position->second].members),
+                           [&](const std::string& name) { return seen.insert(name).second; });
+    }
+  }
+  for (OptimizerGroup& group : optimizer.groups)
+    std::ranges::stable_partition(group.members, [](const std::string& name) {
+      return key_in_tied_module(name).has_value();
+    });
+  return optimizer;
+}
+
+void trim_vocabulary(Checkpoint& whole) {
+  const std::optional<int64_t> size = template_of(whole, kModelTemplate)
+                                          .section("universal_checkpoint_info")
+                                          .count("original_vocab_size");
+  for (Parameter& parameter : whole.parameters) {
+    const Rule* rule = find_rule(whole.rules, parameter.name);
+    const std::optional<Tensor>& tensor = parameter.weight ? parameter.weight : parameter.master;
+    if (!size || rule == nullptr || !rule->is_vocabulary || !tensor || tensor->rank() == 0 ||
+        tensor->shape()[0] <= *size)
+      continue;
+    whole.notes.push_back(formatted("cut '{}' from {} rows to the original_vocab_size of {}",
+                                    parameter.name, tensor->shape()[0], *size));
+    parameter = with_rows(parameter, *size);
+  }
+}
+
+}  // namespace
+
+void join_model_ranks(std::span<const Checkpoint> ranks, int64_t tensor_ranks, Checkpoint& whole) {
+  Joiner joiner;
+  std::set<std::pair<int64_t, std::string>> tied;
+  for (int64_t rank = 0; rank < std::ssize(ranks); ++rank) {
+    const int64_t tensor_rank = rank % tensor_ranks;
+    for (Parameter share : ranks[rank].parameters) {
+      // Later stages have a tied module whole, but train only the part of it that they use.
+      if (key_in_tied_module(share.optimizer_name) &&
+          !tied.emplace(tensor_rank, share.optimizer_name).second)
+        continue;
+      if (share.name.empty()) share.name = share.optimizer_name;
+      joiner.add(std::move(share), tensor_rank, tensor_ranks, ranks[rank].origin.path.string());
+    }
+  }
+  const std::vector<Parameter> samples = joiner.samples();
+  std::ranges::move(join_rules(whole, samples), std::back_inserter(whole.rules));
+  joiner.join_into(whole, rules_for(whole, samples));
+  if (tensor_ranks > 1) trim_vocabulary(whole);
+  for (Parameter& parameter : whole.parameters) {
+    if (!parameter.weight) parameter.name.clear();
+  }
+  if (ranks[0].optimizer) whole.optimizer = join_groups(ranks);
+  if (template_of(whole, kModelTemplate).has("module")) return;
+  std::ranges::stable_sort(whole.parameters, {},
+                           [](const Parameter& one) { return pipeline_layer_of(one.name); });
+}
+
+}  // namespace reshard::deepspeed

@@ -1,0 +1,92 @@
+#include "formats/deepspeed/partition.h"
+
+#include <algorithm>
+
+namespace reshard::deepspeed {
+
+Partition::Partition(Dims numels, const Dims& gaps, int64_t ranks, bool is_stage3)
+    : numels_(std::move(numels)), ranks_(ranks), is_stage3_(is_stage3) {
+  if (!gaps.empty() && (gaps.size() != numels_.size() || std::ranges::min(gaps) < 0))
+    throw Malformed("its alignment gaps do not fit its parameters");
+  for (size_t i = 0; i < numels_.size(); ++i) {
+    offsets_.push_back(total_);
+    total_ = checked_add(total_, is_stage3 ? divide_up(numels_[i], ranks)
+                                           : checked_add(numels_[i], gaps.empty() ? 0 : gaps[i]));
+  }
+  slice_numel_ = is_stage3 ? total_ : checked_multiply(2, divide_up(total_, 2 * ranks));
+}
+
+int64_t Partition::used_numel(int64_t rank) const {
+  return is_stage3_ ? total_ : std::clamp<int64_t>(total_ - (rank * slice_numel_), 0, slice_numel_);
+}
+
+std::pair<int64_t, int64_t> Partition::fragment(size_t parameter, int64_t rank) const {
+  const int64_t start = offsets_[parameter] - (rank * slice_numel_);
+  const int64_t begin = std::clamp<int64_t>(start, 0, slice_numel_);
+  return {begin, std::clamp<int64_t>(start + numels_[parameter], 0, slice_numel_) - begin};
+}
+
+std::vector<Tensor> Partition::join(std::span<const Tensor> slices) const {
+  std::vector<Tensor> parameters;
+  for (size_t i = 0; i < numels_.size(); ++i) {
+    const int64_t numel = numels_[i];
+    std::vector<Piece> pieces;
+    const int64_t share = divide_up(numel, ranks_);
+    int64_t rank = is_stage3_ || numel == 0 ? 0 : offsets_[i] / slice_numel_;
+    for (int64_t done = 0; done < numel; ++rank) {
+      const auto [begin, length] =
+          is_stage3_ ? std::pair(offsets_[i], std::min(share, numel - done)) : fragment(i, rank);
+      pieces.push_back({{done}, slices[rank].narrow(0, begin, length)});
+      done += length;
+    }
+    parameters.push_back(Tensor::mosaic(slices[0].dtype(), {numel}, std::move(pieces)));
+  }
+  return parameters;
+}
+
+Tensor Partition::slice_of(std::span<const Tensor> parameters, int64_t rank) const {
+  const DType dtype = parameters.front().dtype();
+  std::vector<Piece> pieces;
+  int64_t filled = 0;
+  const auto pad_to = [&](int64_t end) {
+    if (end > filled) pieces.push_back({{filled}, Tensor::zeros(dtype, {end - filled})});
+  };
+  for (size_t i = 0; i < numels_.size(); ++i) {
+    const int64_t share = divide_up(numels_[i], ranks_);
+    const int64_t first =
+        is_stage3_ ? share * rank : std::max<int64_t>(0, (rank * slice_numel_) - offsets_[i]);
+    const auto [begin, length] = is_stage3_
+                                     ? std::pair(offsets_[i], std::min(share, numels_[i] - first))
+                                     : fragment(i, rank);
+    if (length <= 0) continue;
+    pad_to(begin);
+    pieces.push_back({{begin}, parameters[i].flatten().narrow(0, first, length)});
+    filled = begin + length;
+  }
+  pad_to(slice_numel_);
+  return Tensor::mosaic(dtype, {slice_numel_}, std::move(pieces));
+}
+
+std::vector<size_t> round_robin_order(size_t parameters, int64_t ranks) {
+  std::vector<size_t> order;
+  for (size_t first = 0; first < std::min<size_t>(ranks, parameters); ++first) {
+    for (size_t i = first; i < parameters; i += ranks) order.push_back(i);
+  }
+  return order;
+}
+
+std::vector<size_t> sub_group_lengths(const Dims& numels, int64_t ranks, int64_t sub_group_size) {
+  std::vector<size_t> lengths;
+  int64_t filled = sub_group_size;
+  for (const int64_t numel : numels) {
+    if (filled >= sub_group_size) {
+      lengths.push_back(0);
+      filled = 0;
+    }
+    ++lengths.back();
+    filled += divide_up(numel, ranks);
+  }
+  return lengths;
+}
+
+}  // namespace reshard::deepspeed

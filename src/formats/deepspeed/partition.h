@@ -1,0 +1,47 @@
+// How ZeRO shares a list of parameters out among data-parallel ranks, as one flat tensor each.
+//
+// Stages 1 and 2 lay the parameters end to end and cut that into equal, even slices. Stage 3 cuts
+// each parameter by itself, and lays a rank's pieces end to end. Both pad with zeros.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "core/tensor.h"
+
+namespace reshard::deepspeed {
+
+class Partition {
+ public:
+  /// `gaps` are unused elements after each parameter, in stages 1 and 2; it may be empty.
+  Partition(Dims numels, const Dims& gaps, int64_t ranks, bool is_stage3);
+
+  /// The length of every rank's flat tensor, with its padding.
+  int64_t slice_numel() const { return slice_numel_; }
+  /// The same without the padding at its end, which stages 1 and 2 may leave out.
+  int64_t used_numel(int64_t rank) const;
+  /// Where a parameter lies in a rank's slice, in stages 1 and 2: its start and its length.
+  std::pair<int64_t, int64_t> fragment(size_t parameter, int64_t rank) const;
+
+  /// The flat parameters, from one slice for each rank that has at least `used_numel`.
+  std::vector<Tensor> join(std::span<const Tensor> slices) const;
+  /// The inverse, for one rank, of parameters in any shape.
+  Tensor slice_of(std::span<const Tensor> parameters, int64_t rank) const;
+
+ private:
+  Dims numels_;
+  /// In all the parameters end to end, or in stage 3 in each rank's slice.
+  Dims offsets_;
+  int64_t ranks_;
+  bool is_stage3_;
+  int64_t total_ = 0;
+  int64_t slice_numel_ = 0;
+};
+
+/// With round_robin_gradients, the parameter at each place of the flat order.
+std::vector<size_t> round_robin_order(size_t parameters, int64_t ranks);
+
+/// How many parameters each of a group's sub-groups has, in stage 3.
+std::vector<size_t> sub_group_lengths(const Dims& numels, int64_t ranks, int64_t sub_group_size);
+
+}  // namespace reshard::deepspeed

@@ -1,0 +1,123 @@
+#include "formats/deepspeed/read.h"
+
+#include <algorithm>
+
+#include "containers/torch/file.h"
+#include "formats/deepspeed/join.h"
+#include "formats/deepspeed/join_rules.h"
+#include "formats/deepspeed/read_layers.h"
+#include "formats/deepspeed/read_rank.h"
+#include "formats/deepspeed/read_stage0.h"
+#include "formats/deepspeed/read_universal.h"
+
+namespace reshard::deepspeed {
+namespace {
+
+Degrees degrees_in(const Settings& first, const TagFolder& tag) {
+  const int64_t model_ranks = first.count("mp_world_size").value_or(1);
+  int64_t by_layers = 1;
+  for (const LayerName& layer : tag.layers())
+    by_layers = std::max(by_layers, layer.tensor_rank.value_or(0) + 1);
+  const int64_t tp = first.section("checkpoint_parallel_dimensions")
+                         .count("tp_degree")
+                         .value_or(first.has("module") ? model_ranks : by_layers);
+  if (model_ranks % tp != 0)
+    throw Malformed("{} tensor ranks do not divide its mp_world_size of {}", tp, model_ranks);
+  return {.dp = first.count("dp_world_size").value_or(1), .tp = tp, .pp = model_ranks / tp};
+}
+
+std::string detail_of(const Settings& first, const TagFolder& tag) {
+  const auto stage = static_cast<int>(std::clamp(
+      first.section("ds_config").section("zero_optimization").number("stage").value_or(0), 0.0,
+      3.0));
+  if (tag.is_universal()) return "DeepSpeed, Universal";
+  return stage == 0 && !tag.is_stage3()
+             ? "DeepSpeed"
+             : formatted("DeepSpeed, ZeRO stage {}", tag.is_stage3() ? 3 : stage);
+}
+
+std::optional<int64_t> expert_degree_of(const Optimizer& optimizer) {
+  int64_t degree = 1;
+  for (const OptimizerGroup& group : optimizer.groups)
+    degree = std::max(degree, expert_ranks_of(group.settings.root));
+  return degree > 1 ? std::optional(degree) : std::nullopt;
+}
+
+bool stays_apart(const Wanted& wanted, const Degrees& own, const TagFolder& tag) {
+  return wanted.kept_degrees && !tag.is_universal() &&
+         wanted.kept_degrees->tp.value_or(*own.tp) == own.tp &&
+         wanted.kept_degrees->pp.value_or(*own.pp) == own.pp;
+}
+
+void take_from_ranks(std::vector<Checkpoint> ranks, const TagFolder& tag, const Wanted& wanted,
+                     Checkpoint& whole) {
+  whole.templates = ranks[0].templates;
+  whole.extras = ranks[0].extras;
+  for (const Checkpoint& rank : ranks)
+    std::ranges::copy(rank.origin.files, std::back_inserter(whole.origin.files));
+  const bool is_pipeline = !template_of(whole, kModelTemplate).has("module");
+  if (ranks.size() == 1 && !is_pipeline) {
+    whole.parameters = std::move(ranks[0].parameters);
+    whole.optimizer = std::move(ranks[0].optimizer);
+    std::ranges::move(join_rules(whole, whole.parameters), std::back_inserter(whole.rules));
+  } else if (stays_apart(wanted, whole.origin.degrees, tag)) {
+    whole.parameters = ranks[0].parameters;
+    whole.optimizer = ranks[0].optimizer;
+    whole.model_ranks = std::move(ranks);
+  } else {
+    join_model_ranks(ranks, whole.origin.degrees.tp.value_or(1), whole);
+    if (is_pipeline) match_tied_layers(whole);
+  }
+}
+
+}  // namespace
+
+Checkpoint read_tag_folder(const Folder& folder, const ReadOptions& options) {
+  const TagFolder tag(folder);
+  const TorchFile first_file(tag.model_file(0));
+  const Settings first(first_file.keep(first_file.root()), first_file.name());
+  const Degrees degrees = degrees_in(first, tag);
+  const int64_t data_ranks = degrees.dp.value_or(1);
+  const int64_t tensor_ranks = degrees.tp.value_or(1);
+  const int64_t model_ranks = tensor_ranks * degrees.pp.value_or(1);
+  Checkpoint whole{.rules = options.rules.rules,
+                   .origin = {.detail = detail_of(first, tag),
+                              .path = folder.path,
+                              .ranks = data_ranks * model_ranks,
+                              .degrees = degrees}};
+
+  const bool has_state = tag.has_optimizer_files() || tag.is_universal();
+  const bool has_plain_state =
+      !has_state &&
+      (first.has("optimizer") || folder.has("expp_rank_0_mp_rank_00_optim_states.pt")) &&
+      !first.has("param_shapes");
+  const bool reads_state =
+      (has_state || has_plain_state) && wants_master_at(whole, options.wanted, folder.path);
+  if (tag.is_stage3() && !has_state) {
+    throw not_found(
+        "{}: its *_optim_states.pt files are missing, and in ZeRO stage 3 only they hold the "
+        "weights",
+        folder.path.string());
+  }
+  if (!has_state && first.has("param_shapes"))
+    whole.notes.emplace_back(
+        "its *_optim_states.pt files are gone; the model file has the weights whole");
+  whole.origin.files =
+      tag.rank_files(model_ranks, data_ranks,
+                     has_state && !tag.is_universal() && (reads_state || tag.is_stage3()));
+
+  std::vector<Checkpoint> ranks;
+  ranks.reserve(model_ranks);
+  for (int64_t rank = 0; rank < model_ranks; ++rank)
+    ranks.push_back(read_model_rank(tag, rank, first, reads_state));
+  if (!first.has("module") && !(tag.is_universal() && tag.layers().empty()))
+    add_layer_weights(tag, tensor_ranks, ranks);
+  if (tag.is_universal() && reads_state) add_universal_groups(tag, ranks);
+  take_from_ranks(std::move(ranks), tag, options.wanted, whole);
+  if (tag.is_universal()) add_universal_state(tag, reads_state, whole);
+  if (has_plain_state && reads_state) add_stage0_optimizer(tag, options.wanted, whole);
+  if (whole.optimizer) whole.origin.degrees.ep = expert_degree_of(*whole.optimizer);
+  return whole;
+}
+
+}  // namespace reshard::deepspeed

@@ -1,0 +1,176 @@
+#include "formats/deepspeed/split.h"
+
+#include <algorithm>
+#include <numeric>
+#include <set>
+#include <unordered_set>
+
+#include "core/text.h"
+#include "models/megatron/args.h"
+#include "models/parameters.h"
+#include "models/rules/splitter.h"
+
+namespace reshard::deepspeed {
+namespace {
+
+/// DeepSpeed shares the layers out by a method that the job chooses, so only the user knows.
+class Stages {
+ public:
+  Stages(const Checkpoint& whole, int64_t stages, const Dims& counts)
+      : whole_(whole), stages_(stages) {
+    if (stages == 1) return;
+    const Settings model_file = template_of(whole, kModelTemplate);
+    if (model_file.has("module") || !model_file.has("mp_world_size"))
+      throw usage_error("{}: it is not from a DeepSpeed pipeline, so --pp does not apply",
+                        whole.origin.path.string());
+    int64_t last = 0;
+    for (const Parameter& parameter : whole.parameters)
+      last = std::max(last, pipeline_layer_of(parameter.name).value_or(0));
+    std::inclusive_scan(counts.begin(), counts.end(), std::back_inserter(ends_));
+    if (std::ssize(ends_) == stages && ends_.back() > last) return;
+    throw ambiguous("{}: the files do not tell which layers each of {} stages gets",
+                    whole.origin.path.string(), stages)
+        .with_hint(formatted("pass --stage-layers with {} counts, as the job's PipelineModule "
+                             "prints them; functions count, so they add up to {} or more",
+                             stages, last + 1));
+  }
+
+  std::set<int64_t> of(const Parameter& parameter) const {
+    if (stages_ == 1) return {0};
+    if (!key_in_tied_module(parameter.optimizer_name) || !parameter.master)
+      return {stage_of(parameter.name)};
+    std::set<int64_t> stages;
+    int uses = 0;
+    for (const Parameter& layer : whole_.parameters) {
+      if (!layer.weight || !layer.master ||
+          layer.master->identity() != parameter.master->identity())
+        continue;
+      stages.insert(stage_of(layer.name));
+      ++uses;
+    }
+    // A head that is called through a forward_fn has no file.
+    if (uses < 2) stages.insert(stages_ - 1);
+    return stages;
+  }
+
+ private:
+  int64_t stage_of(const std::string& name) const {
+    return std::ranges::upper_bound(ends_, pipeline_layer_of(name).value_or(0)) - ends_.begin();
+  }
+
+  const Checkpoint& whole_;
+  int64_t stages_;
+  Dims ends_;
+};
+
+/// Returns the number of rows, if the model pads its vocabulary.
+std::optional<int64_t> pad_vocabulary(Checkpoint& whole, int64_t tensor_ranks,
+                                      const WriteOptions& options) {
+  const Settings info = template_of(whole, kModelTemplate).section("universal_checkpoint_info");
+  const Settings args = args_of(whole);
+  const std::optional<int64_t> multiple = options.vocabulary_multiple
+                                              ? options.vocabulary_multiple
+                                              : args.count("make_vocab_size_divisible_by");
+  const std::optional<int64_t> size = options.vocabulary ? options.vocabulary
+                                      : info.has("original_vocab_size")
+                                          ? info.count("original_vocab_size")
+                                          : vocabulary_in(args);
+  if (!multiple && info.count("padded_vocab_size") > size) {
+    throw ambiguous(
+        "{}: its vocabulary was padded, and the files do not tell how far the new job pads it",
+        whole.origin.path.string())
+        .with_hint("pass --vocab-multiple with the job's make_vocab_size_divisible_by");
+  }
+  if (!multiple) return std::nullopt;
+  const Splitter splitter(whole);
+  std::optional<int64_t> rows;
+  std::map<const void*, Tensor> padded;
+  for (Parameter& parameter : whole.parameters) {
+    const Rule* rule = splitter.rule_for(parameter);
+    if (rule == nullptr || !rule->is_vocabulary || !parameter.weight ||
+        parameter.weight->rank() == 0)
+      continue;
+    rows = round_up(size.value_or(shape_of(parameter)[0]), *multiple * tensor_ranks);
+    // Tied names keep sharing their tensors.
+    parameter = transformed(parameter, [&](const Tensor& tensor) {
+      return padded.emplace(tensor.identity(), *with_rows({.weight = tensor}, *rows).weight)
+          .first->second;
+    });
+  }
+  return rows;
+}
+
+void update_client_state(Checkpoint& whole, const ResumingJob& job,
+                         std::optional<int64_t> vocabulary_rows) {
+  if (const Settings args = args_of(whole); args.has("tensor_model_parallel_size")) {
+    ArgsEditor editor(args.document());
+    editor.set_count("tensor_model_parallel_size", job.tensor_ranks);
+    editor.set_count("pipeline_model_parallel_size", job.stages);
+    if (vocabulary_rows) editor.set_count("padded_vocab_size", vocabulary_rows);
+    whole.set_extra("args", editor.finish());
+  }
+  const Settings model_file = template_of(whole, kModelTemplate);
+  const Value info = model_file.get("universal_checkpoint_info");
+  if (!vocabulary_rows || !info.find("padded_vocab_size")) return;
+  const auto arena = std::make_shared<Arena>();
+  whole.templates[kModelTemplate] = {
+      arena, arena->with(arena->adopt(model_file.document()), "universal_checkpoint_info",
+                         arena->with(info, "padded_vocab_size", arena->integer(*vocabulary_rows)))};
+}
+
+void require_fit(const Checkpoint& whole, const Splitter& splitter, int64_t tensor_ranks) {
+  DegreeCheck degree("--tp", tensor_ranks);
+  const std::optional<fs::path> path = whole.side_file("config.json");
+  for (const Settings& settings :
+       {args_of(whole), path ? Settings::from_json(*path) : Settings({}, "")}) {
+    for (const char* key : {"num_attention_heads", "num_key_value_heads"}) {
+      if (const std::optional<int64_t> heads = settings.count(key))
+        degree.must_divide(*heads, formatted("{}, which is {}", key, *heads));
+    }
+  }
+  for (const Parameter& parameter : whole.parameters)
+    splitter.check(parameter, tensor_ranks, degree);
+  degree.finish(whole.origin.path.string());
+}
+
+void keep_own_members(Checkpoint& rank) {
+  std::unordered_set<std::string> own;
+  for (const Parameter& parameter : rank.parameters) own.insert(parameter.optimizer_name);
+  std::vector<OptimizerGroup>& groups = rank.optimizer.value().groups;
+  for (OptimizerGroup& group : groups)
+    std::erase_if(group.members, [&](const std::string& name) { return !own.contains(name); });
+  std::erase_if(groups, [](const OptimizerGroup& group) { return group.members.empty(); });
+}
+
+}  // namespace
+
+std::vector<Checkpoint> split_for(const ResumingJob& job, Checkpoint whole,
+                                  const WriteOptions& options, Export& result) {
+  const Degrees& from = whole.origin.degrees;
+  if (whole.origin.format == "deepspeed" &&
+      (from.tp != job.tensor_ranks || from.pp != job.stages) && !whole.extras.empty())
+    result.notes.emplace_back(
+        "every rank gets the first one's client state, with any RNG state in it");
+  if (job.tensor_ranks > 1 || (whole.origin.format == "deepspeed" && from.tp > 1))
+    update_client_state(whole, job, pad_vocabulary(whole, job.tensor_ranks, options));
+  const Stages stages(whole, job.stages, options.parallel.stage_layers);
+  Splitter splitter(whole);
+  if (job.tensor_ranks > 1) require_fit(whole, splitter, job.tensor_ranks);
+
+  Checkpoint blank = whole;
+  blank.parameters.clear();
+  std::vector<Checkpoint> ranks(job.stages * job.tensor_ranks, blank);
+  for (const Parameter& parameter : whole.parameters) {
+    for (const int64_t stage : stages.of(parameter)) {
+      for (int64_t part = 0; part < job.tensor_ranks; ++part) {
+        ranks[(stage * job.tensor_ranks) + part].parameters.push_back(
+            job.tensor_ranks > 1 ? splitter.share_of(parameter, part, job.tensor_ranks)
+                                 : parameter);
+      }
+    }
+  }
+  if (whole.optimizer) std::ranges::for_each(ranks, keep_own_members);
+  return ranks;
+}
+
+}  // namespace reshard::deepspeed

@@ -1,0 +1,141 @@
+#include "formats/deepspeed/write.h"
+
+#include <algorithm>
+
+#include "containers/torch/file.h"
+#include "core/text.h"
+#include "engine/gather.h"
+#include "formats/deepspeed/adopt.h"
+#include "formats/deepspeed/files.h"
+#include "formats/deepspeed/split.h"
+#include "formats/deepspeed/write_model.h"
+#include "formats/deepspeed/write_state.h"
+#include "formats/side_files.h"
+#include "models/parameters.h"
+#include "models/training_step.h"
+#include "models/training_tree.h"
+
+namespace reshard {
+namespace {
+
+using namespace deepspeed;
+
+/// What the files of all ranks are laid out from, each when its turn comes.
+struct Ranks {
+  ResumingJob job;
+  std::vector<Checkpoint> models;
+  std::vector<std::vector<Flat>> flats;
+};
+
+std::string tag_for(const Checkpoint& checkpoint) {
+  if (checkpoint.origin.format == "deepspeed")
+    return replaced(own_name(checkpoint.origin.path), "_universal", "");
+  return formatted("global_step{}", training_step(checkpoint).value_or(0));
+}
+
+/// Another framework's scheduler and counters become the engine's, and the rest client state.
+void adopt_client_state(Checkpoint& model) {
+  const auto arena = std::make_shared<Arena>();
+  const int64_t steps = training_step(model).value_or(0);
+  model.extras = other_state(model);
+  StateDict scheduler = extract_scheduler(model.extras);
+  for (const char* name : {"scheduler.bin", "scheduler.pt"}) {
+    const std::optional<fs::path> path = model.side_file(name);
+    if (!path || !scheduler.empty()) continue;
+    const TorchFile file(*path, TorchFile::Root::kAny);
+    scheduler = {Leaf::of_value({}, file.keep(file.root()))};
+  }
+  std::erase_if(model.extras, [](const Leaf& leaf) {
+    return is_layout_key(leaf.path[0].text) || leaf.path[0].kind != Key::Kind::kString;
+  });
+  for (Leaf& leaf : scheduler) {
+    leaf.path.insert(leaf.path.begin(), {"lr_scheduler"});
+    model.extras.push_back(std::move(leaf));
+  }
+  model.set_extra("global_steps", {arena, arena->integer(steps)});
+}
+
+void require_possible(const Checkpoint& source, const ResumingJob& job) {
+  const Settings model_file = template_of(source, kModelTemplate);
+  if (model_file.has("mp_world_size") && !model_file.has("module") && job.zero_stage > 1)
+    throw usage_error("DeepSpeed runs a pipeline only up to ZeRO stage 1, not {}", job.zero_stage);
+  if (model_file.has("num_experts") && job.is_stage3())
+    throw usage_error("DeepSpeed does not run MoE layers under ZeRO stage 3");
+}
+
+/// ZeRO counts the steps of a whole flat tensor.
+void require_one_step(const Flat& flat) {
+  std::optional<Tensor> first;
+  for (const Parameter* member : flat.members[0]) {
+    const std::optional<Tensor> step = find_slot(*member, "step");
+    if (!first) first = step;
+    if (!step || !first || step->identity() == first->identity() ||
+        read_numbers(*step) == read_numbers(*first))
+      continue;
+    throw unsupported(
+        "'{}' has taken another number of steps than the rest of its group, which ZeRO cannot "
+        "express",
+        member->optimizer_name)
+        .with_hint("pass --no-optimizer");
+  }
+}
+
+void add_rank_files(const std::shared_ptr<const Ranks>& ranks, int64_t model_rank,
+                    const fs::path& tag, Plan& plan) {
+  const ResumingJob& job = ranks->job;
+  const auto add = [&](const std::string& name, int64_t data_rank, auto lay_out_file) {
+    const auto lay_out = [=] {
+      return lay_out_file(ranks->models[model_rank], ranks->flats[model_rank], ranks->job,
+                          data_rank);
+    };
+    plan.outputs.push_back({tag / name, lay_out().size_bytes(), lay_out});
+  };
+  for (int64_t data_rank = 0; data_rank < job.data_ranks; ++data_rank) {
+    const RankName name{model_rank, data_rank};
+    if (job.is_stage3()) {
+      add(name.model_file(), data_rank, lay_out_model_file);
+    } else if (data_rank == 0) {
+      add(RankName{model_rank}.model_file(), 0, lay_out_model_file);
+    }
+    if (!ranks->flats[model_rank].empty())
+      add(name.optimizer_file(job.dtype == DType::kBFloat16 ? "bf16_" : ""), data_rank,
+          lay_out_optimizer_file);
+  }
+}
+
+}  // namespace
+
+Export write_deepspeed(const Checkpoint& checkpoint, const WriteOptions& options) {
+  Export result;
+  const auto ranks =
+      std::make_shared<Ranks>(Ranks{ResumingJob::of(checkpoint, options), checkpoint.model_ranks});
+  const ResumingJob& job = ranks->job;
+  require_possible(checkpoint, job);
+  if (ranks->models.empty()) {
+    Checkpoint whole = checkpoint;
+    if (whole.origin.format != "deepspeed") adopt_client_state(whole);
+    adopt(whole, options, result);
+    ranks->models = split_for(job, std::move(whole), options, result);
+  }
+  for (const Checkpoint& model : ranks->models) {
+    ranks->flats.push_back(checkpoint.optimizer || job.is_stage3() ? flats_of(model, job)
+                                                                   : std::vector<Flat>());
+    std::ranges::for_each(ranks->flats.back(), require_one_step);
+    result.tensors += std::ssize(model.weights()) + std::ssize(model.optimizer_state());
+  }
+  if (!checkpoint.optimizer)
+    result.notes.emplace_back("without an optimizer, load it with load_optimizer_states=False");
+
+  carry_side_files(checkpoint, options, result);
+  const std::string tag = tag_for(checkpoint);
+  for (Output& output : layer_and_expert_files(ranks->models, job)) {
+    output.name = fs::path(tag) / output.name;
+    result.plan.outputs.push_back(std::move(output));
+  }
+  for (int64_t rank = 0; rank < std::ssize(ranks->models); ++rank)
+    add_rank_files(ranks, rank, tag, result.plan);
+  result.plan.outputs.push_back(Output::of_text("latest", tag));
+  return result;
+}
+
+}  // namespace reshard

@@ -1,0 +1,100 @@
+#include "jobs/rank_map.h"
+
+#include <algorithm>
+#include <map>
+#include <unordered_map>
+
+#include "core/text.h"
+
+namespace reshard {
+namespace {
+
+using Row = RankMap::Row;
+
+/// The name up to its first number, or else without its last part.
+std::string layer_of(const std::string& name) {
+  const std::vector<std::string> parts = split(name, '.');
+  const auto number = std::ranges::find_if(
+      parts, [](const std::string& part) { return parse_count(part).has_value(); });
+  if (number == parts.end() && parts.size() < 2) return name;
+  return join({parts.begin(), number == parts.end() ? number - 1 : number + 1}, ".");
+}
+
+void absorb(Row& row, const Row& next) {
+  row.last = next.last;
+  row.tensors += next.tensors;
+  row.size_bytes += next.size_bytes;
+  std::ranges::transform(row.bytes_in_files, next.bytes_in_files, row.bytes_in_files.begin(),
+                         std::plus());
+}
+
+bool have_same_holders(const Row& left, const Row& right) {
+  const auto holds = [](int64_t bytes) { return bytes > 0; };
+  return std::ranges::equal(left.bytes_in_files, right.bytes_in_files, {}, holds, holds);
+}
+
+using Holdings = std::unordered_map<const Source*, int64_t>;
+
+void add_holdings(const Tensor& tensor, Holdings& holdings) {
+  try {
+    tensor.visit_range(0, tensor.numel(), 0, [&](const Run& run) {
+      if (const Source* file = run.source->locus().file)
+        holdings[file] += run.numel() * run.target_width();
+    });
+  } catch (const Error&) {
+    return;  // What cannot be read lies nowhere, and the other commands say why.
+  }
+}
+
+}  // namespace
+
+RankMap RankMap::of(std::span<const NamedTensor> tensors) {
+  std::vector<std::pair<Row, Holdings>> layers;
+  std::unordered_map<std::string, size_t> positions;
+  for (const auto& [name, tensor] : tensors) {
+    if (tensor.rank() == 0) continue;
+    const std::string layer = layer_of(name);
+    const auto [position, is_new] = positions.emplace(layer, layers.size());
+    if (is_new) layers.emplace_back(Row{layer, layer}, Holdings());
+    auto& [row, holdings] = layers[position->second];
+    ++row.tensors;
+    row.size_bytes += tensor.size_bytes();
+    add_holdings(tensor, holdings);
+  }
+
+  std::map<std::string, size_t, decltype(&natural_less)> columns(natural_less);
+  for (const auto& [row, holdings] : layers) {
+    for (const auto& [file, bytes] : holdings) columns.emplace(file->name(), 0);
+  }
+  RankMap map;
+  for (auto& [name, column] : columns) {
+    column = map.files.size();
+    map.files.push_back(name);
+  }
+  for (auto& [row, holdings] : layers) {
+    row.bytes_in_files.resize(map.files.size());
+    for (const auto& [file, bytes] : holdings)
+      row.bytes_in_files[columns.at(file->name())] += bytes;
+    if (!map.rows.empty() && have_same_holders(map.rows.back(), row)) {
+      absorb(map.rows.back(), row);
+    } else {
+      map.rows.push_back(std::move(row));
+    }
+  }
+  return map;
+}
+
+RankMap RankMap::with_at_most(size_t most_rows) const {
+  const size_t together = (rows.size() + most_rows - 1) / most_rows;
+  RankMap coarse{files};
+  for (size_t i = 0; i < rows.size(); ++i) {
+    if (i % together == 0) {
+      coarse.rows.push_back(rows[i]);
+    } else {
+      absorb(coarse.rows.back(), rows[i]);
+    }
+  }
+  return coarse;
+}
+
+}  // namespace reshard
