@@ -33,6 +33,12 @@ class Reader {
                      : infer_grid(rank_folders_, chunks_in(first_), options_.rules, checkpoint_);
     is_tied_ = has_args ? !args.is_set("untie_embeddings_and_output_weights")
                         : spelling_of(chunks_in(first_)[0]) == Spelling::kLegacy;
+    if (!grid_.has_folder_for_each_rank()) {
+      throw damaged(
+          "{}: it was saved with TP {} and expert TP {}, so ranks with different parts of the "
+          "experts overwrote each other's files",
+          folder_.string(), grid_.tp, grid_.etp);
+    }
     const std::vector<Grid::Rank> ranks = grid_.saving_ranks();
     find_files(ranks);
 
@@ -112,8 +118,8 @@ class Reader {
 
     const Value optimizer = file.root().at("optimizer");
     if (count_groups(optimizer) > count_groups(groups_->root)) groups_ = file.keep(optimizer);
-    if (!args_of(checkpoint_).is_set("use_distributed_optimizer")) {
-      read_plain_optimizer(file, share.chunks);
+    if (const Settings args = args_of(checkpoint_); !args.is_set("use_distributed_optimizer")) {
+      read_plain_optimizer(file, args, share.chunks);
     } else if (rank.is_first_with_dense || is_present(buffers) || grid_.ep > 1) {
       require_files({&buffers, 1}, folder_.string());
       TorchFile buffers_file(buffers, TorchFile::Root::kAny);
