@@ -126,6 +126,13 @@ class Command:
         return error
 
 
+def _completed(masters, weights):
+    """Master weights come with the frozen weights and the buffers, which have no other copy."""
+    # A DeepSpeed pipeline trains "<layer>.<key>" as "tied_modules.<tie>.<key>" if it is tied.
+    tied = {n.split(".", 2)[2]: t for n, t in masters.items() if n.startswith("tied_modules.")}
+    return {n: tied.get(n.partition(".")[2], t) for n, t in weights.items()} | masters
+
+
 @dataclass(frozen=True)
 class Cases:
     """Case folders, named as `family/case`. cases/README.md describes what they hold."""
@@ -136,7 +143,8 @@ class Cases:
         return self.folder / name / "input"
 
     def expected(self, name, part="model"):
-        return load_file(self.folder / name / "expected" / f"{part}.safetensors")
+        tensors = load_file(self.folder / name / "expected" / f"{part}.safetensors")
+        return _completed(tensors, self.expected(name)) if part == "master" else tensors
 
     def description(self, name):
         return json.loads((self.folder / name / "case.json").read_text())

@@ -4,6 +4,7 @@ import pytest
 
 from checks import assert_same_tensors, list_cases, without_steps
 
+FAMILIES = {"torch", "fsdp", "megatron", "deepspeed"}
 CASES = list_cases()
 ANSWERS = [
     pytest.param(case, part, id=f"{case.name}-{part}") for case in CASES for part in case.parts
@@ -12,7 +13,7 @@ REFUSALS = [pytest.param(case, id=case.name) for case in CASES if "refuse" in ca
 
 
 def test_every_case_has_an_answer_or_a_refusal():
-    assert {case.name.split("/")[0] for case in CASES} >= {"torch", "fsdp", "megatron"}
+    assert {case.name.split("/")[0] for case in CASES} >= FAMILIES
     assert [case.name for case in CASES if bool(case.parts) == ("refuse" in case.description)] == []
 
 

@@ -13,6 +13,10 @@ READABLE = [pytest.param(case, id=case.name) for case in CASES if case.parts]
 TRANSLATED = [pytest.param(case, id=case.name) for case in CASES if case.has_hf]
 DAMAGED = [pytest.param(case, id=case.name) for case in CASES if not case.parts]
 
+# Their files lack what another optimizer needs: the settings, or the names.
+WEIGHTS_ONLY = {"deepspeed/zero2-dp2-elastic", "deepspeed/pipe-pp3-stage0"}
+TEN_STEPS = {"deepspeed/zero2-dp2-two-tags", "deepspeed/zero2-dp11"}
+
 
 @pytest.fixture(autouse=True)
 def saving_scripts_classes(monkeypatch):
@@ -30,18 +34,22 @@ def unwrapped(tensors):
 @pytest.mark.parametrize("case", READABLE)
 def test_torch_reads_the_live_tensors(reshard, cases, tmp_path, case, target):
     path, args = case.description["path"], case.description.get("args", [])
+    parts = case.parts
+    if case.name in WEIGHTS_ONLY:
+        args, parts = [*args, "--no-optimizer"], ["model"]
     out = tmp_path / "out"
     reshard("convert", path, out, "--to", target, "--dp", 3, *args, cwd=cases.folder / case.name)
     weights, optimizer = read_training_state(out, target)
     # Under mixed precision, PyTorch's optimizers work on the float32 weights.
-    part = "master" if "master" in case.parts else "model"
-    assert_same_tensors(unwrapped(weights), cases.expected(case.name, part))
-    if "optimizer" in case.parts:
+    best = cases.expected(case.name, "master" if "master" in parts else "model")
+    want = {name: best[name] for name in cases.expected(case.name)}
+    assert_same_tensors(unwrapped(weights), want)
+    if "optimizer" in parts:
         slots = unwrapped(slots_of(optimizer))
         want = without_steps(cases.expected(case.name, "optimizer"))
         assert_same_tensors(without_steps(slots), want)
         steps = {name: float(value) for name, value in slots.items() if name.endswith(".step")}
-        taken = 2 if case.name.startswith("megatron/") else 3
+        taken = 2 if case.name.startswith("megatron/") else 10 if case.name in TEN_STEPS else 3
         assert steps == {name.rpartition(".")[0] + ".step": taken for name in want}
 
 
