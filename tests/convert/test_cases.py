@@ -15,7 +15,13 @@ DAMAGED = [pytest.param(case, id=case.name) for case in CASES if not case.parts]
 
 # Their files lack what another optimizer needs: the settings, or the names.
 WEIGHTS_ONLY = {"deepspeed/zero2-dp2-elastic", "deepspeed/pipe-pp3-stage0"}
-TEN_STEPS = {"deepspeed/zero2-dp2-two-tags", "deepspeed/zero2-dp11"}
+UNUSUAL_STEPS = {
+    "deepspeed/zero2-dp2-two-tags": 10,
+    "deepspeed/zero2-dp11": 10,
+    # These optimizers take one step without gradients, to allocate their state.
+    "deepspeed/old-0.8-zero2-dp3-tied": 4,
+    "deepspeed/stage0-dp2-bf16": 4,
+}
 
 
 @pytest.fixture(autouse=True)
@@ -49,7 +55,7 @@ def test_torch_reads_the_live_tensors(reshard, cases, tmp_path, case, target):
         want = without_steps(cases.expected(case.name, "optimizer"))
         assert_same_tensors(without_steps(slots), want)
         steps = {name: float(value) for name, value in slots.items() if name.endswith(".step")}
-        taken = 2 if case.name.startswith("megatron/") else 10 if case.name in TEN_STEPS else 3
+        taken = 2 if case.name.startswith("megatron/") else UNUSUAL_STEPS.get(case.name, 3)
         assert steps == {name.rpartition(".")[0] + ".step": taken for name in want}
 
 
