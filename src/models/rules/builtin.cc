@@ -163,6 +163,13 @@ std::vector<Rule> rules_for(const Checkpoint& checkpoint, std::span<const Parame
   return rules;
 }
 
+std::vector<Rule> rules_by_megatron_modules(const Checkpoint& checkpoint,
+                                            std::span<const Parameter> parameters) {
+  if (family_of(parameters) != Family::kUnknown || !has_name(parameters, "*.dense_h_to_4h.weight"))
+    return {};
+  return legacy_rules_for(checkpoint, parameters);
+}
+
 std::optional<double> known_qkv_version(const Checkpoint& checkpoint,
                                         std::span<const Parameter> parameters) {
   if (const std::optional<Document> version = checkpoint.extra("checkpoint_version"))
