@@ -16,6 +16,7 @@ _ELEMENT_BYTES = {"bfloat16": 2, "float32": 4}
 _SMALL_WIDTH_DIVISOR = 16
 
 HEADS, KV_HEADS = 32, 4
+ZERO_TAG = "global_step1"
 
 
 def llama_shapes(layers: int) -> Shapes:
@@ -49,7 +50,7 @@ class Grid:
 
 @dataclass(frozen=True)
 class Input:
-    """A DCP checkpoint of `{"model": weights}`, or the same model in Megatron's `torch` format."""
+    """A DCP of `{"model": weights}`, or the same model as Megatron or DeepSpeed saves."""
 
     name: str
     shapes: Shapes
@@ -61,11 +62,23 @@ class Input:
     # Also "optimizer": AdamW, whose two slots have the weights' dtype.
     with_optimizer: bool = False
     megatron: Grid | None = None
+    # With float32 master weights and AdamW's two slots.
+    zero_stage: int | None = None
 
     @property
     def size_bytes(self) -> int:
-        copies = 3 if self.with_optimizer else 1
-        return copies * sum(map(math.prod, self.shapes.values())) * _ELEMENT_BYTES[self.dtype]
+        numel = sum(map(math.prod, self.shapes.values()))
+        weight_bytes = numel * _ELEMENT_BYTES[self.dtype]
+        if self.zero_stage:
+            state_bytes = 3 * numel * _ELEMENT_BYTES["float32"]
+            return state_bytes if self.zero_stage == 3 else state_bytes + weight_bytes
+        return 3 * weight_bytes if self.with_optimizer else weight_bytes
+
+    @property
+    def saver(self) -> str:
+        if self.zero_stage:
+            return "bench.save_deepspeed"
+        return "bench.save_megatron" if self.megatron else "bench.save_input"
 
     def small(self) -> "Input":
         """The same tensors, much narrower."""
@@ -85,11 +98,15 @@ ONE_TENSOR = Input("one-tensor-sparse", {"weight": (50_000, 50_000)}, sparse=Tru
 MEGATRON_TP1 = replace(ROWS, name="megatron-tp1", megatron=Grid(tp=1))
 MEGATRON_TP4 = replace(ROWS, name="megatron-tp4", megatron=Grid(tp=4))
 MEGATRON_TP4_PP2 = replace(ROWS, name="megatron-tp4-pp2", megatron=Grid(tp=4, pp=2))
+ZERO2 = Input("zero2-bf16", llama_shapes(layers=4), zero_stage=2)
+ZERO3 = replace(ZERO2, name="zero3-bf16", zero_stage=3)
 
 _DCP = (ROWS, COLUMNS, ROWS_FP32, TRAINING, TENFOLD, ONE_TENSOR)
 _MEGATRON = (MEGATRON_TP1, MEGATRON_TP4, MEGATRON_TP4_PP2)
 BY_NAME = {
-    variant.name: variant for full in (*_DCP, *_MEGATRON) for variant in (full, full.small())
+    variant.name: variant
+    for full in (*_DCP, *_MEGATRON, ZERO2, ZERO3)
+    for variant in (full, full.small())
 }
 
 
@@ -112,8 +129,7 @@ def cached(spec: Input, work: Path) -> Path:
     shutil.rmtree(staging, ignore_errors=True)
     staging.mkdir(parents=True)
     require_free_space(staging, 0 if spec.sparse else spec.size_bytes)
-    saver = "bench.save_megatron" if spec.megatron else "bench.save_input"
-    subprocess.run([sys.executable, "-m", saver, spec.name, staging], check=True)
+    subprocess.run([sys.executable, "-m", spec.saver, spec.name, staging], check=True)
     staging.rename(folder)
     # Writing back later would slow whichever contender happened to be running.
     os.sync()

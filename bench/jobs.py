@@ -65,6 +65,22 @@ class MegatronJob:
 
 
 @dataclass(frozen=True)
+class ZeroJob:
+    """One run of the command on a ZeRO checkpoint, against DeepSpeed's own tool for the purpose."""
+
+    name: str
+    title: str
+    input: inputs.Input
+    # How many times faster than that tool it must be.
+    min_speedup: float
+    # Rewrites for this many ranks, in place of merging the master weights.
+    dp: int | None = None
+    # A rewrite's time over that of `cp -r`.
+    max_copy_ratio: float = 1.2
+    max_tool_runs: int = 2
+
+
+@dataclass(frozen=True)
 class LiveJob:
     """One call in a running job, through reshard's reader or writer and through PyTorch's."""
 
@@ -83,7 +99,7 @@ class LiveJob:
         return "FileSystemReader" if self.call == "load" else "FileSystemWriter"
 
 
-AnyJob = Job | MegatronJob | LiveJob
+AnyJob = Job | MegatronJob | ZeroJob | LiveJob
 
 JOBS: tuple[AnyJob, ...] = (
     Job("rows", "row shards to safetensors", inputs.ROWS, SpeedTarget(CP, 1.0)),
@@ -107,6 +123,10 @@ JOBS: tuple[AnyJob, ...] = (
     MegatronJob(
         "tp-to-hf", "Megatron, TP 4, PP 2 to Hugging Face", inputs.MEGATRON_TP4_PP2, tp=None
     ),
+    ZeroJob("zero2-master", "ZeRO-2, master weights", inputs.ZERO2, min_speedup=15),
+    ZeroJob("zero2-dp", "ZeRO-2, 4 to 3 ranks", inputs.ZERO2, min_speedup=10, dp=3),
+    ZeroJob("zero3-master", "ZeRO-3, master weights", inputs.ZERO3, min_speedup=15),
+    ZeroJob("zero3-dp", "ZeRO-3, 4 to 3 ranks", inputs.ZERO3, min_speedup=10, dp=3),
     # Last, because they push the other inputs out of the page cache.
     Job("one-tensor", "one tensor, sparse input", inputs.ONE_TENSOR),
     Job("tenfold", "ten times the size, sparse input", inputs.TENFOLD),

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from bench.jobs import MAX_PEAK_BYTES, MAX_READ_RATIO
 from bench.measure import Series
-from bench.runner import Result
+from bench.runner import Comparison, Result
 
 _COLUMNS = (
     "Job",
@@ -37,16 +37,20 @@ def _time(series: Series) -> str:
     return f"{median} ({min(series.seconds):.2f} to {max(series.seconds):.2f})"
 
 
+def _comparison_cells(result: Result, against: Comparison) -> list[str]:
+    goal = f" (goal {against.goal_ratio})" if against.goal_ratio else ""
+    return [
+        f"`{against.label}` {_time(against.baseline)}",
+        f"{result.ratio(against):.3f}",
+        f"≤ {round(against.max_ratio, 3)}{goal}",
+    ]
+
+
 def _cells(result: Result) -> list[str]:
     job = result.job
-    comparison = ["", "", ""]
-    if against := result.comparison:
-        comparison = [
-            f"`{against.label}` {_time(against.baseline)}",
-            f"{result.ratio:.3f}",
-            f"≤ {against.max_ratio}"
-            + (f" (goal {against.goal_ratio})" if against.goal_ratio else ""),
-        ]
+    # With two baselines, each of these cells has two lines.
+    lines = [_comparison_cells(result, against) for against in result.comparisons] or [["", "", ""]]
+    comparison = ["<br>".join(column) for column in zip(*lines, strict=True)]
     peak_bytes = result.reshard.peak_bytes
     missed = " and ".join(result.missed_targets)
     return [

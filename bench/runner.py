@@ -8,8 +8,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bench import inputs
-from bench.jobs import CP, MAX_PEAK_BYTES, MAX_READ_RATIO, AnyJob, Job, LiveJob, MegatronJob
-from bench.measure import Series, alternate, bytes_read_by, run_once
+from bench.jobs import (
+    CP,
+    MAX_PEAK_BYTES,
+    MAX_READ_RATIO,
+    AnyJob,
+    Job,
+    LiveJob,
+    MegatronJob,
+    ZeroJob,
+)
+from bench.measure import Command, Series, alternate, bytes_read_by, run_once
 
 
 @dataclass(frozen=True)
@@ -24,21 +33,19 @@ class Comparison:
 class Result:
     job: AnyJob
     reshard: Series
-    comparison: Comparison | None = None
+    comparisons: tuple[Comparison, ...] = ()
     # A plain PyTorch script that does the same job. It sets no target.
     script: Series | None = None
     # Bytes read over the size of the input's files.
     read_ratio: float | None = None
 
-    @property
-    def ratio(self) -> float:
-        assert self.comparison, "only a job with a speed target has a ratio"
-        return self.reshard.median_seconds / self.comparison.baseline.median_seconds
+    def ratio(self, against: Comparison) -> float:
+        return self.reshard.median_seconds / against.baseline.median_seconds
 
     @property
     def missed_targets(self) -> list[str]:
         missed = []
-        if self.comparison and self.ratio > self.comparison.max_ratio:
+        if any(self.ratio(against) > against.max_ratio for against in self.comparisons):
             missed.append("speed")
         if (self.reshard.peak_bytes or 0) > MAX_PEAK_BYTES:
             missed.append("memory")
@@ -73,7 +80,7 @@ def _measure(job: Job, reshard: Path, checkpoint: Path, out: Path, runs: int) ->
 
     run_once(command)
     subprocess.run([sys.executable, "-m", f"bench.{checker}", *folders, *checked], check=True)
-    return Result(job, ours, Comparison(baseline.label, theirs, job.speed.max_ratio))
+    return Result(job, ours, (Comparison(baseline.label, theirs, job.speed.max_ratio),))
 
 
 def _measure_megatron(
@@ -99,7 +106,46 @@ def _measure_megatron(
         [sys.executable, "-m", "bench.check_megatron", by_script, by_reshard], check=True
     )
     comparison = Comparison(CP.label, copies, job.max_ratio)
-    return Result(job, ours, comparison, Series.of(script_runs), read_bytes / input_bytes)
+    return Result(job, ours, (comparison,), Series.of(script_runs), read_bytes / input_bytes)
+
+
+def _deepspeed_tool(job: ZeroJob, checkpoint: Path, out: Path) -> tuple[str, Command]:
+    """Its name, and the command that runs it with its default settings."""
+    python = ["env", "DS_ACCELERATOR=cpu", sys.executable]
+    if not job.dp:
+        return "zero_to_fp32.py", [*python, checkpoint / "zero_to_fp32.py", checkpoint, out]
+    return "ds_to_universal", [
+        *python,
+        "-m",
+        "deepspeed.checkpoint.ds_to_universal",
+        f"--input_folder={checkpoint / inputs.ZERO_TAG}",
+        f"--output_folder={out / 'universal'}",
+        "--inject_missing_state",
+    ]
+
+
+def _measure_zero(job: ZeroJob, reshard: Path, checkpoint: Path, out: Path, runs: int) -> Result:
+    degree = ["--dp", str(job.dp)] if job.dp else []
+    verb = ["convert", *degree] if job.dp else ["merge", "--part", "master"]
+    command: Command = [reshard, *verb, "--quiet", checkpoint]
+    contenders = [command, [*CP.command, checkpoint]] if job.dp else [command]
+    ours, *copies = alternate([[*one, out] for one in contenders], out, runs)
+    comparisons = [Comparison(CP.label, series, job.max_copy_ratio) for series in copies]
+
+    # Apart from the others, whose timings its memory would disturb.
+    by_tool, by_reshard = out / "deepspeed", out / "reshard"
+    label, tool = _deepspeed_tool(job, checkpoint, by_tool)
+    tool_runs = []
+    for _ in range(min(runs, job.max_tool_runs)):
+        shutil.rmtree(by_tool, ignore_errors=True)
+        tool_runs.append(run_once(tool))
+    comparisons.append(Comparison(label, Series.of(tool_runs), 1 / job.min_speedup))
+
+    run_once([*command, by_reshard])
+    expected = checkpoint if job.dp else by_tool
+    check = ["env", "DS_ACCELERATOR=cpu", sys.executable, "-m", "bench.check_deepspeed"]
+    run_once([*check, expected, by_reshard, *degree])
+    return Result(job, ours, tuple(comparisons))
 
 
 def _measure_live(job: LiveJob, checkpoint: Path, out: Path, runs: int) -> Result:
@@ -109,20 +155,23 @@ def _measure_live(job: LiveJob, checkpoint: Path, out: Path, runs: int) -> Resul
         [sys.executable, "-m", "bench.time_ranks", *arguments, *options], text=True
     )
     ours, theirs = map(Series, zip(*json.loads(printed.splitlines()[-1]), strict=True))
-    return Result(job, ours, Comparison(job.baseline_label, theirs, job.max_ratio, job.goal_ratio))
+    comparison = Comparison(job.baseline_label, theirs, job.max_ratio, job.goal_ratio)
+    return Result(job, ours, (comparison,))
 
 
 def run_job(job: AnyJob, reshard: Path, work: Path, runs: int) -> Result:
     checkpoint = inputs.cached(job.input, work)
     out = work / "out"
     shutil.rmtree(out, ignore_errors=True)
-    outputs = 2 if isinstance(job, MegatronJob) else 1
+    outputs = 2 if isinstance(job, MegatronJob | ZeroJob) else 1
     inputs.require_free_space(work, outputs * job.input.size_bytes)
     try:
         if isinstance(job, LiveJob):
             return _measure_live(job, checkpoint, out, runs)
         if isinstance(job, MegatronJob):
             return _measure_megatron(job, reshard, checkpoint, out, runs)
+        if isinstance(job, ZeroJob):
+            return _measure_zero(job, reshard, checkpoint, out, runs)
         return _measure(job, reshard, checkpoint, out, runs)
     finally:
         shutil.rmtree(out, ignore_errors=True)
