@@ -25,6 +25,7 @@ void bind_jobs(nb::module_& module);
 void bind_tensors(nb::module_& module);
 void bind_checkpoint(nb::module_& module);
 void bind_files(nb::module_& module);
+void bind_deepspeed(nb::module_& module);
 
 /// For code that runs without the GIL: runs Python's signal handlers, so Ctrl-C throws here.
 void check_signals();

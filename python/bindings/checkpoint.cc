@@ -59,6 +59,14 @@ nb::dict tensors(LazyCheckpoint& self, std::string_view part) {
   return by_name;
 }
 
+nb::dict masters_by_name(const Checkpoint& checkpoint) {
+  nb::dict masters;
+  for (const Parameter& parameter : checkpoint.parameters) {
+    if (parameter.weight && parameter.master) masters[to_str(parameter.name)] = *parameter.master;
+  }
+  return masters;
+}
+
 nb::dict trees(const LazyCheckpoint& self, bool with_optimizer) {
   const Checkpoint checkpoint = without_gil([&] { return self.whole(with_optimizer); });
   const TreeKeys keys = TreeKeys::of(checkpoint);
@@ -66,6 +74,7 @@ nb::dict trees(const LazyCheckpoint& self, bool with_optimizer) {
   parts["model_key"] = to_tuple(keys.weights);
   parts["optimizer_key"] = to_tuple(keys.optimizer);
   parts["model"] = to_list(model_tree(checkpoint, {}));
+  parts["masters"] = masters_by_name(checkpoint);
   parts["stacked_model"] =
       to_list(state_dict_of(with_stacked_experts(checkpoint).value_or(std::vector<NamedTensor>())));
   parts["optimizer"] = to_list(checkpoint.optimizer ? optimizer_tree(checkpoint, {}) : StateDict());

@@ -45,4 +45,5 @@ NB_MODULE(_core, module) {
   bind_tensors(module);
   bind_checkpoint(module);
   bind_files(module);
+  bind_deepspeed(module);
 }

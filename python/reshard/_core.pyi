@@ -2,7 +2,7 @@ import builtins
 from collections.abc import Callable, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import TypeAlias, TypedDict
+from typing import Any, TypeAlias, TypedDict
 
 __version__: str
 
@@ -160,3 +160,13 @@ class Checkpoint:
     def trees(self, with_optimizer: bool, /) -> _Trees: ...
 
 def without_wrappers(name: str, /) -> str: ...
+def read_torch_dict(
+    path: _Path, ignored_keys: Sequence[str], make: Callable[..., object], /
+) -> dict[Any, Any]: ...
+def zero_files(checkpoint: _Path, /) -> tuple[int, int, int, list[Path]]: ...
+def zero_fp32_weights(
+    checkpoint: _Path, options: SourceOptions, exclude_frozen: bool, /
+) -> dict[str, Tensor]: ...
+def zero_to_fp32(
+    checkpoint: _Path, out: _Path, options: MergeOptions, exclude_frozen: bool, /
+) -> str: ...

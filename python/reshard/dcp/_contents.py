@@ -75,6 +75,11 @@ class Contents:
             trees, self.optimizer_error = checkpoint.trees(False), error
 
         weights, state = Tree(trees["model"]), Tree(trees["optimizer"])
+        masters = trees["masters"]
+        #: The optimizer's float32 copy of each weight that has one.
+        self.masters: dict[Leaf, _core.Tensor] = {
+            leaf: masters[flat(path)] for path, leaf in weights.leaves if flat(path) in masters
+        }
         self.model = Part(weights, "model_key", model_key, trees["model_key"], MODEL_KEYS)
         self.optimizer = Part(
             state, "optimizer_key", optimizer_key, trees["optimizer_key"], OPTIMIZER_KEYS

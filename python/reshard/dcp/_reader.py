@@ -29,6 +29,8 @@ class Reader(StorageReader):
     `model_key` and `optimizer_key` name any other place, and settle keys that fit two. `tied` lists
     groups of names that are one weight, for a checkpoint that has only one name of each. With
     `strict=False`, a planner with `allow_partial_load` may skip what is missing.
+
+    A weight that the job keeps in float32 gets the optimizer's master copy, where there is one.
     """
 
     def __init__(
@@ -96,8 +98,10 @@ class Reader(StorageReader):
             source = found.get(item.storage_index.fqn)
             if item.type != LoadItemType.BYTE_IO:
                 assert isinstance(source, _core.Tensor)
-                box = source.slice(item.storage_offsets, item.lengths)
-                tensors.append((item, box, planner.resolve_tensor(item).detach()))
+                target = planner.resolve_tensor(item).detach()
+                if target.dtype in (torch.float32, torch.float64):
+                    source = self._contents.masters.get(source, source)
+                tensors.append((item, source.slice(item.storage_offsets, item.lengths), target))
             elif source is not None:
                 planner.load_bytes(item, _saved(_value_of(source)))
         _live.fill([(box, target) for _, box, target in tensors], self._threads)

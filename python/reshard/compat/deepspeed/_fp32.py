@@ -1,0 +1,83 @@
+"""The functions of zero_to_fp32.py."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING, Any
+
+from reshard import _arrays, _core
+from reshard._errors import NotFoundError
+from reshard._jobs import StrPath, report_from
+
+if TYPE_CHECKING:
+    import torch
+
+
+class NoFolderError(NotFoundError, FileNotFoundError):
+    """DeepSpeed's callers catch FileNotFoundError."""
+
+
+class UnreadTensor:
+    """What `lazy_mode` gives for each name."""
+
+    def __init__(self, tensor: _core.Tensor) -> None:
+        import torch
+
+        self._tensor = tensor
+        self.shape = torch.Size(tensor.shape)
+        self.dtype: torch.dtype = getattr(torch, tensor.dtype)
+
+    def contiguous(self) -> torch.Tensor:
+        """Reads it, anew each time."""
+        return _arrays.read_torch(self._tensor)
+
+
+def get_fp32_state_dict_from_zero_checkpoint(
+    checkpoint_dir: StrPath,
+    tag: str | None = None,
+    exclude_frozen_parameters: bool = False,
+    lazy_mode: bool = False,
+) -> dict[str, Any]:
+    """The master weights, the buffers as float32, and the frozen weights in their own dtype.
+
+    The names of a tied weight share one tensor. With `lazy_mode`, `.contiguous()` reads a value.
+    """
+    folder = _tag_folder(checkpoint_dir, tag)
+    weights = _core.zero_fp32_weights(
+        folder, _core.SourceOptions(), bool(exclude_frozen_parameters)
+    )
+    make = UnreadTensor if lazy_mode else _arrays.read_torch
+    made = {tensor: make(tensor) for tensor in dict.fromkeys(weights.values())}
+    return {name: made[tensor] for name, tensor in weights.items()}
+
+
+def convert_zero_checkpoint_to_fp32_state_dict(
+    checkpoint_dir: StrPath,
+    output_dir: StrPath,
+    max_shard_size: int | str | None = "5GB",
+    safe_serialization: bool = False,
+    tag: str | None = None,
+    exclude_frozen_parameters: bool = False,
+) -> None:
+    """Writes those as pytorch_model.bin or model.safetensors, or as shards with an index."""
+    options = _core.MergeOptions(
+        _core.SourceOptions(),
+        _core.Selection([], [], [], True, None),
+        "master",
+        "safetensors" if safe_serialization else "torch",
+        None if max_shard_size is None else str(max_shard_size),
+    )
+    folder = _tag_folder(checkpoint_dir, tag)
+    report_from(_core.zero_to_fp32(folder, output_dir, options, bool(exclude_frozen_parameters)))
+
+
+def _tag_folder(checkpoint_dir: StrPath, tag: str | None) -> str:
+    """With neither a tag nor `latest`, where DeepSpeed gives up, the core looks for the save."""
+    latest = os.path.join(checkpoint_dir, "latest")
+    if tag is None and os.path.isfile(latest):
+        with open(latest, "rb") as file:
+            tag = os.fsdecode(file.read().strip())
+    folder = os.path.join(checkpoint_dir, tag) if tag else os.fspath(checkpoint_dir)
+    if not os.path.isdir(folder):
+        raise NoFolderError(f"{folder}: there is no such folder")
+    return folder
