@@ -1,0 +1,1 @@
+"""DeepSpeed's checkpoints, judged by the real engine."""

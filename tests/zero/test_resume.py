@@ -1,0 +1,92 @@
+"""The real engine loads what `convert` wrote, has the case's state bit for bit, and trains on."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from recipes.zero.runs import run_of
+
+OPTIONS = {"dp": "--dp", "tp": "--tp", "pp": "--pp", "stage": "--zero-stage", "dtype": "--dtype"}
+
+
+@pytest.fixture
+def resume(reshard, cases, ranks, tmp_path):
+    def convert_and_check(name, *args, source=None, save_to=None, **changes):
+        case = cases.folder / "deepspeed" / name
+        source = source or case / cases.description(f"deepspeed/{name}")["path"]
+        degrees = [word for key in OPTIONS if key in changes for word in (OPTIONS[key], changes[key])]
+        reshard("convert", source, "out", "--force", *degrees, *args)
+        run = run_of(name).changed(**changes)
+        ranks(
+            "recipes.zero.resume_check:check",
+            run.world,
+            checkpoint=tmp_path / "out",
+            case=case,
+            run=run,
+            with_optimizer="--no-optimizer" not in args,
+            save_to=save_to and tmp_path / save_to,
+        )
+
+    return convert_and_check
+
+
+def rewrite(name, *args, **changes):
+    words = [name, *(f"{key}{value}" for key, value in changes.items() if key in OPTIONS)]
+    return pytest.param(name, args, changes, id="-".join(words))
+
+
+@pytest.mark.parametrize(
+    ("name", "args", "changes"),
+    [
+        rewrite("zero2-dp4-bf16", dp=3),
+        rewrite("zero3-dp4-bf16", dp=3),
+        rewrite("zero3-dp4-bf16", dp=2, stage=2),
+        rewrite("zero2-dp4-bf16", "--sub-group-size", 70, dp=2, stage=3, zero={"sub_group_size": 70}),
+        rewrite("zero3-dp3-fp16-subgroups", dp=2),
+        rewrite("zero2-dp3-round-robin", dp=4),
+        rewrite("zero2-dp3-round-robin", "--no-round-robin", dp=2, zero={}),
+        rewrite("zero3-dp2-exclude-frozen", dp=3),
+        rewrite("bf16opt-dp3", dp=2),
+        rewrite("stage0-dp2-fp32", dp=2, stage=2),
+        rewrite("old-0.8-zero2-dp3-tied", dp=2, stage=3),
+        rewrite("universal-from-zero2", dp=2),
+        rewrite("universal-from-zero3", dp=2),
+        rewrite("moe-ep2-dp4-zero2", dp=2),
+        rewrite("moe-ep2-dp4-zero2", dp=6),
+        rewrite("pipe-pp2-dp2-zero1", dp=2, pp=1),
+        rewrite("pipe-pp2-dp2-zero1", "--stage-layers", "3,2,2", dp=1, pp=3),
+        rewrite("3d-pp2-tp2-dp2", dp=1),
+        rewrite("3d-pp2-tp2-dp2", dp=1, pp=1),
+        rewrite("3d-pp2-tp2-dp2", "--stage-layers", "3,3,2", dp=1, tp=1, pp=3),
+        rewrite("zero2-dp4-bf16", "--no-optimizer", dp=2),
+        rewrite("zero3-dp4-bf16", "--no-optimizer", dp=2),
+    ],
+)
+def test_the_engine_resumes(resume, name, args, changes):
+    resume(name, *args, **changes)
+
+
+def test_tensor_ranks_are_joined_and_the_engines_own_save_is_cut_again(resume):
+    resume("mpu-tp2-dp2-zero1", dp=2, tp=1, save_to="joined")
+    resume("mpu-tp2-dp2-zero1", dp=1, tp=2, source="joined")
+
+
+def test_autotp_ranks_are_joined_and_cut_again(resume):
+    resume("autotp-llama-tp2-dp2-zero2", dp=2, tp=1, save_to="joined")
+    resume("autotp-llama-tp2-dp2-zero2", dp=1, tp=2, source=Path("out").rename("ours"))
+    resume("autotp-llama-tp2-dp2-zero2", dp=1, tp=2, source="joined")
+
+
+def test_the_judge_notices_state_in_another_order(resume):
+    with pytest.raises(Exception, match="wrong values in"):
+        resume("zero2-dp3-round-robin", "--no-round-robin", dp=2)
+
+
+def test_the_trainer_resumes_on_more_ranks(reshard, cases, ranks, tmp_path):
+    name = "trainer-llama-zero3-dp2"
+    case = cases.folder / "deepspeed" / name
+    reshard("convert", case / "input" / "checkpoint-3", "checkpoint-3", "--dp", 3)
+    run = run_of(name).changed(dp=3)
+    ranks("zero.transformers_jobs:resume_trainer", 3, folder=tmp_path, case=case, run=run)
+    assert json.loads(Path("checkpoint-4/trainer_state.json").read_text())["global_step"] == 4
