@@ -145,6 +145,7 @@ class _Trees(TypedDict):
     optimizer_key: _Keys
     model: list[tuple[_Keys, Tensor | SavedValue]]
     stacked_model: list[tuple[_Keys, Tensor | SavedValue]]
+    masters: dict[str, Tensor]
     optimizer: list[tuple[_Keys, Tensor | SavedValue]]
     others: list[tuple[_Keys, Tensor | SavedValue]]
 

@@ -49,7 +49,13 @@ def test_client_state_and_counters_survive(reshard, cases, stage):
 def test_the_trainers_side_files_survive(reshard, cases):
     source = cases.input(TRAINER) / "checkpoint-3"
     reshard("convert", source, "out", "--dp", 4)
-    for name in ("config.json", "trainer_state.json", "scheduler.pt", "training_args.bin", "latest"):
+    for name in (
+        "config.json",
+        "trainer_state.json",
+        "scheduler.pt",
+        "training_args.bin",
+        "latest",
+    ):
         assert Path("out", name).read_bytes() == (source / name).read_bytes()
     assert [name for name in names_in("out") if name.startswith("rng")] == [
         f"rng_state_{rank}.pth" for rank in range(4)

@@ -77,7 +77,12 @@ def test_the_reader_gives_float32_parameters_the_master_weights(reshard, job):
 
 
 def test_the_master_weights_are_those_of_zero_to_fp32(reshard, cases, job):
-    names = ["zero2-dp4-bf16", "zero3-dp4-bf16", "zero2-dp3-round-robin", "zero3-dp3-fp16-subgroups"]
+    names = [
+        "zero2-dp4-bf16",
+        "zero3-dp4-bf16",
+        "zero2-dp3-round-robin",
+        "zero3-dp3-fp16-subgroups",
+    ]
     checkpoints = {name: cases.input(f"deepspeed/{name}") for name in names}
     folder = job("zero_to_fp32", 1, checkpoints=checkpoints)
     for name, path in checkpoints.items():

@@ -15,7 +15,9 @@ def resume(reshard, cases, ranks, tmp_path):
     def convert_and_check(name, *args, source=None, save_to=None, **changes):
         case = cases.folder / "deepspeed" / name
         source = source or case / cases.description(f"deepspeed/{name}")["path"]
-        degrees = [word for key in OPTIONS if key in changes for word in (OPTIONS[key], changes[key])]
+        degrees = [
+            word for key in OPTIONS if key in changes for word in (OPTIONS[key], changes[key])
+        ]
         reshard("convert", source, "out", "--force", *degrees, *args)
         run = run_of(name).changed(**changes)
         ranks(
@@ -42,7 +44,9 @@ def rewrite(name, *args, **changes):
         rewrite("zero2-dp4-bf16", dp=3),
         rewrite("zero3-dp4-bf16", dp=3),
         rewrite("zero3-dp4-bf16", dp=2, stage=2),
-        rewrite("zero2-dp4-bf16", "--sub-group-size", 70, dp=2, stage=3, zero={"sub_group_size": 70}),
+        rewrite(
+            "zero2-dp4-bf16", "--sub-group-size", 70, dp=2, stage=3, zero={"sub_group_size": 70}
+        ),
         rewrite("zero3-dp3-fp16-subgroups", dp=2),
         rewrite("zero2-dp3-round-robin", dp=4),
         rewrite("zero2-dp3-round-robin", "--no-round-robin", dp=2, zero={}),

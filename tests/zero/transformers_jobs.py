@@ -2,13 +2,13 @@
 
 import torch.distributed as dist
 from peft import LoraConfig, get_peft_model
+from safetensors.torch import save_file
 from transformers import TrainerCallback
 
 from recipes.zero.answers import live_state
 from recipes.zero.engine import build_engine, build_trainer, train_step
 from recipes.zero.models import causal_lm
 from recipes.zero.resume_check import OTHER_SEED, assert_state_is_the_cases
-from safetensors.torch import save_file
 
 
 def resume_trainer(folder, case, run):

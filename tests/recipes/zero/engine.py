@@ -86,7 +86,11 @@ def build_trainer(run, out, steps, seed=1):
     from transformers import Trainer, TrainingArguments
 
     allow_trainer_on_cpu()
-    automatic = ["train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"]
+    automatic = [
+        "train_micro_batch_size_per_gpu",
+        "gradient_accumulation_steps",
+        "gradient_clipping",
+    ]
     arguments = TrainingArguments(
         str(out),
         deepspeed=ds_config(run) | dict.fromkeys(automatic, "auto"),

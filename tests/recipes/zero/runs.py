@@ -85,7 +85,13 @@ RUNS = {
     "zero2-dp4-tiny-group": Run(2, 4, oddities=True, groups=("^gain|^shift",)),
     "zero2-dp3-round-robin": Run(2, 3, groups=NO_DECAY, zero={"round_robin_gradients": True}),
     "zero2-dp2-elastic": Run(
-        2, 2, "fp32", sizes=(23, 13, 18), depth=1, groups=NO_DECAY, zero={"elastic_checkpoint": True}
+        2,
+        2,
+        "fp32",
+        sizes=(23, 13, 18),
+        depth=1,
+        groups=NO_DECAY,
+        zero={"elastic_checkpoint": True},
     ),
     "zero2-dp2-two-tags": Run(2, 2, saves=(9, 10), **_SMALL),
     "zero2-dp4-fused-adam": Run(
@@ -94,10 +100,16 @@ RUNS = {
     "zero3-dp4-bf16": Run(3, 4, zero={"stage3_param_persistence_threshold": 0}, **_EVERYTHING),
     "zero3-dp2-fp32": Run(3, 2, "fp32", tag="final"),
     "zero3-dp3-fp16-subgroups": Run(
-        3, 3, "fp16", groups=NO_DECAY,
+        3,
+        3,
+        "fp16",
+        groups=NO_DECAY,
         zero={"sub_group_size": 100, "stage3_param_persistence_threshold": 20},
     ),
     "zero3-dp2-two-tags": Run(3, 2, saves=(2, 3), **_SMALL),
+    # Rank 10 sorts before rank 2 as text.
+    "zero2-dp11": Run(2, 11, saves=(10,), **_SMALL),
+    "zero3-dp12": Run(3, 12, **_SMALL),
     "zero3-dp2-exclude-frozen": Run(3, 2, frozen=r"^embed|^head|blocks\.0", saves_frozen=False),
     "trainer-llama-zero3-dp2": Run(
         3, 2, model="trainer", hf=_LLAMA | {"tie_word_embeddings": True}, groups=TRAINER_GROUPS
