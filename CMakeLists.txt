@@ -3,6 +3,7 @@ project(reshard VERSION 0.1.0 LANGUAGES CXX)
 
 option(RESHARD_TESTS "Build the C++ tests" OFF)
 option(RESHARD_PYTHON "Build the Python module" OFF)
+option(RESHARD_FUZZ "Add the fuzzer, which needs Clang" OFF)
 option(RESHARD_WERROR "Treat warnings as errors" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -17,7 +18,7 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 # -O3 doubles the build time, and pays only in the loops over elements.
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
-set_source_files_properties(src/engine/elementwise.cc src/engine/strided_copy.cc
+set_source_files_properties(src/engine/compare.cc src/engine/elementwise.cc src/engine/strided_copy.cc
   PROPERTIES COMPILE_OPTIONS -O3)
 
 include(GNUInstallDirs)
@@ -56,4 +57,6 @@ endif()
 
 if(RESHARD_TESTS)
   add_subdirectory(tests)
+elseif(RESHARD_FUZZ)
+  include(tests/sanitizers.cmake)
 endif()

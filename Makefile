@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 JOBS ?= $(shell nproc)
 CXX_FILES = $(shell find include src python tests examples -name '*.cc' -o -name '*.h')
 
-.PHONY: build demo test lint format bench clean
+.PHONY: build demo test sanitize fuzz lint format bench clean
 
 build:
 	@scripts/require-tools compiler cmake
@@ -40,6 +40,17 @@ build-all: build/.configured-for-tests
 test: build-all
 	build/reshard_tests --gtest_brief=1
 	$(BIN)/python -m pytest -q $(PYTEST_FLAGS)
+
+# GCC 12's sanitizers cannot start where the kernel randomizes many bits of an address.
+FIXED_ADDRESSES = $(shell setarch -R true 2>/dev/null && echo setarch -R)
+
+sanitize: build/.configured-for-tests
+	cmake --build build --parallel $(JOBS) --target reshard_tests_asan reshard_tests_tsan
+	$(FIXED_ADDRESSES) build/reshard_tests_asan --gtest_brief=1
+	$(FIXED_ADDRESSES) build/reshard_tests_tsan --gtest_brief=1
+
+fuzz:
+	scripts/fuzz $(or $(FUZZ_SECONDS),600)
 
 lint: build/.configured-for-tests
 	$(BIN)/ruff format --check

@@ -99,7 +99,20 @@ class LiveJob:
         return "FileSystemReader" if self.call == "load" else "FileSystemWriter"
 
 
-AnyJob = Job | MegatronJob | ZeroJob | LiveJob
+@dataclass(frozen=True)
+class ReadJob:
+    """One run of a command that only reads, against `cp -r` of what it reads."""
+
+    name: str
+    title: str
+    input: inputs.Input
+    verb: tuple[str, ...]
+    # The options of `convert` that make a second checkpoint, to compare with.
+    other_layout: tuple[str, ...] = ()
+    max_ratio: float = 1.0
+
+
+AnyJob = Job | ReadJob | MegatronJob | ZeroJob | LiveJob
 
 JOBS: tuple[AnyJob, ...] = (
     Job("rows", "row shards to safetensors", inputs.ROWS, SpeedTarget(CP, 1.0)),
@@ -127,6 +140,17 @@ JOBS: tuple[AnyJob, ...] = (
     ZeroJob("zero2-dp", "ZeRO-2, 4 to 3 ranks", inputs.ZERO2, min_speedup=10, dp=3),
     ZeroJob("zero3-master", "ZeRO-3, master weights", inputs.ZERO3, min_speedup=15),
     ZeroJob("zero3-dp", "ZeRO-3, 4 to 3 ranks", inputs.ZERO3, min_speedup=10, dp=3),
+    ReadJob("verify", "`verify`, DCP with AdamW", inputs.TRAINING, ("verify",)),
+    ReadJob("verify-zero", "`verify`, ZeRO-2", inputs.ZERO2, ("verify",)),
+    ReadJob("digest", "`inspect --digest`, column shards", inputs.COLUMNS, ("inspect", "--digest")),
+    ReadJob("diff", "`diff`, DCP on 4 and 3 ranks", inputs.TRAINING, ("diff",), ("--dp", "3")),
+    ReadJob(
+        "diff-hf",
+        "`diff`, Megatron and Hugging Face",
+        inputs.MEGATRON_TP4_PP2,
+        ("diff",),
+        ("--to", "hf"),
+    ),
     # Last, because they push the other inputs out of the page cache.
     Job("one-tensor", "one tensor, sparse input", inputs.ONE_TENSOR),
     Job("tenfold", "ten times the size, sparse input", inputs.TENFOLD),

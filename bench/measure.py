@@ -69,7 +69,7 @@ def bytes_read_by(command: Command) -> int:
 
 
 def alternate(commands: Sequence[Command], out: Path, runs: int) -> list[Series]:
-    """Times the commands in turn. Each writes the folder `out`.
+    """Times the commands in turn. Each may write the folder `out`.
 
     Runs follow each other at once: a virtual machine may hand idle free pages back to its host,
     which makes their next use several times slower. It does so on a timer, so each round has its
@@ -78,7 +78,7 @@ def alternate(commands: Sequence[Command], out: Path, runs: int) -> list[Series]
 
     def run_and_delete(command: Command) -> Run:
         run = run_once(command)
-        shutil.rmtree(out)
+        shutil.rmtree(out, ignore_errors=True)
         return run
 
     # Untimed: brings the input and the programs into the page cache.

@@ -16,6 +16,7 @@ from bench.jobs import (
     Job,
     LiveJob,
     MegatronJob,
+    ReadJob,
     ZeroJob,
 )
 from bench.measure import Command, Series, alternate, bytes_read_by, run_once
@@ -128,7 +129,8 @@ def _measure_zero(job: ZeroJob, reshard: Path, checkpoint: Path, out: Path, runs
     degree = ["--dp", str(job.dp)] if job.dp else []
     verb = ["convert", *degree] if job.dp else ["merge", "--part", "master"]
     command: Command = [reshard, *verb, "--quiet", checkpoint]
-    contenders = [command, [*CP.command, checkpoint]] if job.dp else [command]
+    copy: Command = [*CP.command, checkpoint]
+    contenders = [command, copy] if job.dp else [command]
     ours, *copies = alternate([[*one, out] for one in contenders], out, runs)
     comparisons = [Comparison(CP.label, series, job.max_copy_ratio) for series in copies]
 
@@ -148,6 +150,20 @@ def _measure_zero(job: ZeroJob, reshard: Path, checkpoint: Path, out: Path, runs
     return Result(job, ours, tuple(comparisons))
 
 
+def _measure_reading(job: ReadJob, reshard: Path, work: Path, out: Path, runs: int) -> Result:
+    checkpoints = [inputs.cached(job.input, work)]
+    try:
+        if job.other_layout:
+            checkpoints.append(work / "other-layout")
+            run_once([reshard, "convert", *checkpoints, "--force", "--sync", *job.other_layout])
+        command: Command = [reshard, *job.verb, *checkpoints, "--quiet"]
+        copy: Command = ["sh", "-c", 'mkdir "$0" && cp -r "$@" "$0"', out, *checkpoints]
+        ours, copies = alternate([command, copy], out, runs)
+    finally:
+        shutil.rmtree(work / "other-layout", ignore_errors=True)
+    return Result(job, ours, (Comparison(CP.label, copies, job.max_ratio),))
+
+
 def _measure_live(job: LiveJob, checkpoint: Path, out: Path, runs: int) -> Result:
     arguments = [job.call, job.input.name, str(checkpoint), str(out)]
     options = [f"--runs={min(runs, job.max_runs)}", *(["--sync"] if job.sync_files else [])]
@@ -163,11 +179,13 @@ def run_job(job: AnyJob, reshard: Path, work: Path, runs: int) -> Result:
     checkpoint = inputs.cached(job.input, work)
     out = work / "out"
     shutil.rmtree(out, ignore_errors=True)
-    outputs = 2 if isinstance(job, MegatronJob | ZeroJob) else 1
+    outputs = 3 if isinstance(job, ReadJob) else 2 if isinstance(job, MegatronJob | ZeroJob) else 1
     inputs.require_free_space(work, outputs * job.input.size_bytes)
     try:
         if isinstance(job, LiveJob):
             return _measure_live(job, checkpoint, out, runs)
+        if isinstance(job, ReadJob):
+            return _measure_reading(job, reshard, work, out, runs)
         if isinstance(job, MegatronJob):
             return _measure_megatron(job, reshard, checkpoint, out, runs)
         if isinstance(job, ZeroJob):

@@ -12,6 +12,7 @@ set(dependencies
   "CLI/CLI.hpp - libcli11-dev cli11"
   "nlohmann/json.hpp - nlohmann-json3-dev nlohmann_json"
   "libdeflate.h deflate libdeflate-dev libdeflate"
+  "xxhash.h - libxxhash-dev xxhash"
   "zlib.h z zlib1g-dev zlib"
   "zstd.h zstd libzstd-dev zstd")
 if(RESHARD_TESTS)

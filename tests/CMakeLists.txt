@@ -6,6 +6,14 @@ set_target_properties(reshard_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJE
 # Optimizing GoogleTest's macros takes longer than the tests run.
 target_compile_options(reshard_tests PRIVATE -O0)
 
-# Built here too, so that it is held to the same warnings and linters.
+add_library(faults MODULE reliability/faults.cc)
+target_link_libraries(faults PRIVATE ${CMAKE_DL_LIBS})
+set_target_properties(faults PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
+
+include(sanitizers.cmake)
+
+# Built here too, so that they are held to the same warnings and linters.
+add_library(fuzz_entry OBJECT fuzz/fuzz.cc)
+target_link_libraries(fuzz_entry PRIVATE reshard_library)
 add_executable(first_rows "${PROJECT_SOURCE_DIR}/examples/cpp/first_rows.cc")
 target_link_libraries(first_rows PRIVATE reshard_library)

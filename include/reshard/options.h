@@ -98,6 +98,8 @@ struct JobSettings {
   std::function<void(const std::string&)> on_note;
   /// Called on the caller's thread. Throwing from it stops the job, which cleans up.
   std::function<void(int64_t done_bytes, int64_t total_bytes)> on_progress;
+  bool verify = false;
+  bool resume = false;
 };
 
 struct JobReport {
@@ -126,6 +128,9 @@ struct JobReport {
   /// What may make the result other than the caller expects.
   std::vector<std::string> warnings;
   double seconds = 0;
+  bool is_verified = false;
+  /// With `resume`: the files that an earlier job had finished.
+  int64_t kept_files = 0;
 };
 
 }  // namespace reshard

@@ -15,7 +15,8 @@ void write_file(const fs::path& path, Layout layout, bool sync, int threads) {
   execute(
       plan, [&](const Output& output) { return staging.path_for(output); },
       {.threads = threads, .sync = sync, .on_progress = [](int64_t, int64_t) { check_signals(); }});
-  staging.commit(plan.outputs, std::array{plan.outputs[0].name}, sync);
+  staging.seal(plan.outputs);
+  staging.commit([&] { return std::vector{plan.outputs[0].name}; }, sync);
 }
 
 /// An item is a tensor, or the bytes of a torch.save that is already made. Gives where each ends.

@@ -43,8 +43,29 @@ void bind_jobs(nb::module_& module) {
       WithoutGil());
   module.def(
       "inspect",
-      [](const fs::path& checkpoint, const SourceOptions& options, bool with_tensors,
-         bool with_map) { return to_json(inspect(checkpoint, options, with_map), with_tensors); },
+      [](const fs::path& checkpoint, const SourceOptions& options, bool with_tensors, bool with_map,
+         bool with_digests, const JobSettings& settings) {
+        Inspection inspection = inspect(checkpoint, options, with_map);
+        if (with_digests)
+          inspection.digests =
+              digest(checkpoint, options, {settings.threads, settings.on_progress});
+        return to_json(inspection, with_tensors);
+      },
+      WithoutGil());
+  module.def(
+      "verify",
+      [](const fs::path& checkpoint, const SourceOptions& options, bool is_quick,
+         const JobSettings& settings) {
+        return to_json(
+            verify(checkpoint, options, is_quick, {settings.threads, settings.on_progress}));
+      },
+      WithoutGil());
+  module.def(
+      "diff",
+      [](const fs::path& a, const fs::path& b, const DiffOptions& options,
+         const JobSettings& settings) {
+        return to_json(diff(a, b, options, {settings.threads, settings.on_progress}));
+      },
       WithoutGil());
 }
 

@@ -1,6 +1,7 @@
 #include "bindings.h"
 #include "core/text.h"
 #include "formats/registry.h"
+#include "jobs/diff.h"
 #include "jobs/option_names.h"
 
 namespace reshard::python {
@@ -20,7 +21,8 @@ auto parsed(std::string_view option, const Text& text, const Parse& parse) -> de
 }
 
 void init_settings(JobSettings* self, int threads, bool checksums, const std::string& replicas,
-                   bool force, bool sync, bool dry_run, const nb::object& progress) {
+                   bool force, bool sync, bool dry_run, const nb::object& progress, bool verify,
+                   bool resume) {
   if (!is_one_of(replicas, {"equal", "first"}))
     throw usage_error("replicas cannot be '{}'", replicas);
   if (threads < 0 || threads > kMostThreads)
@@ -32,8 +34,8 @@ void init_settings(JobSettings* self, int threads, bool checksums, const std::st
     const nb::gil_scoped_acquire gil;
     if (!callback.is_none()) callback(done_bytes, total_bytes);
   };
-  new (self) JobSettings{threads, checksums, replicas == "first", force, sync,
-                         dry_run, nullptr,   on_progress};
+  new (self) JobSettings{threads, checksums, replicas == "first", force,  sync,
+                         dry_run, nullptr,   on_progress,         verify, resume};
 }
 
 }  // namespace
@@ -75,7 +77,8 @@ void bind_options(nb::module_& module) {
 
   nb::class_<JobSettings>(module, "JobSettings")
       .def("__init__", init_settings, "threads"_a, "checksums"_a, "replicas"_a, "force"_a, "sync"_a,
-           "dry_run"_a, "progress"_a.none(), nb::keep_alive<1, 8>());
+           "dry_run"_a, "progress"_a.none(), "verify"_a = false, "resume"_a = false,
+           nb::keep_alive<1, 8>());
 
   nb::class_<MergeOptions>(module, "MergeOptions")
       .def(
@@ -87,6 +90,17 @@ void bind_options(nb::module_& module) {
                                     parsed("max_shard_size", max_shard_size, parse_bytes)};
           },
           "source"_a, "selection"_a, "part"_a, "format"_a.none(), "max_shard_size"_a.none());
+
+  nb::class_<DiffOptions>(module, "DiffOptions")
+      .def(
+          "__init__",
+          [](DiffOptions* self, const SourceOptions& a, const SourceOptions& b,
+             const Selection& selection, const Text& part, std::optional<double> atol,
+             std::optional<double> rtol) {
+            new (self) DiffOptions{{a, b}, selection, parsed("part", part, parse_part)};
+            if (atol || rtol) self->tolerance = {atol.value_or(0), rtol.value_or(0)};
+          },
+          "a"_a, "b"_a, "selection"_a, "part"_a.none(), "atol"_a.none(), "rtol"_a.none());
 
   nb::class_<ConvertOptions>(module, "ConvertOptions")
       .def(

@@ -1,4 +1,4 @@
-"""Merge, convert, inspect and read model checkpoints, without PyTorch and without running pickles.
+"""Merge, convert, verify and read model checkpoints, without PyTorch and without running pickles.
 
 `reshard.dcp` and `reshard.compat` need PyTorch, and are imported on first use.
 """
@@ -18,12 +18,13 @@ from reshard._errors import (
     UnsupportedError,
     UsageError,
 )
-from reshard._jobs import convert, inspect, merge
-from reshard._results import Inspection, Report
+from reshard._jobs import convert, diff, inspect, merge, verify
+from reshard._results import Comparison, Inspection, Report, Verdict
 
 __all__ = [
     "AmbiguousError",
     "Checkpoint",
+    "Comparison",
     "DamagedError",
     "ExistsError",
     "FileSystemError",
@@ -34,11 +35,14 @@ __all__ = [
     "ReshardError",
     "UnsupportedError",
     "UsageError",
+    "Verdict",
     "__version__",
     "convert",
+    "diff",
     "inspect",
     "merge",
     "open",
+    "verify",
 ]
 
 

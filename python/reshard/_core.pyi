@@ -55,6 +55,19 @@ class JobSettings:
         sync: bool,
         dry_run: bool,
         progress: Callable[[int, int], object] | None,
+        verify: bool = False,
+        resume: bool = False,
+    ) -> None: ...
+
+class DiffOptions:
+    def __init__(
+        self,
+        a: SourceOptions,
+        b: SourceOptions,
+        selection: Selection,
+        part: str | None,
+        atol: float | None,
+        rtol: float | None,
     ) -> None: ...
 
 class MergeOptions:
@@ -101,8 +114,18 @@ def write_modelscope_rank(
     /,
 ) -> str: ...
 def inspect(
-    checkpoint: _Path, options: SourceOptions, with_tensors: bool, with_map: bool, /
+    checkpoint: _Path,
+    options: SourceOptions,
+    with_tensors: bool,
+    with_map: bool,
+    with_digests: bool,
+    settings: JobSettings,
+    /,
 ) -> str: ...
+def verify(
+    checkpoint: _Path, options: SourceOptions, is_quick: bool, settings: JobSettings, /
+) -> str: ...
+def diff(a: _Path, b: _Path, options: DiffOptions, settings: JobSettings, /) -> str: ...
 
 class Tensor:
     @property

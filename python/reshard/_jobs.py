@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Literal
 
 from reshard import _core
-from reshard._results import Inspection, Report
+from reshard._results import Comparison, Inspection, Report, Verdict
 
 StrPath = str | os.PathLike[str]
 Patterns = str | Iterable[str]
@@ -35,6 +35,8 @@ def merge(
     shapes: StrPath | None = None,
     rules: StrPath | None = None,
     force: bool = False,
+    verify: bool = False,
+    resume: bool = False,
     sync: bool = False,
     checksums: bool = True,
     replicas: Literal["equal", "first"] = "equal",
@@ -54,7 +56,9 @@ def merge(
         format,
         _text(max_shard_size),
     )
-    settings = _core.JobSettings(threads or 0, checksums, replicas, force, sync, dry_run, progress)
+    settings = _core.JobSettings(
+        threads or 0, checksums, replicas, force, sync, dry_run, progress, verify, resume
+    )
     return report_from(_core.merge(checkpoint, out, options, settings))
 
 
@@ -90,6 +94,8 @@ def convert(
     shapes: StrPath | None = None,
     rules: StrPath | None = None,
     force: bool = False,
+    verify: bool = False,
+    resume: bool = False,
     sync: bool = False,
     checksums: bool = True,
     replicas: Literal["equal", "first"] = "equal",
@@ -112,7 +118,9 @@ def convert(
         vocab_multiple,
         _core.ZeroOptions(zero_stage, sub_group_size, round_robin),
     )
-    settings = _core.JobSettings(threads or 0, checksums, replicas, force, sync, dry_run, progress)
+    settings = _core.JobSettings(
+        threads or 0, checksums, replicas, force, sync, dry_run, progress, verify, resume
+    )
     return report_from(_core.convert(checkpoint, out, options, settings))
 
 
@@ -121,16 +129,81 @@ def inspect(
     *,
     tensors: bool = False,
     map: bool = False,
+    digest: bool = False,
     tag: str | None = None,
     model_index: int | None = None,
     key: str | None = None,
     shapes: StrPath | None = None,
     rules: StrPath | None = None,
+    threads: int | None = None,
+    progress: Progress | None = None,
 ) -> Inspection:
-    """Says what a checkpoint is and holds, from its metadata."""
+    """Says what a checkpoint is and holds. Only `digest` reads more than its metadata."""
     source = _core.SourceOptions(tag, model_index, key, shapes, rules)
-    inspection: Inspection = json.loads(_core.inspect(checkpoint, source, tensors, map))
+    settings = _reading(threads, progress)
+    inspection: Inspection = json.loads(
+        _core.inspect(checkpoint, source, tensors, map, digest, settings)
+    )
     return inspection
+
+
+def verify(
+    checkpoint: StrPath,
+    *,
+    quick: bool = False,
+    tag: str | None = None,
+    model_index: int | None = None,
+    key: str | None = None,
+    shapes: StrPath | None = None,
+    rules: StrPath | None = None,
+    threads: int | None = None,
+    progress: Progress | None = None,
+) -> Verdict:
+    """Lists all that is wrong with a checkpoint. Damage raises nothing: look at `["ok"]`."""
+    source = _core.SourceOptions(tag, model_index, key, shapes, rules)
+    verdict: Verdict = json.loads(
+        _core.verify(checkpoint, source, quick, _reading(threads, progress))
+    )
+    return verdict
+
+
+def diff(
+    a: StrPath,
+    b: StrPath,
+    *,
+    part: Literal["model", "master", "optimizer"] | None = None,
+    atol: float | None = None,
+    rtol: float | None = None,
+    dtype: object = None,
+    include: Patterns = (),
+    exclude: Patterns = (),
+    strip_prefix: Patterns = (),
+    keep_wrappers: bool = False,
+    tag: str | None = None,
+    model_index: int | None = None,
+    key: str | None = None,
+    shapes: StrPath | None = None,
+    tag_b: str | None = None,
+    model_index_b: int | None = None,
+    key_b: str | None = None,
+    shapes_b: StrPath | None = None,
+    rules: StrPath | None = None,
+    threads: int | None = None,
+    progress: Progress | None = None,
+) -> Comparison:
+    """Compares two checkpoints as models. A difference raises nothing: look at `["equal"]`."""
+    options = _core.DiffOptions(
+        _core.SourceOptions(tag, model_index, key, shapes, rules),
+        _core.SourceOptions(tag_b, model_index_b, key_b, shapes_b, rules),
+        _selection(include, exclude, strip_prefix, keep_wrappers, dtype),
+        part,
+        atol,
+        rtol,
+    )
+    comparison: Comparison = json.loads(_core.diff(a, b, options, _reading(threads, progress)))
+    for warning in comparison["warnings"]:
+        warnings.warn(warning, stacklevel=2)
+    return comparison
 
 
 def report_from(as_json: str) -> Report:
@@ -138,6 +211,10 @@ def report_from(as_json: str) -> Report:
     for warning in report["warnings"]:
         warnings.warn(warning, stacklevel=3)
     return report
+
+
+def _reading(threads: int | None, progress: Progress | None) -> _core.JobSettings:
+    return _core.JobSettings(threads or 0, True, "equal", False, False, False, progress)
 
 
 def _selection(

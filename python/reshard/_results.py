@@ -17,6 +17,8 @@ class Report(TypedDict):
     bytes: int
     checked_bytes: int
     unchecked_bytes: int
+    verified: bool
+    kept_files: int
     overflows: dict[str, int]
     notes: list[str]
     warnings: list[str]
@@ -68,8 +70,66 @@ class _Summary(TypedDict):
     files: list[str]
     side_files: list[str]
     notes: list[str]
+    unknown_globals: dict[str, str]
+
+
+class PartDigest(TypedDict):
+    digest: str
+    tensors: dict[str, str]
 
 
 class Inspection(_Summary, total=False):
     tensors: list[ListedTensor]
     map: dict[str, RankMap]
+    digests: dict[str, PartDigest]
+
+
+class Problem(TypedDict):
+    kind: str
+    message: str
+    details: list[str]
+    hint: str | None
+    tensor: str | None
+
+
+class Verdict(TypedDict):
+    ok: bool
+    path: str
+    format: str | None
+    quick: bool
+    files: int
+    tensors: int
+    checked_bytes: int
+    unchecked_bytes: int
+    problems: list[Problem]
+    unchecked: list[str]
+    notes: list[str]
+
+
+class TensorType(TypedDict):
+    dtype: str
+    shape: list[int]
+
+
+class Difference(TypedDict):
+    kind: str
+    part: str
+    name: str
+    message: str
+    a: TensorType | None
+    b: TensorType | None
+    count: int | None
+    largest_error: float | None
+    index: list[int] | None
+
+
+class Comparison(TypedDict):
+    equal: bool
+    a: str
+    b: str
+    parts: list[str]
+    tensors: int
+    largest_error: float | None
+    differences: list[Difference]
+    notes: list[str]
+    warnings: list[str]

@@ -13,9 +13,25 @@ constexpr const char* kExamples = R"(Examples:
   reshard inspect run/checkpoint-500
   reshard merge run/checkpoint-500 merged --dtype bf16
   reshard convert run/checkpoint-500 model --to hf --like base-model
+  reshard verify run/checkpoint-500
+  reshard diff run/checkpoint-500 model
   reshard merge-weights run/checkpoint-500/pytorch_model_fsdp_0 merged
 
-`reshard COMMAND --help` lists a command's options. The exit status is 0, or 2 for any error.)";
+`reshard COMMAND --help` lists a command's options. The exit status is 0; 1 if verify finds damage
+or diff a difference; 2 for any error.)";
+
+constexpr const char* kVerifyExamples = R"(Examples:
+  reshard verify run/checkpoint-500
+  reshard verify run --tag latest --quick
+
+The exit status is 1 if anything is wrong.)";
+
+constexpr const char* kDiffExamples = R"(Examples:
+  reshard diff run/checkpoint-500 resumed/checkpoint-500
+  reshard diff run/checkpoint-500 model --dtype bf16
+  reshard diff run/checkpoint-500 model --rtol 0.01
+
+The exit status is 1 if they differ.)";
 
 constexpr const char* kMergeExamples = R"(Examples:
   reshard merge run/checkpoint-500 merged
@@ -28,7 +44,7 @@ constexpr const char* kConvertExamples = R"(Examples:
   reshard convert run/checkpoint-500 resumed/checkpoint-500 --dp 3
   reshard convert run/checkpoint-500 resumed --to deepspeed --zero-stage 3 --dp 8 --dtype bf16
   reshard convert base-model start --to dcp --dp 64
-  reshard convert base-model start --to megatron --tp 4 --pp 2 --names te)";
+  reshard convert base-model start --to megatron --tp 2 --names te)";
 
 constexpr const char* kInspectExamples = R"(Examples:
   reshard inspect run/checkpoint-500
@@ -73,24 +89,34 @@ void add_repeatable(CLI::App& command, const std::string& flag, const std::strin
       ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
 }
 
+/// With a suffix they are the options of a second checkpoint.
+void add_choice_options(CLI::App& command, SourceOptions& options, const std::string& suffix = "") {
+  const auto help = [&](const char* text) { return suffix.empty() ? text : "The same for B"; };
+  command
+      .add_option("--tag" + suffix, options.tag,
+                  help("Which of several checkpoints: its name, or latest"))
+      ->type_name("NAME");
+  add_converted(command, "--model-index" + suffix, "a number from 0", options.model_index,
+                parse_count, help("Which of several models that accelerate saved (default 0)"))
+      ->type_name("N");
+  command
+      .add_option("--key" + suffix, options.key,
+                  help("The subtree that holds the weights, such as app.model"))
+      ->type_name("PATH");
+  command
+      .add_option_function<std::string>(
+          "--shapes" + suffix, [&](const std::string& path) { options.shapes = path; },
+          help("JSON with the names and shapes in flat FSDP buffers"))
+      ->type_name("FILE");
+}
+
 void add_source_options(CLI::App& command, Arguments& arguments, SourceOptions& options) {
   command
       .add_option("CHECKPOINT", arguments.checkpoint,
                   "A run folder, a checkpoint folder, an inner folder or one file")
       ->required()
       ->type_name("");
-  command.add_option("--tag", options.tag, "Which of several checkpoints: its name, or latest")
-      ->type_name("NAME");
-  add_converted(command, "--model-index", "a number from 0", options.model_index, parse_count,
-                "Which of several models that accelerate saved (default 0)")
-      ->type_name("N");
-  command.add_option("--key", options.key, "The subtree that holds the weights, such as app.model")
-      ->type_name("PATH");
-  command
-      .add_option_function<std::string>(
-          "--shapes", [&](const std::string& path) { options.shapes = path; },
-          "JSON with the names and shapes in flat FSDP buffers")
-      ->type_name("FILE");
+  add_choice_options(command, options);
 }
 
 void add_rules_option(CLI::App& command, SourceOptions& options) {
@@ -195,23 +221,29 @@ void add_output_options(CLI::App& command, Arguments& arguments) {
   command.add_flag("-q,--quiet", arguments.quiet, "No notes, progress or summary; warnings remain");
 }
 
-void add_job_options(CLI::App& command, Arguments& arguments) {
-  JobSettings& settings = arguments.settings;
+void add_threads_option(CLI::App& command, JobSettings& settings) {
   const auto parse_threads = [](const std::string& text) -> std::optional<int> {
     const int64_t count = parse_count(text).value_or(0);
     return count >= 1 && count <= kMostThreads ? std::optional(static_cast<int>(count))
                                                : std::nullopt;
   };
-  command.add_flag("--dry-run", settings.dry_run,
-                   "Check the headers and list the output; write nothing");
   add_converted(command, "--threads", formatted("a number from 1 to {}", kMostThreads),
                 settings.threads, parse_threads, "Default: one for each core, from 2 to 8")
       ->type_name("N");
+}
+
+void add_job_options(CLI::App& command, Arguments& arguments) {
+  command.add_flag("--dry-run", arguments.settings.dry_run,
+                   "Check the headers and list the output; write nothing");
+  add_threads_option(command, arguments.settings);
   add_output_options(command, arguments);
 }
 
 void add_safety_options(CLI::App& command, JobSettings& settings) {
   command.add_flag("--force", settings.force, "Replace what is in the way at OUT");
+  command.add_flag("--verify", settings.verify,
+                   "Read the output back, and compare it with the source");
+  command.add_flag("--resume", settings.resume, "Keep what an interrupted job has already written");
   command.add_flag("--sync", settings.sync, "Wait until the output is on the disk");
   command.add_flag_callback(
       "--no-checksums", [&] { settings.checksums = false; }, "Do not check the input's CRCs");
@@ -282,6 +314,49 @@ void add_inspect(CLI::App& app, Arguments& arguments) {
   command.add_flag("--map", arguments.draw_map,
                    "Draw which rank's file holds which part of the model");
   command.add_flag("--tensors", arguments.list_tensors, "List every tensor");
+  command.add_flag("--digest", arguments.digest,
+                   "Read all data, and print a fingerprint of each tensor and part");
+  add_threads_option(command, arguments.settings);
+  add_output_options(command, arguments);
+}
+
+void add_verify(CLI::App& app, Arguments& arguments) {
+  CLI::App& command = add_command(app, arguments, Verb::kVerify, "verify",
+                                  "Find all that is wrong with a checkpoint", kVerifyExamples);
+  add_source_options(command, arguments, arguments.source);
+  add_rules_option(command, arguments.source);
+  command.add_flag("--quick", arguments.quick, "Read only headers and counters");
+  add_threads_option(command, arguments.settings);
+  add_output_options(command, arguments);
+}
+
+void add_tolerance(CLI::App& command, const std::string& flag, DiffOptions& options,
+                   double Tolerance::* field, const std::string& help) {
+  const auto take = [&options, field](double number) {
+    if (!options.tolerance) options.tolerance.emplace();
+    (*options.tolerance).*field = number;
+  };
+  command.add_option_function<double>(flag, take, help)->type_name("X");
+}
+
+void add_diff(CLI::App& app, Arguments& arguments) {
+  CLI::App& command = add_command(app, arguments, Verb::kDiff, "diff",
+                                  "Compare two checkpoints as models", kDiffExamples);
+  DiffOptions& options = arguments.diff;
+  command.add_option("A", arguments.checkpoint, "A checkpoint of any format")
+      ->required()
+      ->type_name("");
+  command.add_option("B", arguments.out, "Another")->required()->type_name("");
+  add_choice(command, "--part", options.part, {"model", "master", "optimizer"}, parse_part,
+             "Default: all that both have");
+  add_tolerance(command, "--atol", options, &Tolerance::absolute, "Allow this much error");
+  add_tolerance(command, "--rtol", options, &Tolerance::relative,
+                "Allow this much more, times |B|");
+  add_selection_options(command, options.selection);
+  add_choice_options(command, options.sources[0]);
+  add_choice_options(command, options.sources[1], "-b");
+  add_rules_option(command, options.sources[0]);
+  add_threads_option(command, arguments.settings);
   add_output_options(command, arguments);
 }
 
@@ -309,7 +384,7 @@ void add_merge_weights(CLI::App& app, Arguments& arguments) {
 
 void parse_arguments(int argc, const char* const* argv, Arguments& arguments) {
   CLI::App app(
-      "Merge, convert and inspect model checkpoints, without PyTorch and without running pickles.",
+      "Merge, convert and verify model checkpoints, without PyTorch and without running pickles.",
       "reshard");
   app.footer(kExamples);
   app.set_version_flag("--version", "reshard " RESHARD_VERSION, "Print the version");
@@ -317,6 +392,8 @@ void parse_arguments(int argc, const char* const* argv, Arguments& arguments) {
   add_merge(app, arguments);
   add_convert(app, arguments);
   add_inspect(app, arguments);
+  add_verify(app, arguments);
+  add_diff(app, arguments);
   add_merge_weights(app, arguments);
   try {
     app.parse(argc, argv);
@@ -333,8 +410,9 @@ void parse_arguments(int argc, const char* const* argv, Arguments& arguments) {
             formatted("see `reshard {}--help`", chosen.empty() ? "" : chosen[0]->get_name() + " "));
   }
   if (arguments.verb == Verb::kInspect) require_inspected(arguments);
+  arguments.diff.sources[1].rules = arguments.diff.sources[0].rules;
   if (arguments.verb == Verb::kPrint) {
-    throw usage_error("a command is needed: merge, convert, inspect or merge-weights")
+    throw usage_error("a command is needed: merge, convert, inspect, verify, diff or merge-weights")
         .with_hint("see `reshard --help`");
   }
 }

@@ -3,24 +3,29 @@
 
 #include <string>
 
+#include "jobs/diff.h"
 #include "jobs/merge.h"
 #include "jobs/merge_weights.h"
 
 namespace reshard::cli {
 
-enum class Verb : uint8_t { kPrint, kMerge, kConvert, kMergeWeights, kInspect };
+enum class Verb : uint8_t { kPrint, kMerge, kConvert, kMergeWeights, kInspect, kVerify, kDiff };
 
 struct Arguments {
   Verb verb = Verb::kPrint;
   /// For kPrint: the help or the version.
   std::string text;
   std::string checkpoint;
+  /// The output, or the second checkpoint.
   std::string out;
   SourceOptions source;
   MergeOptions merge;
   ConvertOptions convert;
   MergeWeightsOptions merge_weights;
+  DiffOptions diff;
   JobSettings settings;
+  bool quick = false;
+  bool digest = false;
   bool print_rules = false;
   bool draw_map = false;
   bool list_tensors = false;

@@ -25,7 +25,8 @@ void put_off_signals() {
 
 void throw_if_interrupted() {
   [[maybe_unused]] static const bool are_put_off = (put_off_signals(), true);
-  if (received_signal != 0) throw Error(ErrorKind::kCancelled, "interrupted; nothing was written");
+  if (received_signal != 0)
+    throw Error(ErrorKind::kCancelled, "interrupted; there is no new output");
 }
 
 void die_if_interrupted() {

@@ -12,6 +12,7 @@
 namespace reshard::cli {
 namespace {
 
+constexpr int kFindingStatus = 1;
 constexpr int kErrorStatus = 2;
 
 /// A reader that has gone away, as `head` does, is no error.
@@ -22,12 +23,54 @@ void print_result(std::string_view text) {
   }
 }
 
+void print_warnings(std::span<const std::string> warnings) {
+  for (const std::string& warning : warnings)
+    std::fputs(formatted("warning: {}\n", printable(warning)).c_str(), stderr);
+}
+
+/// Gives `read` the settings for a scan, with a progress bar that is gone when it returns.
+template <typename Read>
+auto with_progress(const Arguments& arguments, const Read& read) {
+  Progress progress(arguments.quiet);
+  return read(
+      ScanSettings{arguments.settings.threads, std::bind_front(&Progress::update, &progress)});
+}
+
+template <typename Result>
+int print_findings(const Result& result, bool has_any, const Arguments& arguments) {
+  Progress progress(arguments.quiet);
+  for (const std::string& note : result.notes) progress.note(note);
+  if (arguments.json || has_any || !arguments.quiet)
+    print_result(arguments.json ? to_json(result) : summary_of(result));
+  return has_any ? kFindingStatus : 0;
+}
+
+int run_verify(const Arguments& arguments) {
+  const Verdict verdict = with_progress(arguments, [&](const ScanSettings& settings) {
+    return verify(arguments.checkpoint, arguments.source, arguments.quick, settings);
+  });
+  return print_findings(verdict, !verdict.problems.empty(), arguments);
+}
+
+int run_diff(const Arguments& arguments) {
+  const Comparison comparison = with_progress(arguments, [&](const ScanSettings& settings) {
+    return diff(arguments.checkpoint, arguments.out, arguments.diff, settings);
+  });
+  print_warnings(comparison.warnings);
+  return print_findings(comparison, !comparison.mismatches.empty(), arguments);
+}
+
 void run_inspect(const Arguments& arguments) {
   if (arguments.print_rules) {
     print_result(inspect_rules(arguments.checkpoint, arguments.source));
     return;
   }
-  const Inspection inspection = inspect(arguments.checkpoint, arguments.source, arguments.draw_map);
+  Inspection inspection = inspect(arguments.checkpoint, arguments.source, arguments.draw_map);
+  if (arguments.digest) {
+    inspection.digests = with_progress(arguments, [&](const ScanSettings& settings) {
+      return digest(arguments.checkpoint, arguments.source, settings);
+    });
+  }
   Progress progress(arguments.quiet);
   for (const std::string& note : inspection.notes) progress.note(note);
   print_result(arguments.json ? to_json(inspection, arguments.list_tensors)
@@ -51,19 +94,20 @@ JobReport run_job(const Arguments& arguments) {
   return merge(arguments.checkpoint, arguments.out, arguments.merge, settings);
 }
 
-void run(const Arguments& arguments) {
+int run(const Arguments& arguments) {
+  if (arguments.verb == Verb::kVerify) return run_verify(arguments);
+  if (arguments.verb == Verb::kDiff) return run_diff(arguments);
   if (arguments.verb == Verb::kPrint) {
     print_result(arguments.text);
   } else if (arguments.verb == Verb::kInspect) {
     run_inspect(arguments);
   } else {
     const JobReport report = run_job(arguments);
-    for (const std::string& warning : report.warnings) {
-      std::fputs(formatted("warning: {}\n", printable(warning)).c_str(), stderr);
-    }
+    print_warnings(report.warnings);
     if (arguments.json || !arguments.quiet)
       print_result(arguments.json ? to_json(report) : summary_of(report));
   }
+  return 0;
 }
 
 int fail(const Error& error, const Arguments& arguments) {
@@ -85,8 +129,7 @@ int main(int argc, char** argv) {
   cli::Arguments arguments;
   try {
     cli::parse_arguments(argc, argv, arguments);
-    cli::run(arguments);
-    return 0;
+    return cli::run(arguments);
   } catch (const Error& error) {
     return cli::fail(error, arguments);
   } catch (const std::bad_alloc&) {

@@ -4,6 +4,8 @@
 
 #include "cli/map_drawing.h"
 #include "core/text.h"
+#include "jobs/common_form.h"
+#include "jobs/report_json.h"
 
 namespace reshard::cli {
 namespace {
@@ -65,7 +67,59 @@ std::string checksums_of(const JobReport& report) {
   return clauses.empty() ? "" : formatted("of the input, {}\n", join(clauses, " and "));
 }
 
+std::string outcome_of(const JobReport& report) {
+  std::string text = checksums_of(report);
+  if (report.kept_files > 0)
+    text +=
+        formatted("kept {} that an earlier job had finished\n", counted(report.kept_files, "file"));
+  return text + (report.is_verified ? "verified: the output reads back as the source\n" : "");
+}
+
+std::string digests_of(std::span<const PartDigest> digests) {
+  std::string text;
+  for (const PartDigest& part : digests) {
+    text += formatted("\n{}  {}\n", part.digest, part.part);
+    for (const auto& [name, digest] : part.tensors)
+      text += formatted("{}    {}\n", digest, printable(name));
+  }
+  return text;
+}
+
 }  // namespace
+
+std::string summary_of(const Verdict& verdict) {
+  std::string text;
+  for (const Problem& problem : verdict.problems)
+    text += formatted("{}: {}\n", name_of(problem.kind), problem.error.what());
+  for (const std::string& line : verdict.unchecked)
+    text += formatted("not checked: {}\n", printable(line));
+  text += formatted(
+      "{}: {} in {} and {}", printable(verdict.path.string()),
+      verdict.problems.empty() ? "no problems" : counted(std::ssize(verdict.problems), "problem"),
+      counted(verdict.files, "file"), counted(verdict.tensors, "tensor"));
+  if (verdict.checked_bytes > 0)
+    text += formatted("; {} had checksums", human_bytes(verdict.checked_bytes));
+  return text + "\n";
+}
+
+std::string summary_of(const Comparison& comparison) {
+  std::string text;
+  for (const Mismatch& one : comparison.mismatches)
+    text +=
+        formatted("{:<10}{}: {}\n", name_of(one.part), printable(one.name), printable(one.message));
+  std::vector<std::string> parts;
+  for (const Part part : comparison.parts) parts.emplace_back(name_of(part));
+  const bool is_exact = comparison.largest_error == 0;
+  const std::string verdict = !comparison.mismatches.empty()
+                                  ? counted(std::ssize(comparison.mismatches), "difference")
+                              : is_exact ? "equal"
+                                         : "equal within the tolerance";
+  return text +
+         formatted(
+             "{}: compared {} ({}){}\n", verdict, counted(comparison.tensors, "tensor"),
+             join(parts, ", "),
+             is_exact ? "" : formatted("; the largest error is {:.3g}", comparison.largest_error));
+}
 
 std::string summary_of(const JobReport& report) {
   const JobReport::File& last = report.files.back();
@@ -78,7 +132,7 @@ std::string summary_of(const JobReport& report) {
   if (!report.is_dry_run) {
     const double rate = static_cast<double>(report.size_bytes) / report.seconds;
     return formatted("wrote {} in {:.2f} s, {}/s\n{}", what, report.seconds,
-                     human_bytes(static_cast<int64_t>(rate)), checksums_of(report));
+                     human_bytes(static_cast<int64_t>(rate)), outcome_of(report));
   }
   std::string text = formatted("dry run: would write {}\n", what);
   if (report.files.size() == 1) return text;
@@ -102,13 +156,15 @@ std::string summary_of(const Inspection& inspection, bool with_tensors) {
     text += row("also holds", abridged(inspection.extra_keys, kMostNamed));
   if (!inspection.side_files.empty())
     text += row("beside it", abridged(file_names(inspection.side_files), kMostNamed));
+  for (const auto& [global, file] : inspection.unknown_globals)
+    text += row("would call", formatted("{}, in {}", global, file.string()));
   for (const Inspection::Part& part : inspection.parts) {
     if (part.map) text += drawing_of(*part.map, part.name);
   }
   if (with_tensors) {
     for (const Inspection::Part& part : inspection.parts) text += table_of(part);
   }
-  return text;
+  return text + digests_of(inspection.digests);
 }
 
 }  // namespace reshard::cli

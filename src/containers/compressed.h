@@ -1,6 +1,7 @@
 // Compressed streams, read through a small buffer however large they are.
 #pragma once
 
+#include <algorithm>
 #include <memory>
 
 #include "core/source.h"
@@ -8,6 +9,11 @@
 namespace reshard {
 
 enum class Codec : uint8_t { kDeflate, kZstd };
+
+/// The limit for what is expanded in memory. Real pickles shrink to about a tenth.
+constexpr int64_t most_expanded_bytes(int64_t compressed_bytes) {
+  return (int64_t{8} << 20) + (std::min(compressed_bytes, int64_t{1} << 40) * 64);
+}
 
 class Decompressor : public Source::Reader {
  public:

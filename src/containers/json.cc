@@ -189,7 +189,7 @@ Document parse_json(std::string_view text) {
 }
 
 Document read_json(const std::filesystem::path& path) {
-  return reading(path.string(), [&] { return parse_json(read_file(path, kLargestFile)); });
+  return reading(path.string(), [&] { return parse_json(read_text_file(path, kLargestFile)); });
 }
 
 std::string to_json(Value value, JsonStyle style) { return Printer(style).print(value); }

@@ -81,7 +81,7 @@ class Unpickler {
       case kLongBinGet: return recall(read<uint32_t>());
 
       case kGlobal: return push_named_global();
-      case kStackGlobal: return replace(2, arena_.global(last(2)[0].text(), top().text()));
+      case kStackGlobal: return replace(2, global(last(2)[0].text(), top().text()));
       case kReduce: return replace(2, reduced(last(2)[0], top()));
       case kNewObj: return replace(2, arena_.object(Made::kByNew, last(2)[0], top()));
       case kNewObjEx:
@@ -158,7 +158,13 @@ class Unpickler {
   }
   void push_named_global() {
     const std::string_view module_name = read_line();
-    push(arena_.global(module_name, read_line()));
+    push(global(module_name, read_line()));
+  }
+  Value global(std::string_view module_name, std::string_view name) {
+    constexpr size_t kLongestName = 1024;
+    if (module_name.size() + name.size() > kLongestName)
+      throw Malformed("a global's name is longer than the limit of {} bytes", kLongestName);
+    return arena_.global(module_name, name);
   }
 
   void append(std::span<const Value> items) {
@@ -187,6 +193,9 @@ class Unpickler {
       return arena_.object(Made::kByCall, callable, arguments);
     }
     // Python 2 passes an OrderedDict its pairs, where Python 3 sets them afterwards.
+    copied_pairs_ += arguments.at(0).items().size();
+    if (copied_pairs_ > size_)
+      throw Malformed("its containers repeat each other beyond any real use");
     const Value mapping = arena_.call(callable, {});
     for (const Value pair : arguments.at(0).items()) arena_.insert(mapping, pair.at(0), pair.at(1));
     return mapping;
@@ -207,6 +216,7 @@ class Unpickler {
   std::vector<Value> stack_;
   std::vector<size_t> marks_;
   std::deque<Value> memo_;
+  size_t copied_pairs_ = 0;
 };
 
 }  // namespace
@@ -216,6 +226,13 @@ Value unpickle(std::string_view& bytes, Arena& arena, const PersistentLoader& lo
   const Value root = unpickler.run();
   bytes = unpickler.rest();
   return root;
+}
+
+std::set<std::string> global_names(const Arena& arena) {
+  std::set<std::string> names;
+  for (const Value global : arena.globals())
+    names.insert(formatted("{}.{}", global.module_name(), global.type_name()));
+  return names;
 }
 
 }  // namespace reshard

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <functional>
+#include <set>
 #include <string_view>
 
 #include "core/value.h"
@@ -23,5 +24,8 @@ using PersistentLoader = std::function<Value(Value id)>;
 
 /// Reads one pickle from the front of `bytes`, and steps past it. Throws Malformed.
 Value unpickle(std::string_view& bytes, Arena& arena, const PersistentLoader& load_persistent = {});
+
+/// What loading the arena's pickles with Python would import, as "module.name".
+std::set<std::string> global_names(const Arena& arena);
 
 }  // namespace reshard

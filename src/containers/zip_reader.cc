@@ -198,10 +198,10 @@ std::string ZipReader::read(const ZipRecord& record, int64_t max_bytes) const {
     const int64_t header_bytes = local_header_bytes(fetch(record.header_offset, kLocalBytes));
     bytes = fetch(record.header_offset + header_bytes, record.size_bytes);
   } else {
-    // Deflate cannot expand further, so a larger claim would only reserve memory.
-    constexpr int64_t kBestRatio = 1032;
-    if (record.size_bytes / kBestRatio > record.stored_bytes) {
-      throw Malformed("the zip gives an impossible size for {}", record.name);
+    require_range(*archive_, record.header_offset, record.stored_bytes, record.name);
+    if (record.size_bytes > most_expanded_bytes(record.stored_bytes)) {
+      throw Malformed("{} expands from {} to {}, which is beyond the limit", record.name,
+                      human_bytes(record.stored_bytes), human_bytes(record.size_bytes));
     }
     bytes = open(record)->read(0, record.size_bytes);
   }

@@ -43,6 +43,8 @@ struct Output {
   int64_t size_bytes = 0;
   /// Called when the file's turn comes: the headers of a million items do not fit in memory.
   std::function<Layout()> lay_out;
+  /// Set for a file of whole tensors, as opposed to the index and the side files beside it.
+  bool holds_weights = false;
 
   static Output of(std::string name, Layout layout);
   static Output of_text(std::string name, std::string text);

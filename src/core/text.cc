@@ -55,6 +55,28 @@ bool is_utf8(std::string_view text) {
   return true;
 }
 
+std::optional<std::string> from_utf16(std::string_view bytes) {
+  const bool is_big_endian = bytes.starts_with("\xFE\xFF");
+  if (!is_big_endian && !bytes.starts_with("\xFF\xFE")) return std::nullopt;
+  const auto unit_at = [&](size_t at) -> uint32_t {
+    const auto first = static_cast<uint8_t>(bytes[at]);
+    const auto second = static_cast<uint8_t>(bytes[at + 1]);
+    return is_big_endian ? first << 8 | second : second << 8 | first;
+  };
+  std::string text;
+  for (size_t at = 2; at + 1 < bytes.size(); at += 2) {
+    uint32_t code = unit_at(at);
+    if (code >> 10 == 0xD800 >> 10 && at + 3 < bytes.size()) {
+      at += 2;
+      code = 0x10000 + ((code & 0x3FF) << 10 | (unit_at(at) & 0x3FF));
+    }
+    const int more = code < 0x80 ? 0 : code < 0x800 ? 1 : code < 0x10000 ? 2 : 3;
+    text += static_cast<char>(more == 0 ? code : 0xFF80 >> more | code >> (6 * more));
+    for (int i = more; i-- > 0;) text += static_cast<char>(0x80 | (code >> (6 * i) & 0x3F));
+  }
+  return text;
+}
+
 std::string printable(std::string_view text) {
   std::string result;
   while (!text.empty()) {

@@ -13,6 +13,9 @@ namespace reshard {
 
 bool is_utf8(std::string_view text);
 
+/// As UTF-8. Unset unless it starts with the byte-order mark of UTF-16.
+std::optional<std::string> from_utf16(std::string_view bytes);
+
 /// Spells out control characters, direction overrides and invalid UTF-8, so that text from a
 /// checkpoint cannot drive a terminal or forge a line.
 std::string printable(std::string_view text);

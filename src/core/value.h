@@ -167,6 +167,9 @@ class Arena {
   Value without(Value mapping, std::string_view key);
   static void set_state(Value object, Value state);
 
+  /// Every global that was made here, whether or not any value still refers to it.
+  std::span<const Value> globals() const { return globals_; }
+
   /// Keeps another arena alive, so that values here may refer to its values.
   void keep(std::shared_ptr<const Arena> other) { kept_.push_back(std::move(other)); }
   /// The same, and gives the document's root.
@@ -183,6 +186,7 @@ class Arena {
 
   std::pmr::monotonic_buffer_resource memory_{4096};
   std::deque<Storage> storages_;
+  std::vector<Value> globals_;
   std::vector<std::shared_ptr<const Arena>> kept_;
 };
 

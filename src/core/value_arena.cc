@@ -111,7 +111,8 @@ Value Arena::dict(std::initializer_list<std::pair<std::string_view, Value>> fiel
 }
 
 Value Arena::global(std::string_view module_name, std::string_view name) {
-  return make(nodes::Global{{kGlobal}, string(module_name).text(), string(name).text()});
+  return globals_.emplace_back(
+      make(nodes::Global{{kGlobal}, string(module_name).text(), string(name).text()}));
 }
 
 Value Arena::object(Object::Made made, Value callable, Value arguments) {

@@ -70,20 +70,32 @@ void ChecksumLedger::record(const Source& source, Source::Reader& reader, int64_
   summed_bytes = account.summed_bytes += summed_bytes;
   lock.unlock();
   if (summed_bytes < source.size_bytes()) return;
-  if (const uint32_t stored = reader.stored_crc(); stored != crc) {
-    throw damaged("{}: CRC mismatch: the file records {:08x}, but its data give {:08x}",
-                  source.name(), stored, crc)
-        .with_hint("the file is corrupt: copy or download it again");
-  }
+  const uint32_t stored = reader.stored_crc();
+  if (stored == crc) return;
+  const Error mismatch =
+      damaged("{}: CRC mismatch: the file records {:08x}, but its data give {:08x}", source.name(),
+              stored, crc)
+          .with_hint("the file is corrupt: copy or download it again");
+  if (!on_mismatch_) throw Error(mismatch);
+  on_mismatch_(mismatch);
 }
 
-std::vector<const Source*> ChecksumLedger::worth_finishing() const {
+std::vector<const Source*> ChecksumLedger::unfinished() const {
   const std::scoped_lock lock(mutex_);
   std::vector<const Source*> sources;
   for (const auto& [source, account] : accounts_) {
-    const int64_t rest = source->size_bytes() - account.summed_bytes;
-    if (rest > 0 && rest <= std::max(account.read_bytes, kCheapBytes)) sources.push_back(source);
+    if (account.summed_bytes < source->size_bytes()) sources.push_back(source);
   }
+  return sources;
+}
+
+std::vector<const Source*> ChecksumLedger::worth_finishing() const {
+  std::vector<const Source*> sources = unfinished();
+  const std::scoped_lock lock(mutex_);
+  std::erase_if(sources, [&](const Source* source) {
+    const Account& account = accounts_.at(source);
+    return source->size_bytes() - account.summed_bytes > std::max(account.read_bytes, kCheapBytes);
+  });
   return sources;
 }
 

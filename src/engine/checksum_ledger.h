@@ -2,22 +2,30 @@
 // may come from any thread, in any order, and more than once.
 #pragma once
 
+#include <functional>
 #include <map>
 #include <mutex>
 #include <unordered_map>
 #include <vector>
 
+#include "core/error.h"
 #include "core/source.h"
 
 namespace reshard {
 
 class ChecksumLedger {
  public:
+  /// With `on_mismatch`, a wrong sum goes there and is not thrown.
+  explicit ChecksumLedger(std::function<void(const Error&)> on_mismatch = {})
+      : on_mismatch_(std::move(on_mismatch)) {}
+
   /// Takes note of bytes just read through `reader`. Throws if they complete a source whose sum is
   /// wrong.
   void record(const Source& source, Source::Reader& reader, int64_t offset, std::string_view bytes);
 
-  /// The sources that were read in part, but so far that reading the rest is worth a check.
+  /// The sources that were read in part.
+  std::vector<const Source*> unfinished() const;
+  /// Of those, the ones that were read so far that reading the rest is worth a check.
   std::vector<const Source*> worth_finishing() const;
   /// The ranges of `source` that were not read yet, as offsets and sizes.
   std::vector<std::pair<int64_t, int64_t>> gaps_in(const Source& source) const;
@@ -40,6 +48,7 @@ class ChecksumLedger {
   static Ranges unclaimed(const Account& account, int64_t begin, int64_t end);
   static Ranges claim(Account& account, int64_t begin, int64_t end);
 
+  std::function<void(const Error&)> on_mismatch_;
   mutable std::mutex mutex_;
   std::unordered_map<const Source*, Account> accounts_;
   int64_t bytes_without_sum_ = 0;

@@ -70,9 +70,10 @@ class Execution {
     const int64_t scratch_bytes = sizes_.fixed_window > 0
                                       ? std::max<int64_t>(sizes_.fixed_window, 16)
                                       : std::min(kWindowBytes, sizes_.largest_buffer);
+    const int64_t open_files = std::clamp<int64_t>(open_file_limit() / 4 / crew_.threads(), 1, 8);
     workers_.clear();
     for (int i = 0; i < crew_.threads(); ++i) {
-      workers_.emplace_back(options_.checksums ? &ledger_ : nullptr, scratch_bytes);
+      workers_.emplace_back(options_.checksums ? &ledger_ : nullptr, scratch_bytes, open_files);
     }
   }
 
@@ -100,6 +101,7 @@ class Execution {
                  }
                }});
     for (const OutputFile& file : wave) {
+      report_.kept_files += file.was_kept() ? 1 : 0;
       for (size_t i = 0; i < file.entries().size(); ++i) {
         const int64_t count = file.overflows_in(i);
         if (count > 0) report_.overflows.push_back({file.entries()[i].name, count});

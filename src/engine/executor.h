@@ -32,10 +32,12 @@ struct ExecutionReport {
   int64_t unchecked_bytes = 0;
   /// The finite values that a cast could not hold.
   std::vector<JobReport::Overflow> overflows;
+  /// The files that were already there, with all of their data.
+  int64_t kept_files = 0;
   std::vector<std::string> notes;
 };
 
-/// Says where to write an output. No file may be there yet.
+/// Says where to write an output. A file that is already there must have the output's size.
 using Placer = std::function<fs::path(const Output&)>;
 
 ExecutionReport execute(const Plan& plan, const Placer& place, const ExecutionOptions& options);

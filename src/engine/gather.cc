@@ -1,9 +1,9 @@
 #include "engine/gather.h"
 
 #include <algorithm>
-#include <cstring>
 #include <new>
 
+#include "engine/compare.h"
 #include "engine/strided_copy.h"
 
 namespace reshard {
@@ -154,23 +154,11 @@ std::string read_bytes(const Tensor& tensor) {
 }
 
 std::vector<double> read_numbers(const Tensor& tensor) {
-  const bool is_float = is_floating(tensor.dtype());
-  const std::string bytes = read_bytes(is_float ? tensor.cast(DType::kFloat64) : tensor);
-  std::vector<double> numbers(tensor.numel());
-  if (is_float) {
-    std::ranges::copy(bytes, reinterpret_cast<char*>(numbers.data()));
-    return numbers;
-  }
-  const int64_t width = width_of(tensor.dtype());
-  if (info_of(tensor.dtype()).arithmetic == Arithmetic::kComplex) {
+  if (!is_real(tensor.dtype()))
     throw Malformed("expected real numbers, found {}", tensor.describe());
-  }
-  const int64_t unused_bits = name_of(tensor.dtype()).starts_with("int") ? 64 - (8 * width) : 0;
-  for (size_t i = 0; i < numbers.size(); ++i) {
-    int64_t value = 0;
-    std::memcpy(&value, &bytes[i * width], width);
-    numbers[i] = static_cast<double>(value << unused_bits >> unused_bits);  // Extends the sign.
-  }
+  const std::string bytes = read_bytes(tensor);
+  std::vector<double> numbers(tensor.numel());
+  to_numbers({tensor.dtype(), bytes}, numbers.data());
   return numbers;
 }
 

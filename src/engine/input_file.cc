@@ -117,6 +117,11 @@ std::string read_file(const fs::path& path, int64_t max_bytes) {
   return file->read(0, file->size_bytes());
 }
 
+std::string read_text_file(const fs::path& path, int64_t max_bytes) {
+  const std::string bytes = read_file(path, max_bytes);
+  return from_utf16(bytes).value_or(bytes);
+}
+
 fs::path path_inside(const fs::path& folder, std::string_view name, std::string_view named_by) {
   const fs::path relative(name);
   if (name.empty() || name.find('\0') != std::string_view::npos || relative.is_absolute() ||
@@ -144,6 +149,15 @@ void require_unchanged(const fs::path& file, const FileStamp& before, const File
   if (now == before) return;
   throw damaged("{}: it changed while being read", file.string())
       .with_hint("wait until the save or the copy has finished");
+}
+
+void InputWatch::add(std::span<const fs::path> files) {
+  for (const fs::path& file : files) stamps_.emplace_back(file, stamp_of(file));
+  close_idle_files();
+}
+
+void InputWatch::require_unchanged() const {
+  for (const auto& [file, stamp] : stamps_) reshard::require_unchanged(file, stamp, stamp_of(file));
 }
 
 void close_idle_files() { OpenFiles::instance().clear(); }

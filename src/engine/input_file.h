@@ -14,6 +14,9 @@ SourcePtr open_file(const fs::path& path);
 /// All of a small file.
 std::string read_file(const fs::path& path, int64_t max_bytes);
 
+/// The same as UTF-8, also if it is UTF-16 with a byte-order mark, as PowerShell writes.
+std::string read_text_file(const fs::path& path, int64_t max_bytes);
+
 /// `folder / name` for a name that came from a file. Refuses one that leaves the folder.
 fs::path path_inside(const fs::path& folder, std::string_view name, std::string_view named_by);
 
@@ -21,6 +24,17 @@ fs::path path_inside(const fs::path& folder, std::string_view name, std::string_
 void require_files(std::span<const fs::path> files, std::string_view needed_by);
 
 void require_unchanged(const fs::path& file, const FileStamp& before, const FileStamp& now);
+
+/// A run that saves into the same folder again would otherwise give a mixture of two steps.
+class InputWatch {
+ public:
+  /// Files that are already open are examined again at their next read.
+  void add(std::span<const fs::path> files);
+  void require_unchanged() const;
+
+ private:
+  std::vector<std::pair<fs::path, FileStamp>> stamps_;
+};
 
 /// Closes the inputs that no reader is using.
 void close_idle_files();

@@ -35,6 +35,8 @@ FileStamp stamp_from(const struct stat& status) {
 int flags_for(Descriptor::Mode mode) {
   switch (mode) {
     case Descriptor::Mode::kWrite: return O_WRONLY;
+    case Descriptor::Mode::kUpdate: return O_RDWR;
+    case Descriptor::Mode::kLock: return O_WRONLY | O_CREAT | O_NOFOLLOW;
     case Descriptor::Mode::kCreate: return O_WRONLY | O_CREAT | O_EXCL;
     case Descriptor::Mode::kFolder: return O_RDONLY | O_DIRECTORY;
     case Descriptor::Mode::kRead: break;
@@ -123,7 +125,10 @@ void Descriptor::sync() const {
 
 void Descriptor::drop_cache() const { ::posix_fadvise(number_, 0, 0, POSIX_FADV_DONTNEED); }
 
-bool Descriptor::try_lock() const { return ::flock(number_, LOCK_EX | LOCK_NB) == 0; }
+Descriptor::Lock Descriptor::try_lock() const {
+  if (uninterrupted([&] { return ::flock(number_, LOCK_EX | LOCK_NB); }) == 0) return Lock::kTaken;
+  return errno == EWOULDBLOCK ? Lock::kBusy : Lock::kUnsupported;
+}
 
 void Descriptor::close() {
   if (::close(std::exchange(number_, -1)) != 0 && errno != EINTR) {
@@ -144,6 +149,11 @@ bool is_folder(const fs::path& path) {
 bool is_present(const fs::path& path) {
   std::error_code ignored;
   return fs::exists(fs::symlink_status(path, ignored));
+}
+
+bool is_link(const fs::path& path) {
+  std::error_code ignored;
+  return fs::is_symlink(path, ignored);
 }
 
 bool is_same_file(const fs::path& left, const fs::path& right) {
@@ -175,12 +185,14 @@ std::vector<std::string> list_folder(const fs::path& folder) {
 
 void make_folder(const fs::path& folder) {
   std::error_code code;
-  fs::create_directories(folder, code);
+  do {
+    fs::create_directories(folder, code);
+  } while (code == std::errc::interrupted);
   if (code) throw system_failure(folder, "create the folder", code);
 }
 
 void move_file(const fs::path& from, const fs::path& to) {
-  if (::rename(from.c_str(), to.c_str()) != 0) {
+  if (uninterrupted([&] { return ::rename(from.c_str(), to.c_str()); }) != 0) {
     const std::error_code code = last_error();
     throw system_failure(from, "rename it to " + to.string(), code);
   }
@@ -193,6 +205,13 @@ void remove_tree(const fs::path& path) {
 }
 
 void sync_folder(const fs::path& folder) { Descriptor(folder, Descriptor::Mode::kFolder).sync(); }
+
+void sync_folders_below(const fs::path& folder) {
+  for (const std::string& name : list_folder(folder)) {
+    if (is_folder(folder / name)) sync_folders_below(folder / name);
+  }
+  sync_folder(folder);
+}
 
 std::optional<int64_t> free_bytes_at(const fs::path& path) {
   fs::path at = fs::absolute(path);

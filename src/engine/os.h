@@ -30,7 +30,8 @@ FileStamp stamp_of(const fs::path& path);
 
 class Descriptor {
  public:
-  enum class Mode : uint8_t { kRead, kWrite, kCreate, kFolder };
+  enum class Mode : uint8_t { kRead, kWrite, kUpdate, kCreate, kLock, kFolder };
+  enum class Lock : uint8_t { kTaken, kBusy, kUnsupported };
 
   Descriptor(fs::path path, Mode mode);
   Descriptor(const Descriptor&) = delete;
@@ -46,8 +47,7 @@ class Descriptor {
   void sync() const;
   /// Makes the next reads come from the disk. Only synced data are dropped.
   void drop_cache() const;
-  /// False if another process holds the lock, or if the file system has no locks.
-  bool try_lock() const;
+  Lock try_lock() const;
   /// Network file systems report failed writes here.
   void close();
 
@@ -61,6 +61,7 @@ bool is_file(const fs::path& path);
 bool is_folder(const fs::path& path);
 /// Also true of a broken link.
 bool is_present(const fs::path& path);
+bool is_link(const fs::path& path);
 bool is_same_file(const fs::path& left, const fs::path& right);
 /// Whether `path` is `folder` or lies below it, once links are resolved. Neither has to exist.
 bool is_within(const fs::path& path, const fs::path& folder);
@@ -72,6 +73,8 @@ void make_folder(const fs::path& folder);
 void move_file(const fs::path& from, const fs::path& to);
 void remove_tree(const fs::path& path);
 void sync_folder(const fs::path& folder);
+/// The same for it and all folders in it.
+void sync_folders_below(const fs::path& folder);
 
 /// The room for a file at `path`, which need not exist yet. Unset if the file system does not tell.
 std::optional<int64_t> free_bytes_at(const fs::path& path);

@@ -10,31 +10,23 @@
 namespace reshard {
 namespace {
 
-constexpr size_t kOpenOutputsPerWorker = 8;
-
 using CrcField = std::array<char, sizeof(uint32_t)>;
 
 }  // namespace
 
-void Worker::write(const fs::path& path, int64_t offset, std::string_view bytes) {
+const Descriptor& Worker::file(const fs::path& path, Descriptor::Mode mode) {
   const auto open = std::ranges::find_if(
       files_, [&](const Descriptor& file) { return file.path().native() == path.native(); });
   if (open != files_.end()) {
     files_.splice(files_.begin(), files_, open);
   } else {
-    if (files_.size() == kOpenOutputsPerWorker) {
+    if (std::ssize(files_) == most_open_files_) {
       files_.back().close();
       files_.pop_back();
     }
-    files_.emplace_front(path, Descriptor::Mode::kWrite);
+    files_.emplace_front(path, mode);
   }
-  // Calls that fill aligned blocks let the page cache use its large pages.
-  while (!bytes.empty()) {
-    const std::string_view block = bytes.substr(0, kWindowBytes - (offset % kWindowBytes));
-    files_.front().write(offset, block);
-    offset += std::ssize(block);
-    bytes.remove_prefix(block.size());
-  }
+  return files_.front();
 }
 
 void Worker::close_files() {
@@ -47,7 +39,14 @@ OutputFile::OutputFile(fs::path path, Layout layout, bool sum_everything)
       sum_everything_(sum_everything),
       states_(entries().size()) {}
 
-void OutputFile::create() const {
+void OutputFile::create() {
+  is_taken_over_ = is_present(path_);
+  if (is_taken_over_) {
+    for (const Entry& entry : entries())
+      crc_fields_.insert(crc_fields_.end(), entry.crc_fields.begin(), entry.crc_fields.end());
+    std::ranges::sort(crc_fields_);
+    return;
+  }
   make_folder(path_.parent_path());
   Descriptor file(path_, Descriptor::Mode::kCreate);
   file.allocate(size_bytes());
@@ -102,7 +101,7 @@ int64_t OutputFile::write_stretch(int64_t begin, int64_t end, Worker& worker) {
     const int64_t from = std::max(begin, entries()[i].offset);
     add_to_sum(i, from, bytes.substr(from - begin, entries()[i].end() - from));
   }
-  worker.write(path_, begin, bytes);
+  put(begin, bytes, worker);
   return end - begin;
 }
 
@@ -112,7 +111,7 @@ int64_t OutputFile::write_tile(size_t entry, Run tile, Worker& worker) {
   states_[entry].overflows += worker.gatherer().gather(packed.run(), buffer.data());
   packed.scatter({buffer.data(), buffer.size()}, [&](int64_t offset, std::string_view bytes) {
     add_to_sum(entry, offset, bytes);
-    worker.write(path_, offset, bytes);
+    put(offset, bytes, worker);
   });
   return packed.size_bytes();
 }
@@ -121,7 +120,35 @@ void OutputFile::write_part(size_t entry, int64_t offset, std::string_view bytes
                             Worker& worker) {
   states_[entry].overflows += overflows;
   add_to_sum(entry, entries()[entry].offset + offset, bytes);
-  worker.write(path_, entries()[entry].offset + offset, bytes);
+  put(entries()[entry].offset + offset, bytes, worker);
+}
+
+void OutputFile::put(int64_t offset, std::string_view bytes, Worker& worker) {
+  const auto mode = is_taken_over_ ? Descriptor::Mode::kUpdate : Descriptor::Mode::kWrite;
+  // Calls that fill aligned blocks let the page cache use its large pages.
+  while (!bytes.empty()) {
+    const std::string_view block = bytes.substr(0, kWindowBytes - (offset % kWindowBytes));
+    if (!is_taken_over_ || !holds(offset, block, worker)) {
+      worker.file(path_, mode).write(offset, block);
+      if (is_taken_over_) was_mended_ = true;
+    }
+    offset += std::ssize(block);
+    bytes.remove_prefix(block.size());
+  }
+}
+
+bool OutputFile::holds(int64_t offset, std::string_view bytes, Worker& worker) const {
+  const int64_t end = offset + std::ssize(bytes);
+  const Bytes held = worker.spare_buffer(std::ssize(bytes));
+  worker.file(path_, Descriptor::Mode::kUpdate).read(offset, held);
+  // `bytes` has zeros where `finish` puts the CRCs.
+  constexpr int64_t kFieldBytes = sizeof(CrcField);
+  for (auto field = std::ranges::upper_bound(crc_fields_, offset - kFieldBytes);
+       field != crc_fields_.end() && *field < end; ++field) {
+    for (int64_t at = std::max(*field, offset); at < std::min(*field + kFieldBytes, end); ++at)
+      held[at - offset] = 0;
+  }
+  return bytes == std::string_view(held.data(), held.size());
 }
 
 void OutputFile::add_to_sum(size_t entry, int64_t offset, std::string_view bytes) {

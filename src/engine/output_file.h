@@ -13,16 +13,22 @@ namespace reshard {
 /// One thread's buffers and descriptors.
 class Worker {
  public:
-  Worker(ChecksumLedger* ledger, int64_t scratch_bytes) : gatherer_(ledger, scratch_bytes) {}
+  Worker(ChecksumLedger* ledger, int64_t scratch_bytes, int64_t most_open_files)
+      : gatherer_(ledger, scratch_bytes), most_open_files_(most_open_files) {}
 
   Gatherer& gatherer() { return gatherer_; }
   Bytes buffer(int64_t size_bytes) { return buffer_.take(size_bytes); }
-  void write(const fs::path& path, int64_t offset, std::string_view bytes);
+  /// Stays valid until the next call. A file must always be asked for in one mode.
+  const Descriptor& file(const fs::path& path, Descriptor::Mode mode);
+  /// For what a file already holds.
+  Bytes spare_buffer(int64_t size_bytes) { return spare_buffer_.take(size_bytes); }
   void close_files();
 
  private:
   Gatherer gatherer_;
+  int64_t most_open_files_;
   Buffer buffer_;
+  Buffer spare_buffer_;
   std::list<Descriptor> files_;  ///< The latest first.
 };
 
@@ -39,7 +45,11 @@ class OutputFile {
   /// Leaves an entry to `write_tile` or `write_part`; windows pass over it.
   void set_tiled(size_t entry) { states_[entry].is_tiled = true; }
 
-  void create() const;
+  /// A file that is already there, from a job that was killed, is compared with what it should
+  /// hold, and written only where it differs.
+  void create();
+  /// Whether such a file needed no data.
+  bool was_kept() const { return is_taken_over_ && !was_mended_; }
   /// Both ends move back to the start of an element, so windows need only meet.
   int64_t write_window(int64_t begin, int64_t end, Worker& worker);
   int64_t write_tile(size_t entry, Run tile, Worker& worker);
@@ -61,12 +71,18 @@ class OutputFile {
   size_t entry_at(int64_t offset) const;
   int64_t element_start(int64_t offset) const;
   int64_t write_stretch(int64_t begin, int64_t end, Worker& worker);
+  void put(int64_t offset, std::string_view bytes, Worker& worker);
+  bool holds(int64_t offset, std::string_view bytes, Worker& worker) const;
   void add_to_sum(size_t entry, int64_t offset, std::string_view bytes);
 
   fs::path path_;
   Layout layout_;
   bool sum_everything_;
   std::vector<State> states_;
+  bool is_taken_over_ = false;
+  std::atomic<bool> was_mended_ = false;
+  /// In order. Only for a file that was taken over.
+  std::vector<int64_t> crc_fields_;
 };
 
 }  // namespace reshard

@@ -1,8 +1,6 @@
 #include "engine/replicas.h"
 
 #include <algorithm>
-#include <cmath>
-#include <cstring>
 #include <unordered_set>
 
 #include "core/text.h"
@@ -12,21 +10,7 @@ namespace {
 
 constexpr int64_t kElementsPerStep = 16384;
 
-struct Difference {
-  int64_t count = 0;
-  double largest = 0;
-};
-
-void measure(const Tensor& left, const Tensor& right, Difference& difference) {
-  if (info_of(left.dtype()).arithmetic == Arithmetic::kComplex) return;
-  const std::vector<double> lefts = read_numbers(left);
-  const std::vector<double> rights = read_numbers(right);
-  for (size_t i = 0; i < lefts.size(); ++i) {
-    difference.largest = std::max(difference.largest, std::abs(lefts[i] - rights[i]));
-  }
-}
-
-Difference compare(const Replica& replica, Gatherer& gatherer, const Crew& crew) {
+Difference compare_copies(const Replica& replica, Gatherer& gatherer, const Crew& crew) {
   const DType dtype = replica.kept.dtype();
   const int64_t width = width_of(dtype);
   Difference difference;
@@ -39,12 +23,7 @@ Difference compare(const Replica& replica, Gatherer& gatherer, const Crew& crew)
     copy.resize(count * width);
     gatherer.gather_range(replica.kept, begin, begin + count, kept.data());
     gatherer.gather_range(replica.copy, begin, begin + count, copy.data());
-    if (kept == copy) continue;
-    for (size_t at = 0; at < kept.size(); at += width) {
-      difference.count += std::memcmp(&kept[at], &copy[at], width) != 0 ? 1 : 0;
-    }
-    measure(Tensor::literal(dtype, {count}, kept), Tensor::literal(dtype, {count}, copy),
-            difference);
+    difference.add(compare({dtype, kept}, {dtype, copy}, begin));
   }
   return difference;
 }
@@ -56,7 +35,12 @@ bool are_identical(const Tensor& left, const Tensor& right) {
   if (!left.has_type_of(right)) return false;
   ChecksumLedger ledger;
   Gatherer gatherer(&ledger);
-  return compare({left, right}, gatherer, Crew(1, nullptr)).count == 0;
+  return compare_copies({left, right}, gatherer, Crew(1, nullptr)).count == 0;
+}
+
+std::string ReplicaChecks::Check::describe(const Difference& difference) const {
+  return formatted("'{}' differs between {} and {} in {}, by up to {:.3g}", name, replica->kept_in,
+                   replica->copy_in, counted(difference.count, "element"), difference.error);
 }
 
 void ReplicaChecks::add(const Tensor& tensor, const std::string& name) {
@@ -70,10 +54,10 @@ void ReplicaChecks::add(const Tensor& tensor, const std::string& name) {
 std::vector<std::string> ReplicaChecks::run(Crew& crew,
                                             const std::function<Gatherer&(int)>& gatherer_of,
                                             bool take_first) {
-  const std::vector<Check> checks = std::exchange(pending_, {});
+  const std::vector<Check> checks = take();
   std::vector<Difference> differences(checks.size());
   crew.run({std::ssize(checks), [&](int64_t i, int worker) {
-              differences[i] = compare(*checks[i].replica, gatherer_of(worker), crew);
+              differences[i] = compare_copies(*checks[i].replica, gatherer_of(worker), crew);
             }});
 
   std::vector<std::string> notes;
@@ -81,9 +65,7 @@ std::vector<std::string> ReplicaChecks::run(Crew& crew,
   for (size_t i = 0; i < checks.size(); ++i) {
     if (differences[i].count == 0) continue;
     const auto& [name, replica] = checks[i];
-    const std::string finding = formatted(
-        "'{}' differs between {} and {} in {}, by up to {:.3g}", name, replica->kept_in,
-        replica->copy_in, counted(differences[i].count, "element"), differences[i].largest);
+    const std::string finding = checks[i].describe(differences[i]);
     if (replica->must_match && !take_first) {
       throw ambiguous("{}, but both should hold the same copy", finding)
           .with_hint(

@@ -5,6 +5,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "engine/compare.h"
 #include "engine/crew.h"
 #include "engine/gather.h"
 
@@ -15,20 +16,26 @@ bool are_identical(const Tensor& left, const Tensor& right);
 
 class ReplicaChecks {
  public:
+  struct Check {
+    std::string name;
+    const Replica* replica = nullptr;
+
+    /// "'name' differs between…".
+    std::string describe(const Difference& difference) const;
+  };
+
   /// Adds the replicas that `tensor` is made from, unless they were added before.
   void add(const Tensor& tensor, const std::string& name);
 
-  /// Compares those that were added since the last call. A difference is an error, unless the
-  /// copies may differ or `take_first` is set; then it is returned as a note.
+  /// Hands over those that were added since the last call.
+  std::vector<Check> take() { return std::exchange(pending_, {}); }
+
+  /// Compares them. A difference is an error, unless the copies may differ or `take_first` is set;
+  /// then it is returned as a note.
   std::vector<std::string> run(Crew& crew, const std::function<Gatherer&(int)>& gatherer_of,
                                bool take_first);
 
  private:
-  struct Check {
-    std::string name;
-    const Replica* replica = nullptr;
-  };
-
   std::vector<Check> pending_;
   /// The tensors are kept, so that a later one cannot have the address of an earlier one.
   std::unordered_map<const void*, Tensor> seen_;

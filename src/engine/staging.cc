@@ -4,87 +4,222 @@
 #include <random>
 #include <ranges>
 #include <set>
+#include <thread>
+#include <unordered_set>
+
+#include "core/text.h"
+#include "engine/input_file.h"
 
 namespace reshard {
 namespace {
 
+using Mode = Descriptor::Mode;
+using Lock = Descriptor::Lock;
+
 constexpr std::string_view kPrefix = ".reshard-staging-";
-/// Held by the job for as long as it lives.
-constexpr std::string_view kLockName = "lock";
-/// Holds the earlier output during a commit.
-constexpr std::string_view kDisplacedName = "displaced";
+constexpr std::string_view kLock = "lock";
+constexpr std::string_view kWhole = "whole";
+constexpr std::string_view kJournal = "commit";
+constexpr std::string_view kDisplaced = "displaced";
 
-bool is_abandoned(const fs::path& staging) {
-  // A job killed in its commit leaves the earlier output here, and that is never ours to remove.
-  if (!is_file(staging / kLockName) || is_present(staging / kDisplacedName)) return false;
-  return Descriptor(staging / kLockName, Descriptor::Mode::kWrite).try_lock();
+fs::path partial_path(const fs::path& staging, const Output& output) {
+  return staging / "partial" / (output.name + ".partial");
 }
 
-}  // namespace
-
-Staging::Staging(fs::path folder) : folder_(std::move(folder)) {
-  std::random_device random;
-  staging_ = folder_ / formatted("{}{:08x}{:08x}", kPrefix, random(), random());
-  try {
-    make_folders(folder_);
-    make_folder(staging_);
-    // The lock gets its name only once it is held, or another job could take us for dead.
-    lock_.emplace(staging_ / "unlocked", Descriptor::Mode::kCreate);
-    if (lock_->try_lock()) move_file(lock_->path(), staging_ / kLockName);
-  } catch (...) {
-    discard();
-    throw;
-  }
-}
-
-Staging::~Staging() { discard(); }
-
-void Staging::clear_abandoned(const fs::path& folder) {
-  if (!is_folder(folder)) return;
+std::vector<fs::path> stagings_in(const fs::path& folder) {
+  std::vector<fs::path> stagings;
+  if (!is_folder(folder)) return stagings;
   for (const std::string& name : list_folder(folder)) {
+    if (name.starts_with(kPrefix) && !is_link(folder / name)) stagings.push_back(folder / name);
+  }
+  return stagings;
+}
+
+/// A rename keeps the time, so this tells our output from what someone put there later.
+std::string journal_line(const fs::path& folder, const std::string& name) {
+  std::error_code ignored;
+  const auto modified = fs::last_write_time(folder / name, ignored).time_since_epoch().count();
+  return formatted("{}/{}", modified, name) + '\0';
+}
+
+void undo_commit(const fs::path& staging, std::span<const std::string> entries) {
+  const fs::path folder = staging.parent_path();
+  for (const std::string& name : std::views::reverse(entries)) {
+    if (!is_present(staging / kWhole / name)) move_file(folder / name, staging / kWhole / name);
+  }
+  if (is_folder(staging / kDisplaced)) {
+    std::vector<std::string> names = list_folder(staging / kDisplaced);
+    // What makes the rest look whole goes back last.
+    std::ranges::stable_partition(names, std::not_fn(is_index_name));
+    for (const std::string& name : names) {
+      if (is_present(folder / name))
+        throw already_exists("{}: it is in the way", (folder / name).string());
+      move_file(staging / kDisplaced / name, folder / name);
+    }
+  }
+  remove_tree(staging / kJournal);
+}
+
+void settle_abandoned_commit(const fs::path& staging) {
+  constexpr int64_t kLargestJournal = int64_t{256} << 20;
+  if (!is_present(staging / kJournal)) return;
+  std::vector<std::string> lines = split(read_file(staging / kJournal, kLargestJournal), '\0');
+  lines.pop_back();  // Empty, or cut short before anything was moved.
+  std::vector<std::string> moved;
+  for (const std::string& line : lines) {
+    const std::string name = fs::path(line).filename();
+    if (is_present(staging / kWhole / name)) continue;
+    if (journal_line(staging.parent_path(), name) == line + '\0') moved.push_back(name);
+  }
+  const bool had_finished = !is_folder(staging / kWhole) || list_folder(staging / kWhole).empty();
+  had_finished ? remove_tree(staging / kJournal) : undo_commit(staging, moved);
+}
+
+/// Calls `act` for each staging folder whose job is dead, once its commit is settled.
+void for_each_abandoned(const fs::path& folder, const std::function<void(const fs::path&)>& act) {
+  for (const fs::path& staging : stagings_in(folder)) {
     try {
-      if (name.starts_with(kPrefix) && is_abandoned(folder / name)) remove_tree(folder / name);
+      const Descriptor lock(staging / kLock, Mode::kLock);
+      if (lock.try_lock() != Lock::kTaken) continue;
+      settle_abandoned_commit(staging);
+      act(staging);
     } catch (const Error&) {
       continue;  // Another user's, or just cleared by another job.
     }
   }
 }
 
-fs::path Staging::path_for(const Output& output) const {
-  return staging_ / "new" / (output.name + ".partial");
+/// Writing through a link would change some other file.
+bool can_take_over(const fs::path& file, const Output& output) {
+  std::error_code ignored;
+  return is_file(file) && !is_link(file) && fs::hard_link_count(file, ignored) == 1 &&
+         stamp_of(file).size_bytes == output.size_bytes;
 }
 
-void Staging::commit(std::span<const Output> outputs, std::span<const std::string> displaced,
-                     bool sync) {
-  const auto is_displaced = [&](const std::string& name) {
-    return std::ranges::find(displaced, name) != displaced.end();
+}  // namespace
+
+Staging::Staging(fs::path folder) : folder_(std::move(folder)) {
+  try {
+    make_folders(folder_);
+    for (int attempt = 0; !try_to_start(); ++attempt) {
+      if (attempt == 8) throw already_exists("{}: other jobs keep clearing it", folder_.string());
+    }
+  } catch (...) {
+    discard();
+    throw;
+  }
+}
+
+/// Until it holds its lock, another job may take this one for dead.
+bool Staging::try_to_start() {
+  std::random_device random;
+  staging_ = folder_ / formatted("{}{:08x}{:08x}", kPrefix, random(), random());
+  make_folder(staging_);
+  try {
+    lock_.emplace(staging_ / kLock, Mode::kLock);
+  } catch (const Error& error) {
+    if (error.kind() == ErrorKind::kNotFound) return false;
+    throw;
+  }
+  return lock_->try_lock() != Lock::kBusy && is_present(lock_->path());
+}
+
+Staging::~Staging() { discard(); }
+
+void Staging::undo_abandoned_commits(const fs::path& folder) {
+  for_each_abandoned(folder, [](const fs::path& /*staging*/) {});
+}
+
+int64_t Staging::clear_abandoned(std::span<const Output> wanted) const {
+  int64_t taken_bytes = 0;
+  for_each_abandoned(folder_, [&](const fs::path& dead) {
+    if (dead == staging_) return;
+    for (const Output& output : wanted) {
+      for (const fs::path& file : {partial_path(dead, output), dead / kWhole / output.name}) {
+        if (is_present(path_for(output)) || !can_take_over(file, output)) continue;
+        make_folder(path_for(output).parent_path());
+        move_file(file, path_for(output));
+        taken_bytes += output.size_bytes;
+      }
+    }
+    remove_tree(dead);
+  });
+  return taken_bytes;
+}
+
+fs::path Staging::path_for(const Output& output) const { return partial_path(staging_, output); }
+
+fs::path Staging::seal(std::span<const Output> outputs) {
+  std::unordered_set<std::string> seen;
+  for (const Output& output : outputs) {
+    make_folder((staging_ / kWhole / output.name).parent_path());
+    move_file(path_for(output), staging_ / kWhole / output.name);
+  }
+  for (const Output& output : std::views::reverse(outputs)) {
+    std::string entry = *fs::path(output.name).begin();
+    if (seen.insert(entry).second) entries_.push_back(std::move(entry));
+  }
+  std::ranges::reverse(entries_);
+  return staging_ / kWhole;
+}
+
+/// Each job shows its journal and then looks for another, which needs no locks.
+void Staging::wait_for_turn() const {
+  constexpr auto kLongestWait = std::chrono::seconds(30);
+  std::string journal;
+  for (const std::string& name : entries_) journal += journal_line(staging_ / kWhole, name);
+  const auto is_rival = [&](const fs::path& other) {
+    return other != staging_ && is_present(other / kJournal);
   };
+  const auto deadline = std::chrono::steady_clock::now() + kLongestWait;
+  for (std::random_device random;;) {
+    Descriptor file(staging_ / kJournal, Mode::kCreate);
+    file.write(0, journal);
+    file.close();
+    const std::vector<fs::path> stagings = stagings_in(folder_);
+    const auto rival = std::ranges::find_if(stagings, is_rival);
+    if (rival == stagings.end()) return;
+    remove_tree(staging_ / kJournal);
+    if (std::chrono::steady_clock::now() > deadline) {
+      throw already_exists("{}: another job is moving its output into place", rival->string())
+          .with_hint("if that job is dead, take what you need from this folder, and remove it");
+    }
+    std::this_thread::sleep_for(std::chrono::milliseconds(1 + (random() % 100)));
+    undo_abandoned_commits(folder_);
+  }
+}
+
+void Staging::commit(const std::function<std::vector<std::string>()>& displaced, bool sync) {
+  std::set<fs::path> folders{folder_};
+  for (const fs::path& made : made_folders_) folders.insert(made / "..");
+  if (sync) sync_folders_below(staging_ / kWhole);
+  can_undo_ = true;
+  wait_for_turn();
+  move_into_place(displaced());
+  if (sync) std::ranges::for_each(folders, sync_folder);
+  can_undo_ = keeps_files_ = false;
+  made_folders_.clear();
+}
+
+void Staging::move_into_place(std::span<const std::string> displaced) {
   // One file is replaced in one step. With more, the old ones go first, so that old and new are
   // never seen together.
-  const bool is_atomic = outputs.size() == 1;
+  const bool replaces_at_once = entries_.size() == 1 && is_file(folder_ / entries_[0]) &&
+                                is_file(staging_ / kWhole / entries_[0]) &&
+                                std::ranges::count(displaced, entries_[0]) > 0;
   for (const std::string& name : displaced) {
-    if ((is_atomic && name == outputs[0].name) || !is_present(folder_ / name)) continue;
-    make_folder((staging_ / kDisplacedName / name).parent_path());
-    move(folder_ / name, staging_ / kDisplacedName / name);
+    if ((replaces_at_once && name == entries_[0]) || !is_present(folder_ / name)) continue;
+    make_folder(staging_ / kDisplaced);
+    move_file(folder_ / name, staging_ / kDisplaced / name);
   }
-
-  std::set<fs::path> touched_folders;
-  for (const Output& output : outputs) {
-    const fs::path target = folder_ / output.name;
-    if (is_present(target) && !is_displaced(output.name)) {
-      throw already_exists("{}: it appeared while the output was being written", target.string());
+  for (const std::string& name : entries_) {
+    if (!replaces_at_once && is_present(folder_ / name)) {
+      throw already_exists("{}: it appeared while the output was being written",
+                           (folder_ / name).string());
     }
-    make_folders(target.parent_path());
-    move(path_for(output), target);
-    touched_folders.insert(target.parent_path());
+    move_file(staging_ / kWhole / name, folder_ / name);
   }
-
-  for (const fs::path& made : made_folders_) touched_folders.insert(made / "..");
-  // A file that was replaced in one step cannot be put back, so the new one must stay.
-  if (is_atomic && is_displaced(outputs[0].name)) moves_to_undo_.pop_back();
-  if (sync) std::ranges::for_each(touched_folders, sync_folder);
-  moves_to_undo_.clear();
-  made_folders_.clear();
+  can_undo_ = !replaces_at_once;
 }
 
 void Staging::make_folders(const fs::path& folder) {
@@ -95,20 +230,18 @@ void Staging::make_folders(const fs::path& folder) {
   made_folders_.push_back(folder);
 }
 
-void Staging::move(const fs::path& from, const fs::path& to) {
-  move_file(from, to);
-  moves_to_undo_.emplace_back(to, from);
-}
-
 void Staging::discard() noexcept {
-  std::error_code code;
-  for (const auto& [from, to] : std::views::reverse(moves_to_undo_)) {
-    fs::rename(from, to, code);
-    if (code) return;  // The earlier output may still be in the staging folder.
+  try {
+    if (can_undo_) undo_commit(staging_, entries_);
+    if (keeps_files_) return;
+    if (!staging_.empty()) remove_tree(staging_ / kJournal);
+  } catch (...) {
+    return;  // The earlier output may still be in here, for the next job to put back.
   }
-  lock_.reset();
-  fs::remove_all(staging_, code);
-  for (const fs::path& made : std::views::reverse(made_folders_)) fs::remove(made, code);
+  lock_.reset();  // NFS cannot remove a folder while a file in it is open.
+  std::error_code ignored;
+  fs::remove_all(staging_, ignored);
+  for (const fs::path& made : std::views::reverse(made_folders_)) fs::remove(made, ignored);
 }
 
 }  // namespace reshard

@@ -1,6 +1,13 @@
 // Output is written in a hidden folder inside its target, and renamed into place once it is whole.
+//
+//   lock                   held by the job for as long as it lives
+//   partial/NAME.partial   a file that is being written
+//   whole/NAME             the output, once all of it is written
+//   commit                 what is being moved into place; only one job in a folder has it
+//   displaced/NAME         the earlier output, until the new one is in place
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <span>
 #include <string>
@@ -11,6 +18,11 @@
 
 namespace reshard {
 
+/// Whether a file of this name makes the files beside it look whole.
+inline bool is_index_name(std::string_view name) {
+  return name == ".metadata" || name.ends_with(".index.json") || name.starts_with("latest");
+}
+
 /// Whatever was not committed is removed when this ends, with the folders made for it.
 class Staging {
  public:
@@ -19,26 +31,40 @@ class Staging {
   Staging& operator=(const Staging&) = delete;
   ~Staging();
 
-  /// Removes what killed jobs left in `folder`.
-  static void clear_abandoned(const fs::path& folder);
+  /// Puts back the earlier output where a job was killed in its commit.
+  static void undo_abandoned_commits(const fs::path& folder);
+
+  /// Removes what killed jobs left in the folder, after taking over the files that have the name
+  /// and the size of one of `wanted`. Returns the bytes taken over.
+  int64_t clear_abandoned(std::span<const Output> wanted = {}) const;
+  /// Has the staged files stay if this job fails, for another to take over.
+  void keep_on_failure() { keeps_files_ = true; }
 
   fs::path path_for(const Output& output) const;
 
-  /// Moves the outputs into place in their order. `displaced` names the files that may give way, in
-  /// the order in which they go; any other file in the way is an error. If that fails, all is put
-  /// back.
-  void commit(std::span<const Output> outputs, std::span<const std::string> displaced, bool sync);
+  /// Gives the finished outputs their own names, and returns the hidden folder that has them.
+  fs::path seal(std::span<const Output> outputs);
+
+  /// Moves the sealed outputs into place in their order, a folder in one step. `displaced` is asked
+  /// once no other job can commit. It names what may give way, in the order in which that goes;
+  /// anything else in the way is an error. On any failure all is put back.
+  void commit(const std::function<std::vector<std::string>()>& displaced, bool sync);
 
  private:
+  bool try_to_start();
   void make_folders(const fs::path& folder);
-  void move(const fs::path& from, const fs::path& to);
+  void wait_for_turn() const;
+  void move_into_place(std::span<const std::string> displaced);
   void discard() noexcept;
 
   fs::path folder_;
   fs::path staging_;
   std::vector<fs::path> made_folders_;
   std::optional<Descriptor> lock_;
-  std::vector<std::pair<fs::path, fs::path>> moves_to_undo_;
+  /// The first parts of the outputs' names.
+  std::vector<std::string> entries_;
+  bool keeps_files_ = false;
+  bool can_undo_ = false;
 };
 
 }  // namespace reshard

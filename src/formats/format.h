@@ -87,6 +87,8 @@ struct Export {
   int64_t tensors = 0;
   std::vector<std::string> notes;
   std::vector<std::string> warnings;
+  /// Of a writer that publishes weights alone: those, under the names that it gave them.
+  std::vector<NamedTensor> weights;
 };
 
 using Writer = Export (*)(const Checkpoint&, const WriteOptions&);

@@ -18,7 +18,7 @@ void follow_pointer(const Folder& folder, std::string_view name, Candidate& cand
 
 fs::path pointed_at(const fs::path& pointer) {
   constexpr int64_t kLargestFile = 4096;
-  const std::string content = read_file(pointer, kLargestFile);
+  const std::string content = read_text_file(pointer, kLargestFile);
   const std::string_view text = trimmed(content);
   if (text.empty())
     throw damaged("{}: it is empty, but should name a checkpoint", pointer.string());

@@ -4,10 +4,12 @@
 #include <set>
 
 #include "core/text.h"
+#include "engine/staging.h"
 #include "formats/hf/write.h"
 #include "formats/registry.h"
 #include "formats/side_files.h"
 #include "jobs/adapt.h"
+#include "jobs/check_output.h"
 #include "jobs/convert_options.h"
 #include "jobs/locate.h"
 #include "jobs/select.h"
@@ -113,9 +115,7 @@ Destination destination_for(const fs::path& out, const Plan& plan, const Checkpo
                                         : is_of_a_run);
     (is_stale ? destination.displaced : destination.kept).push_back(name);
   }
-  std::ranges::stable_partition(destination.displaced, [](const std::string& name) {
-    return name == ".metadata" || name.ends_with(".index.json");
-  });
+  std::ranges::stable_partition(destination.displaced, is_index_name);
   return destination;
 }
 
@@ -160,7 +160,14 @@ JobReport write_checkpoint(Checkpoint source, const fs::path& out, const Convert
       reading(source.origin.path.string(), [&] { return write(source, write_options); });
   for (std::string& note : result.notes) job.note(std::move(note));
   for (std::string& warning : result.warnings) job.warn(std::move(warning));
-  job.write(result.plan, destination_for(resolved_output(out), result.plan, source, format));
+  OutputCheck check;
+  if (job.verifies()) {
+    check = is_export ? check_against(std::move(result.weights), result.plan)
+                      : check_against(source, options, format);
+  }
+  const fs::path folder = resolved_output(out);
+  job.write(
+      result.plan, [&] { return destination_for(folder, result.plan, source, format); }, check);
   return std::move(job).finish(result.tensors);
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "containers/stored_files.h"
 #include "core/text.h"
 #include "models/rules/builtin.h"
 #include "models/tied_head.h"
@@ -55,6 +56,22 @@ Checkpoint open_all_that_opens(const fs::path& path, const SourceOptions& option
   }
 }
 
+void add_unknown_globals(const Located& located, Inspection& inspection) {
+  std::vector<fs::path> files = files_of(located);
+  std::erase_if(files, [](const fs::path& file) { return file.extension() == ".json"; });
+  std::vector<std::string> unread;
+  for (const StoredFile& file : read_stored_files(files, /*with_items=*/false)) {
+    for (const std::string& global : file.globals) {
+      if (!is_usual_global(global)) inspection.unknown_globals.emplace(global, file.path);
+    }
+    if (!file.problems.empty()) unread.push_back(file.path);
+  }
+  if (!unread.empty()) {
+    inspection.notes.push_back(
+        formatted("could not list all globals in {}; `reshard verify` says why", abridged(unread)));
+  }
+}
+
 }  // namespace
 
 std::string inspect_rules(const fs::path& checkpoint, const SourceOptions& options) {
@@ -83,6 +100,7 @@ Inspection inspect(const fs::path& checkpoint, const SourceOptions& options, boo
   result.notes.insert(result.notes.end(), source.warnings.begin(), source.warnings.end());
   std::erase_if(result.parts, [](const Inspection::Part& part) { return part.tensors.empty(); });
   for (const Inspection::Part& part : result.parts) note_unreadable(part, result.notes);
+  add_unknown_globals(locate(checkpoint, options), result);
   return result;
 }
 

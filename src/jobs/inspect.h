@@ -3,6 +3,7 @@
 
 #include <map>
 
+#include "jobs/digest.h"
 #include "jobs/locate.h"
 #include "jobs/rank_map.h"
 
@@ -37,6 +38,11 @@ struct Inspection {
   std::vector<std::string> extra_keys;
   std::vector<fs::path> side_files;
   std::vector<std::string> notes;
+  /// What a framework would import and perhaps call on loading it, beyond the usual; with one of
+  /// the files that name each.
+  std::map<std::string, fs::path> unknown_globals;
+  /// Only if the caller adds them.
+  std::vector<PartDigest> digests;
 };
 
 /// The partition rules that apply to it, as a file for --rules.

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "core/text.h"
-#include "engine/input_file.h"
 #include "engine/staging.h"
 
 namespace reshard {
@@ -31,7 +30,7 @@ void Job::introduce(const Checkpoint& source) {
   report_.source_format = origin.format;
   report_.source = origin.path;
   protect(source);
-  for (const fs::path& file : origin.files) stamps_.emplace_back(file, stamp_of(file));
+  watch_.add(origin.files);
   note(formatted("reading {} ({}{})", origin.path.string(), origin.detail,
                  origin.ranks > 1 ? ", " + counted(origin.ranks, "rank") : ""));
   for (const std::string& text : source.notes) note(text);
@@ -49,7 +48,7 @@ void Job::note(std::string text) {
   report_.notes.push_back(std::move(text));
 }
 
-void Job::check_destination(const Plan& plan, const Destination& destination) const {
+void Job::check_destination(const Destination& destination) const {
   const fs::path& folder = destination.folder;
   fs::path nearest = folder;
   while (!nearest.empty() && !is_present(nearest)) nearest = nearest.parent_path();
@@ -83,12 +82,9 @@ void Job::check_destination(const Plan& plan, const Destination& destination) co
                          abridged(destination.kept))
         .with_hint("write somewhere else, or pass --force");
   }
-  if (!settings_.dry_run) Staging::clear_abandoned(folder);
-  require_room(folder, plan.size_bytes());
 }
 
-void Job::write(const Plan& plan, const Destination& destination) {
-  check_destination(plan, destination);
+void Job::announce(const Plan& plan, const Destination& destination) {
   for (const Output& output : plan.outputs) {
     report_.files.push_back(
         {(destination.folder / output.name).lexically_normal(), output.size_bytes});
@@ -100,34 +96,56 @@ void Job::write(const Plan& plan, const Destination& destination) {
   if (!destination.hidden.empty()) {
     warn(formatted("the output hides {} from transformers", abridged(destination.hidden)));
   }
+}
 
+void Job::write(const Plan& plan, const Survey& survey, const OutputCheck& check) {
+  if (!settings_.dry_run) Staging::undo_abandoned_commits(survey().folder);
+  const Destination destination = survey();
+  check_destination(destination);
+  announce(plan, destination);
+  const bool reads_back = settings_.verify || destination.is_only_copy;
   const ExecutionOptions options{
       .threads = settings_.threads,
       .checksums = settings_.checksums,
       .first_replica = settings_.first_replica,
       // The old files are gone once the new ones are in place, so those must survive a crash.
-      .sync = settings_.sync || destination.is_only_copy || !destination.displaced.empty(),
-      .read_back = destination.is_only_copy,
+      .sync = settings_.sync || reads_back || !destination.displaced.empty(),
+      .read_back = reads_back,
       .on_progress = settings_.on_progress};
   if (settings_.dry_run) {
+    require_room(destination.folder, plan.size_bytes());
     rehearse(plan, options);
     return;
   }
   if (options.on_progress) options.on_progress(0, plan.size_bytes());
   Staging staging(destination.folder);
+  if (settings_.resume) staging.keep_on_failure();
+  const int64_t kept_bytes = staging.clear_abandoned(settings_.resume ? std::span(plan.outputs)
+                                                                      : std::span<const Output>());
+  if (kept_bytes > 0) note(formatted("resuming with {} of staged files", human_bytes(kept_bytes)));
+  require_room(destination.folder, plan.size_bytes() - kept_bytes);
   take(execute(plan, [&](const Output& output) { return staging.path_for(output); }, options));
-  check_inputs_unchanged();
-  staging.commit(plan.outputs, destination.displaced, options.sync);
-}
 
-/// A run that saves into the same folder again would otherwise give a mixture of two steps.
-void Job::check_inputs_unchanged() const {
-  for (const auto& [file, stamp] : stamps_) require_unchanged(file, stamp, stamp_of(file));
+  const fs::path sealed = staging.seal(plan.outputs);
+  if (settings_.verify && check) {
+    reading(sealed.string(), [&] { check(sealed, {settings_.threads, settings_.on_progress}); });
+    close_idle_files();
+    report_.is_verified = true;
+  }
+  watch_.require_unchanged();
+  staging.commit(
+      [&] {
+        Destination now = survey();
+        check_destination(now);
+        return std::move(now.displaced);
+      },
+      options.sync);
 }
 
 void Job::take(ExecutionReport execution) {
   report_.checked_bytes = execution.checked_bytes;
   report_.unchecked_bytes = execution.unchecked_bytes;
+  report_.kept_files = execution.kept_files;
   for (std::string& text : execution.notes) warn(std::move(text));
   int64_t total = 0;
   std::vector<std::string> names;

@@ -8,6 +8,8 @@
 
 #include "core/checkpoint.h"
 #include "engine/executor.h"
+#include "engine/input_file.h"
+#include "engine/scanner.h"
 
 namespace reshard {
 
@@ -25,6 +27,12 @@ struct Destination {
   bool is_only_copy = false;
 };
 
+/// Looks at what is in the way. It is asked again once no other job can change that.
+using Survey = std::function<Destination()>;
+
+/// Throws unless the output in `folder` is right.
+using OutputCheck = std::function<void(const fs::path& folder, const ScanSettings&)>;
+
 class Job {
  public:
   explicit Job(JobSettings settings) : settings_(std::move(settings)) {}
@@ -36,20 +44,22 @@ class Job {
   void note(std::string text);
   void warn(std::string text) { report_.warnings.push_back(std::move(text)); }
 
-  /// Checks the destination, then writes the plan or, in a dry run, only rehearses it.
-  void write(const Plan& plan, const Destination& destination);
+  /// Checks the destination, then writes the plan or, in a dry run, only rehearses it. `check`
+  /// runs if the settings ask for it, before the output is moved into place.
+  void write(const Plan& plan, const Survey& survey, const OutputCheck& check = {});
+  bool verifies() const { return settings_.verify; }
 
   JobReport finish(int64_t tensors) &&;
 
  private:
-  void check_destination(const Plan& plan, const Destination& destination) const;
-  void check_inputs_unchanged() const;
+  void check_destination(const Destination& destination) const;
+  void announce(const Plan& plan, const Destination& destination);
   void take(ExecutionReport execution);
 
   JobSettings settings_;
   std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
   std::vector<fs::path> inputs_;
-  std::vector<std::pair<fs::path, FileStamp>> stamps_;
+  InputWatch watch_;
   JobReport report_;
 };
 

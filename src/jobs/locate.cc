@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <deque>
+#include <set>
 #include <unordered_set>
 
 #include "core/text.h"
@@ -9,6 +10,7 @@
 #include "formats/file/detect.h"
 #include "formats/pointer.h"
 #include "formats/registry.h"
+#include "formats/side_files.h"
 #include "jobs/choose.h"
 
 namespace reshard {
@@ -70,6 +72,15 @@ std::vector<Found> find_below(const fs::path& root) {
     }
   }
   return all;
+}
+
+void add_files_at(const fs::path& path, int depth, std::set<fs::path>& files) {
+  if (!is_folder(path)) {
+    if (is_present(path)) files.insert(path);
+  } else if (depth > 0) {
+    const Folder folder = Folder::list(path);
+    for (const std::string& name : folder.names) add_files_at(folder / name, depth - 1, files);
+  }
 }
 
 Located located_at(Found found, const fs::path& given) {
@@ -136,14 +147,30 @@ Located locate(const fs::path& path, const SourceOptions& choice) {
   return located;
 }
 
-Checkpoint open_checkpoint(const fs::path& path, const SourceOptions& options, Wanted wanted) {
-  Located located = locate(path, options);
+std::vector<fs::path> files_of(const Located& located) {
+  std::set<fs::path> files;
+  const Folder folder{located.folder};
+  for (const auto* names : {&located.candidate.members, &located.candidate.companions}) {
+    for (const std::string& name : *names) add_files_at(folder / name, kDeepestSearch, files);
+  }
+  std::ranges::copy_if(located.side_files, std::inserter(files, files.end()),
+                       [](const fs::path& file) {
+                         return kind_of_side_file(file) != SideFile::kUnknown ||
+                                is_one_of(file.extension().string(), {".pt", ".pth", ".pkl"});
+                       });
+  return {files.begin(), files.end()};
+}
+
+ReadOptions read_options(const SourceOptions& options, Wanted wanted) {
   wanted.key = options.key;
-  const RulesFile rules = options.rules.empty() ? RulesFile() : read_rules_file(options.rules);
-  Checkpoint checkpoint = reading(located.candidate.path.string(), [&] {
-    return located.candidate.read({std::move(wanted), options.shapes, rules});
-  });
-  if (checkpoint.rules.empty()) checkpoint.rules = rules.rules;
+  return {std::move(wanted), options.shapes,
+          options.rules.empty() ? RulesFile() : read_rules_file(options.rules)};
+}
+
+Checkpoint read_located(const Located& located, const ReadOptions& options) {
+  Checkpoint checkpoint =
+      reading(located.candidate.path.string(), [&] { return located.candidate.read(options); });
+  if (checkpoint.rules.empty()) checkpoint.rules = options.rules.rules;
   checkpoint.origin.model_index = located.candidate.model_index;
   Origin& origin = checkpoint.origin;
   if (origin.format.empty()) origin.format = located.candidate.format;
@@ -154,9 +181,14 @@ Checkpoint open_checkpoint(const fs::path& path, const SourceOptions& options, W
   if (!origin.pointer.empty()) origin.unread_files.push_back(origin.pointer);
   for (const std::string& name : located.candidate.companions)
     origin.unread_files.push_back(located.folder / name);
-  checkpoint.side_files = std::move(located.side_files);
+  checkpoint.side_files = located.side_files;
   checkpoint.notes.insert(checkpoint.notes.begin(), located.notes.begin(), located.notes.end());
   return checkpoint;
+}
+
+Checkpoint open_checkpoint(const fs::path& path, const SourceOptions& options, Wanted wanted) {
+  const Located located = locate(path, options);
+  return read_located(located, read_options(options, std::move(wanted)));
 }
 
 }  // namespace reshard

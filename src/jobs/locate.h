@@ -19,7 +19,14 @@ std::vector<fs::path> side_files_in(const fs::path& path);
 
 Located locate(const fs::path& path, const SourceOptions& choice);
 
-/// Locates and reads it. The key in `wanted` is taken from `options`.
+/// Every file that is there of it, with its side files.
+std::vector<fs::path> files_of(const Located& located);
+
+/// The key in `wanted` is taken from `options`.
+ReadOptions read_options(const SourceOptions& options, Wanted wanted);
+Checkpoint read_located(const Located& located, const ReadOptions& options);
+
+/// Locates and reads it.
 Checkpoint open_checkpoint(const fs::path& path, const SourceOptions& options, Wanted wanted);
 
 }  // namespace reshard

@@ -1,6 +1,7 @@
 #include "jobs/merge.h"
 
 #include "core/text.h"
+#include "jobs/check_output.h"
 #include "models/tied_head.h"
 
 namespace reshard {
@@ -93,7 +94,9 @@ JobReport merge(const fs::path& checkpoint, const fs::path& out, const MergeOpti
                       out.string())
         .with_hint("give a folder as the output");
   }
-  job.write(plan, weights_destination(target.folder, target.name));
+  job.write(
+      plan, [&] { return weights_destination(target.folder, target.name); },
+      check_against(tensors, plan));
   return std::move(job).finish(std::ssize(tensors));
 }
 

@@ -113,15 +113,19 @@ JobReport merge_weights(const fs::path& checkpoint, const fs::path& out,
 
   // Like accelerate, this touches only the one file.
   const std::string name = model_file_name(format);
-  Destination destination = weights_destination(resolved_output(out), name);
-  std::vector<std::string> others = std::exchange(destination.displaced, {});
-  if (std::erase(others, name) > 0) destination.displaced = {name};
+  const fs::path folder = resolved_output(out);
+  std::vector<std::string> others = weights_destination(folder, name).displaced;
+  std::erase(others, name);
   if (!others.empty()) {
     job.warn(formatted("{} also holds {}; transformers loads only one of them", out.string(),
                        abridged(others)));
   }
-  destination.is_only_copy = options.remove_checkpoint_dir;
-  job.write(merged.plan, destination);
+  job.write(merged.plan, [&] {
+    Destination destination = weights_destination(folder, name);
+    std::erase_if(destination.displaced, [&](const std::string& other) { return other != name; });
+    destination.is_only_copy = options.remove_checkpoint_dir;
+    return destination;
+  });
 
   if (options.remove_checkpoint_dir) {
     if (!settings.dry_run) {

@@ -128,11 +128,14 @@ JobReport write_modelscope_rank(const fs::path& checkpoint, const fs::path& out,
   const Plan plan =
       is_copy ? copy_plan(folder, live)
               : Plan{{Output::of(modelscope_file_name(live.rank), lay_out_torch_save(weights))}};
-  Destination destination{.folder = resolved_output(out)};
-  for (const Output& output : plan.outputs) {
-    if (is_present(destination.folder / output.name)) destination.displaced.push_back(output.name);
-  }
-  job.write(plan, destination);
+  job.write(plan, [&] {
+    Destination destination{.folder = resolved_output(out)};
+    for (const Output& output : plan.outputs) {
+      if (is_present(destination.folder / output.name))
+        destination.displaced.push_back(output.name);
+    }
+    return destination;
+  });
   return std::move(job).finish(std::ssize(weights));
 }
 

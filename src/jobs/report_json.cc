@@ -1,8 +1,10 @@
 #include "jobs/report_json.h"
 
 #include <array>
+#include <cmath>
 
 #include "containers/json.h"
+#include "jobs/common_form.h"
 
 namespace reshard {
 namespace {
@@ -66,7 +68,106 @@ Value map_of(Arena& arena, const RankMap& map) {
   return arena.dict({{"files", arena.strings(map.files)}, {"rows", rows}});
 }
 
+Value text_or_null(Arena& arena, std::string_view text) {
+  return text.empty() ? Value() : arena.string(text);
+}
+
+/// Strict parsers take no Infinity.
+Value finite_or_null(Arena& arena, double number) {
+  return std::isfinite(number) ? arena.real(number) : Value();
+}
+
+Value fields_of(Arena& arena, std::string_view kind, const Error& error) {
+  return arena.dict({{"kind", arena.string(kind)},
+                     {"message", arena.string(error.message())},
+                     {"details", arena.strings(error.details())},
+                     {"hint", text_or_null(arena, error.hint())}});
+}
+
+Value digests_of(Arena& arena, std::span<const PartDigest> digests) {
+  const Value all = arena.dict();
+  for (const PartDigest& part : digests) {
+    const Value tensors = arena.dict();
+    for (const auto& [name, digest] : part.tensors)
+      arena.insert(tensors, name, arena.string(digest));
+    arena.insert(all, part.part,
+                 arena.dict({{"digest", arena.string(part.digest)}, {"tensors", tensors}}));
+  }
+  return all;
+}
+
+Value fields_of(Arena& arena, const Mismatch& mismatch) {
+  constexpr std::array kKinds{"only_in_a", "only_in_b", "shape", "dtype", "values", "setting"};
+  const auto type_of = [&](const std::optional<Tensor>& tensor) {
+    return tensor ? arena.dict({{"dtype", arena.string(name_of(tensor->dtype()))},
+                                {"shape", arena.integers(tensor->shape())}})
+                  : Value();
+  };
+  const std::optional<Difference>& difference = mismatch.difference;
+  return arena.dict({
+      {"kind", arena.string(kKinds.at(static_cast<size_t>(mismatch.kind)))},
+      {"part", arena.string(name_of(mismatch.part))},
+      {"name", arena.string(mismatch.name)},
+      {"message", arena.string(mismatch.message)},
+      {"a", type_of(mismatch.tensors[0])},
+      {"b", type_of(mismatch.tensors[1])},
+      {"count", difference ? arena.integer(difference->count) : Value()},
+      {"largest_error", difference ? finite_or_null(arena, difference->error) : Value()},
+      {"index", difference && difference->count > 0 ? arena.integers(mismatch.index) : Value()},
+  });
+}
+
 }  // namespace
+
+std::string_view name_of(Problem::Kind kind) {
+  constexpr std::array kNames{"missing",  "surplus",  "unreadable", "damaged",   "mixed",
+                              "checksum", "replicas", "master",     "not_finite"};
+  return kNames.at(static_cast<size_t>(kind));
+}
+
+std::string to_json(const Verdict& verdict) {
+  Arena arena;
+  const Value problems = arena.list();
+  for (const auto& [kind, error, tensor] : verdict.problems) {
+    arena.append(problems, arena.with(fields_of(arena, name_of(kind), error), "tensor",
+                                      text_or_null(arena, tensor)));
+  }
+  return to_json(arena.dict({
+                     {"ok", Arena::boolean(verdict.problems.empty())},
+                     {"path", arena.string(verdict.path.native())},
+                     {"format", text_or_null(arena, verdict.format)},
+                     {"quick", Arena::boolean(verdict.is_quick)},
+                     {"files", arena.integer(verdict.files)},
+                     {"tensors", arena.integer(verdict.tensors)},
+                     {"checked_bytes", arena.integer(verdict.checked_bytes)},
+                     {"unchecked_bytes", arena.integer(verdict.unchecked_bytes)},
+                     {"problems", problems},
+                     {"unchecked", arena.strings(verdict.unchecked)},
+                     {"notes", arena.strings(verdict.notes)},
+                 }),
+                 JsonStyle::kIndented);
+}
+
+std::string to_json(const Comparison& comparison) {
+  Arena arena;
+  const Value parts = arena.list();
+  for (const Part part : comparison.parts) arena.append(parts, arena.string(name_of(part)));
+  const Value differences = arena.list();
+  for (const Mismatch& one : comparison.mismatches)
+    arena.append(differences, fields_of(arena, one));
+  return to_json(arena.dict({
+                     {"equal", Arena::boolean(comparison.mismatches.empty())},
+                     {"a", arena.string(comparison.paths[0].native())},
+                     {"b", arena.string(comparison.paths[1].native())},
+                     {"parts", parts},
+                     {"tensors", arena.integer(comparison.tensors)},
+                     {"largest_error", finite_or_null(arena, comparison.largest_error)},
+                     {"differences", differences},
+                     {"notes", arena.strings(comparison.notes)},
+                     {"warnings", arena.strings(comparison.warnings)},
+                 }),
+                 JsonStyle::kIndented);
+}
 
 std::string to_json(const JobReport& report) {
   Arena arena;
@@ -87,6 +188,8 @@ std::string to_json(const JobReport& report) {
                      {"bytes", arena.integer(report.size_bytes)},
                      {"checked_bytes", arena.integer(report.checked_bytes)},
                      {"unchecked_bytes", arena.integer(report.unchecked_bytes)},
+                     {"verified", Arena::boolean(report.is_verified)},
+                     {"kept_files", arena.integer(report.kept_files)},
                      {"overflows", overflows},
                      {"notes", arena.strings(report.notes)},
                      {"warnings", arena.strings(report.warnings)},
@@ -114,6 +217,12 @@ std::string to_json(const Inspection& inspection, bool with_tensors) {
       {"side_files", paths(arena, inspection.side_files)},
       {"notes", arena.strings(inspection.notes)},
   });
+  const Value globals = arena.dict();
+  for (const auto& [name, file] : inspection.unknown_globals)
+    arena.insert(globals, name, arena.string(file.native()));
+  arena.insert(root, "unknown_globals", globals);
+  if (!inspection.digests.empty())
+    arena.insert(root, "digests", digests_of(arena, inspection.digests));
   const Value maps = arena.dict();
   for (const Inspection::Part& part : inspection.parts) {
     if (part.map) arena.insert(maps, part.name, map_of(arena, *part.map));
@@ -127,11 +236,7 @@ std::string to_json(const Error& error) {
   constexpr std::array kKinds{"usage",     "not_found", "damaged", "unsupported",
                               "ambiguous", "exists",    "system",  "cancelled"};
   Arena arena;
-  const Value fields =
-      arena.dict({{"kind", arena.string(kKinds[static_cast<size_t>(error.kind())])},
-                  {"message", arena.string(error.message())},
-                  {"details", arena.strings(error.details())},
-                  {"hint", error.hint().empty() ? Value() : arena.string(error.hint())}});
+  const Value fields = fields_of(arena, kKinds.at(static_cast<size_t>(error.kind())), error);
   return to_json(arena.dict({{"error", fields}}), JsonStyle::kIndented);
 }
 

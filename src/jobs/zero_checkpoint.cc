@@ -181,7 +181,7 @@ JobReport zero_to_fp32(const fs::path& checkpoint, const fs::path& out, const Me
                        abridged(others)));
   }
   job.write(plan,
-            {.folder = folder, .displaced = weight_files_in(folder, model_file_name(format))});
+            [&] { return Destination{folder, weight_files_in(folder, model_file_name(format))}; });
   return std::move(job).finish(std::ssize(tensors));
 }
 

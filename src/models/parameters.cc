@@ -61,6 +61,12 @@ const Dims& shape_of(const Parameter& parameter) {
   return parameter.weight->shape();
 }
 
+bool is_rounded_master(const Parameter& parameter) {
+  if (!parameter.weight || !parameter.master) return false;
+  const std::span<const Tensor> inputs = parameter.weight->recipe().inputs();
+  return inputs.size() == 1 && inputs[0].identity() == parameter.master->identity();
+}
+
 const Parameter* find_parameter(std::span<const Parameter> parameters, std::string_view name) {
   const auto found = std::ranges::find(parameters, name, &Parameter::name);
   return found == parameters.end() ? nullptr : &*found;

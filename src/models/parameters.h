@@ -29,6 +29,9 @@ const Parameter* find_parameter(std::span<const Parameter> parameters, std::stri
 /// After parameters were renamed, split or fused, makes the optimizer use their new names.
 void follow_new_names(Checkpoint& checkpoint);
 
+/// Whether its weight is not stored, but is its master copy after a cast.
+bool is_rounded_master(const Parameter& parameter);
+
 inline bool is_narrow_float(const Tensor& tensor) {
   return is_floating(tensor.dtype()) && width_of(tensor.dtype()) < 4;
 }

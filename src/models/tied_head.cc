@@ -67,6 +67,7 @@ int64_t numel_of_repeated_head(const Checkpoint& checkpoint) {
 }
 
 void restore_tied_head(Checkpoint& checkpoint) {
+  if (checkpoint.origin.format.starts_with("megatron")) return;  // Its own args say.
   std::vector<NamedTensor> embeddings;
   for (NamedTensor& weight : checkpoint.weights()) {
     const std::string name = without_wrappers(weight.name);

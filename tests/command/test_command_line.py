@@ -12,7 +12,7 @@ import torch
 from checks import REPOSITORY, assert_same_tensors, names_in, read_tensors
 from command.inputs import SHARDED, TRAINER, random_weights
 
-VERBS = ["merge", "convert", "inspect", "merge-weights"]
+VERBS = ["merge", "convert", "inspect", "verify", "diff", "merge-weights"]
 
 
 def test_the_version_is_the_projects(reshard):
@@ -31,7 +31,12 @@ def test_the_examples_in_the_help_work(reshard, cases, verb):
         torch.save(random_weights(), f"{number}/model.pt")
         cases.copy("torch/hf-safetensors-tied", f"{number}/base-model")
         Path(f"{number}/base-model/tokenizer.json").write_text("{}")
-        assert "warning" not in reshard(*shlex.split(example), cwd=str(number)).stderr
+        cases.copy("megatron/torch_tp2_llama", f"{number}/megatron-run")
+        if example.startswith("diff"):
+            for out in ("model", "resumed/checkpoint-500"):
+                reshard("convert", "run", out, "--dp", 3, cwd=str(number))
+        args = shlex.split(example.partition(">")[0])
+        assert "warning" not in reshard(*args, cwd=str(number)).stderr
 
 
 @pytest.mark.parametrize(

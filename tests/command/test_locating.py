@@ -262,12 +262,12 @@ def test_a_path_with_no_checkpoint_is_refused(reshard):
     reshard.refuses("merge", "notes.txt", "out", saying=["notes.txt"])
 
 
-def test_one_file_of_a_layout_that_is_not_read_is_not_taken_for_the_model(reshard):
+def test_one_ranks_file_is_not_taken_for_the_model(reshard):
     Path("step").mkdir()
     for rank in range(2):
         torch.save({"module": random_weights(rank)}, f"step/mp_rank_0{rank}_model_states.pt")
     for path in ("step", "step/mp_rank_00_model_states.pt"):
-        reshard.refuses("merge", path, "out", saying=["DeepSpeed"])
+        reshard.refuses("merge", path, "out", saying=["2 tensor-parallel ranks", "--rules"])
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """What merge does to the files that are already there, and when it cannot finish."""
 
+import json
 import os
 import shutil
 from pathlib import Path
@@ -9,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 from checks import assert_same_tensors, names_in, read_tensors, snapshot
-from command.inputs import HF_SHARDS, SHARDED, TRAINER, random_weights, save_dcp, save_expanded
+from command.inputs import HF_SHARDS, SHARDED, TRAINER, random_weights, save_dcp
 
 STYLES = {
     "safetensors": [],
@@ -117,9 +118,14 @@ def test_a_write_that_fails_leaves_nothing(reshard, style):
 
 @pytest.mark.parametrize("args", [[], ["--dry-run"]], ids=str)
 def test_free_space_is_checked_first(reshard, args):
-    save_expanded("in.pt", 2 * shutil.disk_usage(".").total)
+    size = 2 * shutil.disk_usage(".").total
+    header = json.dumps({"w": {"dtype": "U8", "shape": [size], "data_offsets": [0, size]}}).encode()
+    Path("in.pt").write_bytes(len(header).to_bytes(8, "little") + header)
+    os.truncate("in.pt", 8 + len(header) + size)
     # The limit keeps a broken check from filling the disk.
-    reshard.limited("-f 1024").refuses("merge", "in.pt", "new/out", *args, saying=["free space"])
+    result = reshard.limited("-f 1024").run("merge", "in.pt", "new/out", *args)
+    assert (result.returncode, "free space" in result.stderr) == (2, True)
+    assert names_in(".") == ["in.pt"]
 
 
 @pytest.mark.parametrize("args", [[], ["--max-shard-size", "1"]], ids=["one-file", "shards"])

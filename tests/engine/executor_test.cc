@@ -226,7 +226,7 @@ TEST(OutputFile, ReadingBackFindsAChangeInAnyByte) {
   model.add_with_crc({Tensor::literal(kUInt8, {4}, "data"), "data"});
   const ScratchFolder folder;
   OutputFile file(folder / "file", model.layout, /*sum_everything=*/true);
-  Worker worker(nullptr, kWindowBytes);
+  Worker worker(nullptr, kWindowBytes, /*most_open_files=*/1);
   file.create();
   file.write_window(0, file.size_bytes(), worker);
   file.finish(/*sync=*/false);
@@ -236,7 +236,7 @@ TEST(OutputFile, ReadingBackFindsAChangeInAnyByte) {
   for (size_t at = 0; at < model.bytes.size(); ++at) {
     std::string changed = model.bytes;
     changed[at] ^= 1;
-    worker.write(folder / "file", 0, changed);
+    worker.file(folder / "file", Descriptor::Mode::kWrite).write(0, changed);
     EXPECT_TRUE(fails(ErrorKind::kSystem, "did not read back", read_back)) << at;
   }
 }

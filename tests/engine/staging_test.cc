@@ -16,9 +16,14 @@ std::vector<Output> stage(const Staging& staging, const Names& names) {
   return outputs;
 }
 
+void commit(Staging& staging, const std::vector<Output>& outputs, const Names& displaced = {}) {
+  staging.seal(outputs);
+  staging.commit([&] { return displaced; }, /*sync=*/true);
+}
+
 void publish(const fs::path& folder, const Names& names, const Names& displaced = {}) {
   Staging staging(folder);
-  staging.commit(stage(staging, names), displaced, /*sync=*/true);
+  commit(staging, stage(staging, names), displaced);
 }
 
 /// What a job leaves if it is killed while it writes: its files, with nobody holding the lock.
@@ -73,7 +78,7 @@ TEST(Staging, AFileInTheWayPutsEverythingBack) {
   for (const char* name : {"a", "old/stale", "index"}) put_file(folder / name, name);
   const Files before = files_in(folder.path());
   EXPECT_TRUE(fails(ErrorKind::kExists, "index",
-                    [&] { publish(folder.path(), {"a", "sub/b", "index"}, {"a", "old/stale"}); }));
+                    [&] { publish(folder.path(), {"a", "sub/b", "index"}, {"a", "old"}); }));
   EXPECT_EQ(files_in(folder.path()), before);
   EXPECT_EQ(list_folder(folder.path()), (Names{"a", "index", "old"}));
 }
@@ -86,7 +91,7 @@ TEST(Staging, AFailedRenamePutsEverythingBack) {
       Staging staging(folder.path());
       const std::vector<Output> outputs = stage(staging, names);
       fs::remove(staging.path_for(outputs.back()));
-      EXPECT_THROW(staging.commit(outputs, Names{"b", "a"}, /*sync=*/false), Error);
+      EXPECT_THROW(commit(staging, outputs, {"b", "a"}), Error);
     }
     EXPECT_EQ(files_in(folder.path()), (Files{{"a", "old"}, {"b", "old"}}));
   }
@@ -105,18 +110,24 @@ TEST(Staging, WhatKilledJobsLeftIsClearedButNotWhatLiveOnesHold) {
   const fs::path abandoned = leave_abandoned(folder.path());
   Staging live(folder.path());
   const std::vector<Output> outputs = stage(live, {"a"});
-  Staging::clear_abandoned(folder.path());
+  Staging(folder.path()).clear_abandoned();
   EXPECT_FALSE(is_present(abandoned));
-  live.commit(outputs, {}, /*sync=*/false);
+  commit(live, outputs);
   EXPECT_EQ(contents_of(folder / "a"), "new");
 }
 
-TEST(Staging, TheEarlierOutputOfAJobKilledInItsCommitIsKept) {
+TEST(Staging, TheEarlierOutputOfAJobKilledInItsCommitGoesBackUnlessSomethingIsInTheWay) {
   const ScratchFolder folder;
-  const fs::path earlier = leave_abandoned(folder.path()) / "displaced/a";
-  put_file(earlier, "old");
-  Staging::clear_abandoned(folder.path());
-  EXPECT_TRUE(is_file(earlier));
+  const fs::path abandoned = leave_abandoned(folder.path());
+  put_file(abandoned / "displaced/a", "old");
+  put_file(abandoned / "whole/a", "new");
+  put_file(abandoned / "commit", std::string("0/a") + '\0');
+  put_file(folder / "a", "the user's");
+  Staging(folder.path()).clear_abandoned();
+  EXPECT_EQ(contents_of(folder / "a"), "the user's");
+  fs::remove(folder / "a");
+  Staging(folder.path()).clear_abandoned();
+  EXPECT_EQ(files_in(folder.path()), (Files{{"a", "old"}}));
 }
 
 }  // namespace

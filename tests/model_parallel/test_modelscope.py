@@ -136,12 +136,11 @@ def test_a_plain_state_dict_is_cut_into_a_model_folder(reshard):
 
 
 def test_an_order_of_qkv_rows_that_would_be_lost_is_refused(reshard, cases):
-    source = cases.copy("megatron/legacy_v0_tp2_gpt2", "in")
+    source = cases.input("megatron/legacy_tp2_pp2_gpt2")
     reshard("convert", source, "told_by_names", "--to", "modelscope", "--tp", 2)
     assert_same_tensors(reshard.merged("told_by_names"), reshard.merged(source))
-    for path in source.rglob("model_optim_rng.pt"):
-        torch.save(torch.load(path, weights_only=False) | {"checkpoint_version": 2.0}, path)
-    reshard.refuses("convert", source, "out", "--to", "modelscope", saying=["checkpoint_version 2"])
+    source = cases.input("megatron/legacy_v0_tp2_gpt2")
+    reshard.refuses("convert", source, "out", "--to", "modelscope", saying=["checkpoint_version 0"])
 
 
 def test_a_degree_that_does_not_divide_is_refused_with_those_that_do(reshard, cases):

@@ -89,9 +89,9 @@ def test_what_the_command_warns_of_is_a_warning_at_the_call():
 
 def test_inspect_gives_what_the_command_prints(cases, executable):
     printed = subprocess.check_output(
-        [executable, "inspect", cases.input(SHARDED), "--tensors", "--json"]
+        [executable, "inspect", cases.input(SHARDED), "--tensors", "--map", "--digest", "--json"]
     )
-    found = reshard.inspect(cases.input(SHARDED), tensors=True)
+    found = reshard.inspect(cases.input(SHARDED), tensors=True, map=True, digest=True)
     assert found == json.loads(printed)
     assert found.keys() == reshard.Inspection.__annotations__.keys()
 

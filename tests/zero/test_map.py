@@ -13,8 +13,8 @@ def drawn_rows(text):
 @pytest.mark.parametrize(
     ("case", "files"),
     [
-        ("deepspeed/zero3-dp4-bf16", 9),
-        ("deepspeed/zero3-dp12", 12),
+        ("deepspeed/zero3-dp4-bf16", 8),
+        ("deepspeed/zero3-dp12", 11),
         ("deepspeed/moe-ep2-dp4-zero2", 9),
         ("fsdp/ranks-dtensor-w3", 3),
         ("fsdp/tiny-fsdp2-sharded", 2),

@@ -64,7 +64,8 @@ def rewrite(name, *args, **changes):
         rewrite("3d-pp2-tp2-dp2", dp=1, pp=1),
         rewrite("3d-pp2-tp2-dp2", "--stage-layers", "3,3,2", dp=1, tp=1, pp=3),
         rewrite("zero2-dp4-bf16", "--no-optimizer", dp=2),
-        rewrite("zero3-dp4-bf16", "--no-optimizer", dp=2),
+        # Not the case with buffers, which DeepSpeed then rounds to float32.
+        rewrite("zero3-dp3-fp16-subgroups", "--no-optimizer", dp=2),
     ],
 )
 def test_the_engine_resumes(resume, name, args, changes):
@@ -76,10 +77,12 @@ def test_tensor_ranks_are_joined_and_the_engines_own_save_is_cut_again(resume):
     resume("mpu-tp2-dp2-zero1", dp=1, tp=2, source="joined")
 
 
-def test_autotp_ranks_are_joined_and_cut_again(resume):
+def test_autotp_ranks_are_joined_and_cut_again(resume, reshard):
     resume("autotp-llama-tp2-dp2-zero2", dp=2, tp=1, save_to="joined")
     resume("autotp-llama-tp2-dp2-zero2", dp=1, tp=2, source=Path("out").rename("ours"))
-    resume("autotp-llama-tp2-dp2-zero2", dp=1, tp=2, source="joined")
+    # Without tensor parallelism the engine records no cuts.
+    Path("rules.json").write_text(reshard("inspect", "ours", "--rules").stdout)
+    resume("autotp-llama-tp2-dp2-zero2", "--rules", "rules.json", dp=1, tp=2, source="joined")
 
 
 def test_the_judge_notices_state_in_another_order(resume):

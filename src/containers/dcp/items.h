@@ -21,6 +21,9 @@ class DistcpFile {
  public:
   explicit DistcpFile(SourcePtr file) : file_(std::move(file)) {}
 
+  bool holds(const ItemPlace& place) const {
+    return place.offset + place.size_bytes <= file_->size_bytes();
+  }
   /// Checks that the item is what the metadata say.
   Tensor open_chunk(const std::string& key, DType dtype, const DcpMetadata::Chunk& chunk);
   Document load_value(const std::string& key, const ItemPlace& place) const;

@@ -26,7 +26,7 @@ KeyPath key_path_of(Value keys) {
 
 class Parser {
  public:
-  explicit Parser(const fs::path& path) : path_(path) {}
+  Parser(const fs::path& path, std::vector<Error>* gaps) : path_(path), gaps_(gaps) {}
 
   DcpMetadata parse(Value root) && {
     const std::span<const Pair> entries = root.at("state_dict_metadata").pairs();
@@ -44,9 +44,16 @@ class Parser {
     stored_.resize(entries.size());
     for (const auto& [index, info] : root.at("storage_data").pairs()) add_item(index, info);
     for (size_t i = 0; i < entries.size(); ++i) {
-      reading(formatted("{}: '{}'", path_.string(), result_.entries[i].key),
-              [&] { fill(result_.entries[i], entries[i].value, std::move(stored_[i])); });
+      try {
+        reading(formatted("{}: '{}'", path_.string(), result_.entries[i].key),
+                [&] { fill(result_.entries[i], entries[i].value, std::move(stored_[i])); });
+      } catch (const Error& error) {
+        if (gaps_ == nullptr) throw;
+        gaps_->push_back(error);
+        result_.entries[i] = {};
+      }
     }
+    std::erase_if(result_.entries, [](const auto& entry) { return entry.path.empty(); });
     return std::move(result_);
   }
 
@@ -114,6 +121,7 @@ class Parser {
   }
 
   const fs::path& path_;
+  std::vector<Error>* gaps_;
   DcpMetadata result_;
   std::unordered_map<std::string_view, size_t> positions_;
   std::unordered_map<std::string_view, size_t> file_numbers_;
@@ -128,10 +136,12 @@ Value unpickle_file(const fs::path& path, Arena& arena) {
 
 }  // namespace
 
-DcpMetadata read_dcp_metadata(const fs::path& path) {
+DcpMetadata read_dcp_metadata(const fs::path& path, std::vector<Error>* gaps) {
   return reading(path.string(), [&] {
     Arena arena;
-    return Parser(path).parse(unpickle_file(path, arena));
+    DcpMetadata metadata = Parser(path, gaps).parse(unpickle_file(path, arena));
+    metadata.globals = global_names(arena);
+    return metadata;
   });
 }
 

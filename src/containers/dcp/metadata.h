@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -38,8 +39,11 @@ struct DcpMetadata {
 
   std::vector<Entry> entries;
   std::vector<File> files;
+  std::set<std::string> globals;
 };
 
-DcpMetadata read_dcp_metadata(const std::filesystem::path& path);
+/// With `gaps`, an entry whose chunks are wrong is reported there and left out.
+DcpMetadata read_dcp_metadata(const std::filesystem::path& path,
+                              std::vector<Error>* gaps = nullptr);
 
 }  // namespace reshard

@@ -49,6 +49,7 @@ std::vector<fs::path> metadata_files(const fs::path& folder,
 /// Adds another rank's chunks to `all`.
 void unite(DcpMetadata& all, DcpMetadata more, const fs::path& more_path) {
   const size_t first_file = all.files.size();
+  all.globals.merge(more.globals);
   std::ranges::move(more.files, std::back_inserter(all.files));
   std::unordered_map<std::string, size_t> positions;
   for (const DcpMetadata::Entry& entry : all.entries)
@@ -72,23 +73,33 @@ void unite(DcpMetadata& all, DcpMetadata more, const fs::path& more_path) {
 
 class Reader {
  public:
-  Reader(const fs::path& folder, const std::vector<std::string>& names)
-      : metadata_paths_(metadata_files(folder, names)),
-        metadata_(std::make_shared<DcpMetadata>(read_dcp_metadata(metadata_paths_[0]))) {
+  /// With `problems`, errors go there as far as possible, and all items are opened at once.
+  Reader(const fs::path& folder, const std::vector<std::string>& names,
+         std::vector<Error>* problems = nullptr)
+      : problems_(problems),
+        metadata_paths_(metadata_files(folder, names)),
+        metadata_(std::make_shared<DcpMetadata>(read_dcp_metadata(metadata_paths_[0], problems))) {
     for (const fs::path& path : std::span(metadata_paths_).subspan(1)) {
-      unite(*metadata_, read_dcp_metadata(path), path);
+      attempt([&] { unite(*metadata_, read_dcp_metadata(path, problems), path); });
     }
-    open_data_files(folder);
+    for (const DcpMetadata::File& file : metadata_->files) {
+      paths_.push_back(path_inside(folder, file.name, metadata_paths_[0].string()));
+    }
+    attempt([&] { open_data_files(folder); });
   }
 
-  DcpContents contents() const {
+  const std::set<std::string>& globals() const { return metadata_->globals; }
+
+  DcpContents contents(bool with_tensors = true) const {
     DcpContents contents{.origin = origin()};
     for (const DcpMetadata::Entry& entry : metadata_->entries) {
-      if (entry.dtype) {
+      if (entry.dtype && with_tensors) {
         const std::string where = formatted("{}: '{}'", metadata_paths_[0].string(), entry.key);
-        contents.leaves.push_back(
-            {entry.path, reading(where, [&] { return tensor_of(entry, *entry.dtype); })});
-      } else {
+        attempt([&] {
+          contents.leaves.push_back(
+              {entry.path, reading(where, [&] { return tensor_of(entry, *entry.dtype); })});
+        });
+      } else if (!entry.dtype && is_there(entry.chunks[0].place)) {
         const ItemPlace place = entry.chunks[0].place;
         contents.leaves.push_back({entry.path, [file = files_[place.file], key = entry.key, place] {
                                      return file->load_value(key, place);
@@ -99,19 +110,32 @@ class Reader {
   }
 
  private:
-  void open_data_files(const fs::path& folder) {
-    for (const DcpMetadata::File& file : metadata_->files) {
-      paths_.push_back(path_inside(folder, file.name, metadata_paths_[0].string()));
+  void attempt(const std::function<void()>& action) const {
+    try {
+      action();
+    } catch (const Error& error) {
+      if (problems_ == nullptr) throw;
+      problems_->push_back(error);
     }
-    require_files(paths_, folder.string());
+  }
+
+  bool is_there(const ItemPlace& place) const {
+    return files_[place.file] && files_[place.file]->holds(place);
+  }
+
+  void open_data_files(const fs::path& folder) {
+    attempt([&] { require_files(paths_, folder.string()); });
+    files_.resize(paths_.size());
     std::vector<std::string> short_files;
     for (size_t i = 0; i < paths_.size(); ++i) {
-      SourcePtr file = open_file(paths_[i]);
+      SourcePtr file;
+      if (problems_ == nullptr || is_file(paths_[i])) attempt([&] { file = open_file(paths_[i]); });
+      if (!file) continue;
       if (file->size_bytes() < metadata_->files[i].least_bytes) {
         short_files.push_back(formatted("{} has {} bytes of {}", file->name(), file->size_bytes(),
                                         metadata_->files[i].least_bytes));
       }
-      files_.push_back(std::make_shared<DistcpFile>(std::move(file)));
+      files_[i] = std::make_shared<DistcpFile>(std::move(file));
     }
     if (short_files.empty()) return;
     throw damaged("{}: truncated: data files are shorter than the metadata say:", folder.string())
@@ -126,9 +150,15 @@ class Reader {
       auto open = [keep_alive = metadata_, file = files_[chunk.place.file], &entry, &chunk, dtype] {
         return file->open_chunk(entry.key, dtype, chunk);
       };
+      std::optional<Tensor> piece;
+      if (problems_ == nullptr) {
+        piece = Tensor::deferred(dtype, chunk.box.shape, std::move(open));
+      } else if (is_there(chunk.place)) {
+        attempt([&] { piece = open(); });
+      }
       pieces.push_back(
           {chunk.place.file,
-           {chunk.box.origin, Tensor::deferred(dtype, chunk.box.shape, std::move(open))}});
+           {chunk.box.origin, piece ? *piece : Tensor::zeros(dtype, chunk.box.shape)}});
     }
     // A whole tensor on every rank may be a buffer, which each rank updates in its own way.
     const bool may_be_buffer = entry.path.back().text != "step" && !entry.chunks.empty() &&
@@ -154,6 +184,7 @@ class Reader {
     return origin;
   }
 
+  std::vector<Error>* problems_;
   std::vector<fs::path> metadata_paths_;
   std::shared_ptr<DcpMetadata> metadata_;
   std::vector<fs::path> paths_;
@@ -161,15 +192,15 @@ class Reader {
 };
 
 /// A folder that was saved into twice can hold files that the metadata no longer name.
-void note_stale_files(const std::vector<std::string>& names, DcpContents& contents) {
+std::vector<std::string> stale_files(const std::vector<std::string>& names,
+                                     const DcpContents& contents) {
   std::set<std::string> used;
   for (const fs::path& file : contents.origin.files) used.insert(file.filename());
   std::vector<std::string> stale;
   std::ranges::copy_if(names, std::back_inserter(stale), [&](const std::string& name) {
     return is_dcp_file(name) && !used.contains(name);
   });
-  if (!stale.empty())
-    contents.notes.push_back("left out, as no metadata name them: " + abridged(stale));
+  return stale;
 }
 
 }  // namespace
@@ -186,8 +217,23 @@ DcpContents read_dcp(const fs::path& folder) {
     return read_safetensors_shards(folder, names);
   }
   DcpContents contents = Reader(folder, names).contents();
-  note_stale_files(names, contents);
+  if (const std::vector<std::string> stale = stale_files(names, contents); !stale.empty())
+    contents.notes.push_back("left out, as no metadata name them: " + abridged(stale));
   return contents;
+}
+
+DcpSalvage salvage_dcp(const fs::path& folder, bool with_items) {
+  const std::vector<std::string> names = list_folder(folder);
+  DcpSalvage salvage;
+  if (ranks_in(names, kSafetensorsShardPattern) > 0 && ranks_in(names, kDataPattern) == 0)
+    return salvage;
+  const Reader reader(folder, names, &salvage.problems);
+  DcpContents contents = reader.contents(with_items);
+  for (const std::string& name : stale_files(names, contents))
+    salvage.surplus.push_back(folder / name);
+  salvage.leaves = std::move(contents.leaves);
+  salvage.globals = reader.globals();
+  return salvage;
 }
 
 }  // namespace reshard

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -22,5 +23,18 @@ struct DcpContents {
 
 /// Reads the metadata and checks that the data files are there; their items wait until needed.
 DcpContents read_dcp(const std::filesystem::path& folder);
+
+struct DcpSalvage {
+  /// What is missing or damaged of a tensor reads as zeros.
+  StateDict leaves;
+  std::vector<Error> problems;
+  /// Data files that the metadata do not name.
+  std::vector<std::filesystem::path> surplus;
+  /// Those of the metadata.
+  std::set<std::string> globals;
+};
+
+/// The same, but goes on past all that it can. Tensors are given only `with_items`.
+DcpSalvage salvage_dcp(const std::filesystem::path& folder, bool with_items);
 
 }  // namespace reshard

@@ -17,7 +17,7 @@ namespace {
 
 /// Far more than the records before a tensor's data take.
 constexpr size_t kHeadBytes = size_t{64} << 10;
-constexpr size_t kLargestValue = size_t{256} << 20;
+constexpr int64_t kLargestValue = int64_t{256} << 20;
 constexpr size_t kDescriptorBytes = 16;
 
 /// A storage within the stream. Its CRC is in the descriptor that follows it.
@@ -87,11 +87,12 @@ bool take_descriptor(std::string_view& bytes, std::string_view contents) {
 Document load_zstd_value(const SourcePtr& frame) {
   const std::unique_ptr<Decompressor> stream = Decompressor::open(Codec::kZstd, frame);
   std::string bytes;
+  const int64_t most = std::min(kLargestValue, most_expanded_bytes(frame->size_bytes()));
   std::string block(kHeadBytes, '\0');
   while (const size_t filled = stream->read_more(block)) {
-    if (bytes.size() >= kLargestValue) {
+    if (std::ssize(bytes) >= most) {
       throw unsupported("{}: it expands to more than {}, the limit for a value that is no tensor",
-                        frame->name(), human_bytes(kLargestValue));
+                        frame->name(), human_bytes(most));
     }
     bytes.append(block, 0, filled);
   }

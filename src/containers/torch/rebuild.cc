@@ -5,6 +5,9 @@
 namespace reshard {
 namespace {
 
+/// A few bytes could otherwise fill a disk.
+constexpr int64_t kMostBroadcastBytes = int64_t{64} << 30;
+
 struct Call {
   std::string_view function;
   Value arguments;
@@ -107,7 +110,14 @@ Tensor TensorRebuilder::view(Value arguments, std::optional<DType> dtype, size_t
   // Unrelated empty tensors share a storage too.
   if (tensor.numel() > 0) {
     const auto key = std::tuple(storage.source.get(), type, offset_bytes, shape, strides);
-    tensor = views_.emplace(key, tensor).first->second;
+    const auto [view, is_new] = views_.emplace(key, tensor);
+    tensor = view->second;
+    const int64_t excess = tensor.size_bytes() - storage.source->size_bytes();
+    if (is_new && excess > 0) broadcast_bytes_ = checked_add(broadcast_bytes_, excess);
+    if (broadcast_bytes_ > kMostBroadcastBytes) {
+      throw Malformed("a {} repeats the elements of its storage beyond the limit of {} for a file",
+                      tensor.describe(), human_bytes(kMostBroadcastBytes));
+    }
   }
   const Value flags =
       flags_position < arguments.items().size() ? arguments.at(flags_position) : Value();

@@ -42,6 +42,8 @@ class TensorRebuilder {
   Tensor view(Value arguments, std::optional<DType> dtype, size_t flags_position);
 
   std::string file_;
+  /// How much larger the views so far are than their storages.
+  int64_t broadcast_bytes_ = 0;
   std::map<std::tuple<const Source*, DType, int64_t, Dims, Dims>, Tensor> views_;
 };
 

@@ -12,22 +12,27 @@ using Kind = Value::Kind;
 
 constexpr size_t kDeepestNesting = 64;
 
-struct Child {
-  Key key;
-  Value value;
-};
+/// All the paths to its leaves together.
+constexpr int64_t kMostPathBytes = int64_t{256} << 20;
 
-Key key_of(Value key, size_t position) {
-  if (key.is(Kind::kString)) return {std::string(key.text())};
-  if (key.is(Kind::kInteger)) return {std::to_string(key.integer()), Key::Kind::kInteger};
-  return {formatted("<key {}>", position)};
-}
+struct Child {
+  /// Unset in a list.
+  std::optional<Value> name;
+  size_t position = 0;
+  Value value;
+
+  Key key() const {
+    if (!name) return {std::to_string(position), Key::Kind::kListPosition};
+    if (name->is(Kind::kString)) return {std::string(name->text())};
+    if (name->is(Kind::kInteger)) return {std::to_string(name->integer()), Key::Kind::kInteger};
+    return {formatted("<key {}>", position)};
+  }
+};
 
 std::vector<Child> children_in(std::span<const Pair> pairs) {
   std::vector<Child> children;
   children.reserve(pairs.size());
-  for (const Pair& pair : pairs)
-    children.push_back({key_of(pair.key, children.size()), pair.value});
+  for (const Pair& pair : pairs) children.push_back({pair.key, children.size(), pair.value});
   return children;
 }
 
@@ -43,7 +48,7 @@ std::vector<Child> children_of_module(Value module) {
   std::vector<Child> children;
   for (const std::string_view table : {"_parameters", "_buffers", "_modules"}) {
     for (const Child& child : children_in(module.get(table).fields())) {
-      const auto is_child = [&](Value name) { return name.is_string(child.key.text); };
+      const auto is_child = [&](Value name) { return name.is_string(child.key().text); };
       if (!unsaved.is_none() && std::ranges::any_of(unsaved.items(), is_child)) continue;
       if (is_tensor_call(child.value) || is_module(child.value)) children.push_back(child);
     }
@@ -69,7 +74,7 @@ std::vector<Child> children_of(Value value, bool is_root) {
   std::vector<Child> children;
   if (value.is_sequence()) {
     for (const Value item : value.items()) {
-      children.push_back({{std::to_string(children.size()), Key::Kind::kListPosition}, item});
+      children.push_back({std::nullopt, children.size(), item});
     }
   }
   return children;
@@ -102,7 +107,9 @@ class Flattener {
 
   /// A module's entries have dotted names, where a nested dict has a key for each level.
   void descend(Value value, bool in_module) {
-    if (--allowance_ < 0) throw Malformed("its containers repeat each other beyond any real use");
+    for (const Key& key : path_) path_bytes_ += std::ssize(key.text) + int64_t{sizeof(Key)};
+    if (--allowance_ < 0 || path_bytes_ > kMostPathBytes)
+      throw Malformed("its containers repeat each other beyond any real use");
     const bool is_cycle = std::ranges::find(ancestors_, value.identity()) != ancestors_.end();
     const bool is_open = ancestors_.empty() ? value.is_mapping() || holds_tensors(value, 0)
                                             : holds_tensors(value, ancestors_.size());
@@ -117,9 +124,9 @@ class Flattener {
     for (const Child& child : children) {
       path_ = own_path;
       if (in_module) {
-        path_.back().text += "." + child.key.text;
+        path_.back().text += "." + child.key().text;
       } else {
-        path_.push_back(child.key);
+        path_.push_back(child.key());
       }
       descend(child.value, is_module(value));
     }
@@ -131,6 +138,7 @@ class Flattener {
 
   std::unordered_map<const void*, bool> holds_;
   int64_t allowance_ = 4096;
+  int64_t path_bytes_ = 0;
   std::vector<const void*> ancestors_;
   KeyPath path_;
   std::vector<TreeLeaf> leaves_;

@@ -127,8 +127,10 @@ class ModelWriter {
     set("module", StateDictMaker(weights, saver_).like(source_.get("module")));
     set("buffer_names", buffers);
     set("shared_params", data_rank_ == 0 ? aliases : arena_.dict());
-    set("frozen_param_shapes", job_.zero_stage >= 2 ? frozen_shapes : Value());
-    set("frozen_param_fragments", job_.zero_stage >= 2 ? frozen_pieces : Value());
+    // The engine looks up each of the job's frozen weights in these, unless they are None.
+    const bool lists_frozen = job_.zero_stage >= 2 && !frozen_shapes.pairs().empty();
+    set("frozen_param_shapes", lists_frozen ? frozen_shapes : Value());
+    set("frozen_param_fragments", lists_frozen ? frozen_pieces : Value());
   }
 
   Tensor frozen_piece(const Tensor& weight) const {

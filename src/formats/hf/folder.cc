@@ -67,6 +67,7 @@ class FolderWriter {
     copy_code();
     note_unused_files();
     result_.tensors = std::ssize(weights_);
+    result_.weights = std::move(weights_);
     return std::move(result_);
   }
 
@@ -227,7 +228,7 @@ class FolderWriter {
   void copy_code() {
     const auto names_code = [](const fs::path& file) {
       return file.filename().string().ends_with("config.json") &&
-             contains(read_file(file, INT64_MAX), R"("auto_map")");
+             contains(read_text_file(file, INT64_MAX), R"("auto_map")");
     };
     if (std::ranges::none_of(used_, names_code)) return;
     for (const fs::path& file :

@@ -65,7 +65,12 @@ std::string index_text(const Shards& shards, const std::map<std::string, std::st
 Plan plan_weight_files(const std::vector<NamedTensor>& tensors, WeightsFormat format,
                        const std::string& whole_name, int64_t max_shard_bytes) {
   Shards shards = fill_shards(tensors, format, max_shard_bytes);
-  if (shards.contents.size() == 1) return {{Output::of(whole_name, lay_out(tensors, format))}};
+  const auto file_of = [&](std::string file_name, std::vector<NamedTensor> contents) {
+    Output file = Output::of(std::move(file_name), lay_out(std::move(contents), format));
+    file.holds_weights = true;
+    return file;
+  };
+  if (shards.contents.size() == 1) return {{file_of(whole_name, tensors)}};
 
   Plan plan;
   std::map<std::string, std::string> files;
@@ -73,7 +78,7 @@ Plan plan_weight_files(const std::vector<NamedTensor>& tensors, WeightsFormat fo
   for (std::vector<NamedTensor>& shard : shards.contents) {
     ++name.number;
     for (const NamedTensor& named : shard) files.emplace(named.name, name.text());
-    plan.outputs.push_back(Output::of(name.text(), lay_out(std::move(shard), format)));
+    plan.outputs.push_back(file_of(name.text(), std::move(shard)));
   }
   plan.outputs.push_back(
       Output::of_text(whole_name + std::string(kIndexSuffix), index_text(shards, files)));

@@ -25,7 +25,8 @@ bool is_torch_dist(const Folder& folder) {
     return true;
   if (!folder.has("metadata.json") || !is_file(folder / "metadata.json")) return false;
   const SourcePtr file = open_file(folder / "metadata.json");
-  return contains(file->read(0, std::min(file->size_bytes(), kLargestFile)), "sharded_backend");
+  const std::string head = file->read(0, std::min(file->size_bytes(), kLargestFile));
+  return contains(from_utf16(head).value_or(head), "sharded_backend");
 }
 
 }  // namespace

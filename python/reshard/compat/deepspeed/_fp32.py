@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import os
 from typing import TYPE_CHECKING, Any
 
@@ -76,7 +77,7 @@ def _tag_folder(checkpoint_dir: StrPath, tag: str | None) -> str:
     latest = os.path.join(checkpoint_dir, "latest")
     if tag is None and os.path.isfile(latest):
         with open(latest, "rb") as file:
-            tag = os.fsdecode(file.read().strip())
+            tag = os.fsdecode(file.read().removeprefix(codecs.BOM_UTF8).strip())
     folder = os.path.join(checkpoint_dir, tag) if tag else os.fspath(checkpoint_dir)
     if not os.path.isdir(folder):
         raise NoFolderError(f"{folder}: there is no such folder")

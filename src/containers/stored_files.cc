@@ -1,0 +1,110 @@
+#include "containers/stored_files.h"
+
+#include <algorithm>
+
+#include "containers/dcp/read.h"
+#include "containers/json.h"
+#include "containers/safetensors.h"
+#include "containers/state_file.h"
+#include "containers/torch/file.h"
+#include "containers/torch/load.h"
+#include "containers/unpickle.h"
+#include "containers/zip_format.h"
+#include "containers/zip_reader.h"
+#include "core/text.h"
+#include "engine/crew.h"
+#include "engine/input_file.h"
+
+namespace reshard {
+namespace {
+
+void attempt(StoredFile& stored, const std::function<void()>& action) {
+  try {
+    reading(stored.path.string(), action);
+  } catch (const Error& error) {
+    stored.problems.push_back(error);
+  }
+}
+
+void add_records(const SourcePtr& file, StoredFile& stored) {
+  const ZipReader archive(file);
+  for (const ZipRecord& record : archive.records())
+    attempt(stored, [&] { stored.records.push_back(archive.open(record)); });
+}
+
+void add_torch_file(const SourcePtr& file, std::string_view head, StoredFile& stored) {
+  attempt(stored, [&] {
+    TorchFile torch(stored.path, TorchFile::Root::kAny);
+    stored.globals = global_names(*torch.keep(torch.root()).arena);
+    stored.leaves = torch.leaves_in(torch.root());
+  });
+  if (head.starts_with(zip::kLocalMagic)) add_records(file, stored);
+}
+
+void add_file(StoredFile& stored) {
+  constexpr int64_t kSniffedBytes = 32;
+  const SourcePtr file = open_file(stored.path);
+  const std::string head = file->read(0, std::min(kSniffedBytes, file->size_bytes()));
+  const std::string extension = stored.path.extension();
+  if (extension == ".json") {
+    read_json(stored.path);
+  } else if (starts_like_safetensors(head)) {
+    stored.leaves = state_dict_of(read_safetensors(file).tensors);
+  } else if (starts_like_torch_save(head)) {
+    add_torch_file(file, head, stored);
+  } else if (head.starts_with('\x80')) {
+    Arena arena;
+    const std::string bytes = read_file(stored.path, kLargestPickle);
+    std::string_view rest = bytes;
+    unpickle(rest, arena);
+    stored.globals = global_names(arena);
+  } else {
+    read_state_file(stored.path);  // Says what it is instead.
+  }
+}
+
+void add_dcp(StoredFile& stored, bool with_items) {
+  DcpSalvage salvage = salvage_dcp(stored.path, with_items);
+  stored.globals = std::move(salvage.globals);
+  stored.problems = std::move(salvage.problems);
+  stored.surplus = std::move(salvage.surplus);
+  for (Leaf& leaf : salvage.leaves) {
+    if (leaf.tensor() != nullptr) {
+      stored.leaves.push_back(std::move(leaf));
+    } else {
+      attempt(stored, [&] { stored.globals.merge(global_names(*leaf.value().arena)); });
+    }
+  }
+}
+
+bool may_hold_state(const fs::path& path) {
+  return is_one_of(path.extension().string(),
+                   {".pt", ".pth", ".bin", ".ckpt", ".pkl", ".tar", ".safetensors", ".json"});
+}
+
+}  // namespace
+
+std::vector<StoredFile> read_stored_files(std::span<const fs::path> paths, bool with_items) {
+  std::set<fs::path> dcp_folders;
+  const auto folder_of = [](const fs::path& path) {
+    return path.has_parent_path() ? path.parent_path() : ".";
+  };
+  for (const fs::path& path : paths) {
+    if (path.extension() == ".distcp" || path.filename().native().ends_with(".metadata"))
+      dcp_folders.insert(folder_of(path));
+  }
+  std::vector<StoredFile> all;
+  all.reserve(paths.size());
+  for (const fs::path& folder : dcp_folders) all.push_back({folder});
+  for (const fs::path& path : paths) {
+    if (may_hold_state(path) || (paths.size() == 1 && dcp_folders.empty())) all.push_back({path});
+  }
+  Crew(0, [] {}).run({std::ssize(all), [&](int64_t i, int /*worker*/) {
+                        const bool is_dcp = i < std::ssize(dcp_folders);
+                        attempt(all[i],
+                                [&] { is_dcp ? add_dcp(all[i], with_items) : add_file(all[i]); });
+                      }});
+  return all;
+}
+
+}  // namespace reshard

@@ -1,0 +1,70 @@
+// The executor with a function as its sink: reads tensors block by block, in fixed memory.
+#pragma once
+
+#include <deque>
+#include <mutex>
+
+#include "engine/compare.h"
+#include "engine/crew.h"
+#include "engine/gather.h"
+
+namespace reshard {
+
+/// Every block starts at a multiple of this many elements.
+inline constexpr int64_t kScanUnit = 65536;
+
+struct ScanSettings {
+  /// Zero picks a number for this machine.
+  int threads = 0;
+  /// Called now and then on the caller's thread. Throwing from it stops the scan.
+  std::function<void(int64_t done_bytes, int64_t total_bytes)> on_progress;
+};
+
+class Scanner {
+ public:
+  /// One tensor, or two of the same shape, which are read side by side.
+  using Item = std::vector<Tensor>;
+  /// Takes the same elements of each of an item's tensors. Many threads call it at once.
+  using Visitor =
+      std::function<void(size_t item, int64_t first_position, std::span<const Elements> blocks)>;
+
+  /// With `on_error`, a scan reports what is damaged or cannot be read, and goes on.
+  explicit Scanner(ScanSettings settings, std::function<void(const Error&)> on_error = {});
+
+  void scan(std::span<const Item> items, const Visitor& visit);
+
+  /// Compares each item's two tensors.
+  std::vector<Difference> compare(std::span<const Item> items,
+                                  const std::optional<Tolerance>& tolerance = {});
+
+  /// Reads the rest of every record with a CRC that was read in part.
+  void finish_records();
+
+  const ChecksumLedger& ledger() const { return ledger_; }
+
+ private:
+  /// How an item is best read.
+  struct Pace {
+    /// Zero if it cannot be read.
+    int64_t block_elements = 0;
+    bool is_sequential = false;
+  };
+  struct Hand {
+    Gatherer gatherer;
+    std::array<Buffer, 2> buffers;
+  };
+
+  Pace pace_of(const Item& item) const;
+  bool attempt(const std::function<void()>& action);
+  void report(const Error& error);
+
+  ScanSettings settings_;
+  std::function<void(const Error&)> on_error_;
+  std::mutex error_mutex_;
+  std::atomic<int64_t> done_bytes_ = 0;
+  int64_t total_bytes_ = 0;
+  Crew crew_;
+  ChecksumLedger ledger_;
+};
+
+}  // namespace reshard

@@ -1,0 +1,98 @@
+#include "jobs/check_output.h"
+
+#include <algorithm>
+#include <unordered_set>
+
+#include "containers/state_file.h"
+#include "core/text.h"
+#include "jobs/common_form.h"
+#include "jobs/diff.h"
+#include "models/parameters.h"
+
+namespace reshard {
+namespace {
+
+void require_equal(const Comparison& comparison) {
+  if (comparison.mismatches.empty()) return;
+  std::vector<std::string> lines;
+  for (const Mismatch& one : comparison.mismatches)
+    lines.push_back(formatted("{} '{}': {}", name_of(one.part), one.name, one.message));
+  throw damaged("--verify: the output (B) does not read back as the source (A):")
+      .with_details(std::move(lines));
+}
+
+/// ZeRO stage 3 saves only the master weights.
+void follow_rounding(Checkpoint& source, const Checkpoint& output) {
+  std::unordered_set<std::string_view> rounded;
+  for (const Parameter& parameter : output.parameters) {
+    if (is_rounded_master(parameter)) rounded.insert(parameter.name);
+  }
+  for (Parameter& parameter : source.parameters) {
+    if (parameter.weight && parameter.master && source.optimizer &&
+        rounded.contains(parameter.name))
+      parameter.weight = parameter.master->cast(parameter.weight->dtype());
+  }
+}
+
+void require_same_model(Checkpoint source, Checkpoint output, bool with_optimizer,
+                        const ScanSettings& settings) {
+  follow_rounding(source, output);
+  DiffOptions options{.selection = {.keep_wrappers = true}};
+  if (!with_optimizer) options.part = Part::kModel;
+  const bool has_slots = with_optimizer && !source.optimizer_state().empty();
+  const Comparison comparison =
+      diff_models({std::move(source), std::move(output)}, options, settings);
+  require_equal(comparison);
+  if (comparison.parts.front() != Part::kModel ||
+      (has_slots && comparison.parts.back() != Part::kOptimizer))
+    throw damaged("--verify: the output reads back without its weights or its optimizer");
+}
+
+}  // namespace
+
+OutputCheck check_against(std::vector<NamedTensor> tensors, const Plan& plan) {
+  std::vector<std::string> files;
+  for (const Output& output : plan.outputs) {
+    if (output.holds_weights) files.push_back(output.name);
+  }
+  return [tensors = std::move(tensors), files = std::move(files)](const fs::path& folder,
+                                                                  const ScanSettings& settings) {
+    std::vector<NamedTensor> found;
+    for (const std::string& name : files) {
+      for (const Leaf& leaf : read_state_file(folder / name).leaves) {
+        if (leaf.tensor() != nullptr) found.push_back({dotted(leaf.path), *leaf.tensor()});
+      }
+    }
+    require_equal(diff_tensors(tensors, found, settings));
+  };
+}
+
+OutputCheck check_against(Checkpoint source, const ConvertOptions& options, Format format) {
+  if (options.vocab_size) trim_vocabulary(source, *options.vocab_size);
+  const bool with_optimizer = source.optimizer.has_value();
+  ReadOptions reading{
+      .wanted = {.optimizer = with_optimizer ? Wanted::Need::kYes : Wanted::Need::kNo},
+      .rules = {.rules = source.rules}};
+  if (!source.model_ranks.empty()) reading.wanted.kept_degrees.emplace();
+  if (format == Format::kModelScope)
+    reading.rules.tensor_ranks =
+        options.parallel.tp ? options.parallel.tp : source.origin.degrees.tp;
+  const bool has_index = format == Format::kFsdp || format == Format::kFsdpFull;
+  SourceOptions choice;
+  if (has_index) choice.model_index = source.origin.model_index;
+  if (format == Format::kDcp && !options.source.key.empty())
+    reading.wanted.key = dotted(source.origin.weights_key);
+
+  return [=, source = std::move(source)](const fs::path& folder, const ScanSettings& settings) {
+    Checkpoint output = read_located(locate(folder, choice), reading);
+    if (output.model_ranks.size() != source.model_ranks.size())
+      throw damaged("--verify: the output reads back with other model-parallel ranks");
+    for (size_t rank = 0; rank < source.model_ranks.size(); ++rank)
+      require_same_model(source.model_ranks[rank], output.model_ranks[rank], with_optimizer,
+                         settings);
+    if (source.model_ranks.empty())
+      require_same_model(source, std::move(output), with_optimizer, settings);
+  };
+}
+
+}  // namespace reshard

@@ -1,0 +1,104 @@
+#include "jobs/common_form.h"
+
+#include <algorithm>
+
+#include "models/decoder/megatron.h"
+#include "models/megatron/args.h"
+#include "models/parameters.h"
+#include "models/rules/builtin.h"
+#include "models/tied_head.h"
+
+namespace reshard {
+namespace {
+
+Checkpoint open_parts(const fs::path& path, const SourceOptions& options,
+                      std::optional<Part> part) {
+  if (part && part != Part::kOptimizer)
+    return open_checkpoint(path, options, {.master = part == Part::kMaster});
+  try {
+    return open_checkpoint(path, options, {.optimizer = Wanted::Need::kYes});
+  } catch (const Error& error) {
+    if (part || (error.kind() != ErrorKind::kAmbiguous && error.kind() != ErrorKind::kUnsupported))
+      throw;
+    Checkpoint model = open_checkpoint(path, options, {});
+    model.warnings.push_back("left out the optimizer: " + error.message());
+    return model;
+  }
+}
+
+void strip_module_prefix(Checkpoint& checkpoint) {
+  constexpr std::string_view kPrefix = "module.";
+  const auto is_wrapped = [&](const Parameter& one) {
+    return (one.weight ? one.name : one.optimizer_name).starts_with(kPrefix);
+  };
+  const auto strip = [&](std::string& name) {
+    if (name.starts_with(kPrefix)) name.erase(0, kPrefix.size());
+  };
+  while (!checkpoint.parameters.empty() && std::ranges::all_of(checkpoint.parameters, is_wrapped)) {
+    for (Parameter& parameter : checkpoint.parameters) {
+      strip(parameter.name);
+      strip(parameter.optimizer_name);
+    }
+    if (!checkpoint.optimizer) continue;
+    for (OptimizerGroup& group : checkpoint.optimizer->groups)
+      std::ranges::for_each(group.members, strip);
+  }
+}
+
+}  // namespace
+
+Checkpoint open_for_comparing(const fs::path& path, const SourceOptions& options,
+                              std::optional<Part> part) {
+  Checkpoint checkpoint = open_parts(path, options, part);
+  restore_tied_head(checkpoint);
+  return checkpoint;
+}
+
+void to_common_names(Checkpoint& checkpoint) {
+  strip_module_prefix(checkpoint);
+  std::vector<Parameter>& parameters = checkpoint.parameters;
+  const Family family = family_of(parameters);
+  if (family != Family::kMegatronCore && family != Family::kMegatronLegacy) return;
+  if (!std::ranges::all_of(parameters, [](const Parameter& one) { return one.weight.has_value(); }))
+    return;
+  const std::optional<int64_t> heads = args_of(checkpoint).count("num_attention_heads");
+  const std::optional<double> version = known_qkv_version(checkpoint, parameters);
+  if (family == Family::kMegatronLegacy && heads && version)
+    modernize_qkv(parameters, *version, *heads);
+  spell_as_local(parameters);
+  follow_new_names(checkpoint);
+}
+
+std::optional<int64_t> recorded_vocabulary(const Checkpoint& checkpoint) {
+  return vocabulary_in(args_of(checkpoint));
+}
+
+std::vector<Parameter*> padded_parameters(Checkpoint& checkpoint) {
+  std::vector<Parameter*> padded;
+  for (Parameter& parameter : checkpoint.parameters) {
+    const Rule* rule = find_rule(checkpoint.rules, parameter.name);
+    const bool is_vocabulary = rule != nullptr && rule->is_vocabulary;
+    if ((is_vocabulary || is_word_embedding(parameter.name) || is_output_layer(parameter.name)) &&
+        parameter.weight && parameter.weight->rank() > 0)
+      padded.push_back(&parameter);
+  }
+  return padded;
+}
+
+void trim_vocabulary(Checkpoint& checkpoint, int64_t tokens) {
+  for (Parameter* parameter : padded_parameters(checkpoint)) {
+    if (shape_of(*parameter)[0] > tokens) *parameter = with_rows(*parameter, tokens);
+  }
+}
+
+std::vector<NamedTensor> tensors_of(const Checkpoint& checkpoint, Part part) {
+  if (part == Part::kModel) return checkpoint.weights();
+  return part == Part::kMaster ? checkpoint.master_weights() : checkpoint.optimizer_state();
+}
+
+std::string_view name_of(Part part) {
+  constexpr std::array kNames{"model", "master", "optimizer"};
+  return kNames.at(static_cast<size_t>(part));
+}
+
+}  // namespace reshard

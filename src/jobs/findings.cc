@@ -1,0 +1,71 @@
+#include "jobs/findings.h"
+
+#include <algorithm>
+
+#include "core/text.h"
+
+namespace reshard {
+namespace {
+
+using Kind = Problem::Kind;
+
+Kind kind_of(const Error& error) {
+  if (error.kind() == ErrorKind::kNotFound) return Kind::kMissing;
+  if (error.kind() == ErrorKind::kSystem) return Kind::kUnreadable;
+  if (contains(error.message(), "CRC mismatch")) return Kind::kChecksum;
+  return error.hint() == kMixedHint ? Kind::kMixed : Kind::kDamaged;
+}
+
+/// Messages start with the file that they are about.
+std::string_view subject_of(const Problem& problem) {
+  const std::string_view message = problem.error.message();
+  return message.substr(0, message.find(": "));
+}
+
+bool are_of_one_fault(const Problem& left, const Problem& right) {
+  return left.kind == right.kind && left.tensor.empty() && right.error.details().empty() &&
+         subject_of(left) == subject_of(right);
+}
+
+}  // namespace
+
+void Findings::add(const Error& error) {
+  if (error.kind() == ErrorKind::kAmbiguous || error.kind() == ErrorKind::kUnsupported) {
+    const std::string hint = contains(error.hint(), "--exclude") ? "" : error.hint();
+    if (seen_.insert(error.message()).second)
+      verdict_.unchecked.push_back(error.message() + (hint.empty() ? "" : "; " + hint));
+  } else {
+    add(kind_of(error), error);
+  }
+}
+
+void Findings::add(Kind kind, Error error, std::string tensor) {
+  if (seen_.insert(error.message() + join(error.details(), "\n")).second)
+    verdict_.problems.push_back({kind, std::move(error), std::move(tensor)});
+}
+
+bool Findings::has_one_naming(std::span<const std::string> files) const {
+  return std::ranges::any_of(verdict_.problems, [&](const Problem& problem) {
+    return problem.kind == Kind::kMixed && std::ranges::all_of(files, [&](const std::string& file) {
+             return contains(problem.error.message(), file);
+           });
+  });
+}
+
+void Findings::finish() {
+  std::vector<Problem> all = std::exchange(verdict_.problems, {});
+  std::ranges::stable_sort(all, [](const Problem& left, const Problem& right) {
+    return left.kind != right.kind ? left.kind < right.kind
+                                   : natural_less(left.error.message(), right.error.message());
+  });
+  for (auto next = all.begin(); next != all.end();) {
+    Problem& first = verdict_.problems.emplace_back(std::move(*next++));
+    std::vector<std::string> details = first.error.details();
+    for (; next != all.end() && are_of_one_fault(first, *next); ++next)
+      details.push_back(next->error.message());
+    first.error = first.error.with_details(std::move(details));
+  }
+  std::ranges::sort(verdict_.unchecked, natural_less);
+}
+
+}  // namespace reshard

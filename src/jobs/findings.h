@@ -1,0 +1,28 @@
+// Collects what `verify` finds. The same fault may be met on several ways, and is listed once.
+#pragma once
+
+#include <set>
+
+#include "jobs/verify.h"
+
+namespace reshard {
+
+class Findings {
+ public:
+  explicit Findings(Verdict& verdict) : verdict_(verdict) {}
+
+  /// A fault of the files is a problem; what they only leave open is listed as unchecked.
+  void add(const Error& error);
+  void add(Problem::Kind kind, Error error, std::string tensor = "");
+  /// Whether one problem already names all of these.
+  bool has_one_naming(std::span<const std::string> files) const;
+
+  /// Orders the problems, and makes one of all the damaged records in a file.
+  void finish();
+
+ private:
+  Verdict& verdict_;
+  std::set<std::string> seen_;
+};
+
+}  // namespace reshard

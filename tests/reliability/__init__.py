@@ -1,0 +1,1 @@
+"""verify, diff and digests; faults, signals and hostile files."""
