@@ -15,7 +15,7 @@ struct Module {
 };
 
 constexpr std::string_view kBuiltins =
-    "set frozenset bytearray bytes complex dict list tuple int float range xrange slice";
+    "set frozenset bytearray bytes complex dict list tuple int long float range xrange slice";
 constexpr std::string_view kPaths = "PosixPath PurePosixPath";
 constexpr std::string_view kNumpyMakers = "_reconstruct scalar";
 constexpr std::string_view kPlacements = "Shard _StridedShard Replicate Partial";
@@ -28,6 +28,9 @@ constexpr auto kModules = std::to_array<Module>({
     {"_io", "BytesIO"},
     {"argparse", "Namespace"},
     {"collections", "OrderedDict defaultdict Counter"},
+    {"datetime", "datetime timedelta"},
+    {"signal", "Signals"},
+    {"numpy._core.numeric", "_frombuffer"},
     {"pathlib", kPaths},
     {"pathlib._local", kPaths},
     {"numpy", "dtype ndarray"},
@@ -65,6 +68,16 @@ constexpr auto kModules = std::to_array<Module>({
     {"deepspeed.runtime.fp16.loss_scaler", "LossScaler DynamicLossScaler"},
     {"deepspeed.runtime.zero.config", "ZeroStageEnum"},
     {"deepspeed.utils.tensor_fragment", "fragment_address"},
+    {"megatron.core.enums", "ModelType"},
+    {"megatron.core.transformer.enums", "AttnBackend InferenceCudaGraphScope"},
+    {"megatron.core.rerun_state_machine", "RerunDiagnostic RerunMode RerunState"},
+    {"megatron.core.dist_checkpointing.strategies.torch", "MCoreSavePlan"},
+    {"accelerate.state", "PartialState"},
+    {"accelerate.utils.dataclasses", "DeepSpeedPlugin DistributedType"},
+    {"transformers.integrations.deepspeed", "HfDeepSpeedConfig HfTrainerDeepSpeedConfig"},
+    {"transformers.trainer_pt_utils", "AcceleratorConfig"},
+    {"transformers.trainer_utils", "HubStrategy IntervalStrategy SaveStrategy SchedulerType"},
+    {"transformers.training_args", "OptimizerNames TrainingArguments"},
 });
 
 }  // namespace

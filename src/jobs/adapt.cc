@@ -6,6 +6,7 @@
 #include "models/decoder/translate.h"
 #include "models/experts.h"
 #include "models/megatron/args.h"
+#include "models/names.h"
 #include "models/rules/builtin.h"
 
 namespace reshard {
@@ -126,6 +127,14 @@ void adapt_to_pytorch(Checkpoint& source, const Translation& translation) {
   if (!source.optimizer) stack_published_experts(source);
 }
 
+/// peft saves a weight without the adapter's name, but DeepSpeed loads it into the live model.
+void restore_adapter_names(Checkpoint& source) {
+  for (Parameter& parameter : source.parameters) {
+    if (parameter.weight && without_adapter_name(parameter.optimizer_name) == parameter.name)
+      parameter.name = parameter.optimizer_name;
+  }
+}
+
 void adapt_to_megatron(Checkpoint& source, const Translation& translation) {
   const bool is_from_megatron = source.origin.format.starts_with("megatron");
   if (!is_from_megatron) refuse_optimizer(source, "its groups are not Megatron's");
@@ -157,6 +166,7 @@ void adapt_to(Format format, Checkpoint& source, const WriteOptions& options, Jo
     case Format::kModelScope: adapt_to_modelscope(source); break;
     case Format::kDeepSpeed:
       if (!options.like) require_settings(source);
+      restore_adapter_names(source);
       break;
   }
   for (const std::string& text : source.notes) job.note(text);

@@ -115,6 +115,8 @@ void match_masters(Models& models, Comparison& comparison) {
 
 void align(Models& models, const DiffOptions& options, Comparison& comparison) {
   if (!translate(models, comparison)) {
+    if (std::ranges::all_of(models, has_known_qkv_order))
+      std::ranges::for_each(models, to_common_qkv_order);
     std::ranges::for_each(models, to_common_names);
     match_vocabularies(models);
   }

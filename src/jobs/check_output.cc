@@ -21,6 +21,16 @@ void require_equal(const Comparison& comparison) {
       .with_details(std::move(lines));
 }
 
+/// ZeRO keeps all of its state in float32.
+void widen_optimizer(Checkpoint& source) {
+  for (Parameter& parameter : source.parameters) {
+    if (parameter.master) parameter.master = parameter.master->cast(DType::kFloat32);
+    for (auto& [slot, tensor] : parameter.slots) {
+      if (slot != "step" && is_floating(tensor.dtype())) tensor = tensor.cast(DType::kFloat32);
+    }
+  }
+}
+
 /// ZeRO stage 3 saves only the master weights.
 void follow_rounding(Checkpoint& source, const Checkpoint& output) {
   std::unordered_set<std::string_view> rounded;
@@ -69,14 +79,15 @@ OutputCheck check_against(std::vector<NamedTensor> tensors, const Plan& plan) {
 
 OutputCheck check_against(Checkpoint source, const ConvertOptions& options, Format format) {
   if (options.vocab_size) trim_vocabulary(source, *options.vocab_size);
+  if (format == Format::kDeepSpeed) widen_optimizer(source);
   const bool with_optimizer = source.optimizer.has_value();
   ReadOptions reading{
       .wanted = {.optimizer = with_optimizer ? Wanted::Need::kYes : Wanted::Need::kNo},
       .rules = {.rules = source.rules}};
   if (!source.model_ranks.empty()) reading.wanted.kept_degrees.emplace();
   if (format == Format::kModelScope)
-    reading.rules.tensor_ranks =
-        options.parallel.tp ? options.parallel.tp : source.origin.degrees.tp;
+    reading.rules.tensor_ranks = options.parallel.tp.value_or(
+        source.origin.format == "modelscope" ? source.origin.ranks : 1);
   const bool has_index = format == Format::kFsdp || format == Format::kFsdpFull;
   SourceOptions choice;
   if (has_index) choice.model_index = source.origin.model_index;

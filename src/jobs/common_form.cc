@@ -2,8 +2,10 @@
 
 #include <algorithm>
 
+#include "core/text.h"
 #include "models/decoder/megatron.h"
 #include "models/megatron/args.h"
+#include "models/names.h"
 #include "models/parameters.h"
 #include "models/rules/builtin.h"
 #include "models/tied_head.h"
@@ -26,23 +28,32 @@ Checkpoint open_parts(const fs::path& path, const SourceOptions& options,
   }
 }
 
+void rename(Checkpoint& checkpoint, const std::function<void(std::string&)>& change) {
+  for (Parameter& parameter : checkpoint.parameters) {
+    change(parameter.name);
+    change(parameter.optimizer_name);
+  }
+  if (!checkpoint.optimizer) return;
+  for (OptimizerGroup& group : checkpoint.optimizer->groups)
+    std::ranges::for_each(group.members, change);
+}
+
 void strip_module_prefix(Checkpoint& checkpoint) {
   constexpr std::string_view kPrefix = "module.";
   const auto is_wrapped = [&](const Parameter& one) {
     return (one.weight ? one.name : one.optimizer_name).starts_with(kPrefix);
   };
-  const auto strip = [&](std::string& name) {
-    if (name.starts_with(kPrefix)) name.erase(0, kPrefix.size());
-  };
   while (!checkpoint.parameters.empty() && std::ranges::all_of(checkpoint.parameters, is_wrapped)) {
-    for (Parameter& parameter : checkpoint.parameters) {
-      strip(parameter.name);
-      strip(parameter.optimizer_name);
-    }
-    if (!checkpoint.optimizer) continue;
-    for (OptimizerGroup& group : checkpoint.optimizer->groups)
-      std::ranges::for_each(group.members, strip);
+    rename(checkpoint, [&](std::string& name) {
+      if (name.starts_with(kPrefix)) name.erase(0, kPrefix.size());
+    });
   }
+}
+
+bool is_whole_model_of(const Checkpoint& checkpoint, Family family) {
+  return family_of(checkpoint.parameters) == family &&
+         std::ranges::all_of(checkpoint.parameters,
+                             [](const Parameter& one) { return one.weight.has_value(); });
 }
 
 }  // namespace
@@ -54,19 +65,30 @@ Checkpoint open_for_comparing(const fs::path& path, const SourceOptions& options
   return checkpoint;
 }
 
+bool has_known_qkv_order(const Checkpoint& checkpoint) {
+  if (!is_whole_model_of(checkpoint, Family::kMegatronLegacy)) return true;
+  const std::optional<double> version = known_qkv_version(checkpoint, checkpoint.parameters);
+  return version >= 2 || (version && args_of(checkpoint).has("num_attention_heads"));
+}
+
+void to_common_qkv_order(Checkpoint& checkpoint) {
+  if (!is_whole_model_of(checkpoint, Family::kMegatronLegacy)) return;
+  const double version = qkv_version(checkpoint, checkpoint.parameters);
+  if (version < 2)
+    modernize_qkv(checkpoint.parameters, version,
+                  args_of(checkpoint).required_count("num_attention_heads"));
+}
+
 void to_common_names(Checkpoint& checkpoint) {
   strip_module_prefix(checkpoint);
-  std::vector<Parameter>& parameters = checkpoint.parameters;
-  const Family family = family_of(parameters);
-  if (family != Family::kMegatronCore && family != Family::kMegatronLegacy) return;
-  if (!std::ranges::all_of(parameters, [](const Parameter& one) { return one.weight.has_value(); }))
-    return;
-  const std::optional<int64_t> heads = args_of(checkpoint).count("num_attention_heads");
-  const std::optional<double> version = known_qkv_version(checkpoint, parameters);
-  if (family == Family::kMegatronLegacy && heads && version)
-    modernize_qkv(parameters, *version, *heads);
-  spell_as_local(parameters);
-  follow_new_names(checkpoint);
+  rename(checkpoint, [](std::string& name) {
+    if (contains(name, ".default")) name = without_adapter_name(name);
+  });
+  if (is_whole_model_of(checkpoint, Family::kMegatronCore) ||
+      is_whole_model_of(checkpoint, Family::kMegatronLegacy)) {
+    spell_as_local(checkpoint.parameters);
+    follow_new_names(checkpoint);
+  }
 }
 
 std::optional<int64_t> recorded_vocabulary(const Checkpoint& checkpoint) {

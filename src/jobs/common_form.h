@@ -10,7 +10,13 @@ namespace reshard {
 Checkpoint open_for_comparing(const fs::path& path, const SourceOptions& options,
                               std::optional<Part> part);
 
-/// Gives Megatron's layers their local spelling, and drops a "module." that all names have.
+/// False for an old Megatron model whose files do not tell the order of its QKV rows.
+bool has_known_qkv_order(const Checkpoint& checkpoint);
+/// Requires that it is known.
+void to_common_qkv_order(Checkpoint& checkpoint);
+
+/// Gives Megatron's layers their local spelling. Drops a "module." that all names have, and the
+/// name of peft's default adapter.
 void to_common_names(Checkpoint& checkpoint);
 
 /// The number of tokens, if Megatron recorded it.

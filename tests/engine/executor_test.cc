@@ -203,11 +203,25 @@ TEST(Executor, ProgressEndsAtTheTotal) {
   EXPECT_EQ(last, (std::pair<int64_t, int64_t>(400, 400)));
 }
 
-TEST(Executor, NeverWritesOverAFile) {
+TEST(Executor, AFileThatIsThereIsMendedAndCountsAsKeptOnlyIfItWasRight) {
+  ModelFile model;
+  model.add_header("head");
+  model.add_with_crc({Tensor::literal(kUInt8, {4}, "data"), "data"});
   const ScratchFolder folder;
-  put_file(folder / "a", "old");
-  EXPECT_THROW(execute({{Output::of_text("a", "new")}}, folder.placer(), {}), Error);
-  EXPECT_EQ(contents_of(folder / "a"), "old");
+  const auto resume = [&](const std::string& found) {
+    put_file(folder / "a", found);
+    const Plan plan{{Output::of("a", model.layout)}};
+    const int64_t kept = execute(plan, folder.placer(), {.window_bytes = 3}).kept_files;
+    EXPECT_EQ(contents_of(folder / "a"), model.bytes);
+    return kept;
+  };
+  EXPECT_EQ(resume(model.bytes), 1);
+  EXPECT_EQ(resume(std::string(model.bytes.size(), '\0')), 0);
+  for (size_t at = 0; at < model.bytes.size(); ++at) {
+    std::string changed = model.bytes;
+    changed[at] ^= 1;
+    resume(changed);
+  }
 }
 
 TEST(Executor, AnInputThatShrinksIsAnError) {

@@ -102,7 +102,7 @@ def test_the_optimizer_is_compared_across_frameworks(differences, reshard, cases
     reshard("convert", cases.input(ZERO2), "fsdp", "--to", "fsdp", "--dp", 3)
     assert differences(cases.input(ZERO2), "fsdp") == {}
     with edited_tensor(cases.copy(ZERO2, "in") / optimizer_file(0), moment_of) as moment:
-        moment[14] += 1
+        moment[16] += 1  # After two parameters of one element each, in rows of 13.
     (found,) = differences("in", "fsdp").values()
     assert (found["part"], found["name"]) == ("optimizer", "state.embed.weight.exp_avg")
     assert found["index"] == [1, 1]

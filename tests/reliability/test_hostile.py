@@ -2,7 +2,6 @@
 
 import json
 import os
-import pickle
 import resource
 import struct
 import zipfile
@@ -139,7 +138,7 @@ def test_inspect_lists_what_a_framework_would_call(reshard, cases):
     # A call whose result is dropped leaves no trace in the tree.
     save_dcp(random_weights(), "dcp")
     metadata = Path("dcp/.metadata")
-    metadata.write_bytes(pickle.dumps(Payload(), 2)[:-1] + b"0" + metadata.read_bytes())
+    metadata.write_bytes(b"cposix\nmkdir\n" + text(b"it-ran") + b"\x85R0" + metadata.read_bytes())
     assert list(reshard.json("inspect", "dcp")["unknown_globals"]) == ["posix.mkdir"]
 
     torch.save(Payload(), cases.copy(TRAINER, "run", inner="checkpoint-3") / "scheduler.pt")
@@ -154,7 +153,5 @@ def test_ordinary_checkpoints_raise_no_alarm(reshard, cases):
             args = case.description["path"], *case.description.get("args", [])
             result = reshard("inspect", *args, "--json", cwd=cases.folder / case.name)
             found |= json.loads(result.stdout)["unknown_globals"].keys()
-    # Their settings hold classes by the dozen, which change with each release.
-    assert [
-        n for n in found if not n.startswith(("megatron.", "transformers.", "accelerate."))
-    ] == []
+    # ShardedTensor names a nested class through getattr, which could reach anything.
+    assert {name for name in found if not name.startswith("__main__.")} == {"__builtin__.getattr"}

@@ -5,6 +5,7 @@ import random
 import shutil
 import signal
 import subprocess
+import tempfile
 import time
 from pathlib import Path
 
@@ -50,7 +51,15 @@ def test_a_signal_at_any_moment_leaves_no_half_output(reshard, number):
     assert contents("in") == before
 
 
-def test_only_the_output_folder_has_to_be_writable(reshard, cases):
+@pytest.fixture
+def open_folder(reshard, monkeypatch):
+    """Moves to a folder that any user can reach, as pytest's own are not."""
+    with tempfile.TemporaryDirectory() as folder:
+        monkeypatch.chdir(folder)
+        yield
+
+
+def test_only_the_output_folder_has_to_be_writable(reshard, cases, open_folder):
     """As for a mount point, whose parent takes no staging folder and which cannot be renamed."""
     cases.copy(SHARDED, "in")
     shutil.copy(reshard.executable, "reshard")

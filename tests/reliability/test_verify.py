@@ -56,10 +56,8 @@ def text_of(problems, kind):
 def test_what_a_framework_wrote_has_no_problems(problems, cases, case):
     path = cases.folder / case.name / case.description["path"]
     found = problems(path)
-    # These hold every odd value on purpose.
-    assert [
-        one for one in found if case.name != "torch/dtypes" or one["kind"] != "not_finite"
-    ] == []
+    has_odd_values = case.name in ("torch/dtypes", "fsdp/dcp-odd-tensors-w3")
+    assert [one for one in found if not has_odd_values or one["kind"] != "not_finite"] == []
     assert problems(path, "--quick") == []
 
 
@@ -108,7 +106,7 @@ def test_all_faults_of_a_dcp_come_in_one_pass(problems):
 def test_nan_and_inf_are_counted_by_tensor_and_rank_file(problems, cases):
     folder = cases.copy(ZERO2, "in")
     with edited_tensor(folder / optimizer_file(0), moment_of) as moment:
-        moment[1:4] = torch.tensor([torch.nan, -torch.inf, torch.nan])
+        moment[5:8] = torch.tensor([torch.nan, -torch.inf, torch.nan])
     (found,) = problems("in")
     assert (found["kind"], found["tensor"]) == ("not_finite", "state.embed.weight.exp_avg")
     assert found["details"] == [f"2 NaN and 1 Inf in in/{optimizer_file(0)}"]

@@ -94,7 +94,6 @@ std::vector<fs::path> TagFolder::rank_files(int64_t model_ranks, int64_t data_ra
       if (with_optimizer) files.push_back(optimizer_file(model_rank, data_rank));
     }
   }
-  require_files(files, path().string());
 
   std::set<std::string> expected;
   for (const fs::path& file : files) expected.insert(file.filename());
@@ -103,6 +102,14 @@ std::vector<fs::path> TagFolder::rank_files(int64_t model_ranks, int64_t data_ra
     return (is_model_file(name) || (with_optimizer && optimizer_prefix_of(name))) &&
            !expected.contains(name);
   });
+  try {
+    require_files(files, path().string());
+  } catch (const Error& missing) {
+    std::vector<std::string> lines = missing.details();
+    for (const std::string& name : surplus)
+      lines.push_back(formatted("(and {} is surplus)", (folder_ / name).string()));
+    throw missing.with_details(std::move(lines));
+  }
   if (surplus.empty()) return files;
   throw damaged(
       "{}: it was saved by {} × {} data- and model-parallel ranks, which did not write these:",

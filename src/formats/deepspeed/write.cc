@@ -120,6 +120,11 @@ Export write_deepspeed(const Checkpoint& checkpoint, const WriteOptions& options
   for (const Checkpoint& model : ranks->models) {
     ranks->flats.push_back(checkpoint.optimizer || job.is_stage3() ? flats_of(model, job)
                                                                    : std::vector<Flat>());
+    if (job.is_stage3() && ranks->flats.back().empty()) {
+      throw ambiguous("{}: nothing tells which of its tensors are trained, and stage 3 needs some",
+                      checkpoint.origin.path.string())
+          .with_hint("pass --zero-stage 2, whose model file has the weights whole");
+    }
     std::ranges::for_each(ranks->flats.back(), require_one_step);
     result.tensors += std::ssize(model.weights()) + std::ssize(model.optimizer_state());
   }
