@@ -5,6 +5,7 @@ import io
 import sys
 import tarfile
 import zipfile
+from contextlib import suppress
 from pathlib import Path
 
 CASES = Path(__file__).resolve().parents[1] / "cases"
@@ -23,10 +24,10 @@ def seeds_in(name, data):
         yield "safetensors", data
     elif name.endswith((".pt", ".pth", ".bin")):
         yield "zip", data
-        if zipfile.is_zipfile(io.BytesIO(data)):
-            with zipfile.ZipFile(io.BytesIO(data)) as archive:
-                pickles = [one for one in archive.namelist() if one.endswith("/data.pkl")]
-                yield from (("pickle", archive.read(one)) for one in pickles)
+        # Not for the legacy format, or for a zip without CRCs.
+        with suppress(zipfile.BadZipFile), zipfile.ZipFile(io.BytesIO(data)) as archive:
+            pickles = [one for one in archive.namelist() if one.endswith("/data.pkl")]
+            yield from (("pickle", archive.read(one)) for one in pickles)
 
 
 def all_seeds():
