@@ -28,8 +28,10 @@ void attempt(StoredFile& stored, const std::function<void()>& action) {
 
 void add_records(const SourcePtr& file, StoredFile& stored) {
   const ZipReader archive(file);
-  for (const ZipRecord& record : archive.records())
+  for (const ZipRecord& record : archive.records()) {
     attempt(stored, [&] { stored.records.push_back(archive.open(record)); });
+    if (contains(record.name, "/data/")) stored.storage_crcs.push_back(record.crc);
+  }
 }
 
 void add_torch_file(const SourcePtr& file, std::string_view head, StoredFile& stored) {

@@ -16,6 +16,7 @@ struct StoredFile {
   StateDict leaves;
   /// The records of a zip.
   std::vector<SourcePtr> records;
+  std::vector<uint32_t> storage_crcs;
   /// What its pickles name, as "module.name".
   std::set<std::string> globals;
   std::vector<Error> problems;

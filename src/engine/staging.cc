@@ -130,6 +130,17 @@ void Staging::undo_abandoned_commits(const fs::path& folder) {
   for_each_abandoned(folder, [](const fs::path& /*staging*/) {});
 }
 
+std::optional<Error> Staging::unfinished_commit_in(const fs::path& folder) {
+  for (const fs::path& staging : stagings_in(folder)) {
+    if (!is_present(staging / kJournal)) continue;
+    return damaged(
+               "{}: a job has not finished moving its output into place, so files may be missing",
+               staging.string())
+        .with_hint("run that job again");
+  }
+  return std::nullopt;
+}
+
 int64_t Staging::clear_abandoned(std::span<const Output> wanted) const {
   int64_t taken_bytes = 0;
   for_each_abandoned(folder_, [&](const fs::path& dead) {

@@ -20,7 +20,8 @@ namespace reshard {
 
 /// Whether a file of this name makes the files beside it look whole.
 inline bool is_index_name(std::string_view name) {
-  return name == ".metadata" || name.ends_with(".index.json") || name.starts_with("latest");
+  return name == ".metadata" || name.ends_with(".index.json") || name.starts_with("latest") ||
+         name.starts_with("pytorch_model");
 }
 
 /// Whatever was not committed is removed when this ends, with the folders made for it.
@@ -33,6 +34,9 @@ class Staging {
 
   /// Puts back the earlier output where a job was killed in its commit.
   static void undo_abandoned_commits(const fs::path& folder);
+
+  /// Says so if a job is moving its output into `folder`, or was killed while it did.
+  static std::optional<Error> unfinished_commit_in(const fs::path& folder);
 
   /// Removes what killed jobs left in the folder, after taking over the files that have the name
   /// and the size of one of `wanted`. Returns the bytes taken over.

@@ -79,6 +79,8 @@ struct WriteOptions {
   std::optional<int64_t> vocabulary;
   std::optional<int64_t> vocabulary_multiple;
   ZeroOptions zero;
+  /// Whether the user asked for a dtype.
+  bool is_cast = false;
 };
 
 /// What a writer makes of a checkpoint.

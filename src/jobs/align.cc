@@ -7,6 +7,8 @@
 #include "jobs/select.h"
 #include "models/decoder/translate.h"
 #include "models/experts.h"
+#include "models/megatron/args.h"
+#include "models/names.h"
 #include "models/parameters.h"
 #include "models/rules/builtin.h"
 
@@ -46,12 +48,30 @@ bool translate(Models& models, Comparison& comparison) {
   return true;
 }
 
+/// Whether rows beyond the other side's tokens can be the same model's padding.
+bool can_be_padded_like(Checkpoint& own, const Checkpoint& other) {
+  const int64_t multiple = args_of(other).count("make_vocab_size_divisible_by").value_or(1);
+  return std::ranges::all_of(padded_parameters(own), [&](const Parameter* one) {
+    const Parameter* twin = find_parameter(other.parameters, one->name);
+    return twin != nullptr && twin->weight &&
+           (shape_of(*twin) == shape_of(*one) ||
+            (multiple > 1 && shape_of(*one)[0] % multiple == 0));
+  });
+}
+
 /// Rows beyond the recorded vocabulary are padding. Without a record, only zeros are.
-void match_vocabularies(Models& models) {
-  const std::array sizes{recorded_vocabulary(models[0]), recorded_vocabulary(models[1])};
+void match_vocabularies(Models& models, Comparison& comparison) {
+  std::array sizes{recorded_vocabulary(models[0]), recorded_vocabulary(models[1])};
   for (size_t side = 0; side < 2; ++side) {
-    if (const auto tokens = sizes.at(side) ? sizes.at(side) : sizes.at(1 - side))
-      trim_vocabulary(models.at(side), *tokens);
+    if (sizes.at(side) || !sizes.at(1 - side) ||
+        !can_be_padded_like(models.at(side), models.at(1 - side)))
+      continue;
+    sizes.at(side) = sizes.at(1 - side);
+    comparison.notes.push_back(
+        formatted("rows beyond the {} tokens count as padding", *sizes.at(side)));
+  }
+  for (size_t side = 0; side < 2; ++side) {
+    if (sizes.at(side)) trim_vocabulary(models.at(side), *sizes.at(side));
   }
   if (sizes[0] || sizes[1]) return;
   for (size_t side = 0; side < 2; ++side) {
@@ -88,19 +108,28 @@ void select(Models& models, const Selection& selection, Comparison& comparison) 
       [&](const std::string& text) { return std::ranges::count(warnings[1], text) > 0; });
 }
 
-/// Under mixed precision, FSDP's weights are what DeepSpeed and Megatron call master weights.
-void match_masters(Models& models, Comparison& comparison) {
+const Parameter* twin_of(const Parameter& one, const Checkpoint& other) {
+  const std::string name = without_wrappers(one.name);
+  const auto twin = std::ranges::find_if(
+      other.parameters, [&](const Parameter& any) { return without_wrappers(any.name) == name; });
+  return twin == other.parameters.end() ? nullptr : &*twin;
+}
+
+/// Under mixed precision, FSDP's weights are what DeepSpeed and Megatron call master weights. An
+/// export in float32 may have either, and is taken for the widened weights if a cast is expected.
+void match_masters(Models& models, bool expects_cast, Comparison& comparison) {
   for (size_t side = 0; side < 2; ++side) {
     Checkpoint& own = models.at(side);
     const Checkpoint& other = models.at(1 - side);
-    const auto has_wide_twin = [&](const Parameter& one) {
-      const Parameter* twin = find_parameter(other.parameters, one.name);
-      return twin != nullptr && twin->weight && is_narrow_float(*one.weight) &&
-             twin->weight->dtype() == one.master->dtype();
+    const auto is_like_master = [&](const Parameter& one) {
+      const Parameter* twin = twin_of(one, other);
+      if (twin == nullptr || !twin->weight || twin->weight->dtype() == one.weight->dtype())
+        return false;
+      return other.optimizer || (!expects_cast && twin->weight->dtype() == one.master->dtype());
     };
     const auto first = std::ranges::find_if(
         own.parameters, [](const Parameter& one) { return one.weight && one.master; });
-    if (first == own.parameters.end() || !other.master_weights().empty() || !has_wide_twin(*first))
+    if (first == own.parameters.end() || !other.master_weights().empty() || !is_like_master(*first))
       continue;
     for (Parameter& parameter : own.parameters) {
       if (parameter.weight && parameter.master) parameter.weight = parameter.master;
@@ -118,11 +147,12 @@ void align(Models& models, const DiffOptions& options, Comparison& comparison) {
     if (std::ranges::all_of(models, has_known_qkv_order))
       std::ranges::for_each(models, to_common_qkv_order);
     std::ranges::for_each(models, to_common_names);
-    match_vocabularies(models);
+    match_vocabularies(models, comparison);
   }
   match_experts(models);
+  if (!options.part)
+    match_masters(models, options.tolerance || options.selection.dtype, comparison);
   select(models, options.selection, comparison);
-  if (!options.part && !options.tolerance) match_masters(models, comparison);
 }
 
 }  // namespace reshard

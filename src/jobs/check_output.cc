@@ -7,7 +7,6 @@
 #include "core/text.h"
 #include "jobs/common_form.h"
 #include "jobs/diff.h"
-#include "models/parameters.h"
 
 namespace reshard {
 namespace {
@@ -31,22 +30,20 @@ void widen_optimizer(Checkpoint& source) {
   }
 }
 
-/// ZeRO stage 3 saves only the master weights.
-void follow_rounding(Checkpoint& source, const Checkpoint& output) {
-  std::unordered_set<std::string_view> rounded;
-  for (const Parameter& parameter : output.parameters) {
-    if (is_rounded_master(parameter)) rounded.insert(parameter.name);
+/// ZeRO has zeros for a parameter that has never had a gradient, where PyTorch has nothing.
+void ignore_new_slots(const Checkpoint& source, Checkpoint& output) {
+  std::unordered_set<std::string_view> stateless;
+  for (const Parameter& parameter : source.parameters) {
+    if (parameter.slots.empty()) stateless.insert(parameter.optimizer_name);
   }
-  for (Parameter& parameter : source.parameters) {
-    if (parameter.weight && parameter.master && source.optimizer &&
-        rounded.contains(parameter.name))
-      parameter.weight = parameter.master->cast(parameter.weight->dtype());
+  for (Parameter& parameter : output.parameters) {
+    if (stateless.contains(parameter.optimizer_name)) parameter.slots.clear();
   }
 }
 
 void require_same_model(Checkpoint source, Checkpoint output, bool with_optimizer,
                         const ScanSettings& settings) {
-  follow_rounding(source, output);
+  if (output.origin.format == "deepspeed") ignore_new_slots(source, output);
   DiffOptions options{.selection = {.keep_wrappers = true}};
   if (!with_optimizer) options.part = Part::kModel;
   const bool has_slots = with_optimizer && !source.optimizer_state().empty();

@@ -150,7 +150,8 @@ JobReport write_checkpoint(Checkpoint source, const fs::path& out, const Convert
       .names = options.names,
       .vocabulary = options.vocab_size,
       .vocabulary_multiple = options.vocab_multiple,
-      .zero = options.zero};
+      .zero = options.zero,
+      .is_cast = options.selection.dtype.has_value()};
   if (write_options.like) job.protect(*write_options.like);
   reading(source.origin.path.string(), [&] { adapt_to(format, source, write_options, job); });
   if (!is_export && options.with_optimizer && !source.optimizer)

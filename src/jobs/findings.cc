@@ -30,13 +30,20 @@ bool are_of_one_fault(const Problem& left, const Problem& right) {
 }  // namespace
 
 void Findings::add(const Error& error) {
-  if (error.kind() == ErrorKind::kAmbiguous || error.kind() == ErrorKind::kUnsupported) {
-    const std::string hint = contains(error.hint(), "--exclude") ? "" : error.hint();
-    if (seen_.insert(error.message()).second)
-      verdict_.unchecked.push_back(error.message() + (hint.empty() ? "" : "; " + hint));
+  if (contains(error.message(), "do not round to")) {
+    add(Kind::kMaster, error.with_hint(""));  // Megatron's reader goes by them, and so asks first.
+  } else if (error.kind() == ErrorKind::kAmbiguous || error.kind() == ErrorKind::kUnsupported) {
+    const bool has_hint = !error.hint().empty() && !error.hint().ends_with("--no-optimizer") &&
+                          !error.hint().starts_with("leave it out");
+    skip(formatted("{}{}{}{}", error.message(), error.details().empty() ? "" : " ",
+                   abridged(error.details()), has_hint ? "; " + error.hint() : ""));
   } else {
     add(kind_of(error), error);
   }
+}
+
+void Findings::skip(std::string what) {
+  if (seen_.insert(what).second) verdict_.unchecked.push_back(std::move(what));
 }
 
 void Findings::add(Kind kind, Error error, std::string tensor) {
@@ -44,10 +51,11 @@ void Findings::add(Kind kind, Error error, std::string tensor) {
     verdict_.problems.push_back({kind, std::move(error), std::move(tensor)});
 }
 
-bool Findings::has_one_naming(std::span<const std::string> files) const {
+bool Findings::has_one_naming(Kind kind, std::span<const std::string> files) const {
   return std::ranges::any_of(verdict_.problems, [&](const Problem& problem) {
-    return problem.kind == Kind::kMixed && std::ranges::all_of(files, [&](const std::string& file) {
-             return contains(problem.error.message(), file);
+    return problem.kind == kind && std::ranges::all_of(files, [&](const std::string& file) {
+             return contains(problem.error.message(), file) ||
+                    std::ranges::count(problem.error.details(), file) > 0;
            });
   });
 }
@@ -66,6 +74,7 @@ void Findings::finish() {
     first.error = first.error.with_details(std::move(details));
   }
   std::ranges::sort(verdict_.unchecked, natural_less);
+  std::erase_if(verdict_.notes, [&](const std::string& note) { return seen_.contains(note); });
 }
 
 }  // namespace reshard

@@ -14,8 +14,10 @@ class Findings {
   /// A fault of the files is a problem; what they only leave open is listed as unchecked.
   void add(const Error& error);
   void add(Problem::Kind kind, Error error, std::string tensor = "");
-  /// Whether one problem already names all of these.
-  bool has_one_naming(std::span<const std::string> files) const;
+  void skip(std::string what);
+  void note(std::string text) { verdict_.notes.push_back(std::move(text)); }
+  /// Whether one problem of this kind already names all of these.
+  bool has_one_naming(Problem::Kind kind, std::span<const std::string> files) const;
 
   /// Orders the problems, and makes one of all the damaged records in a file.
   void finish();

@@ -4,6 +4,7 @@
 
 #include "core/text.h"
 #include "engine/staging.h"
+#include "formats/side_files.h"
 
 namespace reshard {
 namespace {
@@ -30,7 +31,12 @@ void Job::introduce(const Checkpoint& source) {
   report_.source_format = origin.format;
   report_.source = origin.path;
   protect(source);
-  watch_.add(origin.files);
+  std::vector<fs::path> watched = origin.files;
+  // Not logs and the like, which a live run keeps writing.
+  std::ranges::copy_if(source.side_files, std::back_inserter(watched), [](const fs::path& file) {
+    return kind_of_side_file(file) != SideFile::kUnknown;
+  });
+  watch_.add(watched);
   note(formatted("reading {} ({}{})", origin.path.string(), origin.detail,
                  origin.ranks > 1 ? ", " + counted(origin.ranks, "rank") : ""));
   for (const std::string& text : source.notes) note(text);

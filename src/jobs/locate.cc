@@ -7,6 +7,7 @@
 
 #include "core/text.h"
 #include "engine/input_file.h"
+#include "engine/staging.h"
 #include "formats/file/detect.h"
 #include "formats/pointer.h"
 #include "formats/registry.h"
@@ -156,7 +157,9 @@ std::vector<fs::path> files_of(const Located& located) {
   std::ranges::copy_if(located.side_files, std::inserter(files, files.end()),
                        [](const fs::path& file) {
                          return kind_of_side_file(file) != SideFile::kUnknown ||
-                                is_one_of(file.extension().string(), {".pt", ".pth", ".pkl"});
+                                is_one_of(file.extension().string(), {".pt", ".pth", ".pkl"}) ||
+                                is_one_of(file.filename().string(),
+                                          {"metadata.json", "params.json", "configuration.json"});
                        });
   return {files.begin(), files.end()};
 }
@@ -182,6 +185,10 @@ Checkpoint read_located(const Located& located, const ReadOptions& options) {
   for (const std::string& name : located.candidate.companions)
     origin.unread_files.push_back(located.folder / name);
   checkpoint.side_files = located.side_files;
+  if (!checkpoint.side_files.empty() || located.candidate.standing == Standing::kTraining) {
+    if (const std::optional<Error> unfinished = Staging::unfinished_commit_in(located.folder))
+      checkpoint.warnings.push_back(unfinished->message());
+  }
   checkpoint.notes.insert(checkpoint.notes.begin(), located.notes.begin(), located.notes.end());
   return checkpoint;
 }

@@ -192,7 +192,11 @@ void select_parameters(Checkpoint& checkpoint, const Selection& selection, Job& 
       parameter.master = parameter.weight;
     if (parameter.weight) {
       parameter.name = *name;
-      parameter.weight = selector.cast(*parameter.weight);
+      // DeepSpeed's model is its rounded master weights, and its buffers keep their types.
+      const bool is_recast = selection.dtype && selection.dtype != parameter.weight->dtype();
+      if (!casts_optimizer && is_recast && parameter.master) parameter.weight = parameter.master;
+      if (casts_optimizer || parameter.kind != Parameter::Kind::kBuffer)
+        parameter.weight = selector.cast(*parameter.weight);
     }
     parameter.optimizer_name = selector.renamed(parameter.optimizer_name);
     if (casts_optimizer) {

@@ -4,54 +4,36 @@
 #include "jobs/verify.h"
 
 #include <algorithm>
-#include <cmath>
 #include <map>
 #include <unordered_set>
 
 #include "core/text.h"
 #include "engine/input_file.h"
-#include "engine/replicas.h"
 #include "jobs/verify_files.h"
+#include "jobs/verify_values.h"
 #include "models/parameters.h"
 
 namespace reshard {
 namespace {
 
 using Kind = Problem::Kind;
-using Item = Scanner::Item;
+using Subject = ValueChecks::Subject;
+using Leniency = Subject::Leniency;
 
-std::string describe(const NonFinite& found) {
-  std::vector<std::string> parts;
-  if (found.nans > 0) parts.push_back(formatted("{} NaN", found.nans));
-  if (found.infinities > 0) parts.push_back(formatted("{} Inf", found.infinities));
-  return join(parts, " and ");
+std::vector<FileStamp> stamps_of(std::span<const fs::path> files) {
+  std::vector<FileStamp> stamps;
+  for (const fs::path& file : files) stamps.push_back(is_file(file) ? stamp_of(file) : FileStamp());
+  return stamps;
 }
 
-/// The stored elements of a run, as they come out of it.
-Tensor tensor_of(const Run& run) {
-  Dims shape;
-  Dims strides;
-  for (const Run::Axis& axis : run.axes) {
-    shape.push_back(axis.count);
-    strides.push_back(axis.source_stride / run.source_width());
-  }
-  Tensor tensor = Tensor::stored(run.source->shared_from_this(), run.stored_dtype, std::move(shape),
-                                 run.source_offset, strides);
-  for (const Step& step : run.steps) {
-    if (step.kind == Step::Kind::kCast) tensor = tensor.cast(step.to);
-  }
-  return tensor;
+void visit_all(const Tensor& tensor, const RunVisitor& visit) {
+  tensor.visit_range(0, tensor.numel(), 0, visit);
 }
 
-/// A tensor whose values are looked at.
-struct Subject {
-  std::string name;
-  /// Before the name in messages.
-  std::string_view role;
-  Tensor tensor;
-  /// Masks have them by design.
-  bool may_be_infinite = false;
-};
+bool can_be_rounded(const Parameter& one) {
+  return is_floating(one.master->dtype()) && is_floating(one.weight->dtype()) &&
+         one.master->shape() == one.weight->shape();
+}
 
 class Verifier {
  public:
@@ -60,35 +42,46 @@ class Verifier {
         scanner_(settings, [this](const Error& error) { findings_.add(error); }) {}
 
   Verdict run(const fs::path& path, const SourceOptions& options) && {
-    const Located located = locate(path, options);
-    verdict_.path = located.candidate.path;
-    verdict_.format = located.candidate.format;
-    verdict_.notes = located.notes;
-    const std::vector<fs::path> files = files_of(located);
-    const std::vector<FileStamp> stamps = stamps_of(files);
-    verdict_.files = std::ssize(files);
-
-    open_model(located, options);
-    const std::vector<StoredFile> stored = read_stored_files(files, /*with_items=*/true);
-    for (const StoredFile& file : stored) report_on(file);
-    if (model_) check_model(*model_);
-    const bool has_steps = find_mixed_steps(stored, findings_);
-    if (!verdict_.is_quick) check_the_rest(stored, located);
-    explain_limits(stored, has_steps);
-
-    const std::vector<FileStamp> later = stamps_of(files);
-    for (size_t i = 0; i < files.size(); ++i)
-      attempt([&] { require_unchanged(files[i], stamps[i], later[i]); });
+    verdict_.path = path;
+    if (const std::optional<Located> located = find(path, options)) check(*located, path, options);
     findings_.finish();
+    if (obstacle_ && verdict_.problems.empty()) throw Error(*obstacle_);
     return std::move(verdict_);
   }
 
  private:
-  static std::vector<FileStamp> stamps_of(std::span<const fs::path> files) {
-    std::vector<FileStamp> stamps;
-    for (const fs::path& file : files)
-      stamps.push_back(is_file(file) ? stamp_of(file) : FileStamp());
-    return stamps;
+  std::optional<Located> find(const fs::path& path, const SourceOptions& options) {
+    try {
+      return locate(path, options);
+    } catch (const Error& error) {
+      const bool is_dangling = contains(error.message(), ", where there is no checkpoint");
+      if (error.kind() != ErrorKind::kDamaged && !is_dangling) throw;
+      findings_.add(error);
+      findings_.skip("all else, as it is not clear which checkpoint is meant");
+      return std::nullopt;
+    }
+  }
+
+  void check(const Located& located, const fs::path& given, const SourceOptions& options) {
+    verdict_.path = located.candidate.path;
+    verdict_.format = located.candidate.format;
+    const std::vector<fs::path> files = files_of(located);
+    const std::vector<FileStamp> stamps = stamps_of(files);
+    verdict_.files = std::ssize(files);
+
+    const std::optional<Checkpoint> model = open_model(located, options);
+    const std::vector<StoredFile> stored = read_stored_files(files, /*with_items=*/true);
+    find_file_faults(located, stored, model ? &*model : nullptr, findings_);
+    if (model) check_model(*model, /*was_named=*/is_within(given, located.candidate.path));
+    find_copied_ranks(stored, holders_, findings_);
+    if (!find_mixed_steps(stored, findings_) && touched_.size() > 1)
+      findings_.skip("whether all files are of one save: they record no steps to compare");
+    if (!verdict_.is_quick) check_the_rest(stored, located);
+    explain_limits(located, stored);
+
+    const std::vector<FileStamp> later = stamps_of(files);
+    for (size_t i = 0; i < files.size(); ++i)
+      attempt([&] { require_unchanged(files[i], stamps[i], later[i]); });
   }
 
   bool attempt(const std::function<void()>& action) {
@@ -102,37 +95,29 @@ class Verifier {
     }
   }
 
-  void open_model(const Located& located, const SourceOptions& options) {
+  std::optional<Checkpoint> open_model(const Located& located, const SourceOptions& options) {
+    std::optional<Checkpoint> model;
     const auto open = [&](Wanted::Need optimizer) {
-      model_ = read_located(located, read_options(options, {.optimizer = optimizer}));
+      model = read_located(located, read_options(options, {.optimizer = optimizer}));
     };
     is_whole_ = attempt([&] { open(Wanted::Need::kYes); });
-    if (is_whole_) return;
     try {
-      open(Wanted::Need::kNo);
+      if (!is_whole_) open(Wanted::Need::kNo);
     } catch (const Error& error) {
-      if (error.kind() == ErrorKind::kUnsupported && verdict_.problems.empty()) throw;
+      if (error.kind() == ErrorKind::kUnsupported) obstacle_ = error;
       findings_.add(error);
     }
-  }
-
-  void report_on(const StoredFile& file) {
-    for (const Error& problem : file.problems) findings_.add(problem);
-    for (const fs::path& path : file.surplus) {
-      findings_.add(
-          Kind::kSurplus,
-          damaged("{}: the metadata do not name it", path.string()).with_hint(kMixedHint));
-    }
+    return model;
   }
 
   /// Opens its headers, and notes where it lies. False if it cannot be read.
   bool touch(const Tensor& tensor) {
     const bool opens = attempt([&] {
       if (const Error* problem = tensor.problem()) throw Error(*problem);
-      tensor.visit_range(0, tensor.numel(), 0, [](const Run&) {});
+      visit_all(tensor, [](const Run&) {});
     });
     is_whole_ = is_whole_ && opens;
-    if (opens) tensor.visit_range(0, tensor.numel(), 0, [&](const Run& run) { mark(*run.source); });
+    if (opens) visit_all(tensor, [&](const Run& run) { mark(*run.source); });
     return opens;
   }
 
@@ -142,157 +127,71 @@ class Verifier {
     return locus.file != nullptr && touched_[locus.file->name()].insert(locus.offset).second;
   }
 
-  void check_model(const Checkpoint& model) {
+  /// `was_named` is false if it was found by a search.
+  void check_model(const Checkpoint& model, bool was_named) {
     verdict_.format = model.origin.format;
     verdict_.notes = model.notes;
-    std::ranges::copy(model.warnings, std::back_inserter(verdict_.unchecked));
-    find_surplus_shards(model.origin, findings_);
+    for (const std::string& warning : model.warnings) findings_.skip(warning);
+    if (model.weights().empty() && !was_named)
+      findings_.add(
+          not_found("{}: there are no weights in it or beside it", verdict_.path.string()));
+    if (is_whole_ && !model.optimizer) findings_.skip("optimizer state, as there is none");
 
     std::vector<Subject> alone;
-    std::vector<Subject> masters;
-    std::vector<Subject> weights;
+    std::vector<std::array<Subject, 2>> pairs;
+    ReplicaChecks replicas;
     std::unordered_set<const void*> seen;
     const auto add = [&](Subject subject) {
       if (!seen.insert(subject.tensor.identity()).second || !touch(subject.tensor)) return false;
       ++verdict_.tensors;
-      replicas_.add(subject.tensor, subject.name);
+      replicas.add(subject.tensor, subject.name);
       alone.push_back(std::move(subject));
       return true;
     };
     for (const Parameter& one : model.parameters) {
       const std::string& name = one.name.empty() ? one.optimizer_name : one.name;
-      const bool has_master = one.master && add({name, "the master weight ", *one.master});
-      const bool is_buffer = one.kind == Parameter::Kind::kBuffer;
+      // Masks are infinite by design.
+      const Leniency leniency =
+          one.kind == Parameter::Kind::kBuffer ? Leniency::kInfinities : Leniency::kNone;
+      const bool has_master = one.master && add({name, *one.master, leniency, /*is_master=*/true});
       const bool has_weight =
-          one.weight && !is_rounded_master(one) && add({name, "", *one.weight, is_buffer});
-      if (has_master && has_weight && is_floating(one.master->dtype()) &&
-          is_floating(one.weight->dtype()) && one.master->shape() == one.weight->shape()) {
-        for (std::vector<Subject>* side : {&weights, &masters}) {
-          side->push_back(std::move(alone.back()));
-          alone.pop_back();
-        }
+          one.weight && !is_rounded_master(one) && add({name, *one.weight, leniency});
+      if (has_master && has_weight && can_be_rounded(one)) {
+        pairs.push_back({alone.end()[-2], alone.back()});
+        alone.erase(alone.end() - 2, alone.end());
       }
       for (const auto& [slot, tensor] : one.slots)
-        add({slot_name(one.optimizer_name, slot), "", tensor});
+        add({slot_name(one.optimizer_name, slot), tensor});
     }
+    for (const auto& [file, offsets] : touched_) holders_.insert(file);
     if (verdict_.is_quick) return;
-    check_values(alone);
-    check_masters(masters, weights);
-    check_replicas();
-  }
 
-  std::vector<NonFinite> count_in(std::span<const Item> items) {
-    std::vector<NonFinite> counts(items.size());
-    scanner_.scan(items, [&](size_t item, int64_t /*first*/, std::span<const Elements> blocks) {
-      add_count(counts[item], blocks[0]);
-    });
-    return counts;
-  }
-
-  void add_count(NonFinite& count, Elements block) {
-    const NonFinite found = count_non_finite(block);
-    if (!found.any()) return;
-    const std::scoped_lock lock(mutex_);
-    count.add(found);
-  }
-
-  void check_values(std::span<const Subject> subjects) {
-    std::vector<Item> items;
-    for (const Subject& subject : subjects) items.push_back({subject.tensor});
-    const std::vector<NonFinite> counts = count_in(items);
-    for (size_t i = 0; i < subjects.size(); ++i) report_non_finite(subjects[i], counts[i]);
-  }
-
-  /// Reads the tensor again, piece by piece, to tell the files.
-  void report_non_finite(const Subject& subject, const NonFinite& total) {
-    if (!total.any()) return;
-    std::vector<Item> pieces;
-    std::vector<std::string> files;
-    subject.tensor.visit_range(0, subject.tensor.numel(), 0, [&](const Run& run) {
-      if (const Source* file = run.source->locus().file) {
-        pieces.push_back({tensor_of(run)});
-        files.push_back(file->name());
-      }
-    });
-    const std::vector<NonFinite> counts = count_in(pieces);
-    std::map<std::string, NonFinite, decltype(&natural_less)> by_file(natural_less);
-    for (size_t i = 0; i < files.size(); ++i) {
-      if (counts[i].any()) by_file[files[i]].add(counts[i]);
-    }
-    std::vector<std::string> lines;
-    for (const auto& [file, count] : by_file)
-      lines.push_back(formatted("{} in {}", describe(count), file));
-    const Error error = damaged("{}'{}' has {}:", subject.role, subject.name, describe(total));
-    if (subject.may_be_infinite && total.nans == 0) {
-      verdict_.notes.push_back(formatted("the buffer {} {}", error.message(), abridged(lines)));
-    } else {
-      findings_.add(Kind::kNotFinite, error.with_details(std::move(lines)), subject.name);
-    }
-  }
-
-  void check_masters(std::span<const Subject> masters, std::span<const Subject> weights) {
-    std::vector<Item> pairs;
-    for (size_t i = 0; i < masters.size(); ++i)
-      pairs.push_back({masters[i].tensor, weights[i].tensor});
-    std::vector<std::array<NonFinite, 2>> counts(pairs.size());
-    std::vector<Difference> differences(pairs.size());
-    scanner_.scan(pairs, [&](size_t i, int64_t first, std::span<const Elements> blocks) {
-      for (size_t side = 0; side < 2; ++side) add_count(counts[i].at(side), blocks[side]);
-      const Difference found = compare_rounded(blocks[0], blocks[1], first);
-      const std::scoped_lock lock(mutex_);
-      differences[i].add(found);
-    });
-    for (size_t i = 0; i < pairs.size(); ++i) {
-      report_non_finite(masters[i], counts[i][0]);
-      report_non_finite(weights[i], counts[i][1]);
-      if (differences[i].count == 0) continue;
-      findings_.add(
-          Kind::kMaster,
-          damaged("the master weight '{}' does not round to the model's in {}, by up to "
-                  "{:.3g}",
-                  masters[i].name, counted(differences[i].count, "element"), differences[i].error)
-              .with_hint("the model's and the optimizer's files may be of different saves"),
-          masters[i].name);
-    }
-  }
-
-  void check_replicas() {
-    std::vector<ReplicaChecks::Check> checks = replicas_.take();
+    values_.find_non_finite(alone);
+    values_.compare_masters(pairs);
+    std::vector<ReplicaChecks::Check> checks = replicas.take();
     std::erase_if(checks, [&](const auto& check) { return !touch(check.replica->copy); });
-    std::vector<Item> pairs;
-    for (const auto& [name, replica] : checks) pairs.push_back({replica->kept, replica->copy});
-    const std::vector<Difference> differences = scanner_.compare(pairs);
-    for (size_t i = 0; i < checks.size(); ++i) {
-      if (differences[i].count == 0) continue;
-      const std::string text = checks[i].describe(differences[i]);
-      if (checks[i].replica->must_match || !std::isfinite(differences[i].error)) {
-        findings_.add(Kind::kReplicas, damaged("{}", text), checks[i].name);
-      } else {
-        verdict_.notes.push_back(text + ", as a buffer may");
-      }
-    }
+    values_.compare_replicas(checks);
   }
 
-  /// What is saved beside a model may well be infinite, as a best score is at first. So values are
-  /// looked at only if the model is not whole.
+  /// What is saved beside a model may well be infinite, as a best score is at first. But if the
+  /// model is not whole, its own tensors are among these.
   void check_the_rest(std::span<const StoredFile> stored, const Located& located) {
     std::vector<Subject> subjects;
-    std::vector<Item> records;
     for (const StoredFile& file : stored) {
-      const bool has_values = !is_whole_ && std::ranges::count(located.side_files, file.path) == 0;
+      const bool may_be_trained =
+          !is_whole_ && std::ranges::count(located.side_files, file.path) == 0;
       for (const Leaf& leaf : file.leaves) {
         const Tensor* tensor = leaf.tensor();
-        if (tensor == nullptr || tensor->problem() != nullptr) continue;
-        const std::vector<SourcePtr> fresh = untouched_sources_of(*tensor);
-        if (has_values && !fresh.empty()) subjects.push_back({dotted(leaf.path), "", *tensor});
-        for (const SourcePtr& source : fresh) {
-          if (!has_values && source->has_crc() && mark(*source))
-            records.push_back({Tensor::bytes_of(source)});
-        }
+        if (tensor == nullptr || tensor->problem() != nullptr || is_touched(*tensor)) continue;
+        subjects.push_back(
+            {dotted(leaf.path), *tensor,
+             may_be_trained && tensor->numel() > 1 ? Leniency::kNone : Leniency::kAll});
       }
     }
     std::erase_if(subjects, [&](const Subject& subject) { return !touch(subject.tensor); });
-    check_values(subjects);
+    values_.find_non_finite(subjects);
+
+    std::vector<Scanner::Item> records;
     for (const StoredFile& file : stored) {
       for (const SourcePtr& record : file.records) {
         if (record->has_crc() && mark(*record)) records.push_back({Tensor::bytes_of(record)});
@@ -304,44 +203,43 @@ class Verifier {
     verdict_.unchecked_bytes = scanner_.ledger().unchecked_bytes();
   }
 
-  std::vector<SourcePtr> untouched_sources_of(const Tensor& tensor) {
-    std::vector<SourcePtr> sources;
-    tensor.visit_range(0, tensor.numel(), 0, [&](const Run& run) {
-      const Source::Locus locus = run.source->locus();
-      if (locus.file != nullptr && !touched_[locus.file->name()].contains(locus.offset))
-        sources.push_back(run.source->shared_from_this());
+  bool is_touched(const Tensor& tensor) {
+    bool is_all_touched = true;
+    visit_all(tensor, [&](const Run& run) {
+      const auto [file, offset] = run.source->locus();
+      if (file != nullptr && !touched_[file->name()].contains(offset)) is_all_touched = false;
     });
-    return sources;
+    return is_all_touched;
   }
 
-  void explain_limits(std::span<const StoredFile> stored, bool has_steps) {
-    std::vector<std::string>& lines = verdict_.unchecked;
+  void explain_limits(const Located& located, std::span<const StoredFile> stored) {
+    for (const std::string& other_weights : located.notes) findings_.skip(other_weights);
     if (verdict_.is_quick) {
-      lines.emplace_back("checksums, replicas, master weights, NaN and Inf: --quick reads no data");
+      findings_.skip("checksums, replicas, master weights, NaN and Inf: --quick reads no data");
     } else if (!is_whole_) {
-      lines.emplace_back("replicas and master weights of what could not be put together");
+      findings_.skip("replicas and master weights of what could not be put together");
     }
     if (verdict_.unchecked_bytes > 0) {
-      lines.push_back(
+      findings_.skip(
           formatted("bit flips in {}: safetensors and torch's legacy format have no "
                     "checksums, and torch can be told to write none",
                     human_bytes(verdict_.unchecked_bytes)));
     }
     if (std::ranges::any_of(stored, is_folder, &StoredFile::path))
-      lines.emplace_back("bit flips in .metadata, which has no checksum");
-    if (!has_steps && touched_.size() > 1)
-      lines.emplace_back("whether all files are of one save: they record no steps to compare");
+      findings_.skip("bit flips in .metadata, which has no checksum");
   }
 
   Verdict verdict_;
   Findings findings_{verdict_};
   Scanner scanner_;
-  std::optional<Checkpoint> model_;
+  ValueChecks values_{scanner_, findings_};
   bool is_whole_ = false;
-  ReplicaChecks replicas_;
+  /// Why not even the weights can be read, where that is no fault of the files.
+  std::optional<Error> obstacle_;
   /// The offsets of the records in each file that a scan reads.
   std::map<std::string, std::set<int64_t>> touched_;
-  std::mutex mutex_;
+  /// The files that the model takes elements from, other than copies.
+  std::set<std::string> holders_;
 };
 
 }  // namespace

@@ -9,7 +9,13 @@ namespace reshard {
 /// Files of one kind that record different steps. Returns whether any two could be compared.
 bool find_mixed_steps(std::span<const StoredFile> stored, Findings& findings);
 
-/// Shards that lie beside those of the checkpoint, and that no index names.
-void find_surplus_shards(const Origin& origin, Findings& findings);
+/// What is wrong with single files, and what is missing or surplus by its name. `model` may be
+/// null.
+void find_file_faults(const Located& located, std::span<const StoredFile> stored,
+                      const Checkpoint* model, Findings& findings);
+
+/// Rank files with the same contents, although the model takes different parts from them.
+void find_copied_ranks(std::span<const StoredFile> stored, const std::set<std::string>& holders,
+                       Findings& findings);
 
 }  // namespace reshard

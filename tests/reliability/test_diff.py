@@ -198,3 +198,18 @@ def test_python_gets_what_the_command_prints(reshard, cases):
     assert comparison == json.loads(printed.stdout)
     assert comparison.keys() == package.Comparison.__annotations__.keys()
     assert package.diff(source, "out", dtype=torch.bfloat16)["equal"] and not comparison["equal"]
+
+
+@pytest.mark.parametrize("target", ["hf", "dcp"])
+@pytest.mark.parametrize("dtype", ["bf16", "fp32"])
+def test_a_cast_of_a_mixed_precision_run_equals_it(differences, reshard, cases, target, dtype):
+    source = cases.input("deepspeed/zero2-dp3-fp16")
+    reshard("convert", source, "out", "--to", target, "--dtype", dtype)
+    assert differences(source, "out", "--dtype", dtype) == {}
+
+
+def test_more_tokens_are_not_taken_for_padding(differences, reshard, cases):
+    source = cases.input("megatron/torch_tp2_llama")
+    weights, name = reshard.merged(source), "embedding.word_embeddings.weight"
+    torch.save(weights | {name: torch.cat([weights[name], weights[name][:3]])}, "more.pt")
+    assert differences(source, "more.pt")[name]["kind"] == "shape"

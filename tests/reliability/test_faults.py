@@ -127,12 +127,12 @@ def test_a_file_system_may_lack_fallocate_locks_and_fsync(trial, fault):
 
 
 def test_after_a_kill_nothing_is_mixed_and_the_next_job_sets_it_right(trial, reshard):
-    Path("bad").write_text("no checkpoint")
     for number, _ in enumerate(trial.each(CHANGING_CALLS, "kill")):
         left = visible(snapshot("out"))
         if left not in (trial.old, trial.new):
             assert left.items() < trial.old.items() or left.items() < trial.new.items()
             assert not [name for name in left if name.endswith((".index.json", ".metadata"))]
+            assert reshard.run("verify", "out").returncode != 0
             # Any job that is aimed there puts the earlier output back, even one that is refused.
             reshard.run("convert", "in", "out", "--to", "dcp", "--verify", "--dtype", "bf16")
             assert not trial.old or visible(snapshot("out")) == trial.old

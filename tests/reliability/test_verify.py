@@ -27,7 +27,7 @@ from reliability.edits import ZERO2, edited_tensor, master_of, moment_of, optimi
 CASES = list_cases()
 GOOD = [pytest.param(case, id=case.name) for case in CASES if case.parts]
 # Their files are sound, and only need an option.
-UNDECIDED = ("two-tags", "unknown_tensor", "dangling")
+UNDECIDED = ("two-tags", "unknown_tensor")
 BAD = [
     pytest.param(case, id=case.name)
     for case in CASES
@@ -137,8 +137,8 @@ def test_a_master_weight_that_does_not_round_to_the_models_is_named(problems, ca
 
 def test_a_dcp_file_of_another_step_shows_in_the_optimizers_counters(problems):
     for step in (1, 2):
-        state = {name: {"step": torch.tensor(float(step))} for name in "abcd"}
-        weights = {name: torch.ones(2) for name in "abcd"}
+        state = {name: {"step": torch.tensor(float(step))} for name in "abcdefgh"}
+        weights = {name: torch.ones(2) for name in state}
         tree = {"model": weights, "optimizer": {"state": state}}
         save_dcp(tree, f"step{step}", thread_count=2)
     shutil.copy("step1/__0_1.distcp", "step2")
@@ -176,3 +176,44 @@ def test_python_gets_what_the_command_prints(reshard, cases):
     assert verdict == json.loads(reshard.run("verify", path, "--json").stdout)
     assert verdict.keys() == package.Verdict.__annotations__.keys()
     assert (verdict["ok"], package.verify(path, quick=True)["ok"]) == (False, True)
+
+
+@pytest.mark.parametrize(
+    ("case", "gone"),
+    [
+        (TRAINER, ["pytorch_model_fsdp_0"]),
+        (HF_SHARDS, ["model.safetensors.index.json"]),
+        ("fsdp/trainer-lora-fsdp2", ["rng_state_2.pth"]),
+        ("fsdp/ranks-dtensor-w3", ["model_*_rank_1.pt", "optim_*_rank_2.pt", "extra_*_rank_0.pt"]),
+        ("megatron/dist012_tp2_pp2_gpt2", ["metadata.json"]),
+    ],
+)
+def test_what_only_the_framework_needs_is_missed_too(problems, cases, case, gone):
+    folder = cases.copy(case, "in")
+    for pattern in gone:
+        path = next(folder.rglob(pattern))
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+    missing = text_of(problems("in", "--quick"), "missing")
+    assert missing
+    assert all(name.rpartition("*")[2] in missing for name in gone if name.endswith(("pt", "pth")))
+
+
+@pytest.mark.parametrize(
+    ("case", "file", "over", "kind"),
+    [
+        ("megatron/torch_tp2_dp2_distopt", "mp_rank_00/distrib_optim.pt", "mp_rank_01", "master"),
+        ("megatron/torch_tp2_llama", "mp_rank_00/model_optim_rng.pt", "mp_rank_01", "mixed"),
+        ("deepspeed/zero3-dp2-fp32", "*rank_0_*optim*", "*rank_1_*optim*", "mixed"),
+    ],
+)
+def test_one_ranks_file_copied_over_anothers_is_found(problems, cases, case, file, over, kind):
+    folder = cases.copy(case, "in")
+    shutil.copy(next(folder.rglob(file)), next(folder.rglob(over)))
+    assert text_of(problems("in"), kind)
+
+
+def test_what_is_saved_beside_the_model_need_not_be_finite(reshard):
+    ema = {name: tensor * torch.nan for name, tensor in random_weights().items()}
+    torch.save({"model": random_weights(), "ema": ema, "best": torch.tensor(torch.inf)}, "in.pt")
+    assert "'ema.head.bias'" in reshard("verify", "in.pt", "--key", "model").stderr
+    assert "'best'" not in reshard.run("verify", "in.pt").stdout

@@ -7,6 +7,7 @@
 #include "containers/pickle.h"
 #include "core/text.h"
 #include "engine/replicas.h"
+#include "formats/deepspeed/fields.h"
 #include "models/names.h"
 #include "models/tied_head.h"
 #include "models/training_tree.h"
@@ -28,12 +29,13 @@ class Adoption {
       mark_owners_as_trained();
     } else {
       require_named_optimizer(model_);
-      if (is_foreign) leave_out_stateless();
+      if (is_foreign) settle_stateless();
       if (like_) {
         follow_like(*like_);
       } else if (is_foreign) {
         check_order();
       }
+      if (is_foreign) complete_settings();
     }
     settle_kinds();
   }
@@ -67,19 +69,48 @@ class Adoption {
     }
   }
 
-  /// DeepSpeed takes frozen parameters out of their groups, and empty groups out of the optimizer.
-  void leave_out_stateless() {
-    if (model_.optimizer_state().empty()) return;
-    std::unordered_map<std::string, bool> has_state;
-    for (Parameter& parameter : model_.parameters) {
-      has_state[parameter.optimizer_name] = !parameter.slots.empty();
-      if (!parameter.slots.empty() || parameter.optimizer_name.empty()) continue;
-      parameter.optimizer_name.clear();
-      parameter.kind = Kind::kFrozen;
-    }
-    for (OptimizerGroup& group : groups())
-      std::erase_if(group.members, [&](const std::string& name) { return !has_state[name]; });
+  /// A parameter without state is frozen, or has never had a gradient; only the base tells which.
+  /// DeepSpeed takes the first kind out of its group, and has zeros for the second.
+  void settle_stateless() {
     std::erase_if(groups(), [](const OptimizerGroup& group) { return group.members.empty(); });
+    const auto stateful = std::ranges::find_if(
+        model_.parameters, [](const Parameter& one) { return !one.slots.empty(); });
+    if (stateful == model_.parameters.end()) return;
+    std::unordered_set<std::string> trained;
+    for (const Parameter& one : like_ ? like_->parameters : std::vector<Parameter>())
+      trained.insert(without_wrappers(one.optimizer_name));
+    std::vector<std::string> frozen;
+    for (Parameter& parameter : model_.parameters) {
+      if (!parameter.slots.empty() || parameter.optimizer_name.empty()) continue;
+      if (parameter.weight && trained.contains(without_wrappers(parameter.optimizer_name))) {
+        for (const auto& [slot, tensor] : stateful->slots)
+          parameter.slots.push_back(
+              {slot, is_counter(slot) ? tensor
+                                      : Tensor::zeros(tensor.dtype(), parameter.weight->shape())});
+      } else {
+        frozen.push_back(std::exchange(parameter.optimizer_name, ""));
+        parameter.kind = Kind::kFrozen;
+      }
+    }
+    const std::unordered_set<std::string> gone(frozen.begin(), frozen.end());
+    for (OptimizerGroup& group : groups())
+      std::erase_if(group.members, [&](const std::string& name) { return gone.contains(name); });
+    if (frozen.empty() || like_) return;
+    result_.warnings.push_back(
+        formatted("these have no optimizer state, and were taken as frozen: {}. If the job trains "
+                  "them, DeepSpeed will load all state into the wrong places: pass --like with a "
+                  "checkpoint of that job",
+                  abridged(frozen)));
+  }
+
+  /// The saved settings replace the job's, and DeepSpeed's own Adam needs this one.
+  void complete_settings() {
+    const auto arena = std::make_shared<Arena>();
+    for (OptimizerGroup& group : groups()) {
+      const Value settings = arena->adopt(group.settings);
+      if (settings.find("betas") && !settings.find("bias_correction"))
+        group.settings = {arena, arena->with(settings, "bias_correction", Arena::boolean(true))};
+    }
   }
 
   void check_order() {
@@ -161,12 +192,16 @@ class Adoption {
 
   void settle_kinds() {
     std::unordered_map<std::string, Kind> in_like;
+    std::vector<std::string> buffers;
     for (const Parameter& parameter : like_ ? like_->parameters : std::vector<Parameter>())
       in_like.emplace(parameter.name, parameter.kind);
     for (Parameter& parameter : model_.parameters) {
       if (parameter.kind == Kind::kUnknown) parameter.kind = in_like[parameter.name];
-      if (parameter.kind == Kind::kUnknown)
+      if (parameter.kind == Kind::kUnknown) {
         parameter.kind = looks_like_a_parameter(parameter) ? Kind::kFrozen : Kind::kBuffer;
+        if (parameter.kind == Kind::kBuffer && parameter.optimizer_name.empty())
+          buffers.push_back(parameter.name);
+      }
       if (parameter.optimizer_name.empty()) continue;
       parameter.kind = Kind::kTrainable;
       if (!parameter.master && !parameter.weight)
@@ -177,6 +212,10 @@ class Adoption {
         if (slot != "step" && is_floating(tensor.dtype())) tensor = tensor.cast(DType::kFloat32);
       }
     }
+    if (!buffers.empty())
+      result_.notes.push_back(
+          "took these as buffers; if one is a frozen parameter, stage 3 needs --like: " +
+          abridged(buffers));
   }
 
   Checkpoint& model_;

@@ -38,6 +38,16 @@ DType training_dtype(const Settings& model_file) {
   return config.section("fp16").is_set("enabled") ? DType::kFloat16 : DType::kFloat32;
 }
 
+bool is_counter(std::string_view slot) {
+  return is_one_of(slot, {"step", "mu_product", "eta", "mu"});
+}
+
+bool excludes_frozen(const Settings& model_file) {
+  const std::optional<Value> fragments = model_file.document().root.find("frozen_param_fragments");
+  return fragments && fragments->is_none() &&
+         model_file.section("ds_config").section("zero_optimization").number("stage") >= 2;
+}
+
 std::optional<Numbered> moe_expert_in(std::string_view name) {
   constexpr std::string_view kList = "deepspeed_moe.experts.deepspeed_experts.";
   const size_t at = name.find(kList);

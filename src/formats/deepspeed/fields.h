@@ -45,4 +45,10 @@ std::optional<int64_t> pipeline_layer_of(std::string_view name);
 /// The rest of "tied_modules.<tie>.<key>".
 std::optional<std::string> key_in_tied_module(std::string_view name);
 
+/// Whether an optimizer keeps this slot once for a whole flat tensor.
+bool is_counter(std::string_view slot);
+
+/// Whether the model file was saved with exclude_frozen_parameters.
+bool excludes_frozen(const Settings& model_file);
+
 }  // namespace reshard::deepspeed

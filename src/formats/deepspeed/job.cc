@@ -12,7 +12,7 @@ constexpr double kDefaultSubGroupSize = 1e9;
 /// The release whose files these are, for a source that names none.
 constexpr std::string_view kRelease = "0.19.5";
 
-DType dtype_of_weights(const Checkpoint& source, const Settings& model_file) {
+DType dtype_of_weights(const Checkpoint& source, const Settings& model_file, bool is_cast) {
   std::vector<NamedTensor> trained;
   for (const Parameter& parameter : source.parameters) {
     if (parameter.weight && (!source.optimizer || !parameter.optimizer_name.empty()))
@@ -21,7 +21,8 @@ DType dtype_of_weights(const Checkpoint& source, const Settings& model_file) {
   const DType dtype = main_dtype(trained).value_or(training_dtype(model_file));
   if (dtype == DType::kFloat64)
     throw unsupported("DeepSpeed does not train in float64").with_hint("pass --dtype");
-  return dtype;
+  // peft trains its adapters in float32 within a job of 16 bits.
+  return dtype == DType::kFloat32 && !is_cast ? training_dtype(model_file) : dtype;
 }
 
 Document fields_for(const ResumingJob& job, const Settings& model_file, bool is_stage_given) {
@@ -71,7 +72,7 @@ ResumingJob ResumingJob::of(const Checkpoint& source, const WriteOptions& option
       .is_round_robin = asked.round_robin.value_or(zero.is_set("round_robin_gradients")),
       .aligns_parameters =
           zero.is_set("parameter_alignment") || saved.has("param_alignment_paddings"),
-      .dtype = dtype_of_weights(source, model_file)};
+      .dtype = dtype_of_weights(source, model_file, options.is_cast)};
   if (!options.parallel.pp && !options.parallel.stage_layers.empty())
     job.stages = std::ssize(options.parallel.stage_layers);
   job.zero_stage = asked.stage.value_or(

@@ -18,17 +18,27 @@ namespace {
 /// settings. Each lists the tied modules first, as a stage with all the layers would.
 Optimizer join_groups(std::span<const Checkpoint> ranks) {
   Optimizer optimizer;
-  std::map<std::pair<std::string, int>, size_t> positions;
+  std::vector<std::pair<std::string, int>> keys;
   std::set<std::string> seen;
   for (const Checkpoint& rank : ranks) {
+    const std::vector<OptimizerGroup>& groups = rank.optimizer.value().groups;
+    std::vector<std::pair<std::string, int>> own_keys;
     std::map<std::string, int> repeats;
-    for (const OptimizerGroup& group : rank.optimizer.value().groups) {
+    for (const OptimizerGroup& group : groups) {
       const std::string settings = pickle(group.settings.root);
-      const auto [position, is_new] =
-          positions.emplace(std::pair(settings, repeats[settings]++), optimizer.groups.size());
-      if (is_new) optimizer.groups.push_back({group.settings});
-      std::ranges::copy_if(group.members,
-                           std::back_inserter(optimizer.groups[position->second].members),
+      own_keys.emplace_back(settings, repeats[settings]++);
+    }
+    // From the last, so that a new group can go before the one that follows it on this stage.
+    auto next = std::ssize(keys);
+    for (size_t i = groups.size(); i-- > 0;) {
+      const auto known = std::ranges::find(keys, own_keys[i]);
+      if (known != keys.end()) {
+        next = known - keys.begin();
+      } else {
+        keys.insert(keys.begin() + next, own_keys[i]);
+        optimizer.groups.insert(optimizer.groups.begin() + next, {groups[i].settings});
+      }
+      std::ranges::copy_if(groups[i].members, std::back_inserter(optimizer.groups[next].members),
                            [&](const std::string& name) { return seen.insert(name).second; });
     }
   }

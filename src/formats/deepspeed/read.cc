@@ -49,6 +49,25 @@ bool stays_apart(const Wanted& wanted, const Degrees& own, const TagFolder& tag)
          wanted.kept_degrees->pp.value_or(*own.pp) == own.pp;
 }
 
+/// The model file and the optimizer's files have no counter in common, so only their values tell.
+void check_same_save(const Checkpoint& rank, const Wanted& wanted, Checkpoint& whole) {
+  constexpr int kSamples = 4;
+  int sampled = 0;
+  for (const Parameter& one : rank.parameters) {
+    if (!one.weight || !one.master || one.weight->numel() == 0 || sampled == kSamples) continue;
+    if (rounds_to(*one.master, *one.weight)) return;
+    ++sampled;
+  }
+  if (sampled == 0) return;
+  const Error error = damaged(
+      "{}: its weights are not the rounded master weights of the *_optim_states.pt files, as if "
+      "those were from another step",
+      rank.origin.path.string());
+  if (wanted.optimizer == Wanted::Need::kYes && wanted.weights == Wanted::Need::kYes)
+    throw error.with_hint(kMixedHint);
+  whole.warnings.push_back(error.message());
+}
+
 void take_from_ranks(std::vector<Checkpoint> ranks, const TagFolder& tag, const Wanted& wanted,
                      Checkpoint& whole) {
   whole.templates = ranks[0].templates;
@@ -112,6 +131,9 @@ Checkpoint read_tag_folder(const Folder& folder, const ReadOptions& options) {
     ranks.push_back(read_model_rank(tag, rank, first, reads_state));
   if (!first.has("module") && !(tag.is_universal() && tag.layers().empty()))
     add_layer_weights(tag, tensor_ranks, ranks);
+  if (reads_state && !tag.is_stage3()) {
+    for (const Checkpoint& rank : ranks) check_same_save(rank, options.wanted, whole);
+  }
   if (tag.is_universal() && reads_state) add_universal_groups(tag, ranks);
   take_from_ranks(std::move(ranks), tag, options.wanted, whole);
   if (tag.is_universal()) add_universal_state(tag, reads_state, whole);

@@ -41,7 +41,38 @@ std::vector<LayerName> layers_of(const TagFolder& tag, int64_t tensor_ranks,
   return layers;
 }
 
-/// Only the values tell a tied layer from a frozen one of the same kind.
+/// TiedLayerSpec keeps only the attributes that it is given equal, so each stage may train its own
+/// copy of the others.
+void require_whole_ties(const Checkpoint& checkpoint) {
+  std::map<const void*, std::string> modules;
+  std::set<std::string> tied_names;
+  for (const Parameter& one : checkpoint.parameters) {
+    const std::optional<std::string> key = key_in_tied_module(one.optimizer_name);
+    if (!key || !one.master) continue;
+    modules[one.master->identity()] =
+        one.optimizer_name.substr(0, one.optimizer_name.size() - key->size());
+    tied_names.insert(one.optimizer_name);
+  }
+  std::map<std::optional<int64_t>, std::string> modules_by_layer;
+  for (const Parameter& one : checkpoint.parameters) {
+    if (one.weight && one.master && modules.contains(one.master->identity()))
+      modules_by_layer[pipeline_layer_of(one.name)] = modules.at(one.master->identity());
+  }
+  for (const Parameter& one : checkpoint.parameters) {
+    const auto module = modules_by_layer.find(pipeline_layer_of(one.name));
+    if (one.master || module == modules_by_layer.end() ||
+        !tied_names.contains(module->second + one.name.substr(one.name.find('.') + 1)))
+      continue;
+    throw unsupported(
+        "{}: '{}' is part of a tied module, but differs from its other uses, so no one state fits "
+        "all",
+        checkpoint.origin.path.string(), one.name)
+        .with_hint("change only --dp, or pass --part model or --no-optimizer");
+  }
+}
+
+}  // namespace
+
 bool rounds_to(const Tensor& master, const Tensor& weight) {
   constexpr int64_t kSampledElements = 4096;
   if (master.shape() != weight.shape() || !is_floating(weight.dtype())) return false;
@@ -50,8 +81,6 @@ bool rounds_to(const Tensor& master, const Tensor& weight) {
   };
   return are_identical(sample(master).cast(weight.dtype()), sample(weight));
 }
-
-}  // namespace
 
 void add_layer_weights(const TagFolder& tag, int64_t tensor_ranks, std::span<Checkpoint> ranks) {
   const std::vector<LayerName> layers = layers_of(tag, tensor_ranks, ranks);
@@ -96,6 +125,7 @@ void match_tied_layers(Checkpoint& checkpoint) {
     if (!key || tied.weight || !tied.master) continue;
     const Parameter state = tied;
     for (Parameter& layer : parameters) {
+      // Only the values tell a tied layer from a frozen one of the same kind.
       const bool has_the_key = layer.name.substr(layer.name.find('.') + 1) == *key;
       if (layer.master || !layer.weight || !has_the_key || !rounds_to(*state.master, *layer.weight))
         continue;
@@ -108,6 +138,7 @@ void match_tied_layers(Checkpoint& checkpoint) {
     }
   }
   std::erase_if(parameters, [](const Parameter& one) { return !one.weight && !one.master; });
+  require_whole_ties(checkpoint);
 }
 
 }  // namespace reshard::deepspeed

@@ -79,6 +79,21 @@ std::vector<Parameter> join_flat(std::span<const NamedShape> shapes, const Dims&
   for (const FlatState* state : states) require_same_step(*state, *states[0]);
   for (size_t slot = 0; slot < states[0]->slices.size(); ++slot) {
     const std::string& what = states[0]->slices[slot].name;
+    // Muon keeps whole matrices, on each rank that has a part of them.
+    const auto is_too_long = [&](const FlatState* state) {
+      return state->slices[slot].tensor.numel() > partition.slice_numel();
+    };
+    if (what == "momentum_buffer" && std::ranges::any_of(states, is_too_long)) {
+      const Error problem =
+          unsupported(
+              "{}: its {} is not cut as the master weights are, and Muon's state cannot be read",
+              states[0]->file, what)
+              .with_hint("pass --no-optimizer");
+      for (Parameter& one : parameters)
+        one.slots.push_back(
+            {what, Tensor::unreadable(DType::kFloat32, one.master.value().shape(), problem)});
+      continue;
+    }
     std::vector<Tensor> slices;
     for (const FlatState* state : states) {
       const int64_t least = partition.used_numel(std::ssize(slices));

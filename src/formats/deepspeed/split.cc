@@ -53,6 +53,23 @@ class Stages {
     return stages;
   }
 
+  /// A stage's optimizer has the tied modules first, in the order of their first use there.
+  void sort_tied(std::vector<std::string>& members, int64_t stage) const {
+    std::map<std::string, int64_t> first_uses;
+    for (const Parameter& tied : whole_.parameters) {
+      if (!key_in_tied_module(tied.optimizer_name) || !tied.master) continue;
+      int64_t& first = first_uses[tied.optimizer_name] = INT64_MAX - 1;
+      for (const Parameter& layer : whole_.parameters) {
+        if (layer.master && layer.master->identity() == tied.master->identity() &&
+            stage_of(layer.name) == stage)
+          first = std::min(first, pipeline_layer_of(layer.name).value_or(first));
+      }
+    }
+    std::ranges::stable_sort(members, {}, [&](const std::string& name) {
+      return first_uses.contains(name) ? first_uses.at(name) : INT64_MAX;
+    });
+  }
+
  private:
   int64_t stage_of(const std::string& name) const {
     return std::ranges::upper_bound(ends_, pipeline_layer_of(name).value_or(0)) - ends_.begin();
@@ -133,12 +150,14 @@ void require_fit(const Checkpoint& whole, const Splitter& splitter, int64_t tens
   degree.finish(whole.origin.path.string());
 }
 
-void keep_own_members(Checkpoint& rank) {
+void keep_own_members(Checkpoint& rank, const Stages& stages, int64_t stage) {
   std::unordered_set<std::string> own;
   for (const Parameter& parameter : rank.parameters) own.insert(parameter.optimizer_name);
   std::vector<OptimizerGroup>& groups = rank.optimizer.value().groups;
-  for (OptimizerGroup& group : groups)
+  for (OptimizerGroup& group : groups) {
     std::erase_if(group.members, [&](const std::string& name) { return !own.contains(name); });
+    stages.sort_tied(group.members, stage);
+  }
   std::erase_if(groups, [](const OptimizerGroup& group) { return group.members.empty(); });
 }
 
@@ -151,8 +170,13 @@ std::vector<Checkpoint> split_for(const ResumingJob& job, Checkpoint whole,
       (from.tp != job.tensor_ranks || from.pp != job.stages) && !whole.extras.empty())
     result.notes.emplace_back(
         "every rank gets the first one's client state, with any RNG state in it");
-  if (job.tensor_ranks > 1 || (whole.origin.format == "deepspeed" && from.tp > 1))
-    update_client_state(whole, job, pad_vocabulary(whole, job.tensor_ranks, options));
+  std::optional<int64_t> rows;
+  if (job.tensor_ranks > 1 || (whole.origin.format == "deepspeed" && from.tp > 1)) {
+    rows = pad_vocabulary(whole, job.tensor_ranks, options);
+    update_client_state(whole, job, rows);
+  }
+  if (options.vocabulary && !rows)
+    throw usage_error("--vocab-size has no effect, since no vocabulary is padded for --tp");
   const Stages stages(whole, job.stages, options.parallel.stage_layers);
   Splitter splitter(whole);
   if (job.tensor_ranks > 1) require_fit(whole, splitter, job.tensor_ranks);
@@ -169,7 +193,8 @@ std::vector<Checkpoint> split_for(const ResumingJob& job, Checkpoint whole,
       }
     }
   }
-  if (whole.optimizer) std::ranges::for_each(ranks, keep_own_members);
+  for (int64_t rank = 0; whole.optimizer && job.stages > 1 && rank < std::ssize(ranks); ++rank)
+    keep_own_members(ranks[rank], stages, rank / job.tensor_ranks);
   return ranks;
 }
 

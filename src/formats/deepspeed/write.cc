@@ -1,11 +1,12 @@
 #include "formats/deepspeed/write.h"
 
 #include <algorithm>
+#include <unordered_set>
 
-#include "containers/torch/file.h"
 #include "core/text.h"
 #include "engine/gather.h"
 #include "formats/deepspeed/adopt.h"
+#include "formats/deepspeed/client_state.h"
 #include "formats/deepspeed/files.h"
 #include "formats/deepspeed/split.h"
 #include "formats/deepspeed/write_model.h"
@@ -13,7 +14,6 @@
 #include "formats/side_files.h"
 #include "models/parameters.h"
 #include "models/training_step.h"
-#include "models/training_tree.h"
 
 namespace reshard {
 namespace {
@@ -33,26 +33,29 @@ std::string tag_for(const Checkpoint& checkpoint) {
   return formatted("global_step{}", training_step(checkpoint).value_or(0));
 }
 
-/// Another framework's scheduler and counters become the engine's, and the rest client state.
-void adopt_client_state(Checkpoint& model) {
-  const auto arena = std::make_shared<Arena>();
-  const int64_t steps = training_step(model).value_or(0);
-  model.extras = other_state(model);
-  StateDict scheduler = extract_scheduler(model.extras);
-  for (const char* name : {"scheduler.bin", "scheduler.pt"}) {
-    const std::optional<fs::path> path = model.side_file(name);
-    if (!path || !scheduler.empty()) continue;
-    const TorchFile file(*path, TorchFile::Root::kAny);
-    scheduler = {Leaf::of_value({}, file.keep(file.root()))};
+/// Stage 3 restores an untrained parameter only if the job has frozen it and the file lists it.
+void check_untrained(const Checkpoint& model, Export& result) {
+  const Settings model_file = template_of(model, kModelTemplate);
+  const Value listed = model_file.get("frozen_param_shapes");
+  std::unordered_set<const void*> restored;
+  for (const Parameter& one : model.parameters) {
+    if (one.weight && listed.find(one.name)) restored.insert(one.weight->identity());
   }
-  std::erase_if(model.extras, [](const Leaf& leaf) {
-    return is_layout_key(leaf.path[0].text) || leaf.path[0].kind != Key::Kind::kString;
-  });
-  for (Leaf& leaf : scheduler) {
-    leaf.path.insert(leaf.path.begin(), {"lr_scheduler"});
-    model.extras.push_back(std::move(leaf));
+  std::vector<std::string> names;
+  for (const Parameter& one : model.parameters) {
+    if (one.kind == Parameter::Kind::kFrozen && one.weight &&
+        !restored.contains(one.weight->identity()))
+      names.push_back(one.name);
   }
-  model.set_extra("global_steps", {arena, arena->integer(steps)});
+  if (names.empty() || (listed.is_none() && !excludes_frozen(model_file))) return;
+  if (listed.is_none()) {
+    throw unsupported("it was saved without its frozen weights, so stage 3 has no place for {}",
+                      abridged(names))
+        .with_hint("leave them out with --exclude");
+  }
+  result.warnings.push_back(
+      "stage 3 will not load these unless the job freezes them, since they are in no optimizer: " +
+      abridged(names));
 }
 
 void require_possible(const Checkpoint& source, const ResumingJob& job) {
@@ -117,6 +120,7 @@ Export write_deepspeed(const Checkpoint& checkpoint, const WriteOptions& options
     adopt(whole, options, result);
     ranks->models = split_for(job, std::move(whole), options, result);
   }
+  if (job.is_stage3()) check_untrained(ranks->models[0], result);
   for (const Checkpoint& model : ranks->models) {
     ranks->flats.push_back(checkpoint.optimizer || job.is_stage3() ? flats_of(model, job)
                                                                    : std::vector<Flat>());
@@ -132,6 +136,7 @@ Export write_deepspeed(const Checkpoint& checkpoint, const WriteOptions& options
     result.notes.emplace_back("without an optimizer, load it with load_optimizer_states=False");
 
   carry_side_files(checkpoint, options, result);
+  if (checkpoint.origin.format != "deepspeed") fit_scheduler_file(checkpoint, result.plan);
   const std::string tag = tag_for(checkpoint);
   for (Output& output : layer_and_expert_files(ranks->models, job)) {
     output.name = fs::path(tag) / output.name;

@@ -128,7 +128,8 @@ class ModelWriter {
     set("buffer_names", buffers);
     set("shared_params", data_rank_ == 0 ? aliases : arena_.dict());
     // The engine looks up each of the job's frozen weights in these, unless they are None.
-    const bool lists_frozen = job_.zero_stage >= 2 && !frozen_shapes.pairs().empty();
+    const bool lists_frozen =
+        job_.zero_stage >= 2 && !frozen_shapes.pairs().empty() && !excludes_frozen(source_);
     set("frozen_param_shapes", lists_frozen ? frozen_shapes : Value());
     set("frozen_param_fragments", lists_frozen ? frozen_pieces : Value());
   }

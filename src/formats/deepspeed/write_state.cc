@@ -92,7 +92,7 @@ class StateWriter {
       std::vector<Tensor> tensors;
       for (const Parameter* member : members)
         tensors.push_back(slot_of(*member, slot, members[0]->slots.size()));
-      if (slot != "step") {
+      if (!is_counter(slot)) {
         arena_.insert(state, slot, saver_.value_of(flat.partition.slice_of(tensors, slice), slot));
       } else if (is_floating(first.dtype())) {
         arena_.insert(state, slot, saver_.value_of(first.untied(), slot));
@@ -107,7 +107,7 @@ class StateWriter {
   static Tensor slot_of(const Parameter& member, const std::string& slot, size_t slots) {
     const std::optional<Tensor> tensor = find_slot(member, slot);
     if (tensor && member.slots.size() == slots &&
-        (slot == "step" || tensor->shape() == member.master.value().shape()))
+        (is_counter(slot) || tensor->shape() == member.master.value().shape()))
       return *tensor;
     throw unsupported(
         "ZeRO needs the same slots, in the weight's shape, for all of a group, and '{}' of '{}' "
@@ -131,6 +131,10 @@ class StateWriter {
   Value groups() {
     std::map<size_t, Dims> numbers;
     for (int64_t i = 0; i < std::ssize(flats_); ++i) numbers[flats_[i].group].push_back(i);
+    // Stage 3 keeps a group whose parameters are all frozen.
+    for (size_t group = 0;
+         job_.is_stage3() && rank_.optimizer && group < rank_.optimizer->groups.size(); ++group)
+      numbers.try_emplace(group);
     const Value list = arena_.list();
     for (const auto& [group, own] : numbers) {
       const Value settings =

@@ -1,0 +1,77 @@
+#include "formats/deepspeed/client_state.h"
+
+#include <algorithm>
+
+#include "containers/torch/file.h"
+#include "containers/torch/save.h"
+#include "core/text.h"
+#include "formats/deepspeed/fields.h"
+#include "models/training_step.h"
+#include "models/training_tree.h"
+
+namespace reshard::deepspeed {
+namespace {
+
+/// A scheduler has a list with an entry for each group, and DeepSpeed drops the empty groups.
+Value without_empty_groups(std::string_view key, Value value, const Checkpoint& source,
+                           Arena& arena) {
+  if (value.is_mapping()) {
+    Value edited = value;
+    for (const char* list : {"base_lrs", "_last_lr", "lr_lambdas"}) {
+      if (const std::optional<Value> own = value.find(list))
+        edited = arena.with(edited, list, without_empty_groups(list, *own, source, arena));
+    }
+    return edited;
+  }
+  if (!source.optimizer || !is_one_of(key, {"base_lrs", "_last_lr", "lr_lambdas"}) ||
+      !value.is_sequence() || value.items().size() != source.optimizer->groups.size())
+    return value;
+  const Value kept = arena.list();
+  for (size_t i = 0; i < value.items().size(); ++i) {
+    if (!source.optimizer->groups[i].members.empty()) arena.append(kept, value.at(i));
+  }
+  return kept;
+}
+
+}  // namespace
+
+void fit_scheduler_file(const Checkpoint& source, Plan& plan) {
+  const auto output = std::ranges::find(plan.outputs, "scheduler.pt", &Output::name);
+  const auto is_empty = [](const OptimizerGroup& group) { return group.members.empty(); };
+  if (output == plan.outputs.end() || !source.optimizer ||
+      std::ranges::none_of(source.optimizer->groups, is_empty))
+    return;
+  const TorchFile file(source.side_file(output->name).value(), TorchFile::Root::kAny);
+  TorchSaver saver;
+  const Value saved = saver.arena().adopt(file.keep(file.root()));
+  *output = Output::of(output->name,
+                       saver.lay_out(without_empty_groups("", saved, source, saver.arena())));
+}
+
+void adopt_client_state(Checkpoint& model) {
+  const auto arena = std::make_shared<Arena>();
+  const int64_t steps = training_step(model).value_or(0);
+  model.extras = other_state(model);
+  StateDict scheduler = extract_scheduler(model.extras);
+  for (const char* name : {"scheduler.bin", "scheduler.pt"}) {
+    const std::optional<fs::path> path = model.side_file(name);
+    if (!path || !scheduler.empty()) continue;
+    const TorchFile file(*path, TorchFile::Root::kAny);
+    scheduler = {Leaf::of_value({}, file.keep(file.root()))};
+  }
+  std::erase_if(model.extras, [](const Leaf& leaf) {
+    return is_layout_key(leaf.path[0].text) || leaf.path[0].kind != Key::Kind::kString;
+  });
+  for (Leaf& leaf : scheduler) {
+    if (leaf.tensor() == nullptr) {
+      const Value fitted =
+          without_empty_groups(dotted(leaf.path), arena->adopt(leaf.value()), model, *arena);
+      leaf = Leaf::of_value(leaf.path, {arena, fitted});
+    }
+    leaf.path.insert(leaf.path.begin(), {"lr_scheduler"});
+    model.extras.push_back(std::move(leaf));
+  }
+  model.set_extra("global_steps", {arena, arena->integer(steps)});
+}
+
+}  // namespace reshard::deepspeed

@@ -1,0 +1,14 @@
+// What another framework saved beside its tensors, as DeepSpeed wants it.
+#pragma once
+
+#include "formats/format.h"
+
+namespace reshard::deepspeed {
+
+/// Its scheduler and counters become the engine's, and the rest client state.
+void adopt_client_state(Checkpoint& model);
+
+/// The Trainer loads scheduler.pt, and not the engine's copy.
+void fit_scheduler_file(const Checkpoint& source, Plan& plan);
+
+}  // namespace reshard::deepspeed
