@@ -108,6 +108,7 @@ std::string summary_of(const Comparison& comparison) {
     text +=
         formatted("{:<10}{}: {}\n", name_of(one.part), printable(one.name), printable(one.message));
   std::vector<std::string> parts;
+  parts.reserve(comparison.parts.size());
   for (const Part part : comparison.parts) parts.emplace_back(name_of(part));
   const bool is_exact = comparison.largest_error == 0;
   const std::string verdict = !comparison.mismatches.empty()

@@ -108,7 +108,7 @@ void to_numbers(Elements elements, double* numbers) {
   } else if (is_floating(dtype)) {
     for (int64_t first = 0; first < count; first += kElementwiseBatch) {
       const Elements batch = batch_of(elements, first);
-      apply({Step::Kind::kCast, dtype, DType::kFloat64}, batch.bytes.data(),
+      apply({Step::Kind::kCast, dtype, DType::kFloat64}, &batch.bytes.front(),
             reinterpret_cast<char*>(numbers + first), batch.count());
     }
   } else {
@@ -151,7 +151,7 @@ Difference compare_rounded(Elements wide, Elements narrow, int64_t first_positio
   std::array<char, sizeof(Batch)> rounded{};
   for (int64_t first = 0; first < wide.count(); first += kElementwiseBatch) {
     const Elements batch = batch_of(narrow, first);
-    apply({Step::Kind::kCast, wide.dtype, narrow.dtype}, batch_of(wide, first).bytes.data(),
+    apply({Step::Kind::kCast, wide.dtype, narrow.dtype}, &batch_of(wide, first).bytes.front(),
           rounded.data(), batch.count());
     difference.add(compare({narrow.dtype, {rounded.data(), batch.bytes.size()}}, batch,
                            first_position + first, Tolerance()));

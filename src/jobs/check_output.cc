@@ -14,6 +14,7 @@ namespace {
 void require_equal(const Comparison& comparison) {
   if (comparison.mismatches.empty()) return;
   std::vector<std::string> lines;
+  lines.reserve(comparison.mismatches.size());
   for (const Mismatch& one : comparison.mismatches)
     lines.push_back(formatted("{} '{}': {}", name_of(one.part), one.name, one.message));
   throw damaged("--verify: the output (B) does not read back as the source (A):")

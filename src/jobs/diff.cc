@@ -228,8 +228,8 @@ Comparison diff_models(std::array<Checkpoint, 2> models, const DiffOptions& opti
 Comparison diff(const fs::path& a, const fs::path& b, const DiffOptions& options,
                 const ScanSettings& settings) {
   const Tolerance tolerance = options.tolerance.value_or(Tolerance());
-  if (!(tolerance.absolute >= 0 && tolerance.relative >= 0))
-    throw usage_error("--atol and --rtol take numbers from 0");
+  const bool is_sound = tolerance.absolute >= 0 && tolerance.relative >= 0;  // Not NaN either.
+  if (!is_sound) throw usage_error("--atol and --rtol take numbers from 0");
   std::array models{open_for_comparing(a, options.sources[0], options.part),
                     open_for_comparing(b, options.sources[1], options.part)};
   InputWatch watch;

@@ -93,6 +93,20 @@ class Selector {
     return casts_.emplace(tensor.identity(), tensor.cast(*selection_.dtype)).first->second;
   }
 
+  void cast_all(Parameter& parameter) {
+    if (parameter.weight) parameter.weight = cast(*parameter.weight);
+    if (parameter.master) parameter.master = cast(*parameter.master);
+    for (auto& [slot, tensor] : parameter.slots) tensor = cast(tensor, slot);
+  }
+
+  /// As under mixed precision: the model is the rounded master weights, and buffers stay.
+  void cast_model(Parameter& parameter) {
+    if (!parameter.weight || parameter.kind == Parameter::Kind::kBuffer) return;
+    if (!parameter.master && !parameter.optimizer_name.empty()) parameter.master = parameter.weight;
+    if (selection_.dtype && selection_.dtype != parameter.weight->dtype())
+      parameter.weight = cast(parameter.master.value_or(*parameter.weight));
+  }
+
   bool has_changed_anything() const {
     return selection_.dtype || !left_out_.empty() || is_renaming_;
   }
@@ -188,21 +202,9 @@ void select_parameters(Checkpoint& checkpoint, const Selection& selection, Job& 
       left_out.insert(parameter.optimizer_name);
       continue;
     }
-    if (!casts_optimizer && !parameter.master && !parameter.optimizer_name.empty())
-      parameter.master = parameter.weight;
-    if (parameter.weight) {
-      parameter.name = *name;
-      // DeepSpeed's model is its rounded master weights, and its buffers keep their types.
-      const bool is_recast = selection.dtype && selection.dtype != parameter.weight->dtype();
-      if (!casts_optimizer && is_recast && parameter.master) parameter.weight = parameter.master;
-      if (casts_optimizer || parameter.kind != Parameter::Kind::kBuffer)
-        parameter.weight = selector.cast(*parameter.weight);
-    }
+    if (parameter.weight) parameter.name = *name;
     parameter.optimizer_name = selector.renamed(parameter.optimizer_name);
-    if (casts_optimizer) {
-      if (parameter.master) parameter.master = selector.cast(*parameter.master);
-      for (auto& [slot, tensor] : parameter.slots) tensor = selector.cast(tensor, slot);
-    }
+    casts_optimizer ? selector.cast_all(parameter) : selector.cast_model(parameter);
     selected.push_back(std::move(parameter));
   }
   checkpoint.parameters = std::move(selected);

@@ -190,6 +190,17 @@ class Adoption {
             (parameter.name.ends_with("bias") && parameter.weight->rank() == 1));
   }
 
+  static void make_trainable(Parameter& parameter) {
+    parameter.kind = Kind::kTrainable;
+    if (!parameter.master && !parameter.weight)
+      throw Malformed("the optimizer has '{}', and the model does not", parameter.optimizer_name);
+    parameter.master =
+        (parameter.master ? *parameter.master : *parameter.weight).cast(DType::kFloat32);
+    for (auto& [slot, tensor] : parameter.slots) {
+      if (slot != "step" && is_floating(tensor.dtype())) tensor = tensor.cast(DType::kFloat32);
+    }
+  }
+
   void settle_kinds() {
     std::unordered_map<std::string, Kind> in_like;
     std::vector<std::string> buffers;
@@ -202,15 +213,7 @@ class Adoption {
         if (parameter.kind == Kind::kBuffer && parameter.optimizer_name.empty())
           buffers.push_back(parameter.name);
       }
-      if (parameter.optimizer_name.empty()) continue;
-      parameter.kind = Kind::kTrainable;
-      if (!parameter.master && !parameter.weight)
-        throw Malformed("the optimizer has '{}', and the model does not", parameter.optimizer_name);
-      parameter.master =
-          (parameter.master ? *parameter.master : *parameter.weight).cast(DType::kFloat32);
-      for (auto& [slot, tensor] : parameter.slots) {
-        if (slot != "step" && is_floating(tensor.dtype())) tensor = tensor.cast(DType::kFloat32);
-      }
+      if (!parameter.optimizer_name.empty()) make_trainable(parameter);
     }
     if (!buffers.empty())
       result_.notes.push_back(

@@ -153,12 +153,9 @@ Document blank_groups(size_t flats) {
   return {arena, groups};
 }
 
-}  // namespace
-
-std::vector<Parameter> read_zero_state(const TagFolder& tag, int64_t model_rank, Checkpoint& rank) {
-  const Settings model_file = template_of(rank, kModelTemplate);
-  const int64_t ranks = model_file.required_count("dp_world_size");
-  const std::vector<std::vector<NamedShape>> layout = flat_layout(model_file);
+/// The flat tensors of each data-parallel rank.
+std::vector<std::vector<FlatState>> read_files(const TagFolder& tag, int64_t model_rank,
+                                               int64_t ranks, size_t flats, Checkpoint& rank) {
   std::vector<std::vector<FlatState>> states;
   for (int64_t data_rank = 0; data_rank < ranks; ++data_rank) {
     TorchFile file(tag.optimizer_file(model_rank, data_rank));
@@ -169,11 +166,22 @@ std::vector<Parameter> read_zero_state(const TagFolder& tag, int64_t model_rank,
             "{}: it was saved with AutoEP (ds_zero_partition_groups), which cannot be read",
             file.name());
       if (data_rank == 0) rank.templates[kOptimizerTemplate] = file.keep(saved);
-      if (states.emplace_back(states_in(file, saved, tag.is_stage3())).size() != layout.size())
+      if (states.emplace_back(states_in(file, saved, tag.is_stage3())).size() != flats)
         throw Malformed("it has {} flat tensors, but param_shapes lists {}", states.back().size(),
-                        layout.size());
+                        flats);
     });
   }
+  return states;
+}
+
+}  // namespace
+
+std::vector<Parameter> read_zero_state(const TagFolder& tag, int64_t model_rank, Checkpoint& rank) {
+  const Settings model_file = template_of(rank, kModelTemplate);
+  const int64_t ranks = model_file.required_count("dp_world_size");
+  const std::vector<std::vector<NamedShape>> layout = flat_layout(model_file);
+  const std::vector<std::vector<FlatState>> states =
+      read_files(tag, model_rank, ranks, layout.size(), rank);
 
   const Document& saved = rank.templates.at(kOptimizerTemplate);
   const Value inner = inner_optimizer(saved.root);
@@ -195,6 +203,7 @@ std::vector<Parameter> read_zero_state(const TagFolder& tag, int64_t model_rank,
     const Value gaps = entry_for(saved.root.get("param_alignment_paddings"), flat);
     for (int64_t expert_rank = 0; expert_rank < expert_ranks; ++expert_rank) {
       std::vector<const FlatState*> own;
+      own.reserve(slices);
       for (int64_t slice = 0; slice < slices; ++slice)
         own.push_back(
             &states[rank_with_slice(model_file, expert_rank, expert_ranks, slice, slices)][flat]);
