@@ -98,6 +98,11 @@ def test_an_optimizer_of_unknown_order_is_refused(reshard, cases):
     reshard.refuses("convert", flattened, "out", *args, saying=["by position", "--like"])
 
 
+def test_a_pipeline_that_cannot_show_a_lost_layer_warns(reshard, cases):
+    args = "merge", cases.input("deepspeed/pipe-pp3-stage0"), "out", "--quiet"
+    assert "lost layer" in reshard(*args).stderr
+
+
 def test_offload_to_nvme_is_refused(reshard, cases):
     (cases.copy("deepspeed/zero3-dp4-bf16", "in") / "global_step3" / "offloaded_tensors").mkdir()
     reshard.refuses("merge", "in", "out", saying=["NVMe"])

@@ -121,6 +121,11 @@ Checkpoint read_tag_folder(const Folder& folder, const ReadOptions& options) {
   if (!has_state && first.has("param_shapes"))
     whole.notes.emplace_back(
         "its *_optim_states.pt files are gone; the model file has the weights whole");
+  if (!first.has("module") && !first.has("param_shapes")) {
+    whole.warnings.emplace_back(
+        "without ZeRO a pipeline does not list its layers, so a lost layer file would go "
+        "unnoticed");
+  }
   whole.origin.files =
       tag.rank_files(model_ranks, data_ranks,
                      has_state && !tag.is_universal() && (reads_state || tag.is_stage3()));
