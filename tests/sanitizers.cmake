@@ -7,7 +7,8 @@ function(add_sanitized target kind sanitizers)
     add_library(${target} OBJECT EXCLUDE_FROM_ALL ${ARGN})
   endif()
   target_include_directories(${target} PRIVATE
-    "${PROJECT_SOURCE_DIR}/include" "${PROJECT_SOURCE_DIR}/src" "${PROJECT_SOURCE_DIR}/tests")
+    "${PROJECT_SOURCE_DIR}/include" "${PROJECT_SOURCE_DIR}/src" "${PROJECT_SOURCE_DIR}/tests"
+    "${PROJECT_BINARY_DIR}/generated")
   target_link_libraries(${target} PRIVATE reshard_dependencies)
   target_compile_definitions(${target} PRIVATE _GLIBCXX_ASSERTIONS RESHARD_VERSION="sanitized")
   target_compile_options(${target} PRIVATE
@@ -32,7 +33,8 @@ if(RESHARD_TESTS)
   # Optimizing would take longer than the tests do.
   set(sanitized_optimization -O0)
   add_sanitized(asan_objects OBJECT address,undefined ${library_sources})
-  add_sanitized(reshard_asan EXECUTABLE address,undefined ${command_sources})
+  add_sanitized(reshard_asan EXECUTABLE address,undefined ${command_sources}
+    "${PROJECT_SOURCE_DIR}/src/cli/main.cc")
   add_sanitized(reshard_tests_asan EXECUTABLE address,undefined ${test_sources})
   target_link_libraries(reshard_asan PRIVATE asan_objects)
   target_link_libraries(reshard_tests_asan PRIVATE asan_objects "${gtest_LIBRARY}")

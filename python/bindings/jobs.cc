@@ -1,25 +1,38 @@
 #include "bindings.h"
+#include "jobs/convert.h"
+#include "jobs/merge.h"
 #include "jobs/merge_weights.h"
 #include "jobs/modelscope_rank.h"
 #include "jobs/report_json.h"
 #include "reshard/reshard.h"
 
 namespace reshard::python {
+namespace {
+
+template <typename Run>
+std::string together(const Team& team, const Run& run) {
+  std::string result;
+  team.run([&] { result = to_json(run()); });
+  return result;
+}
+
+}  // namespace
 
 // Results cross as the JSON that the command prints, so the two cannot drift apart.
 void bind_jobs(nb::module_& module) {
   module.def(
       "merge",
       [](const fs::path& checkpoint, const fs::path& out, const MergeOptions& options,
-         const JobSettings& settings) {
-        return to_json(merge(checkpoint, out, options, settings));
+         const JobSettings& settings, const Team& team) {
+        return together(team, [&] { return merge(checkpoint, out, options, Job(settings, team)); });
       },
       WithoutGil());
   module.def(
       "convert",
       [](const fs::path& checkpoint, const fs::path& out, const ConvertOptions& options,
-         const JobSettings& settings) {
-        return to_json(convert(checkpoint, out, options, settings));
+         const JobSettings& settings, const Team& team) {
+        return together(team,
+                        [&] { return convert(checkpoint, out, options, Job(settings, team)); });
       },
       WithoutGil());
   module.def(
@@ -55,9 +68,11 @@ void bind_jobs(nb::module_& module) {
   module.def(
       "verify",
       [](const fs::path& checkpoint, const SourceOptions& options, bool is_quick,
-         const JobSettings& settings) {
-        return to_json(
-            verify(checkpoint, options, is_quick, {settings.threads, settings.on_progress}));
+         const JobSettings& settings, const Team& team) {
+        return together(team, [&] {
+          return verify(checkpoint, options, is_quick, {settings.threads, settings.on_progress},
+                        team);
+        });
       },
       WithoutGil());
   module.def(

@@ -2,7 +2,7 @@ import builtins
 from collections.abc import Callable, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Any, TypeAlias, TypedDict
+from typing import Any, TypeAlias, TypedDict, overload
 
 __version__: str
 
@@ -97,11 +97,19 @@ class ConvertOptions:
         zero: ZeroOptions,
     ) -> None: ...
 
+class Team:
+    @overload
+    def __init__(self) -> None: ...
+    @overload
+    def __init__(self, rank: int, size: int, all_gather: Callable[[bytes], list[bytes]]) -> None: ...
+    def give_up(self, reason: str, /) -> None: ...
+
+def run_command(words: Sequence[bytes], team: Team, /) -> int: ...
 def merge(
-    checkpoint: _Path, out: _Path, options: MergeOptions, settings: JobSettings, /
+    checkpoint: _Path, out: _Path, options: MergeOptions, settings: JobSettings, team: Team, /
 ) -> str: ...
 def convert(
-    checkpoint: _Path, out: _Path, options: ConvertOptions, settings: JobSettings, /
+    checkpoint: _Path, out: _Path, options: ConvertOptions, settings: JobSettings, team: Team, /
 ) -> str: ...
 def merge_weights(checkpoint: _Path, out: _Path, safe: bool, remove: bool, /) -> str: ...
 def write_modelscope_rank(
@@ -123,7 +131,7 @@ def inspect(
     /,
 ) -> str: ...
 def verify(
-    checkpoint: _Path, options: SourceOptions, is_quick: bool, settings: JobSettings, /
+    checkpoint: _Path, options: SourceOptions, is_quick: bool, settings: JobSettings, team: Team, /
 ) -> str: ...
 def diff(a: _Path, b: _Path, options: DiffOptions, settings: JobSettings, /) -> str: ...
 

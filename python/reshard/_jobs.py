@@ -8,6 +8,7 @@ from typing import Literal
 
 from reshard import _core
 from reshard._results import Comparison, Inspection, Report, Verdict
+from reshard._team import team
 
 StrPath = str | os.PathLike[str]
 Patterns = str | Iterable[str]
@@ -43,23 +44,28 @@ def merge(
     dry_run: bool = False,
     threads: int | None = None,
     progress: Progress | None = None,
+    distributed: bool = False,
 ) -> Report:
     """Writes one part of a checkpoint as whole tensors.
 
     `dtype` is a name or a torch.dtype. `progress(done_bytes, total_bytes)` is called on this
     thread; an exception from it, or Ctrl-C, stops the job and removes what it wrote.
+
+    With `distributed`, every rank of the default process group makes the same call, and they share
+    the work. All return the report, or all raise.
     """
-    options = _core.MergeOptions(
-        _core.SourceOptions(tag, model_index, key, shapes, rules),
-        _selection(include, exclude, strip_prefix, keep_wrappers, dtype),
-        part,
-        format,
-        _text(max_shard_size),
-    )
-    settings = _core.JobSettings(
-        threads or 0, checksums, replicas, force, sync, dry_run, progress, verify, resume
-    )
-    return report_from(_core.merge(checkpoint, out, options, settings))
+    with team(distributed) as ranks:
+        options = _core.MergeOptions(
+            _core.SourceOptions(tag, model_index, key, shapes, rules),
+            _selection(include, exclude, strip_prefix, keep_wrappers, dtype),
+            part,
+            format,
+            _text(max_shard_size),
+        )
+        settings = _core.JobSettings(
+            threads or 0, checksums, replicas, force, sync, dry_run, progress, verify, resume
+        )
+        return report_from(_core.merge(checkpoint, out, options, settings, ranks))
 
 
 def convert(
@@ -102,26 +108,28 @@ def convert(
     dry_run: bool = False,
     threads: int | None = None,
     progress: Progress | None = None,
+    distributed: bool = False,
 ) -> Report:
     """Writes a checkpoint in another format, or for another number of ranks. See `merge`."""
-    options = _core.ConvertOptions(
-        _core.SourceOptions(tag, model_index, key, shapes, rules),
-        _selection(include, exclude, strip_prefix, keep_wrappers, dtype),
-        to,
-        dp,
-        optimizer,
-        like,
-        _text(max_shard_size),
-        _core.ModelParallel(tp, pp, vpp, ep, etp, list(stage_layers)),
-        names,
-        vocab_size,
-        vocab_multiple,
-        _core.ZeroOptions(zero_stage, sub_group_size, round_robin),
-    )
-    settings = _core.JobSettings(
-        threads or 0, checksums, replicas, force, sync, dry_run, progress, verify, resume
-    )
-    return report_from(_core.convert(checkpoint, out, options, settings))
+    with team(distributed) as ranks:
+        options = _core.ConvertOptions(
+            _core.SourceOptions(tag, model_index, key, shapes, rules),
+            _selection(include, exclude, strip_prefix, keep_wrappers, dtype),
+            to,
+            dp,
+            optimizer,
+            like,
+            _text(max_shard_size),
+            _core.ModelParallel(tp, pp, vpp, ep, etp, list(stage_layers)),
+            names,
+            vocab_size,
+            vocab_multiple,
+            _core.ZeroOptions(zero_stage, sub_group_size, round_robin),
+        )
+        settings = _core.JobSettings(
+            threads or 0, checksums, replicas, force, sync, dry_run, progress, verify, resume
+        )
+        return report_from(_core.convert(checkpoint, out, options, settings, ranks))
 
 
 def inspect(
@@ -158,12 +166,14 @@ def verify(
     rules: StrPath | None = None,
     threads: int | None = None,
     progress: Progress | None = None,
+    distributed: bool = False,
 ) -> Verdict:
     """Lists all that is wrong with a checkpoint. Damage raises nothing: look at `["ok"]`."""
-    source = _core.SourceOptions(tag, model_index, key, shapes, rules)
-    verdict: Verdict = json.loads(
-        _core.verify(checkpoint, source, quick, _reading(threads, progress))
-    )
+    with team(distributed) as ranks:
+        source = _core.SourceOptions(tag, model_index, key, shapes, rules)
+        verdict: Verdict = json.loads(
+            _core.verify(checkpoint, source, quick, _reading(threads, progress), ranks)
+        )
     return verdict
 
 

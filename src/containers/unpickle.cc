@@ -1,11 +1,12 @@
 #include "containers/unpickle.h"
 
+#include <algorithm>
 #include <bit>
 #include <deque>
+#include <utility>
 #include <vector>
 
-#include "containers/binary.h"
-#include "containers/pickle_opcodes.h"
+#include "containers/pickle_records.h"
 
 namespace reshard {
 namespace {
@@ -15,10 +16,15 @@ using Made = Object::Made;
 
 class Unpickler {
  public:
-  Unpickler(std::string_view bytes, Arena& arena, const PersistentLoader& load_persistent)
-      : rest_(bytes), size_(bytes.size()), arena_(arena), load_persistent_(load_persistent) {}
+  Unpickler(std::string_view bytes, Arena& arena, const PersistentLoader& load_persistent,
+            std::span<const RecordClass> classes = {})
+      : bytes_(bytes),
+        cursor_(bytes),
+        arena_(arena),
+        load_persistent_(load_persistent),
+        classes_(classes) {}
 
-  std::string_view rest() const { return rest_; }
+  std::string_view rest() const { return cursor_.rest(); }
 
   Value run() {
     for (auto opcode = read<Opcode>(); opcode != Opcode::kStop; opcode = read<Opcode>()) {
@@ -28,6 +34,13 @@ class Unpickler {
   }
 
  private:
+  /// An object that was read in one go, and whose parts are not in the memo.
+  struct Record {
+    Value type;
+    uint32_t position;
+    uint32_t first_memo_index;
+  };
+
   void step(Opcode opcode) {
     using enum Opcode;
     switch (opcode) {
@@ -76,14 +89,14 @@ class Unpickler {
 
       case kBinPut: return memoize(read<uint8_t>());
       case kLongBinPut: return memoize(read<uint32_t>());
-      case kMemoize: return memoize(memo_.size());
-      case kBinGet: return recall(read<uint8_t>());
-      case kLongBinGet: return recall(read<uint32_t>());
+      case kMemoize: return memoize(memo_size_);
+      case kBinGet: return push(recall(read<uint8_t>()));
+      case kLongBinGet: return push(recall(read<uint32_t>()));
 
       case kGlobal: return push_named_global();
       case kStackGlobal: return replace(2, global(last(2)[0].text(), top().text()));
       case kReduce: return replace(2, reduced(last(2)[0], top()));
-      case kNewObj: return replace(2, arena_.object(Made::kByNew, last(2)[0], top()));
+      case kNewObj: return replace(2, new_object(last(2)[0], top()));
       case kNewObjEx:
         return replace(3,
                        arena_.object(Made::kByNewWithKeywords, last(3)[0], arena_.tuple(last(2))));
@@ -92,22 +105,18 @@ class Unpickler {
       case kStop: break;
     }
     throw Malformed("byte {} of the pickle is {:#04x}, which is no opcode of protocols 2 to 5",
-                    size_ - rest_.size() - 1, static_cast<int>(opcode));
+                    position() - 1, static_cast<int>(opcode));
   }
 
-  std::string_view take(size_t size) {
-    if (size > rest_.size()) throw PickleCutShort();
-    const std::string_view bytes = rest_.substr(0, size);
-    rest_.remove_prefix(size);
-    return bytes;
-  }
+  size_t position() const { return bytes_.size() - rest().size(); }
+  std::string_view take(size_t size) { return cursor_.take(size); }
   void skip(size_t size) { take(size); }
   template <typename T>
   T read() {
-    return field_at<T>(take(sizeof(T)), 0);
+    return cursor_.read<T>();
   }
   std::string_view read_line() {
-    const std::string_view line = take(rest_.find('\n'));
+    const std::string_view line = take(rest().find('\n'));
     skip(1);
     return line;
   }
@@ -144,9 +153,7 @@ class Unpickler {
 
   void push_long(std::string_view bytes) {
     if (bytes.size() > sizeof(int64_t)) return push(arena_.text_of(Kind::kBigInteger, bytes));
-    std::string extended(bytes);
-    extended.resize(sizeof(int64_t), !bytes.empty() && (bytes.back() & 0x80) != 0 ? '\xFF' : '\0');
-    push(arena_.integer(field_at<int64_t>(extended, 0)));
+    push(arena_.integer(long_from(bytes)));
   }
   template <typename Length>
   void push_text(Kind kind) {
@@ -178,13 +185,46 @@ class Unpickler {
 
   void memoize(size_t index) {
     // Writers number the memo in order, so a far index would only be a way to exhaust memory.
-    if (index > size_) throw Malformed("the pickle's memo index {} is out of range", index);
-    if (index >= memo_.size()) memo_.resize(index + 1);
-    memo_[index] = top();
+    if (index > bytes_.size()) throw Malformed("the pickle's memo index {} is out of range", index);
+    memo_.set(index, top());
+    memo_size_ = std::max(memo_size_, index + 1);
   }
-  void recall(size_t index) {
-    if (index >= memo_.size()) throw Malformed("the pickle's memo has no entry {}", index);
-    push(memo_[index]);
+  Value recall(size_t index) {
+    if (index >= memo_size_) throw Malformed("the pickle's memo has no entry {}", index);
+    if (memo_.get(index).is_none() && !is_reading_again_) {
+      const auto later = std::ranges::upper_bound(records_, index, {}, &Record::first_memo_index);
+      if (later != records_.begin()) read_again(*std::prev(later));
+    }
+    return memo_.get(index);
+  }
+
+  Value new_object(Value type, Value arguments) {
+    const auto known = std::ranges::find(classes_, type.type_name(), &RecordClass::name);
+    if (known != classes_.end()) {
+      const Record record{type, static_cast<uint32_t>(position()),
+                          static_cast<uint32_t>(memo_size_)};
+      if (const std::optional<Value> fields = record_reader_.read(*known, cursor_, memo_size_)) {
+        records_.push_back(record);
+        return *fields;
+      }
+    }
+    return arena_.object(Made::kByNew, type, arguments);
+  }
+
+  /// Opcode by opcode, and only once, since a later one refers to a part of it.
+  void read_again(Record& record) {
+    if (record.type.is_none()) return;
+    const PickleCursor cursor =
+        std::exchange(cursor_, PickleCursor(bytes_.substr(record.position)));
+    const size_t memo_size = std::exchange(memo_size_, record.first_memo_index);
+    is_reading_again_ = true;
+    push(arena_.object(Made::kByNew, std::exchange(record.type, {}), arena_.tuple({})));
+    while (!cursor_.accept(Opcode::kBuild)) step(read<Opcode>());
+    build();
+    pop();
+    is_reading_again_ = false;
+    cursor_ = cursor;
+    memo_size_ = memo_size;
   }
 
   Value reduced(Value callable, Value arguments) {
@@ -194,7 +234,7 @@ class Unpickler {
     }
     // Python 2 passes an OrderedDict its pairs, where Python 3 sets them afterwards.
     copied_pairs_ += arguments.at(0).items().size();
-    if (copied_pairs_ > size_)
+    if (copied_pairs_ > bytes_.size())
       throw Malformed("its containers repeat each other beyond any real use");
     const Value mapping = arena_.call(callable, {});
     for (const Value pair : arguments.at(0).items()) arena_.insert(mapping, pair.at(0), pair.at(1));
@@ -209,14 +249,19 @@ class Unpickler {
     push(load_persistent_(pop()));
   }
 
-  std::string_view rest_;
-  size_t size_;
+  std::string_view bytes_;
+  PickleCursor cursor_;
   Arena& arena_;
   const PersistentLoader& load_persistent_;
   std::vector<Value> stack_;
   std::vector<size_t> marks_;
-  std::deque<Value> memo_;
+  PickleMemo memo_;
+  size_t memo_size_ = 0;
   size_t copied_pairs_ = 0;
+  std::span<const RecordClass> classes_;
+  RecordReader record_reader_{arena_, [this](size_t index) { return memo_.get(index); }};
+  std::deque<Record> records_;
+  bool is_reading_again_ = false;
 };
 
 }  // namespace
@@ -226,6 +271,21 @@ Value unpickle(std::string_view& bytes, Arena& arena, const PersistentLoader& lo
   const Value root = unpickler.run();
   bytes = unpickler.rest();
   return root;
+}
+
+Value RecordClass::get(Value record, std::string_view field) const {
+  if (!record.is(Kind::kTuple)) return record.get(field);
+  return record.at(std::ranges::find(fields, field) - fields.begin());
+}
+
+Value RecordClass::at(Value record, std::string_view field) const {
+  const Value value = get(record, field);
+  if (value.is_none()) throw Malformed("expected the field '{}' in {}", field, name);
+  return value;
+}
+
+Value unpickle_records(std::string_view bytes, Arena& arena, std::span<const RecordClass> classes) {
+  return Unpickler(bytes, arena, {}, classes).run();
 }
 
 std::set<std::string> global_names(const Arena& arena) {

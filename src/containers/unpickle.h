@@ -10,7 +10,7 @@
 
 namespace reshard {
 
-/// The most that one pickle may occupy. A DCP of a million chunks has 150 MB of metadata.
+/// The most that one pickle may occupy. A DCP of a million chunks has 200 MB of metadata.
 inline constexpr int64_t kLargestPickle = int64_t{2} << 30;
 
 /// The bytes ran out before STOP.
@@ -24,6 +24,20 @@ using PersistentLoader = std::function<Value(Value id)>;
 
 /// Reads one pickle from the front of `bytes`, and steps past it. Throws Malformed.
 Value unpickle(std::string_view& bytes, Arena& arena, const PersistentLoader& load_persistent = {});
+
+/// A class of which a pickle has very many objects, and the fields of it that are wanted.
+struct RecordClass {
+  std::string_view name;
+  std::span<const std::string_view> fields;
+
+  /// Of an object of this class, in either of its forms. None if it is absent.
+  Value get(Value record, std::string_view field) const;
+  Value at(Value record, std::string_view field) const;
+};
+
+/// As `unpickle`, but most objects of these classes become a tuple of the wanted fields, in which a
+/// torch.Size is a tuple too.
+Value unpickle_records(std::string_view bytes, Arena& arena, std::span<const RecordClass> classes);
 
 /// What loading the arena's pickles with Python would import, as "module.name".
 std::set<std::string> global_names(const Arena& arena);

@@ -92,9 +92,14 @@ int64_t local_header_bytes(std::string_view bytes) {
   return kLocalBytes + field_at<uint16_t>(bytes, 26) + field_at<uint16_t>(bytes, 28);
 }
 
-ZipReader::ZipReader(SourcePtr archive) : archive_(std::move(archive)) {
+std::string ZipReader::head_of(const Source& archive) {
+  return archive.read(0,
+                      archive.size_bytes() <= 2 * kEndsBytes ? archive.size_bytes() : kEndsBytes);
+}
+
+ZipReader::ZipReader(SourcePtr archive, std::string head)
+    : archive_(std::move(archive)), head_(std::move(head)) {
   const int64_t size = archive_->size_bytes();
-  head_ = archive_->read(0, size <= 2 * kEndsBytes ? size : kEndsBytes);
   tail_ = fetch(size - std::min(size, kEndsBytes), std::min(size, kEndsBytes));
   read_directory(find_directory());
   for (size_t i = 0; i < records_.size(); ++i) {

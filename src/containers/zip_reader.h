@@ -20,7 +20,10 @@ struct ZipRecord {
 /// A zip's directory. Damage throws Malformed while it is opened, and Error later.
 class ZipReader {
  public:
-  explicit ZipReader(SourcePtr archive);
+  explicit ZipReader(const SourcePtr& archive) : ZipReader(archive, head_of(*archive)) {}
+  /// For a caller that has already looked at the head.
+  ZipReader(SourcePtr archive, std::string head);
+  static std::string head_of(const Source& archive);
 
   const std::vector<ZipRecord>& records() const { return records_; }
   const ZipRecord* find(const std::string& name) const;

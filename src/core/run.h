@@ -18,12 +18,22 @@ struct Step {
   DType to;
 };
 
+class Recipe;
+
+/// A deferred tensor whose header has not been read yet.
+struct Unopened {
+  Extent item;
+  const Recipe* recipe = nullptr;
+};
+
 /// Where the elements of a box go: element `i` of the box lands at `offset + dot(i, strides)`,
 /// in bytes, after `steps`.
 struct Placement {
   int64_t offset = 0;
   Dims strides;
   std::vector<Step> steps;
+  /// If set, an item that would have to be opened is listed there, and gives no runs.
+  std::vector<Unopened>* unopened = nullptr;
 };
 
 /// A strided block of one source. All offsets and strides are in bytes.

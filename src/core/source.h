@@ -45,6 +45,14 @@ class Source : public std::enable_shared_from_this<Source> {
   std::string read(int64_t offset, int64_t size) const;
 };
 
+/// Some bytes of a file.
+struct Extent {
+  const Source* file = nullptr;  ///< Null if they lie in none.
+  int64_t begin = 0;
+  int64_t end = 0;
+  auto operator<=>(const Extent&) const = default;
+};
+
 using SourcePtr = std::shared_ptr<const Source>;
 
 SourcePtr memory_source(std::string bytes, std::string name = "memory");

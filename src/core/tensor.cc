@@ -56,15 +56,25 @@ class Stored final : public Recipe {
 
 class Deferred final : public Recipe {
  public:
-  Deferred(DType dtype, Dims shape, std::function<Tensor()> open)
-      : Recipe(dtype, std::move(shape)), open_(std::move(open)) {}
+  Deferred(DType dtype, Dims shape, std::function<Tensor()> open, Extent item)
+      : Recipe(dtype, std::move(shape)), item_(item), open_(std::move(open)) {}
 
   void visit_runs(const Box& box, const Placement& placement,
                   const RunVisitor& visit) const override {
-    opened().visit_runs(box, placement, visit);
+    if (placement.unopened != nullptr && item_.file != nullptr && !is_open()) {
+      placement.unopened->push_back({item_, this});
+    } else {
+      opened().visit_runs(box, placement, visit);
+    }
   }
+  void open() const override { opened(); }
 
  private:
+  bool is_open() const {
+    const std::scoped_lock lock(mutex_);
+    return opened_.has_value();
+  }
+
   const Tensor& opened() const {
     const std::scoped_lock lock(mutex_);
     if (!opened_) {
@@ -74,6 +84,7 @@ class Deferred final : public Recipe {
     return *opened_;
   }
 
+  Extent item_;
   mutable std::mutex mutex_;
   mutable std::function<Tensor()> open_;
   mutable std::optional<Tensor> opened_;
@@ -82,25 +93,26 @@ class Deferred final : public Recipe {
 class Unreadable final : public Recipe {
  public:
   Unreadable(DType dtype, Dims shape, Error problem)
-      : Recipe(dtype, std::move(shape)), problem_(std::move(problem)) {}
+      : Recipe(dtype, std::move(shape)), reason_(std::move(problem)) {
+    set_problem(reason_);
+  }
 
   void visit_runs(const Box& /*box*/, const Placement& /*placement*/,
                   const RunVisitor& /*visit*/) const override {
-    throw Error(problem_);
+    throw Error(reason_);
   }
-  const Error* problem() const override { return &problem_; }
 
  private:
-  Error problem_;
+  Error reason_;
 };
 
 }  // namespace
 
-const Error* Recipe::problem() const {
-  for (const Tensor& input : inputs()) {
-    if (const Error* problem = input.problem()) return problem;
+void Recipe::inherit_from(std::span<const Tensor> inputs) {
+  for (const Tensor& input : inputs) {
+    if (problem_ == nullptr) problem_ = input.problem();
+    involves_replicas_ = involves_replicas_ || input.recipe().involves_replicas();
   }
-  return nullptr;
 }
 
 Tensor Tensor::stored(SourcePtr source, DType dtype, Dims shape, int64_t offset_bytes,
@@ -130,8 +142,8 @@ Tensor Tensor::zeros(DType dtype, Dims shape) {
                 strides);
 }
 
-Tensor Tensor::deferred(DType dtype, Dims shape, std::function<Tensor()> open) {
-  return Tensor(std::make_shared<Deferred>(dtype, std::move(shape), std::move(open)));
+Tensor Tensor::deferred(DType dtype, Dims shape, std::function<Tensor()> open, Extent item) {
+  return Tensor(std::make_shared<Deferred>(dtype, std::move(shape), std::move(open), item));
 }
 
 Tensor Tensor::unreadable(DType dtype, Dims shape, Error problem) {

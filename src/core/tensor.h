@@ -12,7 +12,6 @@
 
 namespace reshard {
 
-class Recipe;
 struct Piece;
 struct Replica;
 
@@ -32,8 +31,9 @@ class Tensor {
   /// Pieces that cover `shape` exactly once. Empty pieces are ignored.
   static Tensor mosaic(DType dtype, Dims shape, std::vector<Piece> pieces);
   static Tensor concatenate(std::span<const Tensor> parts, size_t axis);
-  /// Calls `open` when the elements are first needed, for items whose headers cost a read.
-  static Tensor deferred(DType dtype, Dims shape, std::function<Tensor()> open);
+  /// Calls `open` when the elements are first needed, for items whose headers cost a read. If
+  /// `item` says where it will read, many can be opened in the order of the disk.
+  static Tensor deferred(DType dtype, Dims shape, std::function<Tensor()> open, Extent item = {});
   /// Can be listed and left out, but asking for its elements throws `problem`.
   static Tensor unreadable(DType dtype, Dims shape, Error problem);
 
@@ -114,13 +114,26 @@ class Recipe {
                           const RunVisitor& visit) const = 0;
   virtual std::span<const Tensor> inputs() const { return {}; }
   virtual std::span<const Replica> replicas() const { return {}; }
-  virtual const Error* problem() const;
+  /// Whether it has any, or is made from a tensor that has.
+  bool involves_replicas() const { return involves_replicas_; }
+  const Error* problem() const { return problem_; }
+  /// Does now what was deferred.
+  virtual void open() const {}
   /// If it is a slice of its one input, where that starts.
   virtual const Dims* slice_origin() const { return nullptr; }
 
+ protected:
+  /// For the constructor to call with its inputs. A mosaic of a thousand pieces may have a thousand
+  /// slices, so nothing asks its inputs twice.
+  void inherit_from(std::span<const Tensor> inputs);
+  void set_problem(const Error& problem) { problem_ = &problem; }
+  void set_involves_replicas() { involves_replicas_ = true; }
+
  private:
   DType dtype_;
+  bool involves_replicas_ = false;
   Dims shape_;
+  const Error* problem_ = nullptr;
 };
 
 }  // namespace reshard

@@ -38,6 +38,7 @@ class Mosaic final : public Recipe {
       reach_.push_back(std::max(reach_.empty() ? 0 : reach_.back(), boxes_.back().end(axis_)));
     }
     check_cover();
+    inherit_from(tensors_);
   }
 
   void visit_runs(const Box& box, const Placement& placement,

@@ -10,7 +10,9 @@ namespace {
 class View : public Recipe {
  public:
   View(Tensor base, DType dtype, Dims shape)
-      : Recipe(dtype, std::move(shape)), base_(std::move(base)) {}
+      : Recipe(dtype, std::move(shape)), base_(std::move(base)) {
+    inherit_from({&base_, 1});
+  }
 
   std::span<const Tensor> inputs() const override { return {&base_, 1}; }
 
@@ -182,7 +184,9 @@ class Mapped final : public View {
 class Replicated final : public View {
  public:
   Replicated(const Tensor& base, std::vector<Replica> replicas)
-      : View(base, base.dtype(), base.shape()), replicas_(std::move(replicas)) {}
+      : View(base, base.dtype(), base.shape()), replicas_(std::move(replicas)) {
+    set_involves_replicas();
+  }
 
   void visit_runs(const Box& box, const Placement& placement,
                   const RunVisitor& visit) const override {

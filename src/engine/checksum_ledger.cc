@@ -44,24 +44,27 @@ ChecksumLedger::Ranges ChecksumLedger::claim(Account& account, int64_t begin, in
   return gaps;
 }
 
-void ChecksumLedger::record(const Source& source, Source::Reader& reader, int64_t offset,
-                            std::string_view bytes) {
+std::optional<uint32_t> ChecksumLedger::record(const Source& source, Source::Reader& reader,
+                                               int64_t offset, std::string_view bytes) {
   std::unique_lock lock(mutex_);
   if (!source.has_crc()) {
     if (source.locus().file != nullptr) bytes_without_sum_ += std::ssize(bytes);
-    return;
+    return std::nullopt;
   }
   Account& account = accounts_[&source];
   if (!account.keep_alive) account.keep_alive = source.shared_from_this();
   account.read_bytes += std::ssize(bytes);
   const Ranges fresh = claim(account, offset, offset + std::ssize(bytes));
   lock.unlock();
-  if (fresh.empty()) return;
+  if (fresh.empty()) return std::nullopt;
 
   uint32_t crc = 0;
+  std::optional<uint32_t> own_crc;
   int64_t summed_bytes = 0;
   for (const auto& [begin, size] : fresh) {
-    crc ^= crc_share(bytes.substr(begin - offset, size), source.size_bytes() - begin - size);
+    const uint32_t of_piece = crc_of(bytes.substr(begin - offset, size));
+    if (size == std::ssize(bytes)) own_crc = of_piece;
+    crc ^= crc_share(of_piece, source.size_bytes() - begin - size);
     summed_bytes += size;
   }
 
@@ -69,7 +72,11 @@ void ChecksumLedger::record(const Source& source, Source::Reader& reader, int64_
   crc = account.crc ^= crc;
   summed_bytes = account.summed_bytes += summed_bytes;
   lock.unlock();
-  if (summed_bytes < source.size_bytes()) return;
+  if (summed_bytes == source.size_bytes()) check(source, reader, crc);
+  return own_crc;
+}
+
+void ChecksumLedger::check(const Source& source, Source::Reader& reader, uint32_t crc) const {
   const uint32_t stored = reader.stored_crc();
   if (stored == crc) return;
   const Error mismatch =
@@ -102,6 +109,37 @@ std::vector<const Source*> ChecksumLedger::worth_finishing() const {
 ChecksumLedger::Ranges ChecksumLedger::gaps_in(const Source& source) const {
   const std::scoped_lock lock(mutex_);
   return unclaimed(accounts_.at(&source), 0, source.size_bytes());
+}
+
+ChecksumLedger::Progress ChecksumLedger::progress_of(const Source& source) const {
+  const std::scoped_lock lock(mutex_);
+  const Account& account = accounts_.at(&source);
+  Progress progress{.crc = account.crc, .read_bytes = account.read_bytes};
+  for (const auto& [begin, end] : account.claimed) progress.summed.emplace_back(begin, end - begin);
+  return progress;
+}
+
+void ChecksumLedger::absorb(const Source& source, const Progress& other) {
+  const std::scoped_lock lock(mutex_);
+  Account& account = accounts_.at(&source);
+  account.read_bytes += other.read_bytes;
+  const auto is_new = [&](const auto& range) {
+    return unclaimed(account, range.first, range.first + range.second) == Ranges{range};
+  };
+  if (account.claimed.size() + other.summed.size() >= kMostRanges ||
+      !std::ranges::all_of(other.summed, is_new))
+    return;
+  for (const auto& [begin, size] : other.summed) {
+    claim(account, begin, begin + size);
+    account.summed_bytes += size;
+  }
+  account.crc ^= other.crc;
+  if (account.summed_bytes == source.size_bytes()) check(source, *source.open(), account.crc);
+}
+
+void ChecksumLedger::forget(const Source& source) {
+  const std::scoped_lock lock(mutex_);
+  accounts_.erase(&source);
 }
 
 int64_t ChecksumLedger::checked_bytes() const {

@@ -4,6 +4,7 @@
 #include <condition_variable>
 #include <mutex>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "core/error.h"
@@ -13,6 +14,9 @@ namespace reshard {
 namespace {
 
 constexpr std::chrono::milliseconds kTickInterval{50};
+constexpr int kMostWaitingThreads = 32;
+/// For the buffers of all workers, once some have been added.
+constexpr int64_t kWaitingBudget = int64_t{32} << 20;
 
 /// Hands out the steps of some chores.
 class Roster {
@@ -40,16 +44,43 @@ class Roster {
   std::vector<std::atomic<int64_t>> next_steps_;
 };
 
+/// Tells workers that wait for the storage from those that compute, or wait for a core.
+class IdleWatch {
+ public:
+  /// Since the last call.
+  bool were_mostly_waiting(int workers) {
+    const Activity before = std::exchange(activity_, activity_so_far());
+    const auto since = std::exchange(time_, std::chrono::steady_clock::now());
+    const int cores = std::min(workers, usable_cores());
+    return 2 * (activity_.processor_time - before.processor_time) < cores * (time_ - since) &&
+           activity_.waits - before.waits > activity_.preemptions - before.preemptions;
+  }
+
+ private:
+  Activity activity_ = activity_so_far();
+  std::chrono::steady_clock::time_point time_ = std::chrono::steady_clock::now();
+};
+
+/// Each holds a few descriptors.
+int most_waiting_threads() {
+  return static_cast<int>(std::min<int64_t>(kMostWaitingThreads, open_file_limit() / 8));
+}
+
 }  // namespace
 
 // Past a few threads the storage is the limit. Even one core gains from two, as one waits.
 Crew::Crew(int threads, std::function<void()> tick)
-    : threads_(threads > 0 ? threads : std::clamp(usable_cores(), 2, 8)), tick_(std::move(tick)) {}
+    : threads_(threads > 0 ? threads : std::clamp(usable_cores(), 2, 8)),
+      most_threads_(threads > 0 ? threads : std::max(threads_, most_waiting_threads())),
+      wanted_threads_(threads_),
+      tick_(std::move(tick)) {}
 
-void Crew::run(std::span<const Chore> chores) {
+void Crew::run(std::span<const Chore> chores, int64_t bytes_per_worker) {
   int64_t steps = 0;
   for (const Chore& chore : chores) steps += chore.steps;
-  const auto workers = static_cast<int>(std::min<int64_t>(threads_, steps));
+  const int64_t affordable = kWaitingBudget / std::max<int64_t>(bytes_per_worker, 1);
+  const int64_t most_workers =
+      std::min(steps, std::clamp<int64_t>(affordable, threads_, most_threads_));
 
   Roster roster(chores);
   std::mutex mutex;
@@ -71,19 +102,30 @@ void Crew::run(std::span<const Chore> chores) {
     ++finished;
     changed.notify_one();
   };
+
+  std::vector<std::jthread> threads;
+  const auto hire = [&] {
+    try {
+      while (std::ssize(threads) < std::min<int64_t>(wanted_threads_, most_workers))
+        threads.emplace_back(work, static_cast<int>(threads.size()));
+    } catch (const std::system_error&) {
+      if (threads.empty()) throw;  // Under a limit on threads or memory, fewer will do.
+    }
+  };
   const auto all_finish_soon = [&] {
     std::unique_lock lock(mutex);
-    return changed.wait_for(lock, kTickInterval, [&] { return finished == workers; });
+    return changed.wait_for(lock, kTickInterval, [&] { return finished == std::ssize(threads); });
   };
-
-  {
-    std::vector<std::jthread> threads;
-    guarded([&] {
-      for (int worker = 0; worker < workers; ++worker) threads.emplace_back(work, worker);
-      while (!all_finish_soon()) tick_();
+  guarded([&] {
+    IdleWatch watch;
+    for (hire(); !all_finish_soon(); hire()) {
       tick_();
-    });
-  }
+      if (watch.were_mostly_waiting(static_cast<int>(threads.size())))
+        wanted_threads_ = std::min(4 * wanted_threads_, most_threads_);
+    }
+    tick_();
+  });
+  threads.clear();
   if (failure) std::rethrow_exception(failure);
 }
 

@@ -17,14 +17,19 @@ struct Chore {
 class Crew {
  public:
   /// While workers run, `tick` is called now and then on the caller's thread. It may throw to stop
-  /// them. Zero threads picks a number for this machine.
+  /// them. Zero threads picks a number for this machine, and adds more while they only wait, so
+  /// that slow storage has enough reads in flight.
   Crew(int threads, std::function<void()> tick);
 
+  /// The number that it starts with.
   int threads() const { return threads_; }
+  /// Workers are numbered below this.
+  int most_threads() const { return most_threads_; }
 
   /// Each worker takes a chore of its own while there is one, and then helps with the others.
   /// The first exception stops them all and is thrown here.
-  void run(std::span<const Chore> chores);
+  /// The more memory that each needs, the fewer are added.
+  void run(std::span<const Chore> chores, int64_t bytes_per_worker = 0);
   void run(const Chore& chore) { run({&chore, 1}); }
 
   /// For long steps to call: throws if the work is being stopped.
@@ -32,6 +37,9 @@ class Crew {
 
  private:
   int threads_;
+  int most_threads_;
+  /// What the last run has shown to be of use.
+  int wanted_threads_;
   std::function<void()> tick_;
   std::atomic<bool> stopping_ = false;
 };

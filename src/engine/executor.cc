@@ -6,6 +6,7 @@
 
 #include "engine/crew.h"
 #include "engine/output_file.h"
+#include "engine/pool_checksums.h"
 #include "engine/read.h"
 #include "engine/replicas.h"
 #include "engine/schedule.h"
@@ -44,6 +45,7 @@ class Execution {
       finish(wave);
     });
     hire_workers();
+    pool_checksums(ledger_, options_.team);
     finish_checksums(ledger_, crew_,
                      [&](int worker) -> Gatherer& { return workers_[worker].gatherer(); });
     report_.checked_bytes = ledger_.checked_bytes();
@@ -70,9 +72,10 @@ class Execution {
     const int64_t scratch_bytes = sizes_.fixed_window > 0
                                       ? std::max<int64_t>(sizes_.fixed_window, 16)
                                       : std::min(kWindowBytes, sizes_.largest_buffer);
-    const int64_t open_files = std::clamp<int64_t>(open_file_limit() / 4 / crew_.threads(), 1, 8);
+    const int64_t open_files =
+        std::clamp<int64_t>(open_file_limit() / 4 / crew_.most_threads(), 1, 8);
     workers_.clear();
-    for (int i = 0; i < crew_.threads(); ++i) {
+    for (int i = 0; i < crew_.most_threads(); ++i) {
       workers_.emplace_back(options_.checksums ? &ledger_ : nullptr, scratch_bytes, open_files);
     }
   }
@@ -89,7 +92,7 @@ class Execution {
 
   void write(std::deque<OutputFile>& wave, const Schedule& schedule) {
     crew_.run({std::ssize(wave), [&](int64_t i, int /*worker*/) { wave[i].create(); }});
-    crew_.run(schedule.chores(workers_, done_bytes_));
+    crew_.run(schedule.chores(workers_, done_bytes_), schedule.bytes_per_worker());
     for (Worker& worker : workers_) worker.close_files();
   }
 

@@ -7,6 +7,7 @@
 
 #include "core/plan.h"
 #include "engine/os.h"
+#include "engine/team.h"
 #include "reshard/options.h"
 
 namespace reshard {
@@ -24,6 +25,8 @@ struct ExecutionOptions {
   int64_t window_bytes = 0;
   /// Called now and then on the caller's thread. Throwing from it stops the job.
   std::function<void(int64_t done_bytes, int64_t total_bytes)> on_progress;
+  /// The ranks that carry out the other parts of the plan, with which checksums are pooled.
+  Team team;
 };
 
 struct ExecutionReport {

@@ -1,17 +1,18 @@
 #include "engine/gather.h"
 
 #include <algorithm>
-#include <new>
+#include <numeric>
 
+#include "engine/batches.h"
 #include "engine/compare.h"
+#include "engine/crc.h"
 #include "engine/strided_copy.h"
 
 namespace reshard {
 namespace {
 
-constexpr std::align_val_t kPageAlignment{4096};
-/// Reading this many unwanted bytes costs about as much as one more system call.
-constexpr int64_t kLargestSkippedGap = 8192;
+/// A zip record's locus is that of its header, which is seldom longer than this.
+constexpr int64_t kUsualHeaderBytes = 256;
 /// Rows this long are worth a call each, to save a copy.
 constexpr int64_t kShortestDirectRow = 32768;
 
@@ -37,19 +38,17 @@ bool can_read_in_place(const Run& run) {
          (run.axes.size() == 1 || row.count * width >= kShortestDirectRow);
 }
 
-}  // namespace
-
-Bytes Buffer::take(int64_t size_bytes) {
-  if (size_bytes > capacity_) {
-    memory_.reset();
-    capacity_ = 0;
-    memory_.reset(static_cast<char*>(::operator new(size_bytes, kPageAlignment)));
-    capacity_ = size_bytes;
-  }
-  return {memory_.get(), static_cast<size_t>(size_bytes)};
+/// About where it reads. A stream has no such place.
+Extent extent_of(const Run& run) {
+  if (run.source->is_sequential()) return {};
+  const auto [file, offset] = run.source->locus();
+  Extent extent{file, offset + run.source_offset, offset + run.source_offset};
+  extent.end += kUsualHeaderBytes + run.source_width();
+  for (const Run::Axis& axis : run.axes) extent.end += (axis.count - 1) * axis.source_stride;
+  return extent;
 }
 
-void Buffer::Free::operator()(char* memory) const { ::operator delete(memory, kPageAlignment); }
+}  // namespace
 
 int64_t Gatherer::gather(Run run, char* target) {
   run.simplify(&Run::Axis::source_stride);
@@ -107,13 +106,34 @@ int64_t Gatherer::gather_through_scratch(Run run, size_t outer_axes, int64_t spa
   return copy_strided(std::move(run), scratch.data(), target);
 }
 
+std::vector<int64_t> Gatherer::gather_all(std::vector<Run> runs, char* target) {
+  std::vector<std::pair<Extent, size_t>> order(runs.size());
+  for (size_t i = 0; i < runs.size(); ++i) order[i] = {extent_of(runs[i]), i};
+  // Streams stay apart from each other, and each is read from its front.
+  std::ranges::sort(order, [&](const auto& left, const auto& right) {
+    if (left.first.file != nullptr || right.first.file != nullptr) return left < right;
+    return lies_before(runs[left.second], runs[right.second]);
+  });
+  std::vector<Extent> extents(order.size());
+  std::ranges::transform(order, extents.begin(), &std::pair<Extent, size_t>::first);
+  std::vector<int64_t> overflows(runs.size());
+  read_in_batches(extents, batch_, [&](size_t i) {
+    overflows[order[i].second] = gather(std::move(runs[order[i].second]), target);
+  });
+  return overflows;
+}
+
+uint32_t Gatherer::crc_of_gathered(std::string_view bytes) const {
+  const bool is_known =
+      last_crc_ && bytes.data() == last_read_.data() && bytes.size() == last_read_.size();
+  return is_known ? *last_crc_ : crc_of(bytes);
+}
+
 int64_t Gatherer::gather_range(const Tensor& tensor, int64_t begin, int64_t end, char* target) {
   std::vector<Run> runs;
   tensor.visit_range(begin, end, 0, [&](Run run) { runs.push_back(std::move(run)); });
-  std::ranges::sort(runs, lies_before);
-  int64_t overflows = 0;
-  for (Run& run : runs) overflows += gather(std::move(run), target);
-  return overflows;
+  const std::vector<int64_t> overflows = gather_all(std::move(runs), target);
+  return std::reduce(overflows.begin(), overflows.end());
 }
 
 void Gatherer::sum(const Source& source, int64_t offset, int64_t size) {
@@ -133,7 +153,8 @@ void Gatherer::read(const Source& source, int64_t offset, Bytes into) {
   }
   Source::Reader& reader = *open_[0].reader;
   reader.read(offset, into);
-  if (ledger_ != nullptr) ledger_->record(source, reader, offset, {into.data(), into.size()});
+  last_read_ = {into.data(), into.size()};
+  if (ledger_ != nullptr) last_crc_ = ledger_->record(source, reader, offset, last_read_);
 }
 
 bool lies_before(const Run& left, const Run& right) {

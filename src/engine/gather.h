@@ -6,25 +6,10 @@
 #include <vector>
 
 #include "core/tensor.h"
+#include "engine/buffer.h"
 #include "engine/checksum_ledger.h"
 
 namespace reshard {
-
-/// About what stays in a core's cache between being read and being written.
-inline constexpr int64_t kWindowBytes = int64_t{256} << 10;
-
-/// Uninitialized memory that grows on demand, so that what a job never needs is never resident.
-class Buffer {
- public:
-  Bytes take(int64_t size_bytes);
-
- private:
-  struct Free {
-    void operator()(char* memory) const;
-  };
-  std::unique_ptr<char, Free> memory_;
-  int64_t capacity_ = 0;
-};
 
 /// One thread's means of reading. Sources must outlive it.
 class Gatherer {
@@ -37,7 +22,14 @@ class Gatherer {
   /// of values that overflowed in a cast.
   int64_t gather(Run run, char* target);
 
-  /// Elements `begin` to `end` of `tensor`, in row-major order. Returns the same.
+  /// The same for many runs, which are read in the order of the disk. Returns the number for each.
+  std::vector<int64_t> gather_all(std::vector<Run> runs, char* target);
+
+  /// The CRC-32 of a part of the target that was just filled. Checking its source may have given
+  /// it.
+  uint32_t crc_of_gathered(std::string_view bytes) const;
+
+  /// Elements `begin` to `end` of `tensor`, in row-major order. Returns the overflows.
   int64_t gather_range(const Tensor& tensor, int64_t begin, int64_t end, char* target);
 
   /// Reads bytes only for the sake of their checksum.
@@ -56,6 +48,10 @@ class Gatherer {
   ChecksumLedger* ledger_;
   int64_t scratch_bytes_;
   Buffer scratch_;
+  Buffer batch_;
+  /// What the last read filled, and the CRC of that if the ledger took it.
+  std::string_view last_read_;
+  std::optional<uint32_t> last_crc_;
   /// The latest first. Two, so that comparing two compressed streams restarts neither.
   std::array<OpenSource, 2> open_;
 };

@@ -6,6 +6,7 @@
 #include <unordered_map>
 
 #include "core/text.h"
+#include "engine/prefetcher.h"
 
 namespace reshard {
 namespace {
@@ -59,19 +60,16 @@ class OpenFiles {
   std::unordered_map<const void*, List::iterator> places_;
 };
 
+thread_local const ReadAhead* current_read_ahead = nullptr;
+
 class InputFile final : public Source {
  public:
   explicit InputFile(fs::path path) : path_(std::move(path)), stamp_(stamp_of(path_)) {}
   ~InputFile() override { OpenFiles::instance().forget(this); }
 
   std::unique_ptr<Reader> open() const override {
-    Lease lease = OpenFiles::instance().find(this);
-    if (!lease) {
-      lease = std::make_shared<Descriptor>(path_, Descriptor::Mode::kRead);
-      require_unchanged(path_, stamp_, lease->stamp());
-      OpenFiles::instance().add(this, lease);
-    }
-    return std::make_unique<FileReader>(std::move(lease));
+    return std::make_unique<FileReader>(
+        std::static_pointer_cast<const InputFile>(shared_from_this()));
   }
   std::string name() const override { return path_.string(); }
   int64_t size_bytes() const override { return stamp_.size_bytes; }
@@ -80,16 +78,34 @@ class InputFile final : public Source {
  private:
   class FileReader final : public Reader {
    public:
-    explicit FileReader(Lease lease) : lease_(std::move(lease)) {}
-    void read(int64_t offset, Bytes into) override { lease_->read(offset, into); }
+    explicit FileReader(std::shared_ptr<const InputFile> file) : file_(std::move(file)) {}
+    void read(int64_t offset, Bytes into) override {
+      if (current_read_ahead != nullptr && current_read_ahead->copy(*file_, offset, into)) return;
+      if (!lease_) lease_ = file_->lease();
+      lease_->read(offset, into);
+    }
 
    private:
+    std::shared_ptr<const InputFile> file_;
     Lease lease_;
   };
+
+  Lease lease() const {
+    Lease lease = OpenFiles::instance().find(this);
+    if (lease) return lease;
+    lease = std::make_shared<Descriptor>(path_, Descriptor::Mode::kRead);
+    require_unchanged(path_, stamp_, lease->stamp());
+    OpenFiles::instance().add(this, lease);
+    return lease;
+  }
 
   fs::path path_;
   FileStamp stamp_;
 };
+
+Prefetcher<FileStamp> stamps_of(std::span<const fs::path> files) {
+  return {files.size(), [files](size_t i) { return stamp_of(files[i]); }};
+}
 
 bool is_lfs_pointer(const Source& file) {
   constexpr int64_t kLargestPointer = 1024;
@@ -133,9 +149,12 @@ fs::path path_inside(const fs::path& folder, std::string_view name, std::string_
 
 void require_files(std::span<const fs::path> files, std::string_view needed_by) {
   std::vector<std::string> missing;
-  for (const fs::path& file : files) {
+  Prefetcher<bool> presences(files.size(), [files](size_t i) {
     std::error_code code;
-    if (fs::exists(file, code) || code) continue;
+    return fs::exists(files[i], code) || code;
+  });
+  for (const fs::path& file : files) {
+    if (presences.next()) continue;
     missing.push_back(file.string() + (is_present(file) ? " (a broken link)" : ""));
   }
   if (missing.empty()) return;
@@ -152,12 +171,37 @@ void require_unchanged(const fs::path& file, const FileStamp& before, const File
 }
 
 void InputWatch::add(std::span<const fs::path> files) {
-  for (const fs::path& file : files) stamps_.emplace_back(file, stamp_of(file));
+  Prefetcher<FileStamp> stamps = stamps_of(files);
+  for (const fs::path& file : files) {
+    stamps_.push_back(stamps.next());
+    files_.push_back(file);
+  }
   close_idle_files();
 }
 
 void InputWatch::require_unchanged() const {
-  for (const auto& [file, stamp] : stamps_) reshard::require_unchanged(file, stamp, stamp_of(file));
+  Prefetcher<FileStamp> stamps = stamps_of(files_);
+  for (size_t i = 0; i < files_.size(); ++i)
+    reshard::require_unchanged(files_[i], stamps_[i], stamps.next());
+}
+
+ReadAhead::ReadAhead(const Extent& extent, Bytes memory) : outer_(current_read_ahead) {
+  const int64_t end = std::min(extent.end, extent.file->size_bytes());
+  if (dynamic_cast<const InputFile*>(extent.file) != nullptr && extent.begin < end) {
+    extent_ = {extent.file, extent.begin, end};
+    memory_ = memory.first(end - extent.begin);
+    extent.file->open()->read(extent.begin, memory_);
+  }
+  current_read_ahead = this;
+}
+
+ReadAhead::~ReadAhead() { current_read_ahead = outer_; }
+
+bool ReadAhead::copy(const Source& file, int64_t offset, Bytes into) const {
+  if (&file != extent_.file || offset < extent_.begin || std::ssize(into) > extent_.end - offset)
+    return false;
+  std::ranges::copy(memory_.subspan(offset - extent_.begin, into.size()), into.begin());
+  return true;
 }
 
 void close_idle_files() { OpenFiles::instance().clear(); }

@@ -33,7 +33,25 @@ class InputWatch {
   void require_unchanged() const;
 
  private:
-  std::vector<std::pair<fs::path, FileStamp>> stamps_;
+  std::vector<fs::path> files_;
+  std::vector<FileStamp> stamps_;
+};
+
+/// While it lives, this thread's reads within `extent` are served from one read into `memory`.
+class ReadAhead {
+ public:
+  ReadAhead(const Extent& extent, Bytes memory);
+  ReadAhead(const ReadAhead&) = delete;
+  ReadAhead& operator=(const ReadAhead&) = delete;
+  ~ReadAhead();
+
+  /// False if the bytes are not held.
+  bool copy(const Source& file, int64_t offset, Bytes into) const;
+
+ private:
+  Extent extent_;
+  Bytes memory_;
+  const ReadAhead* outer_;
 };
 
 /// Closes the inputs that no reader is using.

@@ -36,7 +36,7 @@ int flags_for(Descriptor::Mode mode) {
   switch (mode) {
     case Descriptor::Mode::kWrite: return O_WRONLY;
     case Descriptor::Mode::kUpdate: return O_RDWR;
-    case Descriptor::Mode::kLock: return O_WRONLY | O_CREAT | O_NOFOLLOW;
+    case Descriptor::Mode::kLock: return O_RDWR | O_CREAT | O_NOFOLLOW;
     case Descriptor::Mode::kCreate: return O_WRONLY | O_CREAT | O_EXCL;
     case Descriptor::Mode::kFolder: return O_RDONLY | O_DIRECTORY;
     case Descriptor::Mode::kRead: break;
@@ -125,8 +125,9 @@ void Descriptor::sync() const {
 
 void Descriptor::drop_cache() const { ::posix_fadvise(number_, 0, 0, POSIX_FADV_DONTNEED); }
 
-Descriptor::Lock Descriptor::try_lock() const {
-  if (uninterrupted([&] { return ::flock(number_, LOCK_EX | LOCK_NB); }) == 0) return Lock::kTaken;
+Descriptor::Lock Descriptor::try_lock(bool is_shared) const {
+  const int operation = (is_shared ? LOCK_SH : LOCK_EX) | LOCK_NB;
+  if (uninterrupted([&] { return ::flock(number_, operation); }) == 0) return Lock::kTaken;
   return errno == EWOULDBLOCK ? Lock::kBusy : Lock::kUnsupported;
 }
 
@@ -234,6 +235,14 @@ int usable_cores() {
   cpu_set_t cores;
   if (::sched_getaffinity(0, sizeof cores, &cores) == 0) return CPU_COUNT(&cores);
   return static_cast<int>(std::thread::hardware_concurrency());
+}
+
+Activity activity_so_far() {
+  rusage usage{};
+  ::getrusage(RUSAGE_SELF, &usage);
+  return {std::chrono::seconds(usage.ru_utime.tv_sec + usage.ru_stime.tv_sec) +
+              std::chrono::microseconds(usage.ru_utime.tv_usec + usage.ru_stime.tv_usec),
+          usage.ru_nvcsw, usage.ru_nivcsw};
 }
 
 }  // namespace reshard

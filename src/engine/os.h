@@ -2,6 +2,7 @@
 // and pwrite, never mapped, so that a short input or a full disk is an error and not a signal.
 #pragma once
 
+#include <chrono>
 #include <filesystem>
 #include <optional>
 #include <string_view>
@@ -47,7 +48,8 @@ class Descriptor {
   void sync() const;
   /// Makes the next reads come from the disk. Only synced data are dropped.
   void drop_cache() const;
-  Lock try_lock() const;
+  /// Any number of shared locks can be held at once.
+  Lock try_lock(bool is_shared) const;
   /// Network file systems report failed writes here.
   void close();
 
@@ -80,5 +82,15 @@ void sync_folders_below(const fs::path& folder);
 std::optional<int64_t> free_bytes_at(const fs::path& path);
 int64_t open_file_limit();
 int usable_cores();
+
+/// What all threads of the process have done so far.
+struct Activity {
+  std::chrono::microseconds processor_time{};
+  /// How often one has stopped to wait, and how often one was made to give way.
+  int64_t waits = 0;
+  int64_t preemptions = 0;
+};
+
+Activity activity_so_far();
 
 }  // namespace reshard

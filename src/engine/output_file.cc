@@ -4,6 +4,7 @@
 #include <array>
 #include <bit>
 
+#include "engine/batches.h"
 #include "engine/crc.h"
 #include "engine/tiling.h"
 
@@ -11,6 +12,24 @@ namespace reshard {
 namespace {
 
 using CrcField = std::array<char, sizeof(uint32_t)>;
+using Patches = std::vector<std::pair<int64_t, CrcField>>;
+
+/// Fields that lie close together are written in one block, with the bytes between them.
+void write_fields(Patches patches, const Descriptor& file) {
+  std::ranges::sort(patches);
+  std::string block;
+  for (auto first = patches.begin(); first != patches.end();) {
+    const int64_t begin = first->first;
+    auto last = first;
+    while (last + 1 != patches.end() && last[1].first - last->first <= kLargestSkippedGap &&
+           last[1].first - begin <= kWindowBytes)
+      ++last;
+    block.resize(last->first - begin + sizeof(CrcField));
+    if (last != first) file.read(begin, block);
+    for (; first <= last; ++first) std::ranges::copy(first->second, &block[first->first - begin]);
+    file.write(begin, block);
+  }
+}
 
 }  // namespace
 
@@ -80,26 +99,28 @@ int64_t OutputFile::write_stretch(int64_t begin, int64_t end, Worker& worker) {
   const size_t first = entry_at(begin);
   const size_t last = entry_at(end - 1);
 
-  std::vector<std::pair<Run, size_t>> runs;
+  std::vector<Run> runs;
+  std::vector<size_t> entry_of_run;
   for (size_t i = first; i <= last; ++i) {
     const Entry& entry = entries()[i];
     const int64_t width = width_of(entry.tensor.dtype());
     const int64_t from = std::max(begin, entry.offset);
     entry.tensor.visit_range((from - entry.offset) / width,
                              (std::min(end, entry.end()) - entry.offset) / width, from - begin,
-                             [&](Run run) { runs.emplace_back(std::move(run), i); });
+                             [&](Run run) { runs.push_back(std::move(run)); });
+    entry_of_run.resize(runs.size(), i);
   }
-  std::ranges::sort(runs, lies_before, &std::pair<Run, size_t>::first);
 
   const Bytes buffer = worker.buffer(end - begin);
-  for (auto& [run, entry] : runs) {
-    const int64_t overflows = worker.gatherer().gather(std::move(run), buffer.data());
-    if (overflows > 0) states_[entry].overflows += overflows;
+  const std::vector<int64_t> overflows =
+      worker.gatherer().gather_all(std::move(runs), buffer.data());
+  for (size_t run = 0; run < overflows.size(); ++run) {
+    if (overflows[run] > 0) states_[entry_of_run[run]].overflows += overflows[run];
   }
   const std::string_view bytes(buffer.data(), buffer.size());
   for (size_t i = first; i <= last; ++i) {
     const int64_t from = std::max(begin, entries()[i].offset);
-    add_to_sum(i, from, bytes.substr(from - begin, entries()[i].end() - from));
+    add_to_sum(i, from, bytes.substr(from - begin, entries()[i].end() - from), &worker.gatherer());
   }
   put(begin, bytes, worker);
   return end - begin;
@@ -151,17 +172,22 @@ bool OutputFile::holds(int64_t offset, std::string_view bytes, Worker& worker) c
   return bytes == std::string_view(held.data(), held.size());
 }
 
-void OutputFile::add_to_sum(size_t entry, int64_t offset, std::string_view bytes) {
+void OutputFile::add_to_sum(size_t entry, int64_t offset, std::string_view bytes,
+                            const Gatherer* gatherer) {
   if (!sum_everything_ && entries()[entry].crc_fields.empty()) return;
-  states_[entry].crc ^= crc_share(bytes, entries()[entry].end() - offset - std::ssize(bytes));
+  const uint32_t crc = gatherer != nullptr ? gatherer->crc_of_gathered(bytes) : crc_of(bytes);
+  states_[entry].crc ^= crc_share(crc, entries()[entry].end() - offset - std::ssize(bytes));
 }
 
 void OutputFile::finish(bool sync) const {
-  Descriptor file(path_, Descriptor::Mode::kWrite);
+  Patches patches;
   for (size_t i = 0; i < entries().size(); ++i) {
     const auto crc = std::bit_cast<CrcField>(states_[i].crc.load());
-    for (const int64_t field : entries()[i].crc_fields) file.write(field, {crc.data(), crc.size()});
+    if (crc == CrcField() && !is_taken_over_) continue;
+    for (const int64_t field : entries()[i].crc_fields) patches.emplace_back(field, crc);
   }
+  Descriptor file(path_, Descriptor::Mode::kUpdate);
+  write_fields(std::move(patches), file);
   if (sync) file.sync();
   file.close();
 }

@@ -73,7 +73,9 @@ class OutputFile {
   int64_t write_stretch(int64_t begin, int64_t end, Worker& worker);
   void put(int64_t offset, std::string_view bytes, Worker& worker);
   bool holds(int64_t offset, std::string_view bytes, Worker& worker) const;
-  void add_to_sum(size_t entry, int64_t offset, std::string_view bytes);
+  /// `gatherer` is given if it has just filled `bytes`.
+  void add_to_sum(size_t entry, int64_t offset, std::string_view bytes,
+                  const Gatherer* gatherer = nullptr);
 
   fs::path path_;
   Layout layout_;

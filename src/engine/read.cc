@@ -2,6 +2,7 @@
 
 #include <deque>
 
+#include "engine/batches.h"
 #include "engine/tiling.h"
 
 namespace reshard {
@@ -13,6 +14,10 @@ ReadRequest ReadRequest::packed(Tensor tensor, char* target) {
 
 void read_into(std::span<const ReadRequest> requests, const ReadSettings& settings) {
   Crew crew(settings.threads, settings.tick);
+  std::vector<Tensor> tensors;
+  tensors.reserve(requests.size());
+  for (const ReadRequest& request : requests) tensors.push_back(request.tensor);
+  open_items(tensors, crew);
   std::vector<std::vector<Run>> runs(requests.size());
   crew.run({std::ssize(requests), [&](int64_t i, int /*worker*/) {
               const Tensor& tensor = requests[i].tensor;
@@ -29,7 +34,7 @@ void read_into(std::span<const ReadRequest> requests, const ReadSettings& settin
 
   ChecksumLedger ledger;
   std::deque<Gatherer> gatherers;
-  for (int worker = 0; worker < crew.threads(); ++worker) gatherers.emplace_back(&ledger);
+  for (int worker = 0; worker < crew.most_threads(); ++worker) gatherers.emplace_back(&ledger);
   crew.run(tile_chores(tilings, crew, [&](size_t position, Run tile, int worker) {
     gatherers[worker].gather(std::move(tile), targets[position]);
   }));

@@ -44,10 +44,9 @@ std::string ReplicaChecks::Check::describe(const Difference& difference) const {
 }
 
 void ReplicaChecks::add(const Tensor& tensor, const std::string& name) {
-  const std::span<const Replica> replicas = tensor.recipe().replicas();
-  if (!replicas.empty() && seen_.emplace(tensor.identity(), tensor).second) {
-    for (const Replica& replica : replicas) pending_.push_back({name, &replica});
-  }
+  if (!tensor.recipe().involves_replicas() || !seen_.emplace(tensor.identity(), tensor).second)
+    return;
+  for (const Replica& replica : tensor.recipe().replicas()) pending_.push_back({name, &replica});
   for (const Tensor& input : tensor.recipe().inputs()) add(input, name);
 }
 

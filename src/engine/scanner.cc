@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "engine/batches.h"
+#include "engine/pool_checksums.h"
 #include "engine/tiling.h"
 
 namespace reshard {
@@ -59,19 +61,26 @@ Scanner::Pace Scanner::pace_of(const Item& item) const {
   }
   const int64_t block_bytes = std::min(wanted_bytes, kBufferBudget / 2 / crew_.threads());
   pace.block_elements = std::max<int64_t>(1, block_bytes / width / kScanUnit) * kScanUnit;
+  // A decompressor has a window of its own.
+  pace.buffer_bytes =
+      pace.is_sequential ? kBufferBudget : std::ssize(item) * pace.block_elements * width;
   return pace;
 }
 
+void Scanner::open(std::span<const Tensor> tensors) { open_items(tensors, crew_); }
+
 void Scanner::scan(std::span<const Item> items, const Visitor& visit) {
-  for (const Item& item : items) {
-    for (const Tensor& tensor : item) total_bytes_ = checked_add(total_bytes_, tensor.size_bytes());
-  }
+  std::vector<Tensor> tensors;
+  for (const Item& item : items) tensors.insert(tensors.end(), item.begin(), item.end());
+  for (const Tensor& tensor : tensors)
+    total_bytes_ = checked_add(total_bytes_, tensor.size_bytes());
+  open(tensors);
   std::vector<Pace> paces(items.size());
   crew_.run({std::ssize(items),
              [&](int64_t i, int /*worker*/) { attempt([&] { paces[i] = pace_of(items[i]); }); }});
 
   std::deque<Hand> hands;
-  while (std::ssize(hands) < crew_.threads()) hands.push_back({Gatherer(&ledger_)});
+  while (std::ssize(hands) < crew_.most_threads()) hands.push_back({Gatherer(&ledger_)});
   const auto read_block = [&](size_t i, int64_t block, Hand& hand) {
     const int64_t begin = block * paces[i].block_elements;
     const int64_t end = std::min(begin + paces[i].block_elements, items[i][0].numel());
@@ -87,8 +96,10 @@ void Scanner::scan(std::span<const Item> items, const Visitor& visit) {
   };
 
   std::vector<Chore> chores;
+  int64_t buffer_bytes = 0;
   for (size_t i = 0; i < items.size(); ++i) {
     if (paces[i].block_elements == 0) continue;
+    buffer_bytes = std::max(buffer_bytes, paces[i].buffer_bytes);
     const int64_t blocks = divide_up(items[i][0].numel(), paces[i].block_elements);
     // One thread passes through a stream once.
     const int64_t blocks_per_step = paces[i].is_sequential ? blocks : 1;
@@ -102,7 +113,7 @@ void Scanner::scan(std::span<const Item> items, const Visitor& visit) {
            });
          }});
   }
-  crew_.run(chores);
+  crew_.run(chores, buffer_bytes + (2 * kWindowBytes));
 }
 
 std::vector<Difference> Scanner::compare(std::span<const Item> items,
@@ -117,7 +128,8 @@ std::vector<Difference> Scanner::compare(std::span<const Item> items,
   return differences;
 }
 
-void Scanner::finish_records() {
+void Scanner::finish_records(const Team& team) {
+  pool_checksums(ledger_, team);
   std::vector<Item> gaps;
   for (const Source* source : ledger_.unfinished()) {
     for (const auto& [offset, size] : ledger_.gaps_in(*source))

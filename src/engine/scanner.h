@@ -7,6 +7,7 @@
 #include "engine/compare.h"
 #include "engine/crew.h"
 #include "engine/gather.h"
+#include "engine/team.h"
 
 namespace reshard {
 
@@ -37,8 +38,11 @@ class Scanner {
   std::vector<Difference> compare(std::span<const Item> items,
                                   const std::optional<Tolerance>& tolerance = {});
 
-  /// Reads the rest of every record with a CRC that was read in part.
-  void finish_records();
+  /// Opens the items that `tensors` are made from, which is quicker than one by one.
+  void open(std::span<const Tensor> tensors);
+
+  /// Reads the rest of every record with a CRC of which the team has read a part.
+  void finish_records(const Team& team = {});
 
   const ChecksumLedger& ledger() const { return ledger_; }
 
@@ -48,6 +52,7 @@ class Scanner {
     /// Zero if it cannot be read.
     int64_t block_elements = 0;
     bool is_sequential = false;
+    int64_t buffer_bytes = 0;
   };
   struct Hand {
     Gatherer gatherer;

@@ -2,6 +2,9 @@
 
 #include <algorithm>
 #include <bit>
+#include <utility>
+
+#include "engine/batches.h"
 
 namespace reshard {
 namespace {
@@ -9,65 +12,90 @@ namespace {
 /// A window grows until the pieces that it reads are about this long.
 constexpr int64_t kWantedReadBytes = int64_t{32} << 10;
 constexpr int64_t kTransposedTileBytes = int64_t{4} << 20;
-/// In place of an interleaving, for an entry that is not made in windows.
-constexpr int64_t kTiled = 0;
+/// A window's runs are all held at once.
+constexpr int64_t kMostRunsPerWindow = 32768;
 
 void visit_all(const Entry& entry, const RunVisitor& visit) {
   entry.tensor.visit_range(0, entry.tensor.numel(), entry.offset, visit);
 }
 
-int64_t survey(const Entry& entry) {
-  bool is_tiled = false;
-  int64_t interleaving = 1;
-  visit_all(entry, [&](const Run& run) {
-    is_tiled = is_tiled || needs_tiles(run);
-    interleaving = std::max(interleaving, interleaving_of(run));
-  });
-  return is_tiled ? kTiled : interleaving;
-}
-
 }  // namespace
+
+Schedule::Survey Schedule::survey(const Entry& entry) {
+  Survey survey;
+  const Source* last_file = nullptr;
+  int64_t changes_of_file = 0;
+  visit_all(entry, [&](const Run& run) {
+    survey.is_tiled = survey.is_tiled || needs_tiles(run);
+    survey.interleaving = std::max(survey.interleaving, interleaving_of(run));
+    ++survey.runs;
+    const Source* file = run.source->locus().file;
+    if (file != nullptr && std::exchange(last_file, file) != file) ++changes_of_file;
+  });
+  // The next pieces in the same files belong to the next tensors.
+  if (entry.tensor.size_bytes() < changes_of_file * kWantedReadBytes)
+    survey.interleaving = std::max(survey.interleaving, changes_of_file);
+  return survey;
+}
 
 Schedule::Schedule(std::deque<OutputFile>& files, const BufferSizes& sizes, Crew& crew)
     : crew_(crew) {
-  std::vector<std::vector<int64_t>> interleavings(files.size());
-  std::vector<Chore> surveys;
+  std::vector<Tensor> tensors;
+  std::vector<std::vector<Survey>> surveys(files.size());
+  std::vector<Chore> chores;
   for (size_t i = 0; i < files.size(); ++i) {
-    interleavings[i].resize(files[i].entries().size());
-    surveys.push_back({std::ssize(interleavings[i]), [&, i](int64_t entry, int /*worker*/) {
-                         interleavings[i][entry] = survey(files[i].entries()[entry]);
-                       }});
+    for (const Entry& entry : files[i].entries()) tensors.push_back(entry.tensor);
+    surveys[i].resize(files[i].entries().size());
+    chores.push_back({std::ssize(surveys[i]), [&, i](int64_t entry, int /*worker*/) {
+                        surveys[i][entry] = survey(files[i].entries()[entry]);
+                      }});
   }
-  crew.run(surveys);
-  sweeps_ =
-      Sweep::claim(files, sizes.fixed_window > 0 ? sizes.fixed_window : sizes.largest_buffer,
-                   [&](size_t file, size_t entry) { return interleavings[file][entry] != kTiled; });
-  for (size_t i = 0; i < files.size(); ++i) add(files[i], sizes, interleavings[i]);
+  open_items(tensors, crew);
+  crew.run(chores);
+  sweeps_ = Sweep::claim(files, sizes.fixed_window > 0 ? sizes.fixed_window : sizes.largest_buffer,
+                         [&](size_t file, size_t entry) { return !surveys[file][entry].is_tiled; });
+  for (const Sweep& sweep : sweeps_)
+    largest_buffer_ = std::max(largest_buffer_, sweep.buffer_bytes());
+  for (size_t i = 0; i < files.size(); ++i) add(files[i], sizes, surveys[i]);
 }
 
-void Schedule::add(OutputFile& file, const BufferSizes& sizes,
-                   std::span<const int64_t> interleavings) {
+void Schedule::add(OutputFile& file, const BufferSizes& sizes, std::span<const Survey> surveys) {
   const auto buffer_bytes = [&](int64_t wanted) {
-    return sizes.fixed_window > 0 ? sizes.fixed_window : std::min(wanted, sizes.largest_buffer);
+    const int64_t size =
+        sizes.fixed_window > 0 ? sizes.fixed_window : std::min(wanted, sizes.largest_buffer);
+    largest_buffer_ = std::max(largest_buffer_, size);
+    return size;
   };
   double mean_interleaving = 0;
-  for (size_t i = 0; i < interleavings.size(); ++i) {
+  int64_t runs = 1;
+  for (size_t i = 0; i < surveys.size(); ++i) {
     const Entry& entry = file.entries()[i];
-    mean_interleaving += static_cast<double>(interleavings[i]) *
-                         static_cast<double>(entry.tensor.size_bytes()) /
-                         static_cast<double>(file.size_bytes() + 1);
-    if (interleavings[i] != kTiled) continue;
+    if (!surveys[i].is_tiled) {
+      mean_interleaving += static_cast<double>(surveys[i].interleaving) *
+                           static_cast<double>(entry.tensor.size_bytes()) /
+                           static_cast<double>(file.size_bytes() + 1);
+      runs += surveys[i].runs;
+      continue;
+    }
     file.set_tiled(i);
     visit_all(entry, [&](Run run) {
-      const int64_t wanted = run.source->is_sequential() ? kWindowBytes : kTransposedTileBytes;
-      tilings_.emplace_back(std::move(run), buffer_bytes(wanted));
+      const bool is_stream = run.source->is_sequential();
+      // A decompressor has a window of its own.
+      if (is_stream) largest_buffer_ = std::max(largest_buffer_, kTransposedTileBytes);
+      tilings_.emplace_back(std::move(run),
+                            buffer_bytes(is_stream ? kWindowBytes : kTransposedTileBytes));
       tiled_entries_.push_back({&file, i});
     });
   }
   const auto pieces = static_cast<uint64_t>(std::clamp(mean_interleaving, 1.0, 65536.0));
-  const int64_t wanted = kWantedReadBytes * static_cast<int64_t>(std::bit_ceil(pieces));
+  const auto run_bytes = std::bit_floor<uint64_t>(std::min(file.size_bytes() / runs, kWindowBytes));
+  const auto wanted = static_cast<int64_t>(
+      std::min(kWantedReadBytes * std::bit_ceil(pieces), kMostRunsPerWindow * run_bytes));
   windows_.push_back({&file, buffer_bytes(std::max(kWindowBytes, wanted))});
 }
+
+/// Beside its buffer it has scratch memory, a batch of small reads, and a window's runs.
+int64_t Schedule::bytes_per_worker() const { return 2 * (largest_buffer_ + kWindowBytes); }
 
 std::vector<Chore> Schedule::chores(std::deque<Worker>& workers,
                                     std::atomic<int64_t>& done_bytes) const {

@@ -24,8 +24,17 @@ class Schedule {
   Schedule(std::deque<OutputFile>& files, const BufferSizes& sizes, Crew& crew);
 
   std::vector<Chore> chores(std::deque<Worker>& workers, std::atomic<int64_t>& done_bytes) const;
+  /// About the most memory that one worker will use.
+  int64_t bytes_per_worker() const;
 
  private:
+  /// How an entry is best read.
+  struct Survey {
+    bool is_tiled = false;
+    /// How many pieces a window must span to come back to the first one's source.
+    int64_t interleaving = 1;
+    int64_t runs = 0;
+  };
   struct Windows {
     OutputFile* file;
     int64_t window_bytes;
@@ -35,9 +44,11 @@ class Schedule {
     size_t entry;
   };
 
-  void add(OutputFile& file, const BufferSizes& sizes, std::span<const int64_t> interleavings);
+  static Survey survey(const Entry& entry);
+  void add(OutputFile& file, const BufferSizes& sizes, std::span<const Survey> surveys);
 
   const Crew& crew_;
+  int64_t largest_buffer_ = kWindowBytes;
   std::vector<Windows> windows_;
   std::vector<Sweep> sweeps_;
   std::vector<Tiling> tilings_;

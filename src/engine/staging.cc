@@ -80,7 +80,7 @@ void for_each_abandoned(const fs::path& folder, const std::function<void(const f
   for (const fs::path& staging : stagings_in(folder)) {
     try {
       const Descriptor lock(staging / kLock, Mode::kLock);
-      if (lock.try_lock() != Lock::kTaken) continue;
+      if (lock.try_lock(/*is_shared=*/false) != Lock::kTaken) continue;
       settle_abandoned_commit(staging);
       act(staging);
     } catch (const Error&) {
@@ -121,7 +121,7 @@ bool Staging::try_to_start() {
     if (error.kind() == ErrorKind::kNotFound) return false;
     throw;
   }
-  return lock_->try_lock() != Lock::kBusy && is_present(lock_->path());
+  return lock_->try_lock(/*is_shared=*/true) != Lock::kBusy && is_present(lock_->path());
 }
 
 Staging::~Staging() { discard(); }
@@ -253,6 +253,25 @@ void Staging::discard() noexcept {
   std::error_code ignored;
   fs::remove_all(staging_, ignored);
   for (const fs::path& made : std::views::reverse(made_folders_)) fs::remove(made, ignored);
+}
+
+JoinedStaging::JoinedStaging(const fs::path& folder, const std::string& name)
+    : staging_(folder / name) {
+  // A network file system may take a moment to show what another machine has made.
+  constexpr auto kLongestWait = std::chrono::seconds(5);
+  const auto deadline = std::chrono::steady_clock::now() + kLongestWait;
+  while (!is_present(staging_ / kLock)) {
+    if (std::chrono::steady_clock::now() > deadline) {
+      throw not_found("{}: rank 0 has made it, but this rank cannot see it", staging_.string())
+          .with_hint("the output must be one folder, on a file system that all ranks share");
+    }
+    std::this_thread::sleep_for(std::chrono::milliseconds(100));
+  }
+  lock_.emplace(staging_ / kLock, Mode::kLock).try_lock(/*is_shared=*/true);
+}
+
+fs::path JoinedStaging::path_for(const Output& output) const {
+  return partial_path(staging_, output);
 }
 
 }  // namespace reshard

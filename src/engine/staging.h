@@ -1,6 +1,6 @@
 // Output is written in a hidden folder inside its target, and renamed into place once it is whole.
 //
-//   lock                   held by the job for as long as it lives
+//   lock                   held by each rank of the job for as long as it lives
 //   partial/NAME.partial   a file that is being written
 //   whole/NAME             the output, once all of it is written
 //   commit                 what is being moved into place; only one job in a folder has it
@@ -45,6 +45,8 @@ class Staging {
   void keep_on_failure() { keeps_files_ = true; }
 
   fs::path path_for(const Output& output) const;
+  /// For the other ranks of a job to join it by.
+  std::string name() const { return staging_.filename(); }
 
   /// Gives the finished outputs their own names, and returns the hidden folder that has them.
   fs::path seal(std::span<const Output> outputs);
@@ -69,6 +71,18 @@ class Staging {
   std::vector<std::string> entries_;
   bool keeps_files_ = false;
   bool can_undo_ = false;
+};
+
+/// The staging folder of another process, for a rank that writes some of its files.
+class JoinedStaging {
+ public:
+  JoinedStaging(const fs::path& folder, const std::string& name);
+
+  fs::path path_for(const Output& output) const;
+
+ private:
+  fs::path staging_;
+  std::optional<Descriptor> lock_;
 };
 
 }  // namespace reshard

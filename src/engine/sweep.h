@@ -15,6 +15,10 @@ class Sweep {
                                   const std::function<bool(size_t file, size_t entry)>& is_free);
 
   int64_t steps() const { return divide_up(whole_.shape()[0], rows_at_once_); }
+  /// A block of rows, and room to pack a share of it.
+  int64_t buffer_bytes() const {
+    return 2 * rows_at_once_ * (whole_.size_bytes() / whole_.shape()[0]);
+  }
   /// Returns the bytes written.
   int64_t write(int64_t step, Worker& worker) const;
 

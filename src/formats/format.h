@@ -96,4 +96,23 @@ struct Export {
 using Writer = Export (*)(const Checkpoint&, const WriteOptions&);
 using Detector = std::vector<Candidate> (*)(const Folder&);
 
+/// Whose models load a format, which decides the names and the optimizer that its writer is given.
+enum class Framework : uint8_t { kTransformers, kPyTorch, kMegatron, kModelScope, kDeepSpeed };
+
+struct Target {
+  Format format;
+  /// As `--to` takes it, and as `inspect` gives it for the output.
+  std::string_view name;
+  Framework framework;
+  Writer write;
+  /// Those of `convert`'s options for layouts that apply to it.
+  std::vector<std::string_view> options;
+};
+
+/// What a format's folder gives to the registry.
+struct Support {
+  Detector detect;
+  std::vector<Target> targets;
+};
+
 }  // namespace reshard

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "formats/registry.h"
 #include "formats/side_files.h"
 #include "models/decoder/translate.h"
 #include "models/experts.h"
@@ -156,15 +157,12 @@ void adapt_to(Format format, Checkpoint& source, const WriteOptions& options, Jo
   const Translation translation{options.like ? &*options.like : nullptr, options.vocabulary};
   source.notes.clear();
   source.warnings.clear();
-  switch (format) {
-    case Format::kHuggingFace: adapt_to_transformers(source, translation); break;
-    case Format::kDcp:
-    case Format::kFsdp:
-    case Format::kFsdpFull: adapt_to_pytorch(source, translation); break;
-    case Format::kMegatron:
-    case Format::kMegatronDist: adapt_to_megatron(source, translation); break;
-    case Format::kModelScope: adapt_to_modelscope(source); break;
-    case Format::kDeepSpeed:
+  switch (target_of(format).framework) {
+    case Framework::kTransformers: adapt_to_transformers(source, translation); break;
+    case Framework::kPyTorch: adapt_to_pytorch(source, translation); break;
+    case Framework::kMegatron: adapt_to_megatron(source, translation); break;
+    case Framework::kModelScope: adapt_to_modelscope(source); break;
+    case Framework::kDeepSpeed:
       if (!options.like) require_settings(source);
       restore_adapter_names(source);
       break;

@@ -156,7 +156,7 @@ JobReport write_checkpoint(Checkpoint source, const fs::path& out, const Convert
   reading(source.origin.path.string(), [&] { adapt_to(format, source, write_options, job); });
   if (!is_export && options.with_optimizer && !source.optimizer)
     job.note("there is no optimizer state to carry");
-  const Writer write = std::ranges::find(all_targets(), format, &Target::format)->write;
+  const Writer write = target_of(format).write;
   Export result =
       reading(source.origin.path.string(), [&] { return write(source, write_options); });
   for (std::string& note : result.notes) job.note(std::move(note));
@@ -174,7 +174,11 @@ JobReport write_checkpoint(Checkpoint source, const fs::path& out, const Convert
 
 JobReport convert(const fs::path& checkpoint, const fs::path& out, const ConvertOptions& options,
                   const JobSettings& settings) {
-  Job job(settings);
+  return convert(checkpoint, out, options, Job(settings));
+}
+
+JobReport convert(const fs::path& checkpoint, const fs::path& out, const ConvertOptions& options,
+                  Job job) {
   Checkpoint source = open_checkpoint(checkpoint, options.source, wanted_for(checkpoint, options));
   restore_tied_head(source);
   job.introduce(source);

@@ -8,59 +8,46 @@
 namespace reshard {
 namespace {
 
-using enum Format;
-using Formats = std::initializer_list<Format>;
-
 constexpr int64_t kMostRanks = int64_t{1} << 20;
 
-class OptionCheck {
- public:
-  explicit OptionCheck(Format format) : format_(format) {}
-
-  void only_for(std::string_view flag, bool is_given, Formats formats) const {
-    if (!is_given || std::ranges::find(formats, format_) != formats.end()) return;
-    std::vector<std::string> names;
-    for (const Format format : formats) names.emplace_back(name_of(format));
-    throw usage_error("{} does not apply to --to {}", flag, name_of(format_))
-        .with_hint("it is for --to " + join(names, ", "));
-  }
-
-  void count(std::string_view flag, std::optional<int64_t> given, Formats formats,
-             int64_t most = kMostRanks) const {
-    if (given && (*given < 1 || *given > most))
-      throw usage_error("{} takes a number from 1 to {}, not {}", flag, most, *given);
-    only_for(flag, given.has_value(), formats);
-  }
-
- private:
-  Format format_;
-};
+bool takes(const Target& target, std::string_view flag) {
+  return std::ranges::count(target.options, flag) > 0;
+}
 
 }  // namespace
 
 void check_convert_options(const ConvertOptions& options, Format format) {
-  const OptionCheck check(format);
-  const Formats megatron{kMegatron, kMegatronDist};
-  const Formats pipelined{kMegatron, kMegatronDist, kDeepSpeed};
-  const Formats all_but_modelscope{kHuggingFace, kDcp,          kFsdp,     kFsdpFull,
-                                   kMegatron,    kMegatronDist, kDeepSpeed};
+  const auto check = [&](std::string_view flag, bool is_given) {
+    if (!is_given || takes(target_of(format), flag)) return;
+    std::vector<std::string> names;
+    for (const Target& target : all_targets()) {
+      if (takes(target, flag)) names.emplace_back(target.name);
+    }
+    throw usage_error("{} does not apply to --to {}", flag, name_of(format))
+        .with_hint("it is for --to " + join(names, ", "));
+  };
+  const auto check_count = [&](std::string_view flag, std::optional<int64_t> given,
+                               int64_t most = kMostRanks) {
+    if (given && (*given < 1 || *given > most))
+      throw usage_error("{} takes a number from 1 to {}, not {}", flag, most, *given);
+    check(flag, given.has_value());
+  };
   const ModelParallel& parallel = options.parallel;
-  check.count("--dp", options.dp, {kDcp, kFsdp, kFsdpFull, kMegatron, kMegatronDist, kDeepSpeed});
-  check.count("--tp", parallel.tp, {kMegatron, kMegatronDist, kModelScope, kDeepSpeed});
-  check.count("--pp", parallel.pp, pipelined);
-  check.count("--vpp", parallel.vpp, megatron);
-  check.count("--ep", parallel.ep, megatron);
-  check.count("--etp", parallel.etp, megatron);
-  for (const int64_t layers : parallel.stage_layers)
-    check.count("--stage-layers", layers, pipelined);
-  check.only_for("--names", options.names.has_value(), megatron);
-  check.count("--vocab-multiple", options.vocab_multiple, pipelined);
-  check.count("--vocab-size", options.vocab_size, all_but_modelscope, INT32_MAX);
-  check.only_for("--like", !options.like.empty(), all_but_modelscope);
-  check.count("--zero-stage", options.zero.stage, {kDeepSpeed}, 3);
-  check.count("--sub-group-size", options.zero.sub_group_size, {kDeepSpeed}, INT64_MAX / 2);
-  check.only_for("--round-robin", options.zero.round_robin.has_value(), {kDeepSpeed});
-  check.only_for("--max-shard-size", options.max_shard_bytes.has_value(), {kHuggingFace});
+  check_count("--dp", options.dp);
+  check_count("--tp", parallel.tp);
+  check_count("--pp", parallel.pp);
+  check_count("--vpp", parallel.vpp);
+  check_count("--ep", parallel.ep);
+  check_count("--etp", parallel.etp);
+  for (const int64_t layers : parallel.stage_layers) check_count("--stage-layers", layers);
+  check("--names", options.names.has_value());
+  check_count("--vocab-multiple", options.vocab_multiple);
+  check_count("--vocab-size", options.vocab_size, INT32_MAX);
+  check("--like", !options.like.empty());
+  check_count("--zero-stage", options.zero.stage, 3);
+  check_count("--sub-group-size", options.zero.sub_group_size, INT64_MAX / 2);
+  check("--round-robin", options.zero.round_robin.has_value());
+  check("--max-shard-size", options.max_shard_bytes.has_value());
 }
 
 }  // namespace reshard

@@ -60,6 +60,30 @@ bool Findings::has_one_naming(Kind kind, std::span<const std::string> files) con
   });
 }
 
+void Findings::pool(const Team& team) {
+  if (team.is_alone()) return;
+  Message own;
+  own.put_number(std::exchange(verdict_.checked_bytes, 0));
+  own.put_number(std::exchange(verdict_.unchecked_bytes, 0));
+  own.put_texts(verdict_.unchecked).put_texts(std::exchange(verdict_.notes, {}));
+  for (const auto& [kind, error, tensor] : verdict_.problems)
+    own.put_number(static_cast<int64_t>(kind)).put_error(error).put_text(tensor);
+
+  std::set<std::string> noted;
+  for (Message& one : team.exchange("the findings", own)) {
+    verdict_.checked_bytes += one.take_number();
+    verdict_.unchecked_bytes += one.take_number();
+    for (std::string& what : one.take_texts()) skip(std::move(what));
+    for (std::string& text : one.take_texts()) {
+      if (noted.insert(text).second) note(std::move(text));
+    }
+    while (one.has_more()) {
+      Problem problem{static_cast<Kind>(one.take_number()), one.take_error(), one.take_text()};
+      add(problem.kind, std::move(problem.error), std::move(problem.tensor));
+    }
+  }
+}
+
 void Findings::finish() {
   std::vector<Problem> all = std::exchange(verdict_.problems, {});
   std::ranges::stable_sort(all, [](const Problem& left, const Problem& right) {

@@ -19,6 +19,9 @@ class Findings {
   /// Whether one problem of this kind already names all of these.
   bool has_one_naming(Problem::Kind kind, std::span<const std::string> files) const;
 
+  /// Adds what the other ranks have found, and their counts of bytes.
+  void pool(const Team& team);
+
   /// Orders the problems, and makes one of all the damaged records in a file.
   void finish();
 

@@ -1,9 +1,10 @@
 #include "jobs/job.h"
 
 #include <algorithm>
+#include <unordered_set>
 
 #include "core/text.h"
-#include "engine/staging.h"
+#include "engine/fingerprint.h"
 #include "formats/side_files.h"
 
 namespace reshard {
@@ -16,12 +17,33 @@ std::vector<std::string> paths_in(const fs::path& folder, std::span<const std::s
   return paths;
 }
 
-void require_room(const fs::path& folder, int64_t size_bytes) {
+std::optional<Error> lack_of_room(const fs::path& folder, int64_t size_bytes) {
   const std::optional<int64_t> free_bytes = free_bytes_at(folder);
-  if (!free_bytes || *free_bytes >= size_bytes) return;
-  throw Error(ErrorKind::kSystem,
-              formatted("{}: not enough free space: the output needs {}, and {} are free",
-                        folder.string(), human_bytes(size_bytes), human_bytes(*free_bytes)));
+  if (!free_bytes || *free_bytes >= size_bytes) return std::nullopt;
+  return Error(ErrorKind::kSystem,
+               formatted("{}: not enough free space: the output needs {}, and {} are free",
+                         folder.string(), human_bytes(size_bytes), human_bytes(*free_bytes)));
+}
+
+/// Waits for all ranks, and adds up their reports.
+ExecutionReport pooled(const ExecutionReport& own, const Team& team) {
+  Message message;
+  message.put_number(own.checked_bytes).put_number(own.unchecked_bytes).put_number(own.kept_files);
+  message.put_texts(own.notes);
+  for (const auto& [name, count] : own.overflows) message.put_text(name).put_number(count);
+
+  ExecutionReport total;
+  std::unordered_set<std::string> noted;
+  for (Message& one : team.exchange("the report", message)) {
+    total.checked_bytes += one.take_number();
+    total.unchecked_bytes += one.take_number();
+    total.kept_files += one.take_number();
+    for (std::string& note : one.take_texts()) {
+      if (noted.insert(note).second) total.notes.push_back(std::move(note));
+    }
+    while (one.has_more()) total.overflows.push_back({one.take_text(), one.take_number()});
+  }
+  return total;
 }
 
 }  // namespace
@@ -104,39 +126,77 @@ void Job::announce(const Plan& plan, const Destination& destination) {
   }
 }
 
-void Job::write(const Plan& plan, const Survey& survey, const OutputCheck& check) {
-  if (!settings_.dry_run) Staging::undo_abandoned_commits(survey().folder);
-  const Destination destination = survey();
-  check_destination(destination);
-  announce(plan, destination);
+void Job::require_same_plan(const Plan& plan) const {
+  if (team_.is_alone()) return;
+  team_.require_same("the plan",
+                     formatted("{} {} {} {} {}", fingerprint_of(plan), settings_.dry_run,
+                               settings_.verify, settings_.sync, settings_.checksums));
+}
+
+ExecutionOptions Job::execution_options(const Destination& destination) const {
   const bool reads_back = settings_.verify || destination.is_only_copy;
-  const ExecutionOptions options{
-      .threads = settings_.threads,
-      .checksums = settings_.checksums,
-      .first_replica = settings_.first_replica,
-      // The old files are gone once the new ones are in place, so those must survive a crash.
-      .sync = settings_.sync || reads_back || !destination.displaced.empty(),
-      .read_back = reads_back,
-      .on_progress = settings_.on_progress};
-  if (settings_.dry_run) {
-    require_room(destination.folder, plan.size_bytes());
-    rehearse(plan, options);
-    return;
-  }
-  if (options.on_progress) options.on_progress(0, plan.size_bytes());
-  Staging staging(destination.folder);
+  return {.threads = settings_.threads,
+          .checksums = settings_.checksums,
+          .first_replica = settings_.first_replica,
+          // The old files are gone once the new ones are in place, so those must survive a crash.
+          .sync = settings_.sync || reads_back || !destination.displaced.empty(),
+          .read_back = reads_back,
+          .on_progress = settings_.on_progress,
+          .team = team_};
+}
+
+void Job::prepare(Staging& staging, const Plan& plan, const fs::path& folder) {
   if (settings_.resume) staging.keep_on_failure();
   const int64_t kept_bytes = staging.clear_abandoned(settings_.resume ? std::span(plan.outputs)
                                                                       : std::span<const Output>());
   if (kept_bytes > 0) note(formatted("resuming with {} of staged files", human_bytes(kept_bytes)));
-  require_room(destination.folder, plan.size_bytes() - kept_bytes);
-  take(execute(plan, [&](const Output& output) { return staging.path_for(output); }, options));
+  if (const std::optional<Error> lack = lack_of_room(folder, plan.size_bytes() - kept_bytes))
+    throw Error(*lack);
+  // Other ranks may still be writing when this one fails.
+  if (!team_.is_alone()) staging.keep_on_failure();
+}
 
+void Job::follow(const Plan& share, const fs::path& folder, const ExecutionOptions& options) {
+  ExecutionReport own;
+  {
+    // Left before the leader goes on: NFS cannot remove a folder while a file in it is open.
+    const JoinedStaging staging(folder, team_.exchange("staging")[0].take_text());
+    own = execute(share, std::bind_front(&JoinedStaging::path_for, &staging), options);
+  }
+  watch_.require_unchanged();
+  take(pooled(own, team_));
+}
+
+void Job::write(const Plan& plan, const Survey& survey, const OutputCheck& check) {
+  // Before the ranks agree, so that none of them looks at the folder while it is put right.
+  if (!settings_.dry_run && team_.is_leader()) Staging::undo_abandoned_commits(survey().folder);
+  require_same_plan(plan);
+  const Destination destination = survey();
+  check_destination(destination);
+  announce(plan, destination);
+  const ExecutionOptions options = execution_options(destination);
+  const Plan share{team_.share_of(plan.outputs, &Output::size_bytes)};
+  if (settings_.dry_run) {
+    if (const std::optional<Error> lack = lack_of_room(destination.folder, plan.size_bytes()))
+      warn(lack->message());
+    rehearse(share, options);
+    return;
+  }
+  if (options.on_progress) options.on_progress(0, share.size_bytes());
+  report_.is_verified = settings_.verify && check;
+  if (!team_.is_leader()) {
+    follow(share, destination.folder, options);
+    return;
+  }
+
+  Staging staging(destination.folder);
+  prepare(staging, plan, destination.folder);
+  team_.exchange("staging", Message().put_text(staging.name()));
+  take(pooled(execute(share, std::bind_front(&Staging::path_for, &staging), options), team_));
   const fs::path sealed = staging.seal(plan.outputs);
-  if (settings_.verify && check) {
+  if (report_.is_verified) {
     reading(sealed.string(), [&] { check(sealed, {settings_.threads, settings_.on_progress}); });
     close_idle_files();
-    report_.is_verified = true;
   }
   watch_.require_unchanged();
   staging.commit(

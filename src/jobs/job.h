@@ -10,6 +10,7 @@
 #include "engine/executor.h"
 #include "engine/input_file.h"
 #include "engine/scanner.h"
+#include "engine/staging.h"
 
 namespace reshard {
 
@@ -35,7 +36,9 @@ using OutputCheck = std::function<void(const fs::path& folder, const ScanSetting
 
 class Job {
  public:
-  explicit Job(JobSettings settings) : settings_(std::move(settings)) {}
+  /// Each rank of a team writes some of the files, and the leader moves them into place.
+  explicit Job(JobSettings settings, Team team = {})
+      : settings_(std::move(settings)), team_(std::move(team)) {}
 
   /// Reports what was opened and what its reader had to say.
   void introduce(const Checkpoint& source);
@@ -54,9 +57,14 @@ class Job {
  private:
   void check_destination(const Destination& destination) const;
   void announce(const Plan& plan, const Destination& destination);
+  void require_same_plan(const Plan& plan) const;
+  ExecutionOptions execution_options(const Destination& destination) const;
+  void prepare(Staging& staging, const Plan& plan, const fs::path& folder);
+  void follow(const Plan& share, const fs::path& folder, const ExecutionOptions& options);
   void take(ExecutionReport execution);
 
   JobSettings settings_;
+  Team team_;
   std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
   std::vector<fs::path> inputs_;
   InputWatch watch_;

@@ -22,7 +22,7 @@ std::optional<WeightsFormat> format_named_by(const fs::path& out) {
   return std::nullopt;
 }
 
-WeightsTarget target_of(const fs::path& out, const MergeOptions& options) {
+WeightsTarget weights_target(const fs::path& out, const MergeOptions& options) {
   if (const std::optional<WeightsFormat> named = format_named_by(out)) {
     if (options.format.value_or(*named) != *named) {
       throw usage_error("{}: its extension and --format disagree", out.string());
@@ -73,8 +73,12 @@ void note_what_is_left_out(const Checkpoint& checkpoint, Job& job) {
 
 JobReport merge(const fs::path& checkpoint, const fs::path& out, const MergeOptions& options,
                 const JobSettings& settings) {
-  Job job(settings);
-  const WeightsTarget target = target_of(resolved_output(out), options);
+  return merge(checkpoint, out, options, Job(settings));
+}
+
+JobReport merge(const fs::path& checkpoint, const fs::path& out, const MergeOptions& options,
+                Job job) {
+  const WeightsTarget target = weights_target(resolved_output(out), options);
   Checkpoint source = open_checkpoint(checkpoint, options.source, wanted_for(options.part));
   if (options.part != Part::kOptimizer) restore_tied_head(source);
   job.introduce(source);

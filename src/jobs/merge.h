@@ -1,4 +1,4 @@
-// What `merge` shares with the other jobs that write whole tensors.
+// `merge`, and what it shares with the other jobs that write whole tensors.
 #pragma once
 
 #include "formats/hf/write.h"
@@ -7,6 +7,9 @@
 #include "reshard/reshard.h"
 
 namespace reshard {
+
+JobReport merge(const fs::path& checkpoint, const fs::path& out, const MergeOptions& options,
+                Job job);
 
 /// The name that transformers looks for.
 std::string model_file_name(WeightsFormat format);

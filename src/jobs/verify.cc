@@ -8,7 +8,9 @@
 #include <unordered_set>
 
 #include "core/text.h"
+#include "engine/crc.h"
 #include "engine/input_file.h"
+#include "engine/prefetcher.h"
 #include "jobs/verify_files.h"
 #include "jobs/verify_values.h"
 #include "models/parameters.h"
@@ -21,9 +23,24 @@ using Subject = ValueChecks::Subject;
 using Leniency = Subject::Leniency;
 
 std::vector<FileStamp> stamps_of(std::span<const fs::path> files) {
-  std::vector<FileStamp> stamps;
-  for (const fs::path& file : files) stamps.push_back(is_file(file) ? stamp_of(file) : FileStamp());
+  Prefetcher<FileStamp> found(files.size(), [files](size_t i) {
+    return is_file(files[i]) ? stamp_of(files[i]) : FileStamp();
+  });
+  std::vector<FileStamp> stamps(files.size());
+  for (FileStamp& stamp : stamps) stamp = found.next();
   return stamps;
+}
+
+int64_t size_of(const Subject& subject) { return subject.tensor.size_bytes(); }
+
+std::vector<Tensor> tensors_of(const Checkpoint& model) {
+  std::vector<Tensor> tensors;
+  for (const Parameter& one : model.parameters) {
+    if (one.weight) tensors.push_back(*one.weight);
+    if (one.master) tensors.push_back(*one.master);
+    for (const NamedTensor& slot : one.slots) tensors.push_back(slot.tensor);
+  }
+  return tensors;
 }
 
 void visit_all(const Tensor& tensor, const RunVisitor& visit) {
@@ -37,8 +54,9 @@ bool can_be_rounded(const Parameter& one) {
 
 class Verifier {
  public:
-  Verifier(bool is_quick, const ScanSettings& settings)
-      : verdict_{.is_quick = is_quick},
+  Verifier(bool is_quick, const ScanSettings& settings, Team team)
+      : team_(std::move(team)),
+        verdict_{.is_quick = is_quick},
         scanner_(settings, [this](const Error& error) { findings_.add(error); }) {}
 
   Verdict run(const fs::path& path, const SourceOptions& options) && {
@@ -72,16 +90,30 @@ class Verifier {
     const std::optional<Checkpoint> model = open_model(located, options);
     const std::vector<StoredFile> stored = read_stored_files(files, /*with_items=*/true);
     find_file_faults(located, stored, model ? &*model : nullptr, findings_);
+    require_same_files(stamps, stored);
     if (model) check_model(*model, /*was_named=*/is_within(given, located.candidate.path));
     find_copied_ranks(stored, holders_, findings_);
     if (!find_mixed_steps(stored, findings_) && touched_.size() > 1)
       findings_.skip("whether all files are of one save: they record no steps to compare");
     if (!verdict_.is_quick) check_the_rest(stored, located);
-    explain_limits(located, stored);
 
     const std::vector<FileStamp> later = stamps_of(files);
     for (size_t i = 0; i < files.size(); ++i)
       attempt([&] { require_unchanged(files[i], stamps[i], later[i]); });
+    findings_.pool(team_);
+    explain_limits(located, stored);
+  }
+
+  void require_same_files(std::span<const FileStamp> stamps,
+                          std::span<const StoredFile> stored) const {
+    Message seen;
+    for (const FileStamp& stamp : stamps) seen.put_number(stamp.size_bytes);
+    for (const StoredFile& file : stored) {
+      seen.put_text(file.path.native());
+      for (const uint32_t crc : file.storage_crcs) seen.put_number(crc);
+    }
+    team_.require_same("the list of files",
+                       formatted("{} {}", crc_of(seen.bytes()), verdict_.is_quick));
   }
 
   bool attempt(const std::function<void()>& action) {
@@ -137,6 +169,7 @@ class Verifier {
           not_found("{}: there are no weights in it or beside it", verdict_.path.string()));
     if (is_whole_ && !model.optimizer) findings_.skip("optimizer state, as there is none");
 
+    scanner_.open(tensors_of(model));
     std::vector<Subject> alone;
     std::vector<std::array<Subject, 2>> pairs;
     ReplicaChecks replicas;
@@ -166,11 +199,13 @@ class Verifier {
     for (const auto& [file, offsets] : touched_) holders_.insert(file);
     if (verdict_.is_quick) return;
 
-    values_.find_non_finite(alone);
-    values_.compare_masters(pairs);
+    values_.find_non_finite(team_.share_of(std::move(alone), size_of));
+    values_.compare_masters(
+        team_.share_of(std::move(pairs), [](const auto& pair) { return size_of(pair[0]); }));
     std::vector<ReplicaChecks::Check> checks = replicas.take();
     std::erase_if(checks, [&](const auto& check) { return !touch(check.replica->copy); });
-    values_.compare_replicas(checks);
+    values_.compare_replicas(team_.share_of(
+        std::move(checks), [](const auto& check) { return check.replica->copy.size_bytes(); }));
   }
 
   /// What is saved beside a model may well be infinite, as a best score is at first. But if the
@@ -189,7 +224,7 @@ class Verifier {
       }
     }
     std::erase_if(subjects, [&](const Subject& subject) { return !touch(subject.tensor); });
-    values_.find_non_finite(subjects);
+    values_.find_non_finite(team_.share_of(std::move(subjects), size_of));
 
     std::vector<Scanner::Item> records;
     for (const StoredFile& file : stored) {
@@ -197,8 +232,10 @@ class Verifier {
         if (record->has_crc() && mark(*record)) records.push_back({Tensor::bytes_of(record)});
       }
     }
+    records = team_.share_of(std::move(records),
+                             [](const Scanner::Item& item) { return item[0].size_bytes(); });
     scanner_.scan(records, [](size_t, int64_t, std::span<const Elements>) {});
-    scanner_.finish_records();
+    scanner_.finish_records(team_);
     verdict_.checked_bytes = scanner_.ledger().checked_bytes();
     verdict_.unchecked_bytes = scanner_.ledger().unchecked_bytes();
   }
@@ -229,6 +266,7 @@ class Verifier {
       findings_.skip("bit flips in .metadata, which has no checksum");
   }
 
+  Team team_;
   Verdict verdict_;
   Findings findings_{verdict_};
   Scanner scanner_;
@@ -245,8 +283,8 @@ class Verifier {
 }  // namespace
 
 Verdict verify(const fs::path& checkpoint, const SourceOptions& options, bool is_quick,
-               const ScanSettings& settings) {
-  return Verifier(is_quick, settings).run(checkpoint, options);
+               const ScanSettings& settings, const Team& team) {
+  return Verifier(is_quick, settings, team).run(checkpoint, options);
 }
 
 }  // namespace reshard

@@ -39,8 +39,9 @@ struct Verdict {
   std::vector<std::string> notes;
 };
 
-/// Throws only if there is no checkpoint that could be checked.
+/// Throws only if there is no checkpoint that could be checked. The ranks of a team share the
+/// tensors' data out, and all get the whole verdict.
 Verdict verify(const fs::path& checkpoint, const SourceOptions& options, bool is_quick,
-               const ScanSettings& settings);
+               const ScanSettings& settings, const Team& team = {});
 
 }  // namespace reshard

@@ -116,15 +116,15 @@ def test_a_write_that_fails_leaves_nothing(reshard, style):
     reshard.limited("-f 1024").refuses(*args, saying=["new/out", "too large"])
 
 
-@pytest.mark.parametrize("args", [[], ["--dry-run"]], ids=str)
-def test_free_space_is_checked_first(reshard, args):
+@pytest.mark.parametrize(("args", "status"), [([], 2), (["--dry-run"], 0)], ids=str)
+def test_free_space_is_checked_first(reshard, args, status):
     size = 2 * shutil.disk_usage(".").total
     header = json.dumps({"w": {"dtype": "U8", "shape": [size], "data_offsets": [0, size]}}).encode()
     Path("in.pt").write_bytes(len(header).to_bytes(8, "little") + header)
     os.truncate("in.pt", 8 + len(header) + size)
     # The limit keeps a broken check from filling the disk.
     result = reshard.limited("-f 1024").run("merge", "in.pt", "new/out", *args)
-    assert (result.returncode, "free space" in result.stderr) == (2, True)
+    assert (result.returncode, "free space" in result.stderr) == (status, True)
     assert names_in(".") == ["in.pt"]
 
 

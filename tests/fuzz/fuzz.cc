@@ -81,8 +81,10 @@ void fuzz_metadata(std::string_view bytes) {
     if (!entry.dtype) continue;
     std::vector<HeldPiece> pieces;
     pieces.reserve(entry.chunks.size());
-    for (const auto& [box, place] : entry.chunks)
+    for (size_t i = 0; i < entry.chunks.size(); ++i) {
+      const auto [box, place] = entry.chunks[i];
       pieces.push_back({place.file, {box.origin, Tensor::zeros(*entry.dtype, box.shape)}});
+    }
     read_start_of(join_pieces(*entry.dtype, entry.shape, std::move(pieces), files, true));
   }
 }

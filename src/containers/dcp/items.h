@@ -24,6 +24,9 @@ class DistcpFile {
   bool holds(const ItemPlace& place) const {
     return place.offset + place.size_bytes <= file_->size_bytes();
   }
+  Extent extent_of(const ItemPlace& place) const {
+    return {file_.get(), place.offset, place.offset + place.size_bytes};
+  }
   /// Checks that the item is what the metadata say.
   Tensor open_chunk(const std::string& key, DType dtype, const DcpMetadata::Chunk& chunk);
   Document load_value(const std::string& key, const ItemPlace& place) const;

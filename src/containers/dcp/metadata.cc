@@ -1,6 +1,7 @@
 #include "containers/dcp/metadata.h"
 
 #include <algorithm>
+#include <array>
 #include <unordered_map>
 
 #include "containers/torch/rebuild.h"
@@ -9,6 +10,31 @@
 
 namespace reshard {
 namespace {
+
+using Names = std::array<std::string_view, 2>;
+
+constexpr Names kChunkFields{"offsets", "sizes"};
+constexpr Names kIndexFields{"fqn", "offset"};
+constexpr auto kPlaceFields =
+    std::to_array<std::string_view>({"relative_path", "offset", "length", "transform_descriptors"});
+constexpr RecordClass kChunk{"ChunkStorageMetadata", kChunkFields};
+constexpr RecordClass kIndex{"MetadataIndex", kIndexFields};
+constexpr RecordClass kPlace{"_StorageInfo", kPlaceFields};
+
+/// Of a torch.Size, a plain sequence, or None.
+std::span<const Value> numbers_in(Value size) {
+  if (size.is_none()) return {};
+  return (size.type_name() == "Size" ? size.object().arguments.at(0) : size).items();
+}
+
+void assign(Dims& dims, std::span<const Value> numbers) {
+  dims.resize(numbers.size());
+  std::ranges::transform(numbers, dims.begin(), &Value::integer);
+}
+
+bool comes_before(std::span<const Value> left, std::span<const Value> right) {
+  return std::ranges::lexicographical_compare(left, right, {}, &Value::integer, &Value::integer);
+}
 
 KeyPath key_path_of(Value keys) {
   constexpr size_t kDeepestNesting = 64;
@@ -42,7 +68,7 @@ class Parser {
       if (position != positions_.end()) result_.entries[position->second].path = key_path_of(keys);
     }
     stored_.resize(entries.size());
-    for (const auto& [index, info] : root.at("storage_data").pairs()) add_item(index, info);
+    for (const Pair& item : root.at("storage_data").pairs()) add_item(item);
     for (size_t i = 0; i < entries.size(); ++i) {
       try {
         reading(formatted("{}: '{}'", path_.string(), result_.entries[i].key),
@@ -59,24 +85,25 @@ class Parser {
 
  private:
   struct Stored {
-    Dims origin;
+    std::span<const Value> origin;
     ItemPlace place;
   };
 
-  void add_item(Value index, Value info) {
-    const auto position = positions_.find(index.at("fqn").text());
+  void add_item(const Pair& item) {
+    const auto position = positions_.find(kIndex.at(item.key, "fqn").text());
     if (position == positions_.end()) return;
-    const ItemPlace place{file_called(info.at("relative_path").text()), info.at("offset").integer(),
-                          info.at("length").integer(), is_zstd(info.get("transform_descriptors"))};
+    const ItemPlace place{file_called(kPlace.at(item.value, "relative_path").text()),
+                          kPlace.at(item.value, "offset").integer(),
+                          kPlace.at(item.value, "length").integer(),
+                          is_zstd(kPlace.get(item.value, "transform_descriptors"))};
     if (place.offset < 0 || place.size_bytes < 0) throw Malformed("an item has a negative extent");
     int64_t& least_bytes = result_.files[place.file].least_bytes;
     least_bytes = std::max(least_bytes, checked_add(place.offset, place.size_bytes));
-    const Value origin = index.get("offset");
-    stored_[position->second].push_back({origin.is_none() ? Dims() : origin.dims(), place});
+    stored_[position->second].push_back({numbers_in(kIndex.get(item.key, "offset")), place});
   }
 
   size_t file_called(std::string_view name) {
-    const auto [file, is_new] = file_numbers_.emplace(name, result_.files.size());
+    const auto [file, is_new] = file_numbers_.try_emplace(name, result_.files.size());
     if (is_new) result_.files.push_back({std::string(name)});
     return file->second;
   }
@@ -95,7 +122,7 @@ class Parser {
   static void fill(DcpMetadata::Entry& entry, Value description, std::vector<Stored> stored) {
     if (description.type_name() == "BytesStorageMetadata") {
       if (stored.empty()) throw Malformed("no file is given for it");
-      entry.chunks.push_back({{}, stored[0].place});
+      entry.chunks.add({}, stored[0].place);
       return;
     }
     const Value properties = description.at("properties");
@@ -104,20 +131,36 @@ class Parser {
     entry.shape = description.at("size").dims();
     checked_numel(entry.shape);
 
-    std::ranges::sort(stored, {}, &Stored::origin);
+    if (!std::ranges::is_sorted(stored, comes_before, &Stored::origin))
+      std::ranges::sort(stored, comes_before, &Stored::origin);
+    entry.chunks.reserve(stored.size(), entry.shape.size());
+    Box box;
     for (const Value chunk : description.at("chunks").items()) {
-      Box box{chunk.at("offsets").dims(), chunk.at("sizes").dims()};
+      const std::span<const Value> origin = numbers_in(kChunk.at(chunk, "offsets"));
+      assign(box.origin, origin);
+      assign(box.shape, numbers_in(kChunk.at(chunk, "sizes")));
       if (box.is_empty()) continue;
       if (!box.fits_in(entry.shape)) {
         throw Malformed("a chunk of {} at {} lies outside its shape {}", to_string(box.shape),
                         to_string(box.origin), to_string(entry.shape));
       }
-      const auto item = std::ranges::lower_bound(stored, box.origin, {}, &Stored::origin);
-      if (item == stored.end() || item->origin != box.origin) {
+      const Stored* item = find(stored, origin, /*guess=*/entry.chunks.size());
+      if (item == nullptr)
         throw Malformed("there is a gap: no file is given for its chunk {}", to_string(box));
-      }
-      entry.chunks.push_back({std::move(box), item->place});
+      entry.chunks.add(box, item->place);
     }
+  }
+
+  static const Stored* find(std::span<const Stored> sorted, std::span<const Value> origin,
+                            size_t guess) {
+    const auto matches = [&](size_t i) {
+      return i < sorted.size() &&
+             std::ranges::equal(sorted[i].origin, origin, {}, &Value::integer, &Value::integer);
+    };
+    if (!matches(guess) || matches(guess - 1))
+      guess =
+          std::ranges::lower_bound(sorted, origin, comes_before, &Stored::origin) - sorted.begin();
+    return matches(guess) ? &sorted[guess] : nullptr;
   }
 
   const fs::path& path_;
@@ -129,12 +172,27 @@ class Parser {
 };
 
 Value unpickle_file(const fs::path& path, Arena& arena) {
-  const std::string bytes = read_file(path, kLargestPickle);
-  std::string_view rest = bytes;
-  return unpickle(rest, arena);
+  return unpickle_records(read_file(path, kLargestPickle), arena,
+                          std::array{kChunk, kIndex, kPlace});
 }
 
 }  // namespace
+
+DcpMetadata::Chunk DcpMetadata::Chunks::operator[](size_t i) const {
+  return {{{origin(i).begin(), origin(i).end()}, {shape(i).begin(), shape(i).end()}}, place(i)};
+}
+
+void DcpMetadata::Chunks::add(const Box& box, const ItemPlace& place) {
+  rank_ = box.rank();
+  boxes_.insert(boxes_.end(), box.origin.begin(), box.origin.end());
+  boxes_.insert(boxes_.end(), box.shape.begin(), box.shape.end());
+  places_.push_back(place);
+}
+
+void DcpMetadata::Chunks::reserve(size_t count, size_t rank) {
+  boxes_.reserve(2 * count * rank);
+  places_.reserve(count);
+}
 
 DcpMetadata read_dcp_metadata(const fs::path& path, std::vector<Error>* gaps) {
   return reading(path.string(), [&] {

@@ -23,6 +23,28 @@ struct DcpMetadata {
     Box box;
     ItemPlace place;
   };
+  /// A list of chunks that takes no allocation for each.
+  class Chunks {
+   public:
+    size_t size() const { return places_.size(); }
+    Chunk operator[](size_t i) const;
+    std::span<const int64_t> origin(size_t i) const {
+      return std::span(boxes_).subspan(2 * i * rank_, rank_);
+    }
+    std::span<const int64_t> shape(size_t i) const {
+      return std::span(boxes_).subspan(((2 * i) + 1) * rank_, rank_);
+    }
+    const ItemPlace& place(size_t i) const { return places_[i]; }
+
+    /// All must have the same rank.
+    void add(const Box& box, const ItemPlace& place);
+    void reserve(size_t count, size_t rank);
+
+   private:
+    size_t rank_ = 0;
+    Dims boxes_;
+    std::vector<ItemPlace> places_;
+  };
   struct Entry {
     std::string key;
     KeyPath path;
@@ -30,7 +52,7 @@ struct DcpMetadata {
     std::optional<DType> dtype;
     Dims shape;
     /// Without the empty ones.
-    std::vector<Chunk> chunks;
+    Chunks chunks;
   };
   struct File {
     std::string name;

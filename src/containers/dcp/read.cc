@@ -4,11 +4,12 @@
 #include <set>
 #include <unordered_map>
 
-#include "containers/dcp/items.h"
+#include "containers/dcp/chunks.h"
 #include "containers/dcp/safetensors_shards.h"
-#include "containers/held_pieces.h"
 #include "core/text.h"
+#include "engine/batches.h"
 #include "engine/input_file.h"
+#include "engine/prefetcher.h"
 
 namespace reshard {
 namespace {
@@ -54,116 +55,164 @@ void unite(DcpMetadata& all, DcpMetadata more, const fs::path& more_path) {
   std::unordered_map<std::string, size_t> positions;
   for (const DcpMetadata::Entry& entry : all.entries)
     positions.emplace(entry.key, positions.size());
-  for (DcpMetadata::Entry& entry : more.entries) {
-    for (DcpMetadata::Chunk& chunk : entry.chunks) chunk.place.file += first_file;
-    const auto position = positions.find(entry.key);
-    if (position == positions.end()) {
-      all.entries.push_back(std::move(entry));
-      continue;
-    }
+  for (const DcpMetadata::Entry& entry : more.entries) {
+    const auto [position, is_new] = positions.try_emplace(entry.key, all.entries.size());
+    if (is_new) all.entries.push_back({entry.key, entry.path, entry.dtype, entry.shape});
     DcpMetadata::Entry& known = all.entries[position->second];
     if (known.dtype != entry.dtype || known.shape != entry.shape) {
       throw damaged("{}: its '{}' has another dtype or shape than the other ranks'",
                     more_path.string(), entry.key)
           .with_hint(kMixedHint);
     }
-    std::ranges::move(entry.chunks, std::back_inserter(known.chunks));
+    for (size_t i = 0; i < entry.chunks.size(); ++i) {
+      auto [box, place] = entry.chunks[i];
+      place.file += first_file;
+      known.chunks.add(box, place);
+    }
   }
 }
+
+/// `inspect` and `verify` take a DCP first as a model and then as files. While the model lives,
+/// the second look need not parse a million chunks again.
+class LivingMetadata {
+ public:
+  static LivingMetadata& instance() {
+    static LivingMetadata living;
+    return living;
+  }
+
+  void add(const fs::path& path, const std::shared_ptr<const DcpMetadata>& metadata) {
+    const std::scoped_lock lock(mutex_);
+    std::erase_if(known_, [](const auto& one) { return one.second.metadata.expired(); });
+    known_[fs::absolute(path).lexically_normal()] = {stamp_of(path), metadata};
+  }
+
+  std::shared_ptr<const DcpMetadata> find(const fs::path& path) {
+    const std::scoped_lock lock(mutex_);
+    const auto found = known_.find(fs::absolute(path).lexically_normal());
+    return found != known_.end() && found->second.stamp == stamp_of(path)
+               ? found->second.metadata.lock()
+               : nullptr;
+  }
+
+ private:
+  struct Known {
+    FileStamp stamp;
+    std::weak_ptr<const DcpMetadata> metadata;
+  };
+
+  std::mutex mutex_;
+  std::map<fs::path, Known> known_;
+};
 
 class Reader {
  public:
   /// With `problems`, errors go there as far as possible, and all items are opened at once.
   Reader(const fs::path& folder, const std::vector<std::string>& names,
          std::vector<Error>* problems = nullptr)
-      : problems_(problems),
-        metadata_paths_(metadata_files(folder, names)),
-        metadata_(std::make_shared<DcpMetadata>(read_dcp_metadata(metadata_paths_[0], problems))) {
-    for (const fs::path& path : std::span(metadata_paths_).subspan(1)) {
-      attempt([&] { unite(*metadata_, read_dcp_metadata(path, problems), path); });
-    }
+      : problems_(problems), metadata_paths_(metadata_files(folder, names)) {
+    if (problems_ != nullptr) metadata_ = LivingMetadata::instance().find(metadata_paths_[0]);
+    if (!metadata_) metadata_ = std::make_shared<DcpMetadata>(read_metadata());
+    if (problems_ == nullptr) LivingMetadata::instance().add(metadata_paths_[0], metadata_);
     for (const DcpMetadata::File& file : metadata_->files) {
       paths_.push_back(path_inside(folder, file.name, metadata_paths_[0].string()));
     }
-    attempt([&] { open_data_files(folder); });
+    chunks_ = std::make_shared<DcpChunks>(metadata_, paths_, open_data_files(folder));
   }
 
   const std::set<std::string>& globals() const { return metadata_->globals; }
 
   DcpContents contents(bool with_tensors = true) const {
     DcpContents contents{.origin = origin()};
-    for (const DcpMetadata::Entry& entry : metadata_->entries) {
+    const bool salvages = problems_ != nullptr && with_tensors;
+    std::vector<std::vector<HeldPiece>> salvaged;
+    if (salvages) salvaged = salvage_pieces();
+    for (size_t i = 0; i < metadata_->entries.size(); ++i) {
+      const DcpMetadata::Entry& entry = metadata_->entries[i];
       if (entry.dtype && with_tensors) {
+        const auto make = [&] {
+          return salvages ? chunks_->join(entry, std::move(salvaged[i]))
+                          : chunks_->tensor_of(entry);
+        };
         const std::string where = formatted("{}: '{}'", metadata_paths_[0].string(), entry.key);
-        attempt([&] {
-          contents.leaves.push_back(
-              {entry.path, reading(where, [&] { return tensor_of(entry, *entry.dtype); })});
-        });
-      } else if (!entry.dtype && is_there(entry.chunks[0].place)) {
-        const ItemPlace place = entry.chunks[0].place;
-        contents.leaves.push_back({entry.path, [file = files_[place.file], key = entry.key, place] {
-                                     return file->load_value(key, place);
-                                   }});
+        attempt([&] { contents.leaves.push_back({entry.path, reading(where, make)}); });
+      } else if (!entry.dtype && chunks_->is_there(entry.chunks.place(0))) {
+        contents.leaves.push_back(chunks_->value_of(entry));
       }
     }
     return contents;
   }
 
  private:
-  void attempt(const std::function<void()>& action) const {
+  bool attempt(const std::function<void()>& action) const {
     try {
       action();
+      return true;
     } catch (const Error& error) {
       if (problems_ == nullptr) throw;
       problems_->push_back(error);
+      return false;
     }
   }
 
-  bool is_there(const ItemPlace& place) const {
-    return files_[place.file] && files_[place.file]->holds(place);
+  DcpMetadata read_metadata() const {
+    std::vector<std::vector<Error>> gaps(metadata_paths_.size());
+    Prefetcher<DcpMetadata> ranks(metadata_paths_.size(), [&](size_t rank) {
+      return read_dcp_metadata(metadata_paths_[rank], problems_ != nullptr ? &gaps[rank] : nullptr);
+    });
+    DcpMetadata all = ranks.next();
+    for (const fs::path& path : std::span(metadata_paths_).subspan(1))
+      attempt([&] { unite(all, ranks.next(), path); });
+    for (const std::vector<Error>& some : gaps) {
+      for (const Error& gap : some) problems_->push_back(gap);
+    }
+    return all;
   }
 
-  void open_data_files(const fs::path& folder) {
+  std::vector<std::shared_ptr<DistcpFile>> open_data_files(const fs::path& folder) const {
     attempt([&] { require_files(paths_, folder.string()); });
-    files_.resize(paths_.size());
+    Prefetcher<SourcePtr> opened(paths_.size(), [&](size_t i) {
+      return problems_ == nullptr || is_file(paths_[i]) ? open_file(paths_[i]) : nullptr;
+    });
+    std::vector<std::shared_ptr<DistcpFile>> files(paths_.size());
     std::vector<std::string> short_files;
     for (size_t i = 0; i < paths_.size(); ++i) {
       SourcePtr file;
-      if (problems_ == nullptr || is_file(paths_[i])) attempt([&] { file = open_file(paths_[i]); });
+      attempt([&] { file = opened.next(); });
       if (!file) continue;
       if (file->size_bytes() < metadata_->files[i].least_bytes) {
         short_files.push_back(formatted("{} has {} bytes of {}", file->name(), file->size_bytes(),
                                         metadata_->files[i].least_bytes));
       }
-      files_[i] = std::make_shared<DistcpFile>(std::move(file));
+      files[i] = std::make_shared<DistcpFile>(std::move(file));
     }
-    if (short_files.empty()) return;
-    throw damaged("{}: truncated: data files are shorter than the metadata say:", folder.string())
-        .with_details(std::move(short_files))
-        .with_hint(formatted("{}, or {}", kInterruptedHint, kMixedHint));
+    attempt([&] {
+      if (short_files.empty()) return;
+      throw damaged("{}: truncated: data files are shorter than the metadata say:", folder.string())
+          .with_details(std::move(short_files))
+          .with_hint(formatted("{}, or {}", kInterruptedHint, kMixedHint));
+    });
+    return files;
   }
 
-  Tensor tensor_of(const DcpMetadata::Entry& entry, DType dtype) const {
-    std::vector<HeldPiece> pieces;
-    pieces.reserve(entry.chunks.size());
-    for (const DcpMetadata::Chunk& chunk : entry.chunks) {
-      auto open = [keep_alive = metadata_, file = files_[chunk.place.file], &entry, &chunk, dtype] {
-        return file->open_chunk(entry.key, dtype, chunk);
-      };
-      std::optional<Tensor> piece;
-      if (problems_ == nullptr) {
-        piece = Tensor::deferred(dtype, chunk.box.shape, std::move(open));
-      } else if (is_there(chunk.place)) {
-        attempt([&] { piece = open(); });
-      }
-      pieces.push_back(
-          {chunk.place.file,
-           {chunk.box.origin, piece ? *piece : Tensor::zeros(dtype, chunk.box.shape)}});
+  /// For each entry, with zeros in the place of those that do not open.
+  std::vector<std::vector<HeldPiece>> salvage_pieces() const {
+    std::vector<std::vector<HeldPiece>> all;
+    std::vector<Tensor> tensors;
+    for (const DcpMetadata::Entry& entry : metadata_->entries) {
+      all.push_back(entry.dtype ? chunks_->pieces_of(entry) : std::vector<HeldPiece>());
+      for (const HeldPiece& held : all.back()) tensors.push_back(held.piece.tensor);
     }
-    // A whole tensor on every rank may be a buffer, which each rank updates in its own way.
-    const bool may_be_buffer = entry.path.back().text != "step" && !entry.chunks.empty() &&
-                               entry.chunks[0].box.shape == entry.shape;
-    return join_pieces(dtype, entry.shape, std::move(pieces), paths_, !may_be_buffer);
+    Crew crew(0, [] {});
+    open_items(tensors, crew);
+    for (std::vector<HeldPiece>& pieces : all) {
+      for (HeldPiece& held : pieces) {
+        Tensor& tensor = held.piece.tensor;
+        if (!attempt([&] { tensor.recipe().open(); }))
+          tensor = Tensor::zeros(tensor.dtype(), tensor.shape());
+      }
+    }
+    return all;
   }
 
   /// DCP records no degrees. Cuts along rows alone are those of data parallelism.
@@ -174,21 +223,23 @@ class Reader {
     Origin origin{.ranks = std::max(ranks_in(names, kDataPattern), std::ssize(metadata_paths_)),
                   .files = metadata_paths_};
     origin.files.insert(origin.files.end(), paths_.begin(), paths_.end());
-    const bool is_cut_by_rows = std::ranges::all_of(metadata_->entries, [](const auto& entry) {
-      return std::ranges::all_of(entry.chunks, [](const DcpMetadata::Chunk& chunk) {
-        const Dims& at = chunk.box.origin;
-        return at.empty() || std::all_of(at.begin() + 1, at.end(), std::logical_not());
-      });
-    });
-    if (is_cut_by_rows) origin.degrees = {.dp = origin.ranks, .tp = 1};
+    if (std::ranges::all_of(metadata_->entries, is_cut_by_rows))
+      origin.degrees = {.dp = origin.ranks, .tp = 1};
     return origin;
+  }
+
+  static bool is_cut_by_rows(const DcpMetadata::Entry& entry) {
+    for (size_t i = 0; i < entry.chunks.size() && !entry.shape.empty(); ++i) {
+      if (!std::ranges::all_of(entry.chunks.origin(i).subspan(1), std::logical_not())) return false;
+    }
+    return true;
   }
 
   std::vector<Error>* problems_;
   std::vector<fs::path> metadata_paths_;
-  std::shared_ptr<DcpMetadata> metadata_;
+  std::shared_ptr<const DcpMetadata> metadata_;
   std::vector<fs::path> paths_;
-  std::vector<std::shared_ptr<DistcpFile>> files_;
+  std::shared_ptr<const DcpChunks> chunks_;
 };
 
 /// A folder that was saved into twice can hold files that the metadata no longer name.

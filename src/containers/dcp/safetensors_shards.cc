@@ -7,6 +7,7 @@
 #include "containers/held_pieces.h"
 #include "core/text.h"
 #include "engine/input_file.h"
+#include "engine/prefetcher.h"
 
 namespace reshard {
 namespace {
@@ -92,8 +93,10 @@ DcpContents read_safetensors_shards(const fs::path& folder, const std::vector<st
   const std::vector<fs::path>& files = contents.origin.files;
   std::vector<std::string> order;
   std::unordered_map<std::string, std::vector<HeldPiece>> pieces;
+  Prefetcher<std::vector<std::pair<std::string, Piece>>> chunks(
+      files.size(), [&](size_t file) { return read_safetensors_chunks(open_file(files[file])); });
   for (size_t file = 0; file < files.size(); ++file) {
-    for (auto& [name, piece] : read_safetensors_chunks(open_file(files[file]))) {
+    for (auto& [name, piece] : chunks.next()) {
       if (!pieces.contains(name)) order.push_back(name);
       pieces[name].push_back({file, std::move(piece)});
     }

@@ -34,6 +34,27 @@ void append_item(Layout& layout, const Item& item) {
   TorchSaver().append_to(layout, value.root);
 }
 
+/// The metadata need all offsets long before a file is laid out.
+class ItemSizes {
+ public:
+  int64_t of(const Item& item) {
+    const Tensor* tensor = item.leaf->tensor();
+    if (tensor == nullptr || tensor->problem() != nullptr) return measure(item);
+    int64_t& known = by_type_[{tensor->dtype(), item.box.shape}];
+    if (known == 0) known = measure(item);
+    return known;
+  }
+
+ private:
+  static int64_t measure(const Item& item) {
+    Layout layout;
+    append_item(layout, item);
+    return layout.size_bytes();
+  }
+
+  std::map<std::pair<DType, Dims>, int64_t> by_type_;
+};
+
 /// The items of each rank that has any. What cannot be cut goes to the first.
 std::map<int64_t, std::vector<Item>> deal(const StateDict& leaves, int64_t ranks) {
   std::map<int64_t, std::vector<Item>> items;
@@ -113,21 +134,21 @@ std::vector<Output> plan_dcp(const StateDict& leaves, int64_t ranks, const std::
   const auto saved = std::make_shared<const StateDict>(with_plain_containers_whole(leaves));
   DcpMetadata metadata = entries_for(*saved);
   std::vector<Output> outputs;
+  ItemSizes sizes;
   for (auto& [rank, items] : deal(*saved, ranks)) {
-    // Laid out once now, for its offsets, and again when its turn comes.
-    Layout layout;
+    int64_t offset = 0;
     for (const Item& item : items) {
-      const int64_t offset = layout.size_bytes();
-      append_item(layout, item);
-      metadata.entries[item.entry].chunks.push_back(
-          {item.box, {metadata.files.size(), offset, layout.size_bytes() - offset}});
+      const int64_t size_bytes = sizes.of(item);
+      metadata.entries[item.entry].chunks.add(item.box,
+                                              {metadata.files.size(), offset, size_bytes});
+      offset = checked_add(offset, size_bytes);
     }
     metadata.files.push_back({formatted("__{}_0.distcp", rank)});
-    outputs.push_back({prefix + metadata.files.back().name, layout.size_bytes(),
+    outputs.push_back({prefix + metadata.files.back().name, offset,
                        [keep_alive = saved, own_items = std::move(items)] {
-                         Layout again;
-                         for (const Item& item : own_items) append_item(again, item);
-                         return again;
+                         Layout layout;
+                         for (const Item& item : own_items) append_item(layout, item);
+                         return layout;
                        }});
   }
   outputs.push_back(Output::of_text(prefix + ".metadata", pickle_dcp_metadata(metadata)));

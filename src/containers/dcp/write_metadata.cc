@@ -35,7 +35,8 @@ class Builder {
  private:
   Value add_tensor(const DcpMetadata::Entry& entry, DType dtype) {
     const Value chunks = arena_.list();
-    for (const auto& [box, place] : entry.chunks) {
+    for (size_t i = 0; i < entry.chunks.size(); ++i) {
+      const auto [box, place] = entry.chunks[i];
       add_place({{"fqn", text(entry.key)},
                  {"index", arena_.integer(std::ssize(chunks.items()))},
                  {"offset", size(box.origin)}},
@@ -49,7 +50,7 @@ class Builder {
   }
 
   Value add_value(const DcpMetadata::Entry& entry) {
-    add_place({{"fqn", text(entry.key)}, {"index", {}}}, entry.chunks[0].place);
+    add_place({{"fqn", text(entry.key)}, {"index", {}}}, entry.chunks.place(0));
     return blank(kMetadataModule, "BytesStorageMetadata");
   }
 

@@ -43,4 +43,21 @@ StateDict TorchFile::entries_except(const std::function<bool(std::string_view)>&
   return entries;
 }
 
+Prefetcher<TorchFile> open_torch_files(std::vector<fs::path> paths) {
+  const size_t count = paths.size();
+  return {count, [paths = std::move(paths)](size_t i) { return TorchFile(paths[i]); }};
+}
+
+void require_same_number(std::initializer_list<std::string_view> key, const TorchFile& file,
+                         const TorchFile& first) {
+  const auto number_in = [&](Value value) {
+    for (const std::string_view part : key) value = value.get(part);
+    return value.is(Value::Kind::kInteger) ? std::to_string(value.integer()) : "none";
+  };
+  if (number_in(file.root()) == number_in(first.root())) return;
+  throw damaged("{}: its {} is {}, but that of {} is {}", file.name(), *std::rbegin(key),
+                number_in(file.root()), first.name(), number_in(first.root()))
+      .with_hint(kMixedHint);
+}
+
 }  // namespace reshard

@@ -5,6 +5,7 @@
 
 #include "containers/torch/rebuild.h"
 #include "core/state_dict.h"
+#include "engine/prefetcher.h"
 
 namespace reshard {
 
@@ -32,5 +33,12 @@ class TorchFile {
   Document document_;
   TensorRebuilder rebuilder_;
 };
+
+/// Files of dicts, to be taken in their order.
+Prefetcher<TorchFile> open_torch_files(std::vector<std::filesystem::path> paths);
+
+/// Throws unless two files of one checkpoint have the same number under `key`, or both none.
+void require_same_number(std::initializer_list<std::string_view> key, const TorchFile& file,
+                         const TorchFile& first);
 
 }  // namespace reshard

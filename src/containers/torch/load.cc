@@ -19,8 +19,8 @@ Error big_endian(const Source& source) {
       .with_hint("load and save it once with PyTorch on this machine");
 }
 
-Document load_zip(const SourcePtr& source) {
-  const ZipReader archive(source);
+Document load_zip(const SourcePtr& source, std::string head) {
+  const ZipReader archive(source, std::move(head));
   // Files get renamed, so the folder's name is whatever the records have.
   const auto pickle_record = std::ranges::find_if(archive.records(), [](const ZipRecord& record) {
     return record.name.ends_with("/data.pkl") && std::ranges::count(record.name, '/') == 1;
@@ -110,9 +110,9 @@ bool starts_like_torch_save(std::string_view head) {
 
 Document load_torch(const SourcePtr& source) {
   return reading(source->name(), [&] {
-    const std::string head = source->read(0, std::min(kSniffedBytes, source->size_bytes()));
+    std::string head = ZipReader::head_of(*source);
     if (!starts_like_torch_save(head)) throw Malformed("it does not start as torch.save data do");
-    return starts_like_legacy(head) ? load_legacy(source) : load_zip(source);
+    return starts_like_legacy(head) ? load_legacy(source) : load_zip(source, std::move(head));
   });
 }
 

@@ -2,6 +2,7 @@
 
 #include "containers/torch/load.h"
 #include "engine/input_file.h"
+#include "engine/prefetcher.h"
 
 namespace reshard {
 namespace {
@@ -9,12 +10,14 @@ namespace {
 /// Far above any real run, and low enough that listing the missing files is quick.
 constexpr int64_t kMostRanks = int64_t{1} << 20;
 
+Document load(const fs::path& path) { return load_torch(open_file(path)); }
+
 }  // namespace
 
 RankFiles::RankFiles(const std::function<fs::path(int64_t)>& path_of, int64_t least_ranks) {
   files_.push_back(path_of(0));
   if (is_file(files_[0])) {
-    add_rank(0);
+    add_rank(0, load(files_[0]));
   } else if (least_ranks > 1 && is_file(path_of(least_ranks - 1))) {
     world_size_ =
         ranks_recorded_in(path_of(least_ranks - 1));  // So as to name all that are missing.
@@ -23,16 +26,18 @@ RankFiles::RankFiles(const std::function<fs::path(int64_t)>& path_of, int64_t le
   if (ranks > kMostRanks) throw damaged("{}: it claims {} ranks", files_[0].string(), ranks);
   for (int64_t rank = 1; rank < ranks; ++rank) files_.push_back(path_of(rank));
   require_files(files_, formatted("a checkpoint of {} ranks", ranks));
-  for (size_t rank = 1; rank < files_.size(); ++rank) add_rank(rank);
+  Prefetcher<Document> others(files_.size() - 1, [this](size_t i) { return load(files_[i + 1]); });
+  for (size_t rank = 1; rank < files_.size(); ++rank) add_rank(rank, others.next());
 }
 
-RankFiles::RankFiles(const fs::path& lone_file) : files_{lone_file} { add_rank(0); }
+RankFiles::RankFiles(const fs::path& lone_file) : files_{lone_file} {
+  add_rank(0, load(lone_file));
+}
 
 int64_t RankFiles::ranks_recorded_in(const fs::path& file) { return RankFiles(file).world_size_; }
 
-void RankFiles::add_rank(size_t rank) {
+void RankFiles::add_rank(size_t rank, const Document& document) {
   const std::string file = files_[rank].string();
-  const Document document = load_torch(open_file(files_[rank]));
   std::vector<TreeLeaf> leaves = reading(file, [&] { return flatten_tree(document.root); });
   if (rank == 0) {
     for (const TreeLeaf& leaf : leaves) {

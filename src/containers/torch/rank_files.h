@@ -41,7 +41,7 @@ class RankFiles {
 
  private:
   static int64_t ranks_recorded_in(const std::filesystem::path& file);
-  void add_rank(size_t rank);
+  void add_rank(size_t rank, const Document& document);
   void add_tensor(size_t rank, Value call, TensorRebuilder& rebuilder, Item& item);
   void check_place(size_t rank, const LocalShards& shards, const Item& item);
   Error mixed(size_t rank, std::string_view difference) const;

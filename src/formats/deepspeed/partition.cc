@@ -3,6 +3,42 @@
 #include <algorithm>
 
 namespace reshard::deepspeed {
+namespace {
+
+using Slices = std::shared_ptr<const std::vector<Tensor>>;
+
+/// A flat parameter of stage 3, which has the same range of every rank's slice. As a mosaic, a
+/// thousand of them over a thousand ranks would take a gigabyte.
+class EqualShares final : public Recipe {
+ public:
+  EqualShares(Slices slices, int64_t offset, int64_t numel)
+      : Recipe(slices->front().dtype(), {numel}),
+        slices_(std::move(slices)),
+        offset_(offset),
+        share_(divide_up(numel, std::ssize(*slices_))) {
+    inherit_from(*slices_);
+  }
+
+  void visit_runs(const Box& box, const Placement& placement,
+                  const RunVisitor& visit) const override {
+    Box part = box;
+    Placement inner = placement;
+    for (int64_t at = box.origin[0]; at < box.end(0); at += part.shape[0]) {
+      part.origin[0] = offset_ + (at % share_);
+      part.shape[0] = std::min(share_ - (at % share_), box.end(0) - at);
+      inner.offset = placement.offset + ((at - box.origin[0]) * placement.strides[0]);
+      (*slices_)[at / share_].visit_runs(part, inner, visit);
+    }
+  }
+  std::span<const Tensor> inputs() const override { return *slices_; }
+
+ private:
+  Slices slices_;
+  int64_t offset_;
+  int64_t share_;
+};
+
+}  // namespace
 
 Partition::Partition(Dims numels, const Dims& gaps, int64_t ranks, bool is_stage3)
     : numels_(std::move(numels)), ranks_(ranks), is_stage3_(is_stage3) {
@@ -27,20 +63,34 @@ std::pair<int64_t, int64_t> Partition::fragment(size_t parameter, int64_t rank) 
 }
 
 std::vector<Tensor> Partition::join(std::span<const Tensor> slices) const {
+  if (is_stage3_) return join_shares(slices);
   std::vector<Tensor> parameters;
   for (size_t i = 0; i < numels_.size(); ++i) {
     const int64_t numel = numels_[i];
     std::vector<Piece> pieces;
-    const int64_t share = divide_up(numel, ranks_);
-    int64_t rank = is_stage3_ || numel == 0 ? 0 : offsets_[i] / slice_numel_;
+    int64_t rank = numel == 0 ? 0 : offsets_[i] / slice_numel_;
     for (int64_t done = 0; done < numel; ++rank) {
-      const auto [begin, length] =
-          is_stage3_ ? std::pair(offsets_[i], std::min(share, numel - done)) : fragment(i, rank);
+      const auto [begin, length] = fragment(i, rank);
       pieces.push_back({{done}, slices[rank].narrow(0, begin, length)});
       done += length;
     }
     parameters.push_back(Tensor::mosaic(slices[0].dtype(), {numel}, std::move(pieces)));
   }
+  return parameters;
+}
+
+std::vector<Tensor> Partition::join_shares(std::span<const Tensor> slices) const {
+  for (const Tensor& slice : slices) {
+    if (slice.dtype() != slices[0].dtype() || slice.rank() != 1 || slice.numel() < total_) {
+      throw Malformed("a rank's slice is {}, and should be {}[{}]", slice.describe(),
+                      name_of(slices[0].dtype()), total_);
+    }
+  }
+  const Slices shared = std::make_shared<std::vector<Tensor>>(slices.begin(), slices.end());
+  std::vector<Tensor> parameters;
+  parameters.reserve(numels_.size());
+  for (size_t i = 0; i < numels_.size(); ++i)
+    parameters.emplace_back(std::make_shared<EqualShares>(shared, offsets_[i], numels_[i]));
   return parameters;
 }
 

@@ -29,6 +29,8 @@ class Partition {
   Tensor slice_of(std::span<const Tensor> parameters, int64_t rank) const;
 
  private:
+  std::vector<Tensor> join_shares(std::span<const Tensor> slices) const;
+
   Dims numels_;
   /// In all the parameters end to end, or in stage 3 in each rank's slice.
   Dims offsets_;

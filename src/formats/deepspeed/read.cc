@@ -133,7 +133,7 @@ Checkpoint read_tag_folder(const Folder& folder, const ReadOptions& options) {
   std::vector<Checkpoint> ranks;
   ranks.reserve(model_ranks);
   for (int64_t rank = 0; rank < model_ranks; ++rank)
-    ranks.push_back(read_model_rank(tag, rank, first, reads_state));
+    ranks.push_back(read_model_rank(tag, rank, first_file, reads_state));
   if (!first.has("module") && !(tag.is_universal() && tag.layers().empty()))
     add_layer_weights(tag, tensor_ranks, ranks);
   if (reads_state && !tag.is_stage3()) {

@@ -95,10 +95,12 @@ void add_layer_weights(const TagFolder& tag, int64_t tensor_ranks, std::span<Che
     for (size_t i = 0; i < parameters.size(); ++i)
       trainable[{rank % tensor_ranks, parameters[i].optimizer_name}] = {&ranks[rank], i};
   }
+  Prefetcher<TorchFile> opened = open_torch_files(files);
   for (const LayerName& layer : layers) {
     const int64_t tensor_rank = layer.tensor_rank.value_or(0);
     Checkpoint& first_stage = ranks[tensor_rank];
-    TorchFile file(first_stage.origin.files.emplace_back(tag.path() / layer.file()));
+    TorchFile file = opened.next();
+    first_stage.origin.files.emplace_back(file.name());
     first_stage.templates[layer.file()] = file.keep(file.root());
     for (auto& [key, tensor] : reading(file.name(), [&] { return file.tensors_in(file.root()); })) {
       const std::string name = formatted("{}.{}", layer.layer, key);

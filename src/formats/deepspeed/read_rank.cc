@@ -22,18 +22,25 @@ std::string plain(std::string_view name) {
   return result;
 }
 
-void require_same_step(const Settings& own, const Settings& first) {
-  for (const char* key : {"global_steps", "dp_world_size"}) {
-    if (own.number(key) == first.number(key)) continue;
-    throw damaged("{}: its {} is {}, but that of {} is {}", own.where(), key,
-                  own.number(key).value_or(0), first.where(), first.number(key).value_or(0))
-        .with_hint(kMixedHint);
+void require_same_step(const TorchFile& file, const TorchFile& first) {
+  for (const char* key : {"global_steps", "dp_world_size"}) require_same_number({key}, file, first);
+}
+
+std::vector<Tensor> frozen_pieces_in(TorchFile& file, std::span<const Pair> shapes, int64_t ranks) {
+  std::unordered_map<std::string_view, Value> saved;
+  for (const auto& [name, piece] : file.root().get("frozen_param_fragments").fields())
+    saved[name.text()] = piece;
+  std::vector<Tensor> pieces;
+  for (const auto& [name, shape] : shapes) {
+    pieces.push_back(file.tensor(saved[name.text()], name.text())
+                         .reshape({divide_up(checked_numel(shape.dims()), ranks)}));
   }
+  return pieces;
 }
 
 class RankReader {
  public:
-  RankReader(const TagFolder& tag, int64_t model_rank, const Settings& first)
+  RankReader(const TagFolder& tag, int64_t model_rank, const TorchFile& first)
       : tag_(tag),
         model_rank_(model_rank),
         first_(first),
@@ -44,7 +51,7 @@ class RankReader {
   }
 
   Checkpoint read(bool reads_state) && {
-    require_same_step(fields_, first_);
+    require_same_step(file_, first_);
     if (fields_.is_set("ds_autoep_layers"))
       throw unsupported("{}: it was saved with AutoEP (ds_autoep_layers), which cannot be read",
                         file_.name());
@@ -92,8 +99,9 @@ class RankReader {
                         expert_file(static_cast<int64_t>(layer), expert, model_rank_));
     }
     require_files(files, tag_.path().string());
-    for (const fs::path& path : files) {
-      TorchFile file(path);
+    Prefetcher<TorchFile> opened = open_torch_files(files);
+    for (size_t i = 0; i < files.size(); ++i) {
+      TorchFile file = opened.next();
       add_weights(reading(file.name(), [&] { return file.tensors_in(file.root()); }));
     }
   }
@@ -102,17 +110,14 @@ class RankReader {
     const int64_t ranks = fields_.required_count("dp_world_size");
     const std::span<const Pair> shapes = fields_.get("frozen_param_shapes").fields();
     std::vector<std::vector<Tensor>> pieces(shapes.size());
+    Prefetcher<std::vector<Tensor>> of_ranks(ranks, [&](size_t data_rank) {
+      TorchFile file(tag_.model_file(model_rank_, static_cast<int64_t>(data_rank)));
+      require_same_step(file, first_);
+      return reading(file.name(), [&] { return frozen_pieces_in(file, shapes, ranks); });
+    });
     for (int64_t data_rank = 0; data_rank < ranks; ++data_rank) {
-      TorchFile file(tag_.model_file(model_rank_, data_rank));
-      require_same_step({file.keep(file.root()), file.name()}, first_);
-      for (size_t i = 0; i < shapes.size(); ++i) {
-        const std::string_view name = shapes[i].key.text();
-        reading(file.name(), [&] {
-          const Tensor piece = file.tensor(file.root().at("frozen_param_fragments").at(name), name);
-          pieces[i].push_back(
-              piece.reshape({divide_up(checked_numel(shapes[i].value.dims()), ranks)}));
-        });
-      }
+      const std::vector<Tensor> own = of_ranks.next();
+      for (size_t i = 0; i < shapes.size(); ++i) pieces[i].push_back(own[i]);
     }
     for (size_t i = 0; i < shapes.size(); ++i) {
       const Dims shape = shapes[i].value.dims();
@@ -179,7 +184,7 @@ class RankReader {
                              : owners.end();
       if (owner != owners.end()) tie(alias, *owner->second);
     }
-    for (const auto& [alias_name, owner_name] : first_.get("shared_params").fields()) {
+    for (const auto& [alias_name, owner_name] : first_.root().get("shared_params").fields()) {
       Parameter* alias = find(alias_name.text());
       const Parameter* owner = find(owner_name.text());
       if (alias == nullptr || alias->kind != Kind::kUnknown) continue;
@@ -211,7 +216,7 @@ class RankReader {
 
   const TagFolder& tag_;
   int64_t model_rank_;
-  const Settings& first_;
+  const TorchFile& first_;
   TorchFile file_;
   Settings fields_;
   Checkpoint rank_;
@@ -220,7 +225,7 @@ class RankReader {
 
 }  // namespace
 
-Checkpoint read_model_rank(const TagFolder& tag, int64_t model_rank, const Settings& first,
+Checkpoint read_model_rank(const TagFolder& tag, int64_t model_rank, const TorchFile& first,
                            bool reads_state) {
   return reading(tag.model_file(model_rank).string(),
                  [&] { return RankReader(tag, model_rank, first).read(reads_state); });

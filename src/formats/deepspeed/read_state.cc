@@ -157,8 +157,11 @@ Document blank_groups(size_t flats) {
 std::vector<std::vector<FlatState>> read_files(const TagFolder& tag, int64_t model_rank,
                                                int64_t ranks, size_t flats, Checkpoint& rank) {
   std::vector<std::vector<FlatState>> states;
+  Prefetcher<TorchFile> files(ranks, [&](size_t data_rank) {
+    return TorchFile(tag.optimizer_file(model_rank, static_cast<int64_t>(data_rank)));
+  });
   for (int64_t data_rank = 0; data_rank < ranks; ++data_rank) {
-    TorchFile file(tag.optimizer_file(model_rank, data_rank));
+    TorchFile file = files.next();
     reading(file.name(), [&] {
       const Value saved = file.root().at("optimizer_state_dict");
       if (saved.find("ds_zero_partition_groups"))

@@ -8,6 +8,7 @@
 #include "containers/state_file.h"
 #include "core/text.h"
 #include "engine/input_file.h"
+#include "engine/prefetcher.h"
 
 namespace reshard {
 
@@ -36,8 +37,10 @@ Checkpoint read_weight_files(const WeightMap& map, const fs::path& where, const 
   checkpoint.origin.files = map.files;
   StateDict leaves;
   std::unordered_map<std::string, size_t> found_in;
+  Prefetcher<StateFile> shards(map.files.size(),
+                               [&](size_t file) { return read_state_file(map.files[file]); });
   for (size_t file = 0; file < map.files.size(); ++file) {
-    StateFile contents = read_state_file(map.files[file]);
+    StateFile contents = shards.next();
     checkpoint.origin.has_model_order = map.files.size() == 1 && contents.container == "torch";
     for (Leaf& leaf : contents.leaves) {
       const auto [first, is_new] = found_in.emplace(dotted(leaf.path), file);

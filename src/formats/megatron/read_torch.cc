@@ -44,9 +44,12 @@ class Reader {
 
     std::vector<RankShare> shares;
     shares.reserve(ranks.size());
-    for (size_t i = 0; i < ranks.size(); ++i) {
-      const fs::path path = checkpoint_.origin.files[i];
-      shares.push_back(reading(path.string(), [&] { return read_rank(ranks[i], path); }));
+    Prefetcher<RankSave> saves(ranks.size(), [this, files = checkpoint_.origin.files](size_t i) {
+      return open_rank(files[i]);
+    });
+    for (const Grid::Rank& rank : ranks) {
+      RankSave save = saves.next();
+      shares.push_back(reading(save.file.name(), [&] { return read_rank(rank, save); }));
     }
     join_shares(std::move(shares), is_tied_, grid_, checkpoint_);
     require_whole_model(args);
@@ -59,6 +62,13 @@ class Reader {
   }
 
  private:
+  struct RankSave {
+    TorchFile file;
+    fs::path buffers_path;
+    /// Of a distributed optimizer, if that is wanted and this rank saved any.
+    std::optional<TorchFile> buffers;
+  };
+
   fs::path file_in(const std::string& rank_folder) const {
     return folder_ / rank_folder / kRankFileName;
   }
@@ -83,6 +93,7 @@ class Reader {
         !wants_master_at(checkpoint_, options_.wanted, folder_))
       return;
     groups_ = Document();
+    reads_buffers_ = args_of(checkpoint_).is_set("use_distributed_optimizer");
   }
 
   Chunks chunks_in(TorchFile& file) {
@@ -108,23 +119,30 @@ class Reader {
     return chunks;
   }
 
-  RankShare read_rank(const Grid::Rank& rank, const fs::path& path) {
-    TorchFile file(path);
+  RankSave open_rank(const fs::path& path) const {
+    RankSave save{TorchFile(path), path.parent_path() / kBuffersFileName};
+    if (reads_buffers_ && is_file(save.buffers_path))
+      save.buffers.emplace(save.buffers_path, TorchFile::Root::kAny);
+    return save;
+  }
+
+  RankShare read_rank(const Grid::Rank& rank, RankSave& save) {
+    TorchFile& file = save.file;
+    const fs::path& buffers = save.buffers_path;
     require_same_save(file);
     RankShare share{rank, file.name(), chunks_in(file)};
-    const fs::path buffers = path.parent_path() / kBuffersFileName;
     checkpoint_.origin.unread_files.push_back(buffers);
     if (!groups_) return share;
 
     const Value optimizer = file.root().at("optimizer");
     if (count_groups(optimizer) > count_groups(groups_->root)) groups_ = file.keep(optimizer);
-    if (const Settings args = args_of(checkpoint_); !args.is_set("use_distributed_optimizer")) {
-      read_plain_optimizer(file, args, share.chunks);
+    if (!reads_buffers_) {
+      read_plain_optimizer(file, args_of(checkpoint_), share.chunks);
     } else if (rank.is_first_with_dense || is_present(buffers) || grid_.ep > 1) {
       require_files({&buffers, 1}, folder_.string());
-      TorchFile buffers_file(buffers, TorchFile::Root::kAny);
+      if (!save.buffers) save.buffers.emplace(buffers, TorchFile::Root::kAny);
       checkpoint_.origin.files.push_back(buffers);
-      read_buffers(buffers_file, is_tied_ && grid_.pp > 1, share.chunks);
+      read_buffers(*save.buffers, is_tied_ && grid_.pp > 1, share.chunks);
     }
     return share;
   }
@@ -138,20 +156,10 @@ class Reader {
   }
 
   void require_same_save(const TorchFile& file) const {
-    const auto compare = [&](std::string_view key, Value own, Value expected) {
-      const auto text = [](Value value) {
-        return value.is(Value::Kind::kInteger) ? std::to_string(value.integer()) : "none";
-      };
-      if (text(own) == text(expected)) return;
-      throw damaged("{}: its {} is {}, but that of {} is {}", file.name(), key, text(own),
-                    first_.name(), text(expected))
-          .with_hint(kMixedHint);
-    };
-    compare("iteration", file.root().get("iteration"), first_.root().get("iteration"));
+    require_same_number({"iteration"}, file, first_);
     for (const char* key : {"tensor_model_parallel_size", "pipeline_model_parallel_size",
-                            "expert_model_parallel_size", "num_layers"}) {
-      compare(key, file.root().get("args").get(key), first_.root().get("args").get(key));
-    }
+                            "expert_model_parallel_size", "num_layers"})
+      require_same_number({"args", key}, file, first_);
   }
 
   void require_whole_model(const Settings& args) const {
@@ -177,6 +185,7 @@ class Reader {
   Grid grid_;
   bool is_tied_ = false;
   bool has_module_state_ = false;
+  bool reads_buffers_ = false;
   /// Set if the optimizer is to be read.
   std::optional<Document> groups_;
 };

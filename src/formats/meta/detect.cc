@@ -21,8 +21,7 @@ std::optional<int64_t> rank_of(std::string_view name) {
   return numbers && numbers->front() <= UINT16_MAX ? std::optional(numbers->front()) : std::nullopt;
 }
 
-std::vector<Parameter> share_in(const fs::path& path) {
-  TorchFile file(path);
+std::vector<Parameter> share_in(TorchFile file) {
   std::vector<Parameter> share;
   for (auto& [name, tensor] : reading(file.name(), [&] { return file.tensors_in(file.root()); }))
     share.push_back({.name = std::move(name), .weight = tensor});
@@ -60,7 +59,7 @@ Checkpoint read(const fs::path& folder, const std::vector<std::string>& names,
   const Settings params = is_file(folder / "params.json")
                               ? Settings::from_json(folder / "params.json")
                               : Settings({}, folder.string());
-  const std::vector<Parameter> first = share_in(folder / names[0]);
+  const std::vector<Parameter> first = share_in(TorchFile(folder / names[0]));
   std::optional<int64_t> recorded = options.rules.tensor_ranks;
   const int64_t own_queries = length_of(first, "layers.0.attention.wq.weight", 0);
   if (!recorded && params.has("head_dim") && own_queries > 0)
@@ -75,9 +74,10 @@ Checkpoint read(const fs::path& folder, const std::vector<std::string>& names,
   checkpoint.rules.push_back(embedding_rule(first));
 
   Joiner joiner;
+  Prefetcher<TorchFile> opened = open_torch_files(checkpoint.origin.files);
   for (int64_t rank = 0; rank < ranks; ++rank) {
     const fs::path& path = checkpoint.origin.files[rank];
-    for (Parameter& share : share_in(path))
+    for (Parameter& share : share_in(opened.next()))
       joiner.add(std::move(share), rank, ranks, path.string());
   }
   joiner.join_into(checkpoint, rules_for(checkpoint, first));

@@ -38,19 +38,6 @@ int64_t count_ranks(TorchFile& first, int64_t files, const fs::path& home, const
   return tensor_ranks_of(share, files, ranks, checkpoint);
 }
 
-void require_same_step(const TorchFile& file, const TorchFile& first) {
-  for (const std::string_view key : {"iteration", "global_steps"}) {
-    const Value own = file.root().get(key);
-    const Value expected = first.root().get(key);
-    if (own.is(Value::Kind::kInteger) && expected.is(Value::Kind::kInteger) &&
-        own.integer() != expected.integer()) {
-      throw damaged("{}: its {} is {}, but that of {} is {}", file.name(), key, own.integer(),
-                    first.name(), expected.integer())
-          .with_hint(kMixedHint);
-    }
-  }
-}
-
 void add_trainer_fields(const TorchFile& first, const ReadOptions& options,
                         Checkpoint& checkpoint) {
   const std::string_view weights_key = weights_key_of(first.root());
@@ -110,9 +97,12 @@ Checkpoint read_modelscope(const fs::path& folder, const std::vector<std::string
   add_trainer_fields(first, options, checkpoint);
 
   Joiner joiner;
+  Prefetcher<TorchFile> opened = open_torch_files(checkpoint.origin.files);
   for (int64_t rank = 0; rank < ranks; ++rank) {
-    TorchFile file(checkpoint.origin.files[rank]);
-    require_same_step(file, first);
+    TorchFile file = opened.next();
+    for (const std::string_view key : {"iteration", "global_steps"}) {
+      if (file.root().find(key) && first.root().find(key)) require_same_number({key}, file, first);
+    }
     for (Parameter& share : modelscope_share(file))
       joiner.add(std::move(share), rank, ranks, file.name());
   }

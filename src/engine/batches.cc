@@ -1,0 +1,83 @@
+#include "engine/batches.h"
+
+#include <algorithm>
+
+#include "engine/input_file.h"
+
+namespace reshard {
+namespace {
+
+/// Above this, a read of its own is cheaper than a second copy.
+constexpr int64_t kLargestBatched = int64_t{32} << 10;
+constexpr size_t kMostItemsPerStep = 1024;
+
+bool is_small(const Extent& extent) {
+  return extent.file != nullptr && extent.end - extent.begin <= kLargestBatched;
+}
+
+bool can_join(const Extent& batch, const Extent& next) {
+  return is_small(next) && next.file == batch.file &&
+         next.begin - batch.end <= kLargestSkippedGap && next.end - batch.begin <= kWindowBytes;
+}
+
+void ignoring_errors(const std::function<void()>& action) {
+  try {
+    action();
+  } catch (const Error&) {
+    return;
+  } catch (const Malformed&) {
+    return;
+  }
+}
+
+std::vector<Unopened> unopened_in(std::span<const Tensor> tensors, Crew& crew) {
+  std::vector<std::vector<Unopened>> found(crew.most_threads());
+  crew.run({std::ssize(tensors), [&](int64_t i, int worker) {
+              const Dims& shape = tensors[i].shape();
+              const Placement placement{.strides = dense_strides(shape),
+                                        .unopened = &found[worker]};
+              ignoring_errors(
+                  [&] { tensors[i].visit_runs(Box::whole(shape), placement, [](const Run&) {}); });
+            }});
+  std::vector<Unopened> all;
+  for (const std::vector<Unopened>& some : found) all.insert(all.end(), some.begin(), some.end());
+  std::ranges::sort(all, {}, &Unopened::item);
+  return all;
+}
+
+}  // namespace
+
+void read_in_batches(std::span<const Extent> extents, Buffer& buffer,
+                     const std::function<void(size_t)>& read) {
+  for (size_t first = 0; first < extents.size();) {
+    Extent batch = extents[first];
+    size_t end = first + 1;
+    for (; end < extents.size() && is_small(extents[first]) && can_join(batch, extents[end]); ++end)
+      batch.end = std::max(batch.end, extents[end].end);
+    std::optional<ReadAhead> ahead;
+    if (end - first > 1) ahead.emplace(batch, buffer.take(kWindowBytes));
+    for (; first < end; ++first) read(first);
+  }
+}
+
+void open_items(std::span<const Tensor> tensors, Crew& crew) {
+  const std::vector<Unopened> all = unopened_in(tensors, crew);
+  // A step has small items of one file, or one large item.
+  std::vector<std::span<const Unopened>> steps;
+  for (const Unopened& one : all) {
+    const bool joins = !steps.empty() && steps.back().size() < kMostItemsPerStep &&
+                       steps.back()[0].item.file == one.item.file && is_small(one.item);
+    if (!joins) steps.emplace_back(&one, 0);
+    steps.back() = {steps.back().data(), steps.back().size() + 1};
+  }
+  std::vector<Buffer> buffers(crew.most_threads());
+  crew.run({std::ssize(steps), [&](int64_t step, int worker) {
+              std::vector<Extent> extents(steps[step].size());
+              std::ranges::transform(steps[step], extents.begin(), &Unopened::item);
+              read_in_batches(extents, buffers[worker], [&](size_t i) {
+                ignoring_errors([&] { steps[step][i].recipe->open(); });
+              });
+            }});
+}
+
+}  // namespace reshard

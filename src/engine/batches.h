@@ -1,0 +1,26 @@
+// A thousand ranks cut a tensor into a thousand small pieces. Taken in the order of the tensors,
+// each would cost an open and several reads. Taken in the order of the disk, neighbours share one.
+#pragma once
+
+#include <functional>
+#include <span>
+
+#include "core/tensor.h"
+#include "engine/buffer.h"
+#include "engine/crew.h"
+
+namespace reshard {
+
+/// Reading this many unwanted bytes costs about as much as one more system call.
+inline constexpr int64_t kLargestSkippedGap = 8192;
+
+/// Calls `read(i)` for each of `extents`, which are sorted. What it reads within a small one comes
+/// from a single read for that and its neighbours.
+void read_in_batches(std::span<const Extent> extents, Buffer& buffer,
+                     const std::function<void(size_t)>& read);
+
+/// Opens the items that `tensors` are made from, file by file. One that fails is left as it is, to
+/// fail again where it is needed.
+void open_items(std::span<const Tensor> tensors, Crew& crew);
+
+}  // namespace reshard

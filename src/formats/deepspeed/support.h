@@ -1,0 +1,16 @@
+#pragma once
+
+#include "formats/deepspeed/detect.h"
+#include "formats/deepspeed/write.h"
+
+namespace reshard {
+
+inline Support deepspeed_support() {
+  const std::vector<std::string_view> options{
+      "--dp",         "--tp",   "--pp",         "--stage-layers",   "--vocab-multiple",
+      "--vocab-size", "--like", "--zero-stage", "--sub-group-size", "--round-robin"};
+  return {detect_deepspeed,
+          {{Format::kDeepSpeed, "deepspeed", Framework::kDeepSpeed, write_deepspeed, options}}};
+}
+
+}  // namespace reshard

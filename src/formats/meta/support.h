@@ -1,0 +1,9 @@
+#pragma once
+
+#include "formats/meta/detect.h"
+
+namespace reshard {
+
+inline Support meta_support() { return {detect_meta}; }
+
+}  // namespace reshard
