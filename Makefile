@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 JOBS ?= $(shell nproc)
 CXX_FILES = $(shell find include src python tests examples -name '*.cc' -o -name '*.h')
 
-.PHONY: build demo test sanitize fuzz lint format bench clean
+.PHONY: build demo test sanitize fuzz lint format bench dist clean
 
 build:
 	@scripts/require-tools compiler cmake
@@ -65,7 +65,15 @@ format: $(VENV)/.installed
 
 bench: build-all
 	@scripts/require-tools time
-	PYTHONPATH=python $(BIN)/python -m bench --reshard build/reshard --work build/bench $(BENCH_FLAGS)
+	PYTHONPATH=python $(BIN)/python -m bench --reshard build/reshard --work build/bench \
+		--chart docs/speed.svg $(BENCH_FLAGS)
+
+# The wheel is built from the sdist, which shows that the sdist is complete.
+dist:
+	@scripts/require-tools compiler cmake python
+	test -x build/dist-venv/bin/pyproject-build || \
+		{ python3 -m venv build/dist-venv && build/dist-venv/bin/pip install --quiet build; }
+	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) build/dist-venv/bin/pyproject-build --outdir dist
 
 clean:
-	rm -rf build python/reshard/_core.*.so
+	rm -rf build dist python/reshard/_core.*.so

@@ -10,7 +10,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from bench import inputs, report
+from bench import chart, inputs, report, scale
 from bench.errors import BenchError
 from bench.jobs import JOBS
 from bench.measure import find_gnu_time
@@ -18,7 +18,7 @@ from bench.runner import run_job
 
 
 def parse_arguments() -> argparse.Namespace:
-    names = [job.name for job in JOBS]
+    names = [job.name for job in JOBS] + [case.name for case in scale.CASES]
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("--reshard", type=Path, required=True, help="the command to measure")
     parser.add_argument("--work", type=Path, required=True, help="a folder for inputs and outputs")
@@ -29,7 +29,10 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--small", action="store_true", help="tiny inputs, to try the benchmark itself"
     )
+    parser.add_argument("--chart", type=Path, help="an SVG to draw, if all jobs run at full size")
     args = parser.parse_args()
+    if args.small or args.only != names:
+        args.chart = None
     if args.runs < 1:
         parser.error("--runs must be at least 1")
     if not args.reshard.is_file():
@@ -40,20 +43,38 @@ def parse_arguments() -> argparse.Namespace:
 def benchmark(args: argparse.Namespace) -> bool:
     """Prints the report, and returns whether every target is met."""
     jobs = [job for job in JOBS if job.name in args.only]
+    cases = [case for case in scale.CASES if case.name in args.only]
     if args.small:
         jobs = [replace(job, input=job.input.small()) for job in jobs]
+        cases = [case.small() for case in cases]
     # Whatever can fail or disturb the machine comes before the first timing.
     find_gnu_time()
     for job in jobs:
         inputs.cached(job.input, args.work)
+    for case in cases:
+        for size in case.sizes:
+            case.folder(size, args.work)
 
-    results = []
+    setting = (args.reshard.resolve(), args.work, args.runs)
+    results, growths, openings = [], [], []
     for job in jobs:
         print(f"measuring {job.name}", file=sys.stderr)
-        results.append(run_job(job, args.reshard.resolve(), args.work, args.runs))
-    print(report.tables(results))
-    print(f"\nTimes are medians, with the range in brackets. {report.machine(args.work)}.")
-    return not any(result.missed_targets for result in results)
+        results.append(run_job(job, *setting))
+    if results:
+        print(report.tables(results), end="\n\n", flush=True)
+    if args.chart:
+        args.chart.write_text(chart.svg(report.ratios_to_cp(results)))
+
+    for case in cases:
+        print(f"measuring {case.name}", file=sys.stderr)
+        growths += scale.measure_growth(case, *setting)
+        if case.kind == "dcp":
+            openings.append(scale.measure_opening(case, *setting))
+    if growths:
+        print(report.growth_table(growths), *map(report.opening_table, openings), "", sep="\n\n", end="")
+    print(f"Times are medians, with the range in brackets. {report.machine(args.work)}.")
+    is_linear = all(one.is_met for one in growths) and all(one.is_met for one in openings)
+    return is_linear and not any(result.missed_targets for result in results)
 
 
 def main() -> int:

@@ -93,6 +93,7 @@ ROWS = Input("rows-bf16", llama_shapes(layers=22))
 COLUMNS = replace(ROWS, name="columns-bf16", shard_dim=1)
 ROWS_FP32 = replace(ROWS, name="rows-fp32", dtype="float32")
 TRAINING = Input("training-bf16", llama_shapes(layers=5), with_optimizer=True)
+LARGE = Input("large-bf16", llama_shapes(layers=112))
 TENFOLD = Input("tenfold-sparse", llama_shapes(layers=247), sparse=True)
 ONE_TENSOR = Input("one-tensor-sparse", {"weight": (50_000, 50_000)}, sparse=True)
 MEGATRON_TP1 = replace(ROWS, name="megatron-tp1", megatron=Grid(tp=1))
@@ -101,7 +102,7 @@ MEGATRON_TP4_PP2 = replace(ROWS, name="megatron-tp4-pp2", megatron=Grid(tp=4, pp
 ZERO2 = Input("zero2-bf16", llama_shapes(layers=4), zero_stage=2)
 ZERO3 = replace(ZERO2, name="zero3-bf16", zero_stage=3)
 
-_DCP = (ROWS, COLUMNS, ROWS_FP32, TRAINING, TENFOLD, ONE_TENSOR)
+_DCP = (ROWS, COLUMNS, ROWS_FP32, TRAINING, LARGE, TENFOLD, ONE_TENSOR)
 _MEGATRON = (MEGATRON_TP1, MEGATRON_TP4, MEGATRON_TP4_PP2)
 BY_NAME = {
     variant.name: variant
@@ -120,7 +121,12 @@ def require_free_space(folder: Path, size_bytes: int) -> None:
 
 def cached(spec: Input, work: Path) -> Path:
     """The folder of the checkpoint under `work`. Saves it first if it is not there."""
-    folder = work / "inputs" / spec.name
+    saver = [spec.saver, spec.name]
+    return saved_once(work / "inputs" / spec.name, saver, 0 if spec.sparse else spec.size_bytes)
+
+
+def saved_once(folder: Path, saver: list[str], size_bytes: int) -> Path:
+    """`saver` is a module and its arguments, less the folder."""
     if folder.exists():
         return folder
     print(f"saving {folder}", file=sys.stderr)
@@ -128,8 +134,8 @@ def cached(spec: Input, work: Path) -> Path:
     staging = folder.with_suffix(".partial")
     shutil.rmtree(staging, ignore_errors=True)
     staging.mkdir(parents=True)
-    require_free_space(staging, 0 if spec.sparse else spec.size_bytes)
-    subprocess.run([sys.executable, "-m", spec.saver, spec.name, staging], check=True)
+    require_free_space(staging, size_bytes)
+    subprocess.run([sys.executable, "-m", *saver, staging], check=True)
     staging.rename(folder)
     # Writing back later would slow whichever contender happened to be running.
     os.sync()

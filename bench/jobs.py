@@ -11,6 +11,8 @@ MAX_PEAK_BYTES = 64 * 2**20
 # Bytes read over the input's size. Headers and the command's libraries are read too.
 MAX_READ_RATIO = 1.05
 LIVE_RANKS = 2
+# For every merge and reshard against `cp -r`. Shown beside the target, and not enforced.
+GOAL_RATIO = 0.7
 
 
 @dataclass(frozen=True)
@@ -112,7 +114,30 @@ class ReadJob:
     max_ratio: float = 1.0
 
 
-AnyJob = Job | ReadJob | MegatronJob | ZeroJob | LiveJob
+@dataclass(frozen=True)
+class ColdJob:
+    """One `convert` from the disk to the disk, against `cp -r` and `sync`."""
+
+    name: str
+    title: str
+    input: inputs.Input
+    dp: int
+    max_ratio: float = 1.1
+    max_runs: int = 3
+
+
+@dataclass(frozen=True)
+class LatencyJob:
+    """One `merge` in which every open and read is delayed, against the same on two threads."""
+
+    name: str
+    title: str
+    input: inputs.Input
+    max_ratio: float = 0.25
+    max_runs: int = 1
+
+
+AnyJob = Job | ColdJob | LatencyJob | ReadJob | MegatronJob | ZeroJob | LiveJob
 
 JOBS: tuple[AnyJob, ...] = (
     Job("rows", "row shards to safetensors", inputs.ROWS, SpeedTarget(CP, 1.0)),
@@ -151,7 +176,9 @@ JOBS: tuple[AnyJob, ...] = (
         ("diff",),
         ("--to", "hf"),
     ),
+    LatencyJob("latency", "row shards, 2 ms for each read", inputs.ROWS),
     # Last, because they push the other inputs out of the page cache.
+    ColdJob("cold", "DCP, 4 to 3 ranks, cold and synced", inputs.LARGE, dp=3),
     Job("one-tensor", "one tensor, sparse input", inputs.ONE_TENSOR),
     Job("tenfold", "ten times the size, sparse input", inputs.TENFOLD),
 )

@@ -6,6 +6,7 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
+from bench import scale
 from bench.jobs import MAX_PEAK_BYTES, MAX_READ_RATIO
 from bench.measure import Series
 from bench.runner import Comparison, Result
@@ -84,6 +85,53 @@ def tables(results: Sequence[Result]) -> str:
     if scripted := [_script_cells(result, result.script) for result in results if result.script]:
         text += "\n\n" + _table(_SCRIPT_COLUMNS, scripted)
     return text
+
+
+def _cost(series: Series) -> str:
+    return f"{series.median_seconds:.2f} s, {(series.peak_bytes or 0) / 2**20:.0f} MiB"
+
+
+def _verdict(is_met: bool) -> str:
+    return "met" if is_met else "**missed**"
+
+
+def growth_table(growths: Sequence[scale.Growth]) -> str:
+    limit = f"(≤ {scale.MAX_GROWTH})"
+    columns = ("Job", "At a tenth", "In full", f"Time {limit}", f"Memory {limit}", "Result")
+    cells = [
+        [one.title, _cost(one.tenth), _cost(one.whole), f"{one.time_factor:.1f}", f"{one.memory_factor:.1f}", _verdict(one.is_met)]
+        for one in growths
+    ]
+    return _table(columns, cells)
+
+
+def opening_table(opening: scale.Opening) -> str:
+    columns = (
+        "Metadata of that DCP",
+        "`reshard inspect`",
+        "`pickle.load`",
+        f"Time ratio (≤ {scale.MAX_OPEN_TIME_RATIO})",
+        f"Memory ratio (≤ {scale.MAX_OPEN_MEMORY_RATIO})",
+        "Result",
+    )
+    cells = [
+        f"{opening.metadata_bytes / 1e6:.0f} MB",
+        _cost(opening.reshard),
+        _cost(Series.of([opening.python])),
+        f"{opening.time_ratio:.3f}",
+        f"{opening.memory_ratio:.3f}",
+        _verdict(opening.is_met),
+    ]
+    return _table(columns, [cells])
+
+
+def ratios_to_cp(results: Sequence[Result]) -> list[tuple[str, float]]:
+    return [
+        (result.job.title, result.ratio(against))
+        for result in results
+        for against in result.comparisons
+        if against.label.startswith("cp -r")
+    ]
 
 
 def _cpu_name() -> str:

@@ -1,6 +1,7 @@
 """Runs one job and judges it against its targets."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -8,18 +9,22 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bench import inputs
+from bench.errors import BenchError
 from bench.jobs import (
     CP,
+    GOAL_RATIO,
     MAX_PEAK_BYTES,
     MAX_READ_RATIO,
     AnyJob,
+    ColdJob,
     Job,
+    LatencyJob,
     LiveJob,
     MegatronJob,
     ReadJob,
     ZeroJob,
 )
-from bench.measure import Command, Series, alternate, bytes_read_by, run_once
+from bench.measure import Command, Run, Series, alternate, bytes_read_by, run_once
 
 
 @dataclass(frozen=True)
@@ -81,7 +86,8 @@ def _measure(job: Job, reshard: Path, checkpoint: Path, out: Path, runs: int) ->
 
     run_once(command)
     subprocess.run([sys.executable, "-m", f"bench.{checker}", *folders, *checked], check=True)
-    return Result(job, ours, (Comparison(baseline.label, theirs, job.speed.max_ratio),))
+    goal = GOAL_RATIO if baseline == CP else None
+    return Result(job, ours, (Comparison(baseline.label, theirs, job.speed.max_ratio, goal),))
 
 
 def _measure_megatron(
@@ -106,7 +112,7 @@ def _measure_megatron(
     subprocess.run(
         [sys.executable, "-m", "bench.check_megatron", by_script, by_reshard], check=True
     )
-    comparison = Comparison(CP.label, copies, job.max_ratio)
+    comparison = Comparison(CP.label, copies, job.max_ratio, GOAL_RATIO)
     return Result(job, ours, (comparison,), Series.of(script_runs), read_bytes / input_bytes)
 
 
@@ -132,7 +138,7 @@ def _measure_zero(job: ZeroJob, reshard: Path, checkpoint: Path, out: Path, runs
     copy: Command = [*CP.command, checkpoint]
     contenders = [command, copy] if job.dp else [command]
     ours, *copies = alternate([[*one, out] for one in contenders], out, runs)
-    comparisons = [Comparison(CP.label, series, job.max_copy_ratio) for series in copies]
+    comparisons = [Comparison(CP.label, series, job.max_copy_ratio, GOAL_RATIO) for series in copies]
 
     # Apart from the others, whose timings its memory would disturb.
     by_tool, by_reshard = out / "deepspeed", out / "reshard"
@@ -175,6 +181,39 @@ def _measure_live(job: LiveJob, checkpoint: Path, out: Path, runs: int) -> Resul
     return Result(job, ours, (comparison,))
 
 
+def _run_cold(command: Command, checkpoint: Path, out: Path) -> Run:
+    shutil.rmtree(out, ignore_errors=True)
+    os.sync()
+    for path in checkpoint.iterdir():
+        with open(path, "rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    return run_once(command)
+
+
+def _measure_cold(job: ColdJob, reshard: Path, checkpoint: Path, out: Path, runs: int) -> Result:
+    copy: Command = ["sh", "-c", 'cp -r "$0" "$1" && sync -f "$1"', checkpoint, out]
+    command: Command = [reshard, "convert", checkpoint, out, "--sync", "--dp", str(job.dp)]
+    copies, ours = [], []
+    for _ in range(min(runs, job.max_runs)):
+        copies.append(_run_cold(copy, checkpoint, out))
+        ours.append(_run_cold(command, checkpoint, out))
+    run_once([reshard, "diff", checkpoint, out])
+    comparison = Comparison("cp -r; sync", Series.of(copies), job.max_ratio)
+    return Result(job, Series.of(ours), (comparison,))
+
+
+def _measure_latency(job: LatencyJob, reshard: Path, checkpoint: Path, out: Path, runs: int) -> Result:
+    library = reshard.with_name("libfaults.so")
+    if not library.is_file():
+        raise BenchError(f"{library} does not exist; run `make build-all`")
+    delay = [f"LD_PRELOAD={library}", "FAULT_CALLS=open pread", "FAULT_AT=1+", "FAULT=delay"]
+    command: Command = ["env", *delay, reshard, "merge", checkpoint, out]
+    ours, on_two = alternate([command, [*command, "--threads", "2"]], out, min(runs, job.max_runs))
+    run_once(command)
+    subprocess.run([sys.executable, "-m", "bench.check_output", checkpoint, out], check=True)
+    return Result(job, ours, (Comparison("--threads 2", on_two, job.max_ratio),))
+
+
 def run_job(job: AnyJob, reshard: Path, work: Path, runs: int) -> Result:
     checkpoint = inputs.cached(job.input, work)
     out = work / "out"
@@ -184,6 +223,10 @@ def run_job(job: AnyJob, reshard: Path, work: Path, runs: int) -> Result:
     try:
         if isinstance(job, LiveJob):
             return _measure_live(job, checkpoint, out, runs)
+        if isinstance(job, ColdJob):
+            return _measure_cold(job, reshard, checkpoint, out, runs)
+        if isinstance(job, LatencyJob):
+            return _measure_latency(job, reshard, checkpoint, out, runs)
         if isinstance(job, ReadJob):
             return _measure_reading(job, reshard, work, out, runs)
         if isinstance(job, MegatronJob):

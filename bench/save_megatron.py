@@ -35,10 +35,11 @@ def args_for(shapes: Shapes, grid: Grid) -> argparse.Namespace:
 
 def stage_shapes(args: argparse.Namespace, stage: int) -> Shapes:
     hidden, stages = args.hidden_size, args.pipeline_model_parallel_size
+    qkv_heads = args.num_attention_heads + 2 * args.num_query_groups
     layer: Shapes = {
         "input_layernorm": (hidden,),
         "self_attention.linear_proj": (hidden, hidden),
-        "self_attention.linear_qkv": ((HEADS + 2 * KV_HEADS) * args.kv_channels, hidden),
+        "self_attention.linear_qkv": (qkv_heads * args.kv_channels, hidden),
         "pre_mlp_layernorm": (hidden,),
         "mlp.linear_fc1": (2 * args.ffn_hidden_size, hidden),
         "mlp.linear_fc2": (hidden, args.ffn_hidden_size),

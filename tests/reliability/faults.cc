@@ -2,8 +2,10 @@
 //
 //   FAULT_CALLS   the calls to count, such as "pread pwrite"
 //   FAULT_AT      which of them fails, from 1; with a "+" also all later ones
-//   FAULT         an errno; "short"; "kill"; or "run", which first runs FAULT_COMMAND
+//   FAULT         an errno; "short"; "kill"; "delay", by 2 ms; "none"; or "run", which first runs
+//                 FAULT_COMMAND
 //   FAULT_MARK    a file to create when the fault strikes
+//   FAULT_TALLY   a file that gets the number of calls, and the most that were delayed at once
 #undef _FORTIFY_SOURCE
 
 #include <dlfcn.h>
@@ -28,18 +30,41 @@ std::string setting(const char* name) {
   return value != nullptr ? value : "";
 }
 
+struct Tally {
+  std::atomic<long> calls = 0;
+  std::atomic<long> waiting = 0;
+  std::atomic<long> most_waiting = 0;
+
+  ~Tally() {
+    if (FILE* file = std::fopen(setting("FAULT_TALLY").c_str(), "w")) {
+      std::fprintf(file, "%ld %ld", calls.load(), most_waiting.load());
+      std::fclose(file);
+    }
+  }
+} tally;
+
+void delay() {
+  const long waiting = ++tally.waiting;
+  long most = tally.most_waiting;
+  while (most < waiting && !tally.most_waiting.compare_exchange_weak(most, waiting)) {
+  }
+  usleep(2000);
+  --tally.waiting;
+}
+
 enum class Outcome : uint8_t { kAsUsual, kShort, kFailed };
 
 Outcome outcome_of(const std::string& call) {
   static const std::string calls = " " + setting("FAULT_CALLS") + " ";
   static const std::string at = setting("FAULT_AT");
   static const std::string fault = setting("FAULT");
-  static std::atomic<long> count = 0;
   if (calls.find(" " + call + " ") == std::string::npos) return Outcome::kAsUsual;
-  const long number = ++count;
+  const long number = ++tally.calls;
   if (at.ends_with('+') ? number < std::stol(at) : number != std::stol(at))
     return Outcome::kAsUsual;
 
+  if (fault == "delay") delay();
+  if (fault == "delay" || fault == "none") return Outcome::kAsUsual;
   syscall(SYS_mknodat, AT_FDCWD, setting("FAULT_MARK").c_str(), S_IFREG | 0644, 0);
   if (fault == "short") return Outcome::kShort;
   if (fault == "kill") std::raise(SIGKILL);

@@ -1,0 +1,146 @@
+"""Measures how time and memory grow with the number of ranks and tensors."""
+
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from bench import inputs
+from bench.measure import Command, Run, Series, alternate, run_once
+
+OPEN_FILES = 256
+# From a tenth of the size. A little over ten, since large tables leave the processor's caches.
+MAX_GROWTH = 15
+MAX_OPEN_TIME_RATIO = 0.1
+MAX_OPEN_MEMORY_RATIO = 0.25
+
+_MOST_RUNS = 3
+_LARGEST_INPUT_BYTES = 3 * 10**9
+# Prints the seconds and the bytes that the load alone takes, without Python and the imports.
+_PICKLE_LOAD = """
+import os, pickle, resource, sys, time
+import torch.distributed.checkpoint
+before, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
+metadata = pickle.load(open(sys.argv[1], "rb"))
+seconds = time.perf_counter() - start
+print(seconds, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024, flush=True)
+os._exit(0)
+"""
+_SAME_WEIGHTS = """
+import sys
+from pathlib import Path
+from bench.check_output import read_merged, same_bits
+found, saved = (read_merged(Path(folder)) for folder in sys.argv[1:])
+assert saved and found.keys() == saved.keys()
+assert all(same_bits(found[name], tensor) for name, tensor in saved.items())
+"""
+
+
+@dataclass(frozen=True)
+class Case:
+    """A checkpoint of `save_many`, at a tenth of its size and at the whole."""
+
+    kind: str
+    title: str
+    sizes: tuple[int, int]
+    # The options of `convert`, for each size.
+    layouts: tuple[str, str]
+
+    @property
+    def name(self) -> str:
+        return f"many-{self.kind}"
+
+    def small(self) -> "Case":
+        return replace(self, sizes=(self.sizes[0],) * 2, layouts=(self.layouts[0],) * 2)
+
+    def folder(self, size: int, work: Path) -> Path:
+        saver = ["bench.save_many", self.kind, str(size)]
+        folder = work / "inputs" / f"{self.name}-{size}"
+        return inputs.saved_once(folder, saver, _LARGEST_INPUT_BYTES)
+
+
+_TO_MEGATRON = "--to megatron --pp 7 --ep 8"
+CASES = (
+    Case("dcp", "DCP, 1,024 ranks and 1,000 tensors", (102, 1024), ("--dp 51", "--dp 512")),
+    Case("zero3", "ZeRO-3, 1,024 ranks and 1,000 tensors", (102, 1024), ("--dp 100", "--dp 1000")),
+    Case("megatron", "Megatron, TP 8, PP 16 and 960 layers", (96, 960), ("--tp 4 --pp 8",) * 2),
+    Case("moe", "MoE, 101,433 tensors", (7, 70), (_TO_MEGATRON,) * 2),
+)
+
+
+@dataclass(frozen=True)
+class Growth:
+    title: str
+    tenth: Series
+    whole: Series
+
+    @property
+    def time_factor(self) -> float:
+        return self.whole.median_seconds / self.tenth.median_seconds
+
+    @property
+    def memory_factor(self) -> float:
+        return (self.whole.peak_bytes or 0) / (self.tenth.peak_bytes or 1)
+
+    @property
+    def is_met(self) -> bool:
+        return max(self.time_factor, self.memory_factor) <= MAX_GROWTH
+
+
+@dataclass(frozen=True)
+class Opening:
+    """`inspect` of the largest DCP, and pickle.load of its metadata."""
+
+    metadata_bytes: int
+    reshard: Series
+    python: Run
+
+    @property
+    def time_ratio(self) -> float:
+        return self.reshard.median_seconds / self.python.seconds
+
+    @property
+    def memory_ratio(self) -> float:
+        return (self.reshard.peak_bytes or 0) / self.python.peak_bytes
+
+    @property
+    def is_met(self) -> bool:
+        return self.time_ratio <= MAX_OPEN_TIME_RATIO and self.memory_ratio <= MAX_OPEN_MEMORY_RATIO
+
+
+def _timed(command: Command, out: Path, runs: int) -> Series:
+    """Leaves the last run's output."""
+    limited: Command = ["sh", "-c", f'ulimit -n {OPEN_FILES} && exec "$@"', "sh", *command]
+    timed = []
+    for _ in range(min(runs, _MOST_RUNS)):
+        shutil.rmtree(out, ignore_errors=True)
+        timed.append(run_once(limited))
+    return Series.of(timed)
+
+
+def measure_growth(case: Case, reshard: Path, work: Path, runs: int) -> list[Growth]:
+    out, merges, reshards = work / "out", [], []
+    try:
+        for size, layout in zip(case.sizes, case.layouts, strict=True):
+            folder = case.folder(size, work)
+            paths = [folder / "checkpoint", out]
+            merges.append(_timed([reshard, "merge", *paths], out, runs))
+            run_once([sys.executable, "-c", _SAME_WEIGHTS, out, folder])
+            reshards.append(_timed([reshard, "convert", *paths, *layout.split()], out, runs))
+            run_once([reshard, "diff", *paths])
+    finally:
+        shutil.rmtree(out, ignore_errors=True)
+    return [
+        Growth(f"{case.title}: `merge`", *merges),
+        Growth(f"the same: `convert {case.layouts[1]}`", *reshards),
+    ]
+
+
+def measure_opening(case: Case, reshard: Path, work: Path, runs: int) -> Opening:
+    checkpoint = case.folder(case.sizes[1], work) / "checkpoint"
+    metadata = checkpoint / ".metadata"
+    (ours,) = alternate([[reshard, "inspect", checkpoint]], work / "out", runs)
+    printed = subprocess.check_output([sys.executable, "-c", _PICKLE_LOAD, metadata], text=True)
+    seconds, peak_bytes = printed.split()
+    return Opening(metadata.stat().st_size, ours, Run(float(seconds), int(peak_bytes)))

@@ -1,0 +1,1 @@
+"""Many ranks, large files, slow storage and many machines."""
