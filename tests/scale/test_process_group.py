@@ -24,7 +24,7 @@ def folder(tmp_path):
 
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_every_format_comes_out_as_from_one_process(folder, cases, ranks):
-    llama, zero = REPOSITORY / "examples/llama-fsdp", cases.input("deepspeed/zero2-bf16-w3")
+    llama, zero = REPOSITORY / "examples/llama-fsdp", cases.input("deepspeed/zero2-dp4-bf16")
     jobs = [
         ("merge", llama, {"max_shard_size": "10KB", "format": "torch"}),
         ("merge", zero, {"part": "optimizer", "dtype": "float8_e5m2", "max_shard_size": "10KB"}),

@@ -12,7 +12,7 @@ import torch
 
 from checks import REPOSITORY, TIMEOUT_S, names_in, snapshot
 
-ZERO = "deepspeed/zero2-bf16-w3"
+ZERO = "deepspeed/zero2-dp4-bf16"
 
 
 def torchrun(*command_lines, faults=None):
