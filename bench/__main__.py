@@ -71,7 +71,13 @@ def benchmark(args: argparse.Namespace) -> bool:
         if case.kind == "dcp":
             openings.append(scale.measure_opening(case, *setting))
     if growths:
-        print(report.growth_table(growths), *map(report.opening_table, openings), "", sep="\n\n", end="")
+        print(
+            report.growth_table(growths),
+            *map(report.opening_table, openings),
+            "",
+            sep="\n\n",
+            end="",
+        )
     print(f"Times are medians, with the range in brackets. {report.machine(args.work)}.")
     is_linear = all(one.is_met for one in growths) and all(one.is_met for one in openings)
     return is_linear and not any(result.missed_targets for result in results)

@@ -8,7 +8,9 @@ _INK, _FAINT, _BAR = "#24292f", "#57606a", "#2f6fb3"
 
 
 def _text(x: float, y: float, text: str, anchor: str = "start", color: str = _INK) -> str:
-    return f'<text x="{x:.0f}" y="{y:.0f}" text-anchor="{anchor}" fill="{color}">{escape(text)}</text>'
+    return (
+        f'<text x="{x:.0f}" y="{y:.0f}" text-anchor="{anchor}" fill="{color}">{escape(text)}</text>'
+    )
 
 
 def svg(ratios: Sequence[tuple[str, float]]) -> str:
@@ -27,7 +29,8 @@ def svg(ratios: Sequence[tuple[str, float]]) -> str:
         y = _TOP + row * _ROW_HEIGHT
         parts += [
             _text(_LABELS_WIDTH - 8, y + 15, title.replace("`", ""), "end"),
-            f'<rect x="{_LABELS_WIDTH}" y="{y + 3}" width="{ratio * unit:.0f}" height="16" fill="{_BAR}"/>',
+            f'<rect x="{_LABELS_WIDTH}" y="{y + 3}" width="{ratio * unit:.0f}" height="16" '
+            f'fill="{_BAR}"/>',
             _text(width - _MARGIN, y + 15, f"{ratio:.2f}", "end"),
         ]
     return "\n".join([*parts, "</svg>\n"])

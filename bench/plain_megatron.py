@@ -58,7 +58,7 @@ def load(folder: Path) -> tuple[Weights, argparse.Namespace]:
     weights: Weights = {}
     for stage in range(pp):
         shares = [rank["model"] for rank in ranks[stage::pp]]
-        for name in list(shares[0]):
+        for name in [name for name in shares[0] if not name.endswith("_extra_state")]:
             whole = _joined(name, [share.pop(name) for share in shares])
             if name in _VOCABULARY:
                 whole = whole[: args.vocab_size]

@@ -99,7 +99,14 @@ def growth_table(growths: Sequence[scale.Growth]) -> str:
     limit = f"(≤ {scale.MAX_GROWTH})"
     columns = ("Job", "At a tenth", "In full", f"Time {limit}", f"Memory {limit}", "Result")
     cells = [
-        [one.title, _cost(one.tenth), _cost(one.whole), f"{one.time_factor:.1f}", f"{one.memory_factor:.1f}", _verdict(one.is_met)]
+        [
+            one.title,
+            _cost(one.tenth),
+            _cost(one.whole),
+            f"{one.time_factor:.1f}",
+            f"{one.memory_factor:.1f}",
+            _verdict(one.is_met),
+        ]
         for one in growths
     ]
     return _table(columns, cells)

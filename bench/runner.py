@@ -138,7 +138,9 @@ def _measure_zero(job: ZeroJob, reshard: Path, checkpoint: Path, out: Path, runs
     copy: Command = [*CP.command, checkpoint]
     contenders = [command, copy] if job.dp else [command]
     ours, *copies = alternate([[*one, out] for one in contenders], out, runs)
-    comparisons = [Comparison(CP.label, series, job.max_copy_ratio, GOAL_RATIO) for series in copies]
+    comparisons = [
+        Comparison(CP.label, series, job.max_copy_ratio, GOAL_RATIO) for series in copies
+    ]
 
     # Apart from the others, whose timings its memory would disturb.
     by_tool, by_reshard = out / "deepspeed", out / "reshard"
@@ -202,7 +204,9 @@ def _measure_cold(job: ColdJob, reshard: Path, checkpoint: Path, out: Path, runs
     return Result(job, Series.of(ours), (comparison,))
 
 
-def _measure_latency(job: LatencyJob, reshard: Path, checkpoint: Path, out: Path, runs: int) -> Result:
+def _measure_latency(
+    job: LatencyJob, reshard: Path, checkpoint: Path, out: Path, runs: int
+) -> Result:
     library = reshard.with_name("libfaults.so")
     if not library.is_file():
         raise BenchError(f"{library} does not exist; run `make build-all`")

@@ -31,7 +31,9 @@ def _random(shapes: Shapes) -> Weights:
 
 
 def _one_row_for_each_rank(ranks: int, tensors: int) -> Weights:
-    return _random({f"layers.{i // 10}.block.{i % 10}.weight": (ranks, _WIDTH) for i in range(tensors)})
+    return _random(
+        {f"layers.{i // 10}.block.{i % 10}.weight": (ranks, _WIDTH) for i in range(tensors)}
+    )
 
 
 def _item_maker() -> Callable[[bytes], bytes]:
@@ -58,7 +60,9 @@ def save_dcp(folder: Path, ranks: int, tensors: int = 1000) -> Weights:
                 # Each rank sends its own copy of the key, so the pickle does not share them.
                 index = dcp.MetadataIndex(f"model.{name}", (rank, 0), rank)
                 offset = stream.tell()
-                places[index] = _StorageInfo(file, offset, stream.write(item_of(rows[name][rank].tobytes())))
+                places[index] = _StorageInfo(
+                    file, offset, stream.write(item_of(rows[name][rank].tobytes()))
+                )
     entries: dict[str, dcp.STORAGE_TYPES] = {
         f"model.{name}": dcp.TensorStorageMetadata(
             dcp.TensorProperties(weight.dtype),
@@ -80,7 +84,7 @@ def save_zero3(folder: Path, ranks: int, tensors: int = 1000) -> Weights:
     weights = _one_row_for_each_rank(ranks, tensors)
     config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 3}}
     common = {"ds_config": config, "ds_version": "0.19.5"}
-    model = common | {
+    model: dict[str, object] = common | {
         "module": OrderedDict((name, torch.empty(0)) for name in weights),
         "buffer_names": [],
         "optimizer": None,
@@ -112,13 +116,17 @@ def save_zero3(folder: Path, ranks: int, tensors: int = 1000) -> Weights:
 
 def save_megatron_grid(folder: Path, layers: int) -> Weights:
     grid, hidden = Grid(tp=8, pp=16), 2 * HEADS
-    args = args_for({"lm_head.weight": (1024, hidden), "model.layers.0.mlp.up_proj.weight": (128, hidden)}, grid)
+    args = args_for(
+        {"lm_head.weight": (1024, hidden), "model.layers.0.mlp.up_proj.weight": (128, hidden)}, grid
+    )
     args.num_layers, args.num_query_groups = layers, grid.tp
-    weights = {}
+    weights: Weights = {}
     for stage in range(grid.pp):
         own = _random(stage_shapes(args, stage))
         save_megatron(own, args, folder, grid.tp, stage)
-        weights |= {shifted(name, stage * layers // grid.pp): tensor for name, tensor in own.items()}
+        weights |= {
+            shifted(name, stage * layers // grid.pp): tensor for name, tensor in own.items()
+        }
     return weights
 
 
@@ -134,10 +142,17 @@ def save_moe(folder: Path, layers: int, experts: int = 480) -> Weights:
     for expert in range(experts):
         layer |= {f"mlp.experts.{expert}.{kind}_proj": (inner, hidden) for kind in ("gate", "up")}
         layer[f"mlp.experts.{expert}.down_proj"] = (hidden, inner)
-    ends: Shapes = {"model.embed_tokens": (vocabulary, hidden), "model.norm": (hidden,), "lm_head": (vocabulary, hidden)}
-    shards = [{f"model.layers.{i}.{key}": shape for key, shape in layer.items()} for i in range(layers)]
+    ends: Shapes = {
+        "model.embed_tokens": (vocabulary, hidden),
+        "model.norm": (hidden,),
+        "lm_head": (vocabulary, hidden),
+    }
+    shards = [
+        {f"model.layers.{i}.{key}": shape for key, shape in layer.items()} for i in range(layers)
+    ]
 
-    weights, files = {}, {}
+    weights: Weights = {}
+    files: dict[str, str] = {}
     for number, shapes in enumerate([*shards, ends], start=1):
         own = _random({f"{key}.weight": shape for key, shape in shapes.items()})
         file = f"model-{number:05}-of-{layers + 1:05}.safetensors"
@@ -165,7 +180,9 @@ def save_moe(folder: Path, layers: int, experts: int = 480) -> Weights:
         "vocab_size": vocabulary,
     }
     (folder / "config.json").write_text(json.dumps(config))
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
+    (folder / "model.safetensors.index.json").write_text(
+        json.dumps({"metadata": {}, "weight_map": files})
+    )
     return weights
 
 

@@ -23,11 +23,17 @@ def test_the_examples_run(reshard):
         "PYTHONPATH": str(REPOSITORY / "python"),
         "GLOO_SOCKET_IFNAME": "lo",
     }
-    shell = [["sh", "-ec", block] for block in blocks("sh") if re.search("^(reshard|torchrun) ", block, re.MULTILINE)]
+    shell = [
+        ["sh", "-ec", block]
+        for block in blocks("sh")
+        if re.search("^(reshard|torchrun) ", block, re.MULTILINE)
+    ]
     python = [[sys.executable, "-c", block] for block in blocks("python")]
     assert shell and python
     for command in shell + python:
-        done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=TIMEOUT_S)
+        done = subprocess.run(
+            command, env=environment, capture_output=True, text=True, timeout=TIMEOUT_S
+        )
         assert done.returncode == 0, command[-1] + done.stderr
 
 
@@ -37,7 +43,7 @@ def test_every_link_in_the_docs_leads_somewhere():
         return {re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-") for title in titles}
 
     for page in [*REPOSITORY.glob("*.md"), *REPOSITORY.glob("docs/*.md")]:
-        for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        for file, anchor in re.findall(r"\]\(([^)# ]*)#?([^) ]*)\)", page.read_text()):
             target = page.parent / file if file else page
             assert target.exists(), (page, file)
             assert not anchor or anchor in anchors(target), (page, file, anchor)

@@ -3,11 +3,13 @@
 import os
 import signal
 import sys
+import threading
 
 from reshard import _core
 from reshard._team import team
 
 _ERROR_STATUS = 2
+_PATIENCE_S = 30
 
 
 def _is_one_of_several() -> bool:
@@ -22,6 +24,10 @@ def main() -> int:
     if not _is_one_of_several():
         return _core.run_command(words, _core.Team())
 
+    # A process that a training job starts inherits these variables, and would wait in vain.
+    note = f"note: waiting for {os.environ['WORLD_SIZE']} ranks; to run alone, set WORLD_SIZE=1"
+    reminder = threading.Timer(_PATIENCE_S, lambda: print(note, file=sys.stderr))
+    reminder.start()
     try:
         import torch.distributed as dist
 
@@ -29,6 +35,8 @@ def main() -> int:
     except (ImportError, RuntimeError, ValueError) as error:
         print(f"error: WORLD_SIZE is set, but the ranks cannot meet: {error}", file=sys.stderr)
         return _ERROR_STATUS
+    finally:
+        reminder.cancel()
     with team(distributed=True) as ranks:
         status = _core.run_command(words, ranks)
     dist.destroy_process_group()

@@ -120,12 +120,10 @@ int run(const Arguments& arguments, const Team& team) {
   return 0;
 }
 
-int fail(const Error& error, const Arguments& arguments) {
+void print_failure(const Error& error, const Arguments& arguments) {
   std::fputs(formatted("error: {}\n", error.what()).c_str(), stderr);
   if (arguments.json) std::fputs(to_json(error).c_str(), stdout);
   std::fflush(stdout);
-  die_if_interrupted();
-  return kErrorStatus;
 }
 
 }  // namespace
@@ -137,15 +135,17 @@ int run_command(int argc, const char* const* argv, const Team& team) {
   Arguments arguments;
   const auto failed = [&](const Error& error) {
     arguments.json = arguments.json && team.is_leader();
-    return fail(error, arguments);
+    // First, since the others may not listen for hours.
+    print_failure(error, arguments);
+    die_if_interrupted();
+    team.give_up(error);
+    return kErrorStatus;
   };
   try {
-    int status = 0;
-    team.run([&] {
-      parse_arguments(argc, argv, arguments);
-      arguments.quiet = arguments.quiet || !team.is_leader();
-      status = run(arguments, team);
-    });
+    parse_arguments(argc, argv, arguments);
+    arguments.quiet = arguments.quiet || !team.is_leader();
+    const int status = run(arguments, team);
+    team.finish();
     return status;
   } catch (const Error& error) {
     return failed(error);

@@ -1,13 +1,17 @@
 #include "containers/pickle_records.h"
 
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
 #include <algorithm>
 
 namespace reshard {
 
 using enum Opcode;
 
-std::optional<Value> RecordReader::read(const RecordClass& type, PickleCursor& cursor,
-                                        size_t& memo_size) {
+// Inlining all the steps halves its time.
+[[gnu::flatten]] std::optional<Value> RecordReader::read(const RecordClass& type,
+                                                         PickleCursor& cursor, size_t& memo_size) {
   cursor_ = cursor;
   memo_size_ = memo_size;
   count_memoized();
@@ -27,17 +31,29 @@ bool RecordReader::read_fields(const RecordClass& type) {
     if (!key || !key->is(Value::Kind::kString)) return false;
     const std::optional<Value> value = read_value();
     if (!value) return false;
-    const auto field = std::ranges::find(type.fields, key->text());
-    if (field != type.fields.end()) fields_[field - type.fields.begin()] = *value;
+    if (const size_t index = index_of(type, *key); index < fields_.size()) fields_[index] = *value;
   }
   return true;
 }
 
+size_t RecordReader::index_of(const RecordClass& type, Value key) {
+  constexpr size_t kMostKnown = 32;
+  for (const Field& known : known_fields_) {
+    if (known.key.identity() == key.identity() && known.type == &type) return known.index;
+  }
+  if (known_fields_.size() == kMostKnown) known_fields_.clear();
+  const size_t index = std::ranges::find(type.fields, key.text()) - type.fields.begin();
+  known_fields_.push_back({&type, key, index});
+  return index;
+}
+
 std::optional<Value> RecordReader::read_value() {
   if (const std::optional<Value> recalled = read_recalled()) {
-    const bool is_size_class =
-        recalled->is(Value::Kind::kGlobal) && recalled->type_name() == "Size";
-    return is_size_class ? read_size() : recalled;
+    if (recalled->identity() != size_class_.identity()) {
+      if (!recalled->is(Value::Kind::kGlobal) || recalled->type_name() != "Size") return recalled;
+      size_class_ = *recalled;
+    }
+    return read_size();
   }
   if (const std::optional<int64_t> number = read_integer()) return arena_.integer(*number);
   return cursor_.accept(kNone) ? Value() : read_string();
@@ -85,7 +101,7 @@ std::optional<Value> RecordReader::read_recalled() {
   PickleCursor ahead = cursor_;
   const bool is_short = ahead.accept(kBinGet);
   if (!is_short && !ahead.accept(kLongBinGet)) return std::nullopt;
-  const Value value = recall_(is_short ? ahead.read<uint8_t>() : ahead.read<uint32_t>());
+  const Value value = memo_.get(is_short ? ahead.read<uint8_t>() : ahead.read<uint32_t>());
   // It may be from this very record, which is not in the memo.
   if (value.is_none()) return std::nullopt;
   cursor_ = ahead;
@@ -110,11 +126,12 @@ void RecordReader::count_memoized() {
 
 template <typename Make>
 Value RecordReader::shared(const char* begin, const Make& make) {
-  constexpr size_t kMostKnown = 1 << 16;
-  if (known_.size() == kMostKnown) known_.clear();
-  Value& known = known_[{begin, cursor_.rest().data()}];
-  if (known.is_none()) known = make();
-  return known;
+  constexpr size_t kSlots = 1 << 15;
+  if (known_values_.empty()) known_values_.resize(kSlots);
+  const std::string_view opcodes(begin, cursor_.rest().data());
+  auto& known = known_values_[XXH3_64bits(opcodes.data(), opcodes.size()) % kSlots];
+  if (known.first != opcodes) known = {opcodes, make()};
+  return known.second;
 }
 
 }  // namespace reshard

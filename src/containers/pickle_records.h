@@ -6,24 +6,28 @@
 // A value is None, an integer, a string, a torch.Size, or something from the memo.
 #pragma once
 
-#include <unordered_map>
-
 #include "containers/pickle_reader.h"
 
 namespace reshard {
 
 class RecordReader {
  public:
-  using Recall = std::function<Value(size_t memo_index)>;
-
-  RecordReader(Arena& arena, Recall recall) : arena_(arena), recall_(std::move(recall)) {}
+  RecordReader(Arena& arena, const PickleMemo& memo) : arena_(arena), memo_(memo) {}
 
   /// Reads what follows NEWOBJ, and counts what the pickle would have put in its memo. For any
   /// other form it returns nothing, and leaves both arguments as they were.
   std::optional<Value> read(const RecordClass& type, PickleCursor& cursor, size_t& memo_size);
 
  private:
+  struct Field {
+    const RecordClass* type;
+    Value key;
+    size_t index;
+  };
+
   bool read_fields(const RecordClass& type);
+  /// Past the end for a field that is not wanted.
+  size_t index_of(const RecordClass& type, Value key);
   std::optional<Value> read_value();
   std::optional<Value> read_size();
   std::optional<int64_t> read_integer();
@@ -36,13 +40,15 @@ class RecordReader {
   Value shared(const char* begin, const Make& make);
 
   Arena& arena_;
-  Recall recall_;
+  const PickleMemo& memo_;
   PickleCursor cursor_{""};
   size_t memo_size_ = 0;
   std::vector<Value> fields_;
   Dims numbers_;
-  /// By their opcodes.
-  std::unordered_map<std::string_view, Value> known_;
+  Value size_class_;
+  std::vector<Field> known_fields_;
+  /// By the hash of their opcodes. A later one takes the place of an earlier.
+  std::vector<std::pair<std::string_view, Value>> known_values_;
 };
 
 }  // namespace reshard

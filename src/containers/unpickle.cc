@@ -259,7 +259,7 @@ class Unpickler {
   size_t memo_size_ = 0;
   size_t copied_pairs_ = 0;
   std::span<const RecordClass> classes_;
-  RecordReader record_reader_{arena_, [this](size_t index) { return memo_.get(index); }};
+  RecordReader record_reader_{arena_, memo_};
   std::deque<Record> records_;
   bool is_reading_again_ = false;
 };
@@ -273,14 +273,14 @@ Value unpickle(std::string_view& bytes, Arena& arena, const PersistentLoader& lo
   return root;
 }
 
-Value RecordClass::get(Value record, std::string_view field) const {
-  if (!record.is(Kind::kTuple)) return record.get(field);
-  return record.at(std::ranges::find(fields, field) - fields.begin());
+Value RecordField::get(Value record) const {
+  return record.is(Kind::kTuple) ? record.at(index_) : record.get(type_.fields[index_]);
 }
 
-Value RecordClass::at(Value record, std::string_view field) const {
-  const Value value = get(record, field);
-  if (value.is_none()) throw Malformed("expected the field '{}' in {}", field, name);
+Value RecordField::at(Value record) const {
+  const Value value = get(record);
+  if (value.is_none())
+    throw Malformed("expected the field '{}' in {}", type_.fields[index_], type_.name);
   return value;
 }
 

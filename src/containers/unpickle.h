@@ -2,6 +2,7 @@
 // of strings and a call only records its operands, so nothing is imported or run.
 #pragma once
 
+#include <algorithm>
 #include <functional>
 #include <set>
 #include <string_view>
@@ -29,10 +30,20 @@ Value unpickle(std::string_view& bytes, Arena& arena, const PersistentLoader& lo
 struct RecordClass {
   std::string_view name;
   std::span<const std::string_view> fields;
+};
 
-  /// Of an object of this class, in either of its forms. None if it is absent.
-  Value get(Value record, std::string_view field) const;
-  Value at(Value record, std::string_view field) const;
+class RecordField {
+ public:
+  consteval RecordField(const RecordClass& type, std::string_view name)
+      : type_(type), index_(std::ranges::find(type.fields, name) - type.fields.begin()) {}
+
+  /// Of an object of the class, in either of its forms. None if it is absent.
+  Value get(Value record) const;
+  Value at(Value record) const;
+
+ private:
+  RecordClass type_;
+  size_t index_;
 };
 
 /// As `unpickle`, but most objects of these classes become a tuple of the wanted fields, in which a

@@ -70,6 +70,7 @@ class Tensor {
   /// The same for elements `begin` to `end` in row-major order, packed from `target_offset` on.
   void visit_range(int64_t begin, int64_t end, int64_t target_offset,
                    const RunVisitor& visit) const;
+  void visit_all(const RunVisitor& visit) const { visit_range(0, numel(), 0, visit); }
 
   /// Why this tensor cannot be read, or null.
   const Error* problem() const;

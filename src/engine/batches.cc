@@ -55,7 +55,8 @@ void read_in_batches(std::span<const Extent> extents, Buffer& buffer,
     for (; end < extents.size() && is_small(extents[first]) && can_join(batch, extents[end]); ++end)
       batch.end = std::max(batch.end, extents[end].end);
     std::optional<ReadAhead> ahead;
-    if (end - first > 1) ahead.emplace(batch, buffer.take(kWindowBytes));
+    // If it fails, the single reads tell which of the pieces is at fault.
+    if (end - first > 1) ignoring_errors([&] { ahead.emplace(batch, buffer.take(kWindowBytes)); });
     for (; first < end; ++first) read(first);
   }
 }

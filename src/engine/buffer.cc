@@ -1,5 +1,7 @@
 #include "engine/buffer.h"
 
+#include <sys/mman.h>
+
 #include <new>
 
 namespace reshard {
@@ -15,6 +17,8 @@ Bytes Buffer::take(int64_t size_bytes) {
     capacity_ = 0;
     memory_.reset(static_cast<char*>(::operator new(size_bytes, kPageAlignment)));
     capacity_ = size_bytes;
+    // Only a hint, which saves most of the page faults.
+    if (size_bytes > kBufferBudget) ::madvise(memory_.get(), size_bytes, MADV_HUGEPAGE);
   }
   return {memory_.get(), static_cast<size_t>(size_bytes)};
 }

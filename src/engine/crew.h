@@ -30,7 +30,7 @@ class Crew {
   /// The first exception stops them all and is thrown here.
   /// The more memory that each needs, the fewer are added.
   void run(std::span<const Chore> chores, int64_t bytes_per_worker = 0);
-  void run(const Chore& chore) { run({&chore, 1}); }
+  void run(const Chore& chore, int64_t bytes_per_worker = 0) { run({&chore, 1}, bytes_per_worker); }
 
   /// For long steps to call: throws if the work is being stopped.
   void throw_if_stopping() const;

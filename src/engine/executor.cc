@@ -14,8 +14,6 @@
 namespace reshard {
 namespace {
 
-/// Shared among the threads for windows and tiles; each has some scratch memory besides.
-constexpr int64_t kBufferBudget = int64_t{16} << 20;
 /// Outputs are taken in waves of about this many entries, to bound what their headers occupy.
 constexpr size_t kEntriesPerWave = 20000;
 

@@ -8,8 +8,16 @@
 namespace reshard {
 namespace {
 
-constexpr int64_t kSamples = 256;
+constexpr int64_t kSamples = 1024;
 constexpr int64_t kSampledElements = 256;
+
+/// Checksums are left to the job, which may have been told to skip them.
+std::string sample_of(const Tensor& tensor) {
+  const int64_t count = std::min(kSampledElements, tensor.numel());
+  std::string bytes(count * width_of(tensor.dtype()), '\0');
+  Gatherer(nullptr).gather_range(tensor, 0, count, bytes.data());
+  return bytes;
+}
 
 }  // namespace
 
@@ -18,18 +26,19 @@ std::string fingerprint_of(const Plan& plan) {
       divide_up(kSamples, std::max<int64_t>(std::ssize(plan.outputs), 1));
   uint32_t of_layouts = 0;
   uint32_t of_samples = 0;
-  int64_t seen = 0;
+  int64_t files = 0;
   for (const Output& output : plan.outputs) {
     of_layouts = crc_of(output.name, of_layouts);
     const Layout layout = output.lay_out();
-    // An odd step, since headers and tensors often take turns.
-    const int64_t step = (std::ssize(layout.entries()) / samples_per_file) | 1;
+    std::vector<Tensor> tensors;
     for (const auto& [offset, tensor, name, crc_fields] : layout.entries()) {
       of_layouts = crc_of(formatted("{} {} {}", offset, tensor.describe(), name), of_layouts);
-      if (++seen % step != 0) continue;
-      const int64_t count = std::min(kSampledElements, tensor.numel());
-      of_samples = crc_of(read_bytes(tensor.flatten().narrow(0, 0, count)), of_samples);
+      if (!name.empty()) tensors.push_back(tensor);
     }
+    // The files of a sharded output list the same tensors, so each starts at another.
+    const int64_t step = std::max<int64_t>(std::ssize(tensors) / samples_per_file, 1);
+    for (int64_t i = files++ % step; i < std::ssize(tensors); i += step)
+      of_samples = crc_of(sample_of(tensors[i]), of_samples);
   }
   return formatted("{} {:08x} {:08x}", plan.size_bytes(), of_layouts, of_samples);
 }

@@ -103,10 +103,6 @@ class InputFile final : public Source {
   FileStamp stamp_;
 };
 
-Prefetcher<FileStamp> stamps_of(std::span<const fs::path> files) {
-  return {files.size(), [files](size_t i) { return stamp_of(files[i]); }};
-}
-
 bool is_lfs_pointer(const Source& file) {
   constexpr int64_t kLargestPointer = 1024;
   return file.size_bytes() <= kLargestPointer &&
@@ -125,12 +121,19 @@ SourcePtr open_file(const fs::path& path) {
 }
 
 std::string read_file(const fs::path& path, int64_t max_bytes) {
+  Buffer buffer;
+  return std::string(read_file(path, max_bytes, buffer));
+}
+
+std::string_view read_file(const fs::path& path, int64_t max_bytes, Buffer& buffer) {
   const SourcePtr file = open_file(path);
   if (file->size_bytes() > max_bytes) {
     throw unsupported("{}: it has {}, and the limit for such a file is {}", path.string(),
                       human_bytes(file->size_bytes()), human_bytes(max_bytes));
   }
-  return file->read(0, file->size_bytes());
+  const Bytes bytes = buffer.take(file->size_bytes());
+  file->open()->read(0, bytes);
+  return {bytes.data(), bytes.size()};
 }
 
 std::string read_text_file(const fs::path& path, int64_t max_bytes) {
@@ -170,19 +173,25 @@ void require_unchanged(const fs::path& file, const FileStamp& before, const File
       .with_hint("wait until the save or the copy has finished");
 }
 
+std::vector<FileStamp> stamps_of(std::span<const fs::path> files) {
+  Prefetcher<FileStamp> found(files.size(), [files](size_t i) {
+    return is_file(files[i]) ? stamp_of(files[i]) : FileStamp();
+  });
+  std::vector<FileStamp> stamps(files.size());
+  for (FileStamp& stamp : stamps) stamp = found.next();
+  return stamps;
+}
+
 void InputWatch::add(std::span<const fs::path> files) {
-  Prefetcher<FileStamp> stamps = stamps_of(files);
-  for (const fs::path& file : files) {
-    stamps_.push_back(stamps.next());
-    files_.push_back(file);
-  }
+  std::ranges::copy(stamps_of(files), std::back_inserter(stamps_));
+  files_.insert(files_.end(), files.begin(), files.end());
   close_idle_files();
 }
 
 void InputWatch::require_unchanged() const {
-  Prefetcher<FileStamp> stamps = stamps_of(files_);
+  const std::vector<FileStamp> now = stamps_of(files_);
   for (size_t i = 0; i < files_.size(); ++i)
-    reshard::require_unchanged(files_[i], stamps_[i], stamps.next());
+    reshard::require_unchanged(files_[i], stamps_[i], now[i]);
 }
 
 ReadAhead::ReadAhead(const Extent& extent, Bytes memory) : outer_(current_read_ahead) {

@@ -3,6 +3,7 @@
 #include <span>
 #include <string>
 
+#include "engine/buffer.h"
 #include "engine/os.h"
 
 namespace reshard {
@@ -13,6 +14,8 @@ SourcePtr open_file(const fs::path& path);
 
 /// All of a small file.
 std::string read_file(const fs::path& path, int64_t max_bytes);
+/// The same for one that may be large.
+std::string_view read_file(const fs::path& path, int64_t max_bytes, Buffer& buffer);
 
 /// The same as UTF-8, also if it is UTF-16 with a byte-order mark, as PowerShell writes.
 std::string read_text_file(const fs::path& path, int64_t max_bytes);
@@ -22,6 +25,9 @@ fs::path path_inside(const fs::path& folder, std::string_view name, std::string_
 
 /// Throws one error that lists all of `files` that are missing. `needed_by` says who wants them.
 void require_files(std::span<const fs::path> files, std::string_view needed_by);
+
+/// What is no file gets a blank stamp.
+std::vector<FileStamp> stamps_of(std::span<const fs::path> files);
 
 void require_unchanged(const fs::path& file, const FileStamp& before, const FileStamp& now);
 

@@ -172,6 +172,24 @@ bool is_within(const fs::path& path, const fs::path& folder) {
   return is_same_file(at, folder);
 }
 
+Lineage::Lineage(std::span<const fs::path> files) {
+  std::set<fs::path> seen;
+  for (const fs::path& file : files) {
+    std::error_code code;
+    fs::path at = fs::weakly_canonical(fs::absolute(file), code);
+    if (code) throw system_failure(file, "resolve it", code);
+    for (; seen.insert(at).second; at = at.parent_path()) {
+      struct stat status{};
+      if (::stat(at.c_str(), &status) == 0) identities_.emplace(status.st_dev, status.st_ino);
+    }
+  }
+}
+
+bool Lineage::includes(const fs::path& path) const {
+  struct stat status{};
+  return ::stat(path.c_str(), &status) == 0 && identities_.contains({status.st_dev, status.st_ino});
+}
+
 std::vector<std::string> list_folder(const fs::path& folder) {
   std::vector<std::string> names;
   std::error_code code;

@@ -5,6 +5,8 @@
 #include <chrono>
 #include <filesystem>
 #include <optional>
+#include <set>
+#include <span>
 #include <string_view>
 #include <system_error>
 #include <vector>
@@ -67,6 +69,17 @@ bool is_link(const fs::path& path);
 bool is_same_file(const fs::path& left, const fs::path& right);
 /// Whether `path` is `folder` or lies below it, once links are resolved. Neither has to exist.
 bool is_within(const fs::path& path, const fs::path& folder);
+
+/// Some files and all folders above them, whatever they are called once links are resolved.
+class Lineage {
+ public:
+  explicit Lineage(std::span<const fs::path> files);
+  bool includes(const fs::path& path) const;
+
+ private:
+  /// Devices and inodes.
+  std::set<std::pair<uint64_t, uint64_t>> identities_;
+};
 
 /// The names in a folder, with numbers in numeric order.
 std::vector<std::string> list_folder(const fs::path& folder);

@@ -1,5 +1,6 @@
 #include "engine/read.h"
 
+#include <algorithm>
 #include <deque>
 
 #include "engine/batches.h"
@@ -35,9 +36,13 @@ void read_into(std::span<const ReadRequest> requests, const ReadSettings& settin
   ChecksumLedger ledger;
   std::deque<Gatherer> gatherers;
   for (int worker = 0; worker < crew.most_threads(); ++worker) gatherers.emplace_back(&ledger);
-  crew.run(tile_chores(tilings, crew, [&](size_t position, Run tile, int worker) {
-    gatherers[worker].gather(std::move(tile), targets[position]);
-  }));
+  const bool has_streams = std::ranges::any_of(
+      tilings, [](const Tiling& tiling) { return tiling.run().source->is_sequential(); });
+  crew.run(tile_chores(tilings, crew,
+                       [&](size_t position, Run tile, int worker) {
+                         gatherers[worker].gather(std::move(tile), targets[position]);
+                       }),
+           has_streams ? 2 * kDecompressorBytes : kWindowBytes);
   if (settings.finish_records) {
     finish_checksums(ledger, crew, [&](int worker) -> Gatherer& { return gatherers[worker]; });
   }
@@ -47,7 +52,8 @@ void finish_checksums(ChecksumLedger& ledger, Crew& crew,
                       const std::function<Gatherer&(int)>& gatherer_of) {
   constexpr int64_t kBytesBetweenChecks = 64 * kWindowBytes;
   const std::vector<const Source*> sources = ledger.worth_finishing();
-  crew.run({std::ssize(sources), [&](int64_t i, int worker) {
+  crew.run({std::ssize(sources),
+            [&](int64_t i, int worker) {
               for (const auto& [offset, size] : ledger.gaps_in(*sources[i])) {
                 for (int64_t done = 0; done < size; done += kBytesBetweenChecks) {
                   crew.throw_if_stopping();
@@ -55,7 +61,8 @@ void finish_checksums(ChecksumLedger& ledger, Crew& crew,
                                           std::min(kBytesBetweenChecks, size - done));
                 }
               }
-            }});
+            }},
+           2 * kDecompressorBytes);
 }
 
 }  // namespace reshard

@@ -55,9 +55,11 @@ std::vector<std::string> ReplicaChecks::run(Crew& crew,
                                             bool take_first) {
   const std::vector<Check> checks = take();
   std::vector<Difference> differences(checks.size());
-  crew.run({std::ssize(checks), [&](int64_t i, int worker) {
+  crew.run({std::ssize(checks),
+            [&](int64_t i, int worker) {
               differences[i] = compare_copies(*checks[i].replica, gatherer_of(worker), crew);
-            }});
+            }},
+           2 * kDecompressorBytes);
 
   std::vector<std::string> notes;
   std::unordered_set<std::string_view> noted;

@@ -9,10 +9,8 @@
 namespace reshard {
 namespace {
 
-/// Shared among the threads.
-constexpr int64_t kBufferBudget = int64_t{16} << 20;
-/// A block grows until the pieces that it reads are about this long.
-constexpr int64_t kWantedReadBytes = int64_t{32} << 10;
+/// A batch's runs are all held at once, and each takes about this much.
+constexpr int64_t kBytesPerRun = 256;
 
 }  // namespace
 
@@ -45,10 +43,11 @@ Scanner::Pace Scanner::pace_of(const Item& item) const {
   Pace pace;
   int64_t width = 1;
   int64_t wanted_bytes = 0;
+  int64_t runs = 0;
   for (const Tensor& tensor : item) {
     if (const Error* problem = tensor.problem()) throw Error(*problem);
     width = std::max(width, width_of(tensor.dtype()));
-    tensor.visit_range(0, tensor.numel(), 0, [&](const Run& run) {
+    tensor.visit_all([&](const Run& run) {
       const int64_t pieces = std::min(interleaving_of(run), kBufferBudget);
       const bool is_one_stream = run.source->is_sequential() && pieces == 1;
       // Streams that lie side by side start again for each block, and a transposed view is read
@@ -57,17 +56,70 @@ Scanner::Pace Scanner::pace_of(const Item& item) const {
           std::max(wanted_bytes,
                    needs_tiles(run) && !is_one_stream ? kBufferBudget : pieces * kWantedReadBytes);
       pace.is_sequential = pace.is_sequential || run.source->is_sequential();
+      ++runs;
     });
   }
-  const int64_t block_bytes = std::min(wanted_bytes, kBufferBudget / 2 / crew_.threads());
+  const int64_t block_bytes = std::min(wanted_bytes, largest_block_bytes());
   pace.block_elements = std::max<int64_t>(1, block_bytes / width / kScanUnit) * kScanUnit;
-  // A decompressor has a window of its own.
-  pace.buffer_bytes =
-      pace.is_sequential ? kBufferBudget : std::ssize(item) * pace.block_elements * width;
+  pace.buffer_bytes = std::ssize(item) *
+                      (pace.is_sequential ? 2 * kDecompressorBytes : pace.block_elements * width);
+  const int64_t size_bytes = std::ssize(item) * std::min(item[0].numel(), kBufferBudget) * width;
+  const int64_t batch_bytes = std::max(size_bytes, runs * kBytesPerRun);
+  if (!pace.is_sequential && size_bytes < runs * kWantedReadBytes &&
+      batch_bytes <= largest_block_bytes())
+    pace.batch_bytes = batch_bytes;
   return pace;
 }
 
 void Scanner::open(std::span<const Tensor> tensors) { open_items(tensors, crew_); }
+
+void Scanner::read(std::span<const Block> blocks, Hand& hand, const Visitor& visit) {
+  constexpr int64_t kAlignment = 64;
+  std::vector<Run> runs;
+  std::vector<int64_t> offsets;
+  int64_t size_bytes = 0;
+  for (const Block& block : blocks) {
+    for (const Tensor& tensor : block.tensors) {
+      const int64_t offset = offsets.emplace_back(round_up(size_bytes, kAlignment));
+      tensor.visit_range(block.begin, block.end, offset,
+                         [&](Run run) { runs.push_back(std::move(run)); });
+      size_bytes = offset + ((block.end - block.begin) * width_of(tensor.dtype()));
+    }
+  }
+  char* const buffer = hand.buffer.take(size_bytes).data();
+  hand.gatherer.gather_all(std::move(runs), buffer);
+
+  auto offset = offsets.begin();
+  for (const Block& block : blocks) {
+    std::array<Elements, 2> sides;
+    for (size_t side = 0; side < block.tensors.size(); ++side) {
+      const DType dtype = block.tensors[side].dtype();
+      const int64_t side_bytes = (block.end - block.begin) * width_of(dtype);
+      sides.at(side) = {dtype, {buffer + *offset++, static_cast<size_t>(side_bytes)}};
+      done_bytes_ += side_bytes;
+    }
+    visit(block.item, block.begin, std::span(sides).first(block.tensors.size()));
+  }
+}
+
+void Scanner::read_batch(std::span<const Block> blocks, Hand& hand, const Visitor& visit) {
+  // A fault in one item must not keep the others from being seen.
+  if (attempt([&] { read(blocks, hand, visit); })) return;
+  for (const Block& block : blocks) attempt([&] { read({&block, 1}, hand, visit); });
+}
+
+void Scanner::read_blocks(Block whole, const Pace& pace, int64_t step, Hand& hand,
+                          const Visitor& visit) {
+  // One thread passes through a stream once.
+  const int64_t begin = step * pace.block_elements;
+  const int64_t end =
+      pace.is_sequential ? whole.end : std::min(begin + pace.block_elements, whole.end);
+  for (int64_t at = begin; at < end; at += pace.block_elements) {
+    crew_.throw_if_stopping();
+    const Block block{whole.item, whole.tensors, at, std::min(at + pace.block_elements, end)};
+    read({&block, 1}, hand, visit);
+  }
+}
 
 void Scanner::scan(std::span<const Item> items, const Visitor& visit) {
   std::vector<Tensor> tensors;
@@ -81,38 +133,32 @@ void Scanner::scan(std::span<const Item> items, const Visitor& visit) {
 
   std::deque<Hand> hands;
   while (std::ssize(hands) < crew_.most_threads()) hands.push_back({Gatherer(&ledger_)});
-  const auto read_block = [&](size_t i, int64_t block, Hand& hand) {
-    const int64_t begin = block * paces[i].block_elements;
-    const int64_t end = std::min(begin + paces[i].block_elements, items[i][0].numel());
-    std::array<Elements, 2> blocks;
-    for (size_t side = 0; side < items[i].size(); ++side) {
-      const Tensor& tensor = items[i][side];
-      const Bytes buffer = hand.buffers.at(side).take((end - begin) * width_of(tensor.dtype()));
-      hand.gatherer.gather_range(tensor, begin, end, buffer.data());
-      blocks.at(side) = {tensor.dtype(), {buffer.data(), buffer.size()}};
-      done_bytes_ += std::ssize(buffer);
-    }
-    visit(i, begin, std::span(blocks).first(items[i].size()));
-  };
-
   std::vector<Chore> chores;
+  std::vector<std::vector<Block>> batches;
+  int64_t batch_bytes = 0;
   int64_t buffer_bytes = 0;
   for (size_t i = 0; i < items.size(); ++i) {
-    if (paces[i].block_elements == 0) continue;
-    buffer_bytes = std::max(buffer_bytes, paces[i].buffer_bytes);
-    const int64_t blocks = divide_up(items[i][0].numel(), paces[i].block_elements);
-    // One thread passes through a stream once.
-    const int64_t blocks_per_step = paces[i].is_sequential ? blocks : 1;
-    chores.push_back(
-        {paces[i].is_sequential ? 1 : blocks, [&, i, blocks_per_step](int64_t step, int worker) {
-           attempt([&] {
-             for (int64_t block = step; block < step + blocks_per_step; ++block) {
-               crew_.throw_if_stopping();
-               read_block(i, block, hands[worker]);
-             }
-           });
-         }});
+    const Pace& pace = paces[i];
+    const Block whole{i, items[i], 0, items[i][0].numel()};
+    if (pace.batch_bytes > 0) {
+      if (batches.empty() || batch_bytes + pace.batch_bytes > largest_block_bytes()) {
+        batches.emplace_back();
+        batch_bytes = 0;
+      }
+      batches.back().push_back(whole);
+      batch_bytes += pace.batch_bytes;
+      buffer_bytes = std::max(buffer_bytes, 2 * batch_bytes);
+    } else if (pace.block_elements > 0) {
+      buffer_bytes = std::max(buffer_bytes, pace.buffer_bytes);
+      chores.push_back(
+          {pace.is_sequential ? 1 : divide_up(whole.end, pace.block_elements),
+           [&, whole](int64_t step, int worker) {
+             attempt([&] { read_blocks(whole, paces[whole.item], step, hands[worker], visit); });
+           }});
+    }
   }
+  chores.push_back({std::ssize(batches),
+                    [&](int64_t i, int worker) { read_batch(batches[i], hands[worker], visit); }});
   crew_.run(chores, buffer_bytes + (2 * kWindowBytes));
 }
 

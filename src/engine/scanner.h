@@ -53,13 +53,26 @@ class Scanner {
     int64_t block_elements = 0;
     bool is_sequential = false;
     int64_t buffer_bytes = 0;
+    /// Set if its pieces are so small that it is read whole, in a batch with others.
+    int64_t batch_bytes = 0;
+  };
+  /// Some elements of an item.
+  struct Block {
+    size_t item = 0;
+    std::span<const Tensor> tensors;
+    int64_t begin = 0;
+    int64_t end = 0;
   };
   struct Hand {
     Gatherer gatherer;
-    std::array<Buffer, 2> buffers;
+    Buffer buffer;
   };
 
+  int64_t largest_block_bytes() const { return kBufferBudget / 2 / crew_.threads(); }
   Pace pace_of(const Item& item) const;
+  void read(std::span<const Block> blocks, Hand& hand, const Visitor& visit);
+  void read_batch(std::span<const Block> blocks, Hand& hand, const Visitor& visit);
+  void read_blocks(Block whole, const Pace& pace, int64_t step, Hand& hand, const Visitor& visit);
   bool attempt(const std::function<void()>& action);
   void report(const Error& error);
 

@@ -9,8 +9,6 @@
 namespace reshard {
 namespace {
 
-/// A window grows until the pieces that it reads are about this long.
-constexpr int64_t kWantedReadBytes = int64_t{32} << 10;
 constexpr int64_t kTransposedTileBytes = int64_t{4} << 20;
 /// A window's runs are all held at once.
 constexpr int64_t kMostRunsPerWindow = 32768;
@@ -80,8 +78,7 @@ void Schedule::add(OutputFile& file, const BufferSizes& sizes, std::span<const S
     file.set_tiled(i);
     visit_all(entry, [&](Run run) {
       const bool is_stream = run.source->is_sequential();
-      // A decompressor has a window of its own.
-      if (is_stream) largest_buffer_ = std::max(largest_buffer_, kTransposedTileBytes);
+      if (is_stream) largest_buffer_ = std::max(largest_buffer_, kDecompressorBytes);
       tilings_.emplace_back(std::move(run),
                             buffer_bytes(is_stream ? kWindowBytes : kTransposedTileBytes));
       tiled_entries_.push_back({&file, i});

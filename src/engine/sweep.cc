@@ -19,7 +19,7 @@ const Tensor* whole_of(const Tensor& tensor) {
 /// Whether reading it alone would skip bytes between its rows.
 bool has_gaps(const Tensor& tensor) {
   bool found = false;
-  tensor.visit_range(0, tensor.numel(), 0, [&](Run run) {
+  tensor.visit_all([&](Run run) {
     run.simplify(&Run::Axis::source_stride);
     found =
         found || run.axes[0].count * run.axes[0].source_stride > run.numel() * run.source_width();

@@ -27,12 +27,14 @@ Team::Team(int rank, int size, AllGather all_gather)
 std::vector<Message> Team::exchange(std::string_view topic, const Message& message) const {
   if (is_alone()) return {message};
   // All see the same messages, so all throw or none does.
-  link_->is_broken = true;
+  link_->is_broken = link_->has_lost_rank = true;
+  std::vector<std::string> gathered =
+      link_->all_gather(Message().put_text(topic).bytes() + message.bytes());
+  link_->has_lost_rank = false;
   std::vector<Message> messages;
   std::vector<std::string> elsewhere;
   std::string leaders_topic;
-  for (std::string& bytes :
-       link_->all_gather(Message().put_text(topic).bytes() + message.bytes())) {
+  for (std::string& bytes : gathered) {
     const size_t rank = messages.size();
     const std::string own_topic = messages.emplace_back(std::move(bytes)).take_text();
     if (rank == 0) leaders_topic = own_topic;
@@ -70,7 +72,15 @@ void Team::run(const std::function<void()>& job) const {
     give_up({ErrorKind::kSystem, error.what()});
     throw;
   }
-  exchange("the end");
+  finish();
+}
+
+void Team::finish() const {
+  try {
+    exchange("the end");
+  } catch (const Error&) {
+    if (!is_leader() || !link_->has_lost_rank) throw;
+  }
 }
 
 void Team::give_up(const Error& error) const {

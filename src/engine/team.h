@@ -31,6 +31,9 @@ class Team {
 
   /// Runs a job, so that it either returns on all ranks or throws on all.
   void run(const std::function<void()>& job) const;
+  /// Waits until the job has ended on all ranks. The leader's result stands even if one is lost
+  /// now.
+  void finish() const;
   /// Has the others throw `error` at their next exchange, unless the team has already broken up.
   void give_up(const Error& error) const;
 
@@ -55,6 +58,7 @@ class Team {
     AllGather all_gather;
     /// Once set, the others are not listening.
     bool is_broken = false;
+    bool has_lost_rank = false;
   };
 
   int rank_ = 0;

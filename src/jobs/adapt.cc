@@ -58,7 +58,7 @@ void require_settings(const Checkpoint& source) {
       std::ranges::none_of(source.optimizer->groups, is_blank))
     return;
   throw ambiguous(
-      "{}: it was saved with elastic_checkpoint, and lacks the settings of the optimizer's groups",
+      "{}: it lacks the settings of the optimizer's groups, as a save with elastic_checkpoint does",
       source.origin.path.string())
       .with_hint(
           "pass --to deepspeed and --like with a checkpoint that has them, or --no-optimizer");

@@ -8,8 +8,6 @@
 namespace reshard {
 namespace {
 
-constexpr int64_t kMostRanks = int64_t{1} << 20;
-
 bool takes(const Target& target, std::string_view flag) {
   return std::ranges::count(target.options, flag) > 0;
 }

@@ -10,6 +10,9 @@
 namespace reshard {
 namespace {
 
+/// The last point at which a lost rank stops the job.
+constexpr std::string_view kCommit = "the commit";
+
 std::vector<std::string> paths_in(const fs::path& folder, std::span<const std::string> names) {
   std::vector<std::string> paths;
   paths.reserve(names.size());
@@ -52,6 +55,7 @@ void Job::introduce(const Checkpoint& source) {
   const Origin& origin = source.origin;
   report_.source_format = origin.format;
   report_.source = origin.path;
+  step_ = source.step;
   protect(source);
   std::vector<fs::path> watched = origin.files;
   // Not logs and the like, which a live run keeps writing.
@@ -84,18 +88,15 @@ void Job::check_destination(const Destination& destination) const {
     throw already_exists("{}: it is not a folder, so the output cannot go into it",
                          nearest.string());
   }
+  const Lineage inputs(destination.displaced.empty() ? std::span<const fs::path>() : inputs_);
   for (const std::string& name : destination.displaced) {
     const fs::path path = folder / name;
-    const bool is_tree = is_folder(path);
-    const auto is_touched = [&](const fs::path& input) {
-      return is_tree ? is_within(input, path) : is_same_file(input, path);
-    };
-    if (std::ranges::any_of(inputs_, is_touched)) {
+    if (inputs.includes(path)) {
       throw already_exists("{}: it is part of the checkpoint, which is never changed",
                            path.string())
           .with_hint("write somewhere else");
     }
-    if (is_tree && !destination.replaces_folders)
+    if (is_folder(path) && !destination.replaces_folders)
       throw already_exists("{}: a folder is in the way", path.string());
   }
   if (!settings_.force && !(destination.displaced.empty() && destination.hidden.empty())) {
@@ -128,9 +129,9 @@ void Job::announce(const Plan& plan, const Destination& destination) {
 
 void Job::require_same_plan(const Plan& plan) const {
   if (team_.is_alone()) return;
-  team_.require_same("the plan",
-                     formatted("{} {} {} {} {}", fingerprint_of(plan), settings_.dry_run,
-                               settings_.verify, settings_.sync, settings_.checksums));
+  team_.require_same("the plan", formatted("{} {} {} {} {} {}", fingerprint_of(plan),
+                                           step_.value_or(-1), settings_.dry_run, settings_.verify,
+                                           settings_.sync, settings_.checksums));
 }
 
 ExecutionOptions Job::execution_options(const Destination& destination) const {
@@ -165,6 +166,7 @@ void Job::follow(const Plan& share, const fs::path& folder, const ExecutionOptio
   }
   watch_.require_unchanged();
   take(pooled(own, team_));
+  team_.exchange(kCommit);
 }
 
 void Job::write(const Plan& plan, const Survey& survey, const OutputCheck& check) {
@@ -199,6 +201,7 @@ void Job::write(const Plan& plan, const Survey& survey, const OutputCheck& check
     close_idle_files();
   }
   watch_.require_unchanged();
+  team_.exchange(kCommit);
   staging.commit(
       [&] {
         Destination now = survey();

@@ -67,6 +67,7 @@ class Job {
   Team team_;
   std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
   std::vector<fs::path> inputs_;
+  std::optional<int64_t> step_;
   InputWatch watch_;
   JobReport report_;
 };

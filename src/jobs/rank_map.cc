@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "core/text.h"
+#include "engine/batches.h"
 
 namespace reshard {
 namespace {
@@ -33,11 +34,19 @@ bool have_same_holders(const Row& left, const Row& right) {
   return std::ranges::equal(left.bytes_in_files, right.bytes_in_files, {}, holds, holds);
 }
 
+void open_all(std::span<const NamedTensor> named) {
+  std::vector<Tensor> tensors;
+  tensors.reserve(named.size());
+  for (const NamedTensor& one : named) tensors.push_back(one.tensor);
+  Crew crew(0, [] {});
+  open_items(tensors, crew);
+}
+
 using Holdings = std::unordered_map<const Source*, int64_t>;
 
 void add_holdings(const Tensor& tensor, Holdings& holdings) {
   try {
-    tensor.visit_range(0, tensor.numel(), 0, [&](const Run& run) {
+    tensor.visit_all([&](const Run& run) {
       if (const Source* file = run.source->locus().file)
         holdings[file] += run.numel() * run.target_width();
     });
@@ -49,6 +58,7 @@ void add_holdings(const Tensor& tensor, Holdings& holdings) {
 }  // namespace
 
 RankMap RankMap::of(std::span<const NamedTensor> tensors) {
+  open_all(tensors);
   std::vector<std::pair<Row, Holdings>> layers;
   std::unordered_map<std::string, size_t> positions;
   for (const auto& [name, tensor] : tensors) {

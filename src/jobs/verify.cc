@@ -10,7 +10,6 @@
 #include "core/text.h"
 #include "engine/crc.h"
 #include "engine/input_file.h"
-#include "engine/prefetcher.h"
 #include "jobs/verify_files.h"
 #include "jobs/verify_values.h"
 #include "models/parameters.h"
@@ -22,15 +21,6 @@ using Kind = Problem::Kind;
 using Subject = ValueChecks::Subject;
 using Leniency = Subject::Leniency;
 
-std::vector<FileStamp> stamps_of(std::span<const fs::path> files) {
-  Prefetcher<FileStamp> found(files.size(), [files](size_t i) {
-    return is_file(files[i]) ? stamp_of(files[i]) : FileStamp();
-  });
-  std::vector<FileStamp> stamps(files.size());
-  for (FileStamp& stamp : stamps) stamp = found.next();
-  return stamps;
-}
-
 int64_t size_of(const Subject& subject) { return subject.tensor.size_bytes(); }
 
 std::vector<Tensor> tensors_of(const Checkpoint& model) {
@@ -41,10 +31,6 @@ std::vector<Tensor> tensors_of(const Checkpoint& model) {
     for (const NamedTensor& slot : one.slots) tensors.push_back(slot.tensor);
   }
   return tensors;
-}
-
-void visit_all(const Tensor& tensor, const RunVisitor& visit) {
-  tensor.visit_range(0, tensor.numel(), 0, visit);
 }
 
 bool can_be_rounded(const Parameter& one) {
@@ -146,10 +132,10 @@ class Verifier {
   bool touch(const Tensor& tensor) {
     const bool opens = attempt([&] {
       if (const Error* problem = tensor.problem()) throw Error(*problem);
-      visit_all(tensor, [](const Run&) {});
+      tensor.visit_all([](const Run&) {});
     });
     is_whole_ = is_whole_ && opens;
-    if (opens) visit_all(tensor, [&](const Run& run) { mark(*run.source); });
+    if (opens) tensor.visit_all([&](const Run& run) { mark(*run.source); });
     return opens;
   }
 
@@ -242,7 +228,7 @@ class Verifier {
 
   bool is_touched(const Tensor& tensor) {
     bool is_all_touched = true;
-    visit_all(tensor, [&](const Run& run) {
+    tensor.visit_all([&](const Run& run) {
       const auto [file, offset] = run.source->locus();
       if (file != nullptr && !touched_[file->name()].contains(offset)) is_all_touched = false;
     });

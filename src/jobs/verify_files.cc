@@ -111,7 +111,6 @@ void find_missing_index(const Located& located, const Origin& origin, Findings& 
 
 /// For names that end in a rank, as those of RNG state and of FSDP's per-rank files do.
 void find_rank_gaps(std::span<const StoredFile> stored, int64_t least_ranks, Findings& findings) {
-  constexpr int64_t kMostRanks = int64_t{1} << 20;
   std::set<std::pair<std::string, std::string>> sets;
   int64_t count = least_ranks;
   for (const StoredFile& file : stored) {

@@ -62,7 +62,7 @@ void ValueChecks::report(const Subject& subject, const NonFinite& total) {
   if (!total.any()) return;
   std::vector<Item> pieces;
   std::vector<std::string> files;
-  subject.tensor.visit_range(0, subject.tensor.numel(), 0, [&](const Run& run) {
+  subject.tensor.visit_all([&](const Run& run) {
     if (const Source* file = run.source->locus().file) {
       pieces.push_back({tensor_of(run)});
       files.push_back(file->name());

@@ -1,5 +1,6 @@
 #include "engine/team.h"
 
+#include <algorithm>
 #include <barrier>
 #include <thread>
 
@@ -57,6 +58,17 @@ TEST(Team, RanksAtDifferentPointsAllStop) {
     if (team.rank() == 2) team.exchange("more");
   };
   for (const std::string& error : on_ranks(3, job)) EXPECT_TRUE(error.ends_with("of rank 2"));
+}
+
+TEST(Team, ARankLostAfterTheWorkIsDoneDoesNotUndoTheLeadersResult) {
+  const Team::AllGather lost = [](const std::string&) -> std::vector<std::string> {
+    throw Error(ErrorKind::kSystem, "lost");
+  };
+  EXPECT_NO_THROW(Team(0, 2, lost).run([] {}));
+  EXPECT_TRUE(fails(ErrorKind::kSystem, "lost", [&] { Team(1, 2, lost).run([] {}); }));
+  const Team leader(0, 2, lost);
+  EXPECT_TRUE(
+      fails(ErrorKind::kSystem, "lost", [&] { leader.run([&] { leader.exchange("work"); }); }));
 }
 
 TEST(Team, EachTaskHasOneOwnerAndSharesDifferByNoMoreThanOneTask) {

@@ -26,12 +26,20 @@ def share_jobs(jobs):
             own = job(checkpoint, alone, **options)
             assert snapshot(together) == snapshot(alone), checkpoint
             assert report["overflows"] == own["overflows"]
-            assert verdict == reshard.verify(together)
+            own_verdict = reshard.verify(together)
+            assert verdict.pop("checked_bytes") >= own_verdict.pop("checked_bytes")
+            assert verdict == own_verdict, (verdict, own_verdict)
 
 
 def balance_by_bytes():
     totals, own = [None] * dist.get_world_size(), []
-    report = reshard.merge("sound.pt", "shards", max_shard_size=1, distributed=True, progress=lambda _, total: own.append(total))
+    report = reshard.merge(
+        "sound.pt",
+        "shards",
+        max_shard_size=1,
+        distributed=True,
+        progress=lambda _, total: own.append(total),
+    )
     dist.all_gather_object(totals, own[-1])
     assert sum(totals) == report["bytes"]
     assert max(totals) < 1.01 * min(totals)
@@ -45,6 +53,9 @@ def check_records_that_no_rank_reads_whole():
     assert_no_output("bad")
     verdict = reshard.verify("flipped.pt", distributed=True)
     assert [problem["kind"] for problem in verdict["problems"]] == ["checksum"]
+    assert reshard.merge("flipped-small.pt", "unchecked", checksums=False, distributed=True)[
+        "files"
+    ]
 
 
 def fail_together():
@@ -62,7 +73,16 @@ def fail_together():
         ("absent.pt", {}, reshard.NotFoundError, "absent.pt"),
     ]:
         with pytest.raises(error, match=words):
-            reshard.merge(checkpoint if is_odd_one else "sound.pt", "out", distributed=True, **options if is_odd_one else {})
+            reshard.merge(
+                checkpoint if is_odd_one else "sound.pt",
+                "out",
+                distributed=True,
+                **options if is_odd_one else {},
+            )
+    for dp in (2, 64, 256, 1024):
+        with pytest.raises(reshard.UsageError, match="do not agree on the plan"):
+            own = "later.pt" if is_odd_one else "sound.pt"
+            reshard.convert(own, "out", to="dcp", dp=dp, distributed=True)
     with pytest.raises(reshard.UsageError, match="do not agree on the list of files"):
         reshard.verify("later.pt" if is_odd_one else "sound.pt", distributed=True)
     with pytest.raises(reshard.NotFoundError, match="cannot see it"):

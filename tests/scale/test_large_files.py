@@ -89,8 +89,16 @@ def save_llama_405b(folder):
         "mlp.down_proj": (hidden, inner),
         **{f"{kind}_layernorm": (hidden,) for kind in ("input", "post_attention")},
     }
-    shards = [{f"model.layers.{i}.{key}": shape for key, shape in layer.items()} for i in range(layers)]
-    shards.append({"model.embed_tokens": (vocabulary, hidden), "model.norm": (hidden,), "lm_head": (vocabulary, hidden)})
+    shards = [
+        {f"model.layers.{i}.{key}": shape for key, shape in layer.items()} for i in range(layers)
+    ]
+    shards.append(
+        {
+            "model.embed_tokens": (vocabulary, hidden),
+            "model.norm": (hidden,),
+            "lm_head": (vocabulary, hidden),
+        }
+    )
     folder.mkdir()
     files = {}
     for number, shapes in enumerate(shards, start=1):

@@ -1,5 +1,6 @@
 """More rank files than may be open at once. The benchmark has the same checkpoints at full size."""
 
+import json
 import os
 import pickle
 from pathlib import Path
@@ -65,6 +66,8 @@ def test_a_flipped_bit_among_many_small_chunks_is_found(reshard):
     file, row = Path("in/__77_0.distcp"), weights["layers.2.block.3.weight"][77].numpy().tobytes()
     file.write_bytes(file.read_bytes().replace(row, bytes([row[0] ^ 1]) + row[1:]))
     reshard.refuses("merge", "in", "out", saying=["__77_0", "layers.2.block.3.weight", "CRC"])
+    (problem,) = json.loads(reshard.run("verify", "in", "--json").stdout)["problems"]
+    assert problem["kind"] == "checksum" and "layers.2.block.3.weight" in problem["message"]
 
 
 def test_zero3_merges_and_reshards(reshard):
@@ -101,11 +104,16 @@ def test_a_moe_goes_to_expert_ranks_and_back(reshard):
 
 
 @pytest.mark.parametrize("saver", [save_many.save_dcp, save_many.save_zero3])
-@pytest.mark.parametrize("call", ["open", "pread"])
-def test_calls_grow_with_the_files_and_not_with_the_chunks(reshard, saver, call):
+def test_calls_grow_with_the_files_and_not_with_the_chunks(reshard, saver):
     saved(saver, RANKS, 100)
-    calls, _ = tally(reshard.limited(FEW_FILES), call, "merge", "in", "out")
-    assert RANKS < calls < 15 * RANKS
+    limited = reshard.limited(FEW_FILES)
+    for call in ("open", "pread"):
+        calls, _ = tally(limited, call, "merge", "in", "out", "--force", "--threads", 2)
+        assert RANKS < calls < 15 * RANKS
+    for words in ("verify in", "diff in out", "inspect in --digest", "inspect in --map"):
+        threads = [] if "--map" in words else ["--threads", 2]
+        opens, _ = tally(limited, "open", *words.split(), *threads)
+        assert RANKS < opens < 20 * RANKS, words
 
 
 @pytest.mark.parametrize("saver", [save_many.save_dcp, save_many.save_zero3])

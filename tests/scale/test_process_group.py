@@ -19,6 +19,10 @@ def folder(tmp_path):
     flipped = bytearray((tmp_path / "one.pt").read_bytes())
     flipped[len(flipped) // 8 * 4] ^= 1
     (tmp_path / "flipped.pt").write_bytes(flipped)
+    torch.save(
+        {"bias": torch.full((8,), 0x61, dtype=torch.uint8)}, small := tmp_path / "flipped-small.pt"
+    )
+    small.write_bytes(small.read_bytes().replace(b"a" * 8, b"b" * 8))
     return tmp_path
 
 
@@ -27,7 +31,7 @@ def test_every_format_comes_out_as_from_one_process(folder, cases, ranks):
     llama, zero = REPOSITORY / "examples/llama-fsdp", cases.input("deepspeed/zero2-dp4-bf16")
     jobs = [
         ("merge", llama, {"max_shard_size": "10KB", "format": "torch"}),
-        ("merge", zero, {"part": "optimizer", "dtype": "float8_e5m2", "max_shard_size": "10KB"}),
+        ("merge", zero, {"part": "master", "dtype": "float8_e5m2", "max_shard_size": "10KB"}),
         ("convert", llama, {"dp": 5}),
         ("convert", llama, {"to": "hf", "max_shard_size": "10KB"}),
         ("convert", llama, {"to": "megatron", "tp": 2, "pp": 2, "optimizer": False}),
@@ -38,7 +42,9 @@ def test_every_format_comes_out_as_from_one_process(folder, cases, ranks):
     launch(team_jobs.run_in, ranks, folder=folder, job=team_jobs.share_jobs, jobs=jobs)
 
 
-@pytest.mark.parametrize("job", ["balance_by_bytes", "check_records_that_no_rank_reads_whole", "fail_together"])
+@pytest.mark.parametrize(
+    "job", ["balance_by_bytes", "check_records_that_no_rank_reads_whole", "fail_together"]
+)
 def test_three_ranks(folder, job):
     launch(team_jobs.run_in, 3, folder=folder, job=getattr(team_jobs, job))
 

@@ -20,18 +20,32 @@ def torchrun(*command_lines, faults=None):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    environment = os.environ | {"PYTHONPATH": str(REPOSITORY / "python"), "GLOO_SOCKET_IFNAME": "lo"}
+    environment = os.environ | {
+        "PYTHONPATH": str(REPOSITORY / "python"),
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
     nodes = []
     for rank, words in enumerate(command_lines):
         meeting = f"--nnodes {len(command_lines)} --node-rank {rank} --master-port {port}"
-        launcher = [sys.executable, "-m", "torch.distributed.run", "--master-addr", "127.0.0.1", *meeting.split()]
+        launcher = [
+            sys.executable,
+            "-m",
+            "torch.distributed.run",
+            "--master-addr",
+            "127.0.0.1",
+            *meeting.split(),
+        ]
         module = ["-m", "reshard"]
         if faults and rank == len(command_lines) - 1:
             preload = f"LD_PRELOAD={REPOSITORY / 'build' / 'libfaults.so'}"
             module = ["--no-python", "env", preload, *faults, sys.executable, *module]
         nodes.append(
             subprocess.Popen(
-                [*launcher, *module, *words.split()], env=environment, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE
+                [*launcher, *module, *words.split()],
+                env=environment,
+                text=True,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
             )
         )
     try:
@@ -39,7 +53,10 @@ def torchrun(*command_lines, faults=None):
     finally:
         for node in nodes:
             node.kill()
-    return [subprocess.CompletedProcess(node.args, node.returncode, *streams) for node, streams in zip(nodes, printed, strict=True)]
+    return [
+        subprocess.CompletedProcess(node.args, node.returncode, *streams)
+        for node, streams in zip(nodes, printed, strict=True)
+    ]
 
 
 def report_of(nodes):
@@ -78,7 +95,9 @@ def test_verify_reports_on_the_first_node_what_either_finds(reshard):
     torch.save({name: torch.full((100,), float("nan")) for name in "ab"}, "in.pt")
     nodes = torchrun(*["verify in.pt --json"] * 2)
     assert all(node.returncode != 0 for node in nodes)
-    assert json.loads(nodes[0].stdout) == json.loads(reshard.run("verify", "in.pt", "--json").stdout)
+    assert json.loads(nodes[0].stdout) == json.loads(
+        reshard.run("verify", "in.pt", "--json").stdout
+    )
 
 
 @pytest.mark.parametrize(("words", "status"), [("merge in.pt out", 0), ("merge absent out", 2)])

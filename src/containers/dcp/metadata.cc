@@ -21,10 +21,22 @@ constexpr RecordClass kChunk{"ChunkStorageMetadata", kChunkFields};
 constexpr RecordClass kIndex{"MetadataIndex", kIndexFields};
 constexpr RecordClass kPlace{"_StorageInfo", kPlaceFields};
 
+constexpr RecordField kItemKey(kIndex, "fqn");
+constexpr RecordField kItemOrigin(kIndex, "offset");
+constexpr RecordField kItemFile(kPlace, "relative_path");
+constexpr RecordField kItemOffset(kPlace, "offset");
+constexpr RecordField kItemLength(kPlace, "length");
+constexpr RecordField kItemTransforms(kPlace, "transform_descriptors");
+constexpr RecordField kChunkOrigin(kChunk, "offsets");
+constexpr RecordField kChunkShape(kChunk, "sizes");
+
 /// Of a torch.Size, a plain sequence, or None.
 std::span<const Value> numbers_in(Value size) {
   if (size.is_none()) return {};
-  return (size.type_name() == "Size" ? size.object().arguments.at(0) : size).items();
+  return (size.is(Value::Kind::kObject) && size.type_name() == "Size"
+              ? size.object().arguments.at(0)
+              : size)
+      .items();
 }
 
 void assign(Dims& dims, std::span<const Value> numbers) {
@@ -90,19 +102,20 @@ class Parser {
   };
 
   void add_item(const Pair& item) {
-    const auto position = positions_.find(kIndex.at(item.key, "fqn").text());
+    const auto position = positions_.find(kItemKey.at(item.key).text());
     if (position == positions_.end()) return;
-    const ItemPlace place{file_called(kPlace.at(item.value, "relative_path").text()),
-                          kPlace.at(item.value, "offset").integer(),
-                          kPlace.at(item.value, "length").integer(),
-                          is_zstd(kPlace.get(item.value, "transform_descriptors"))};
+    const ItemPlace place{
+        file_called(kItemFile.at(item.value).text()), kItemOffset.at(item.value).integer(),
+        kItemLength.at(item.value).integer(), is_zstd(kItemTransforms.get(item.value))};
     if (place.offset < 0 || place.size_bytes < 0) throw Malformed("an item has a negative extent");
     int64_t& least_bytes = result_.files[place.file].least_bytes;
     least_bytes = std::max(least_bytes, checked_add(place.offset, place.size_bytes));
-    stored_[position->second].push_back({numbers_in(kIndex.get(item.key, "offset")), place});
+    stored_[position->second].push_back({numbers_in(kItemOrigin.get(item.key)), place});
   }
 
   size_t file_called(std::string_view name) {
+    if (!result_.files.empty() && result_.files.back().name == name)
+      return result_.files.size() - 1;
     const auto [file, is_new] = file_numbers_.try_emplace(name, result_.files.size());
     if (is_new) result_.files.push_back({std::string(name)});
     return file->second;
@@ -136,9 +149,9 @@ class Parser {
     entry.chunks.reserve(stored.size(), entry.shape.size());
     Box box;
     for (const Value chunk : description.at("chunks").items()) {
-      const std::span<const Value> origin = numbers_in(kChunk.at(chunk, "offsets"));
+      const std::span<const Value> origin = numbers_in(kChunkOrigin.at(chunk));
       assign(box.origin, origin);
-      assign(box.shape, numbers_in(kChunk.at(chunk, "sizes")));
+      assign(box.shape, numbers_in(kChunkShape.at(chunk)));
       if (box.is_empty()) continue;
       if (!box.fits_in(entry.shape)) {
         throw Malformed("a chunk of {} at {} lies outside its shape {}", to_string(box.shape),
@@ -172,7 +185,8 @@ class Parser {
 };
 
 Value unpickle_file(const fs::path& path, Arena& arena) {
-  return unpickle_records(read_file(path, kLargestPickle), arena,
+  Buffer buffer;
+  return unpickle_records(read_file(path, kLargestPickle, buffer), arena,
                           std::array{kChunk, kIndex, kPlace});
 }
 

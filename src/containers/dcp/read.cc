@@ -17,7 +17,6 @@ namespace {
 constexpr std::string_view kMetadata = ".metadata";
 constexpr std::string_view kRankMetadataPattern = "__#.metadata";
 constexpr std::string_view kDataPattern = "__#_#.distcp";
-constexpr int64_t kMostRanks = int64_t{1} << 20;
 
 /// One more than the highest rank in the names that match.
 int64_t ranks_in(std::span<const std::string> names, std::string_view pattern) {
@@ -47,14 +46,14 @@ std::vector<fs::path> metadata_files(const fs::path& folder,
   return files;
 }
 
-/// Adds another rank's chunks to `all`.
-void unite(DcpMetadata& all, DcpMetadata more, const fs::path& more_path) {
+using Positions = std::unordered_map<std::string, size_t>;
+
+/// Adds another rank's chunks to `all`. `positions` of its entries are kept from call to call.
+void unite(DcpMetadata& all, Positions& positions, DcpMetadata more, const fs::path& more_path) {
   const size_t first_file = all.files.size();
   all.globals.merge(more.globals);
   std::ranges::move(more.files, std::back_inserter(all.files));
-  std::unordered_map<std::string, size_t> positions;
-  for (const DcpMetadata::Entry& entry : all.entries)
-    positions.emplace(entry.key, positions.size());
+  for (size_t i = positions.size(); i < all.entries.size(); ++i) positions[all.entries[i].key] = i;
   for (const DcpMetadata::Entry& entry : more.entries) {
     const auto [position, is_new] = positions.try_emplace(entry.key, all.entries.size());
     if (is_new) all.entries.push_back({entry.key, entry.path, entry.dtype, entry.shape});
@@ -161,8 +160,9 @@ class Reader {
       return read_dcp_metadata(metadata_paths_[rank], problems_ != nullptr ? &gaps[rank] : nullptr);
     });
     DcpMetadata all = ranks.next();
+    Positions positions;
     for (const fs::path& path : std::span(metadata_paths_).subspan(1))
-      attempt([&] { unite(all, ranks.next(), path); });
+      attempt([&] { unite(all, positions, ranks.next(), path); });
     for (const std::vector<Error>& some : gaps) {
       for (const Error& gap : some) problems_->push_back(gap);
     }

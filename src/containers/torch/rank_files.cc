@@ -8,7 +8,6 @@ namespace reshard {
 namespace {
 
 /// Far above any real run, and low enough that listing the missing files is quick.
-constexpr int64_t kMostRanks = int64_t{1} << 20;
 
 Document load(const fs::path& path) { return load_torch(open_file(path)); }
 

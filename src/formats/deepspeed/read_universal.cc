@@ -1,9 +1,11 @@
 #include "formats/deepspeed/read_universal.h"
 
+#include <algorithm>
 #include <unordered_map>
 
 #include "containers/torch/file.h"
 #include "engine/input_file.h"
+#include "engine/prefetcher.h"
 #include "formats/deepspeed/read_state.h"
 #include "models/optimizer_tree.h"
 #include "models/parameters.h"
@@ -11,9 +13,8 @@
 namespace reshard::deepspeed {
 namespace {
 
-Tensor tensor_in(const fs::path& path, Checkpoint& whole) {
+Tensor tensor_in(const fs::path& path) {
   TorchFile file(path, TorchFile::Root::kAny);
-  whole.origin.files.push_back(path);
   return reading(file.name(), [&] {
     const Value value = file.root().is_mapping() ? file.root().at("param") : file.root();
     const std::optional<Tensor> number = scalar_of(value);
@@ -37,17 +38,28 @@ std::optional<Tensor> common_step(const Checkpoint& whole) {
   return std::nullopt;
 }
 
-void add_slots(const fs::path& folder, const Dims& shape, Parameter& parameter, Checkpoint& whole) {
-  require_files(std::vector{folder / "exp_avg.pt", folder / "exp_avg_sq.pt"}, folder.string());
+/// What one parameter's folder holds.
+struct SavedState {
+  Tensor master;
+  std::vector<NamedTensor> slots;
+  std::vector<fs::path> files;
+};
+
+SavedState state_in(const fs::path& folder, const Dims& shape, bool with_slots) {
+  SavedState state{.master = in_shape(tensor_in(folder / "fp32.pt"), shape, folder),
+                   .files = {folder / "fp32.pt"}};
+  if (!with_slots) return state;
+  for (const char* name : {"exp_avg.pt", "exp_avg_sq.pt"})
+    require_files(std::vector{folder / name}, folder.string());
   for (const std::string& name : Folder::list(folder).names) {
     const fs::path path = folder / name;
     if (path.extension() != ".pt" || name == "fp32.pt") continue;
-    const Tensor tensor = tensor_in(path, whole);
-    parameter.slots.push_back({path.stem(), name == "step.pt" ? in_shape(tensor, {}, path)
-                                                              : in_shape(tensor, shape, path)});
+    state.slots.push_back(
+        {path.stem(),
+         in_shape(tensor_in(path), name == "step.pt" ? Dims() : state.master.shape(), path)});
+    state.files.push_back(path);
   }
-  const std::optional<Tensor> step = common_step(whole);
-  if (step && !find_slot(parameter, "step")) parameter.slots.push_back({"step", *step});
+  return state;
 }
 
 }  // namespace
@@ -66,18 +78,28 @@ void add_universal_groups(const TagFolder& tag, std::span<Checkpoint> ranks) {
 }
 
 void add_universal_state(const TagFolder& tag, bool reads_state, Checkpoint& whole) {
+  std::vector<Parameter*> wanted;
+  for (Parameter& one : whole.parameters) {
+    if (!one.optimizer_name.empty() && one.weight &&
+        (reads_state || one.weight->problem() != nullptr))
+      wanted.push_back(&one);
+  }
+  Prefetcher<SavedState> states(wanted.size(), [&](size_t i) {
+    return state_in(
+        path_inside(tag.path() / "zero", wanted[i]->optimizer_name, tag.path().string()),
+        wanted[i]->weight->shape(), reads_state);
+  });
+  const std::optional<Tensor> step = reads_state ? common_step(whole) : std::nullopt;
   std::unordered_map<const void*, Parameter> owners;
-  for (Parameter& parameter : whole.parameters) {
-    if (parameter.optimizer_name.empty() || !parameter.weight) continue;
-    const Tensor saved = *parameter.weight;
-    if (!reads_state && saved.problem() == nullptr) continue;
-    const fs::path folder =
-        path_inside(tag.path() / "zero", parameter.optimizer_name, tag.path().string());
-    const Tensor master = in_shape(tensor_in(folder / "fp32.pt", whole), saved.shape(), folder);
-    if (saved.problem() != nullptr) parameter.weight = master.cast(saved.dtype());
-    parameter.master = master;
-    if (reads_state) add_slots(folder, master.shape(), parameter, whole);
-    owners.emplace(saved.identity(), parameter);
+  for (Parameter* parameter : wanted) {
+    SavedState state = states.next();
+    const Tensor saved = parameter->weight.value();
+    if (saved.problem() != nullptr) parameter->weight = state.master.cast(saved.dtype());
+    parameter->master = state.master;
+    std::ranges::move(state.slots, std::back_inserter(parameter->slots));
+    if (step && !find_slot(*parameter, "step")) parameter->slots.push_back({"step", *step});
+    std::ranges::move(state.files, std::back_inserter(whole.origin.files));
+    owners.emplace(saved.identity(), *parameter);
   }
   for (Parameter& alias : whole.parameters) {
     const auto owner = alias.weight && alias.optimizer_name.empty()

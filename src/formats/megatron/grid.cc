@@ -6,8 +6,6 @@
 namespace reshard {
 namespace {
 
-constexpr int64_t kMostRanks = int64_t{1} << 20;
-
 std::vector<Grid::Rank> ranks_of(const Grid& grid, int64_t on_each_stage) {
   if (on_each_stage > kMostRanks / grid.pp)
     throw Malformed("the degrees come to more than {} ranks", kMostRanks);
