@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <condition_variable>
 #include <mutex>
+#include <optional>
 #include <thread>
 #include <utility>
 #include <vector>
@@ -18,30 +19,54 @@ constexpr int kMostWaitingThreads = 32;
 /// For the buffers of all workers, once some have been added.
 constexpr int64_t kWaitingBudget = int64_t{32} << 20;
 
-/// Hands out the steps of some chores.
+/// Hands out the steps of some chores. Two threads that write one file wait for each other, so each
+/// keeps to a chore of its own. To let them do so until the end, the longest chores go first.
 class Roster {
  public:
-  explicit Roster(std::span<const Chore> chores) : chores_(chores), next_steps_(chores.size()) {}
+  Roster(std::span<const Chore> chores, int threads)
+      : chores_(chores), most_begun_(size_t{2} * threads), next_steps_(chores.size()) {}
 
   void work(int worker, const Crew& crew) {
-    for (size_t chore = next_chore_++; chore < chores_.size(); chore = next_chore_++) {
-      finish(chore, worker, crew);
+    constexpr int kStepsPerTurn = 64;
+    for (std::optional<size_t> chore = take_turn({}); chore; chore = take_turn(chore)) {
+      for (int i = 0; i < kStepsPerTurn; ++i) {
+        const int64_t step = next_steps_[*chore]++;
+        if (step >= chores_[*chore].steps) break;
+        crew.throw_if_stopping();
+        chores_[*chore].run(step, worker);
+      }
     }
-    for (size_t chore = chores_.size(); chore-- > 0;) finish(chore, worker, crew);
   }
 
  private:
-  void finish(size_t chore, int worker, const Crew& crew) {
-    std::atomic<int64_t>& next = next_steps_[chore];
-    for (int64_t step = next++; step < chores_[chore].steps; step = next++) {
-      crew.throw_if_stopping();
-      chores_[chore].run(step, worker);
+  struct Begun {
+    size_t chore = 0;
+    int workers = 0;
+  };
+
+  int64_t steps_left(size_t chore) const { return chores_[chore].steps - next_steps_[chore]; }
+
+  std::optional<size_t> take_turn(std::optional<size_t> last) {
+    const std::scoped_lock lock(mutex_);
+    for (Begun& one : begun_) one.workers -= one.chore == last ? 1 : 0;
+    std::erase_if(begun_, [&](const Begun& one) { return steps_left(one.chore) <= 0; });
+    for (; begun_.size() < most_begun_ && next_chore_ < chores_.size(); ++next_chore_) {
+      if (chores_[next_chore_].steps > 0) begun_.push_back({next_chore_});
     }
+    const auto best = std::ranges::min_element(begun_, {}, [&](const Begun& one) {
+      return std::pair(one.workers, -steps_left(one.chore));
+    });
+    if (best == begun_.end()) return std::nullopt;
+    ++best->workers;
+    return best->chore;
   }
 
   std::span<const Chore> chores_;
-  std::atomic<size_t> next_chore_ = 0;
+  size_t most_begun_;
   std::vector<std::atomic<int64_t>> next_steps_;
+  std::mutex mutex_;
+  std::vector<Begun> begun_;
+  size_t next_chore_ = 0;
 };
 
 /// Tells workers that wait for the storage from those that compute, or wait for a core.
@@ -82,7 +107,7 @@ void Crew::run(std::span<const Chore> chores, int64_t bytes_per_worker) {
   const int64_t most_workers =
       std::min(steps, std::clamp<int64_t>(affordable, threads_, most_threads_));
 
-  Roster roster(chores);
+  Roster roster(chores, threads_);
   std::mutex mutex;
   std::condition_variable changed;
   int finished = 0;

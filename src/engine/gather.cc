@@ -38,6 +38,20 @@ bool can_read_in_place(const Run& run) {
          (run.axes.size() == 1 || row.count * width >= kShortestDirectRow);
 }
 
+bool is_plain_copy(const Run& run) { return run.axes.size() == 1 && can_read_in_place(run); }
+
+/// A range of a matrix comes as the end of a row, whole rows, and the start of a row. One read will
+/// do for them all, and its CRC can serve the output too.
+bool try_to_append(Run& run, const Run& next) {
+  const int64_t size_bytes = run.axes[0].count * run.source_width();
+  const bool continues = next.source == run.source && next.stored_dtype == run.stored_dtype &&
+                         next.source_offset == run.source_offset + size_bytes &&
+                         next.target_offset == run.target_offset + size_bytes &&
+                         is_plain_copy(run) && is_plain_copy(next);
+  if (continues) run.axes[0].count += next.axes[0].count;
+  return continues;
+}
+
 /// About where it reads. A stream has no such place.
 Extent extent_of(const Run& run) {
   if (run.source->is_sequential()) return {};
@@ -107,8 +121,14 @@ int64_t Gatherer::gather_through_scratch(Run run, size_t outer_axes, int64_t spa
 }
 
 std::vector<int64_t> Gatherer::gather_all(std::vector<Run> runs, char* target) {
-  std::vector<std::pair<Extent, size_t>> order(runs.size());
-  for (size_t i = 0; i < runs.size(); ++i) order[i] = {extent_of(runs[i]), i};
+  std::vector<std::pair<Extent, size_t>> order;
+  order.reserve(runs.size());
+  for (size_t i = 0; i < runs.size(); ++i) {
+    runs[i].simplify(&Run::Axis::source_stride);
+    if (order.empty() || !try_to_append(runs[order.back().second], runs[i]))
+      order.emplace_back(Extent(), i);
+  }
+  for (auto& [extent, i] : order) extent = extent_of(runs[i]);
   // Streams stay apart from each other, and each is read from its front.
   std::ranges::sort(order, [&](const auto& left, const auto& right) {
     if (left.first.file != nullptr || right.first.file != nullptr) return left < right;

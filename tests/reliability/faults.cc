@@ -2,9 +2,10 @@
 //
 //   FAULT_CALLS   the calls to count, such as "pread pwrite"
 //   FAULT_AT      which of them fails, from 1; with a "+" also all later ones
-//   FAULT         an errno; "short"; "kill"; "delay", by 2 ms; "none"; or "run", which first runs
+//   FAULT         an errno; "short"; "kill"; "delay"; "none"; or "run", which first runs
 //                 FAULT_COMMAND
 //   FAULT_MARK    a file to create when the fault strikes
+//   FAULT_DELAY   in milliseconds; 2 by default
 //   FAULT_TALLY   a file that gets the number of calls, and the most that were delayed at once
 #undef _FORTIFY_SOURCE
 
@@ -48,7 +49,8 @@ void delay() {
   long most = tally.most_waiting;
   while (most < waiting && !tally.most_waiting.compare_exchange_weak(most, waiting)) {
   }
-  usleep(2000);
+  const std::string milliseconds = setting("FAULT_DELAY");
+  usleep(1000 * (milliseconds.empty() ? 2 : std::stoi(milliseconds)));
   --tally.waiting;
 }
 

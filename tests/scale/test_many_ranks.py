@@ -25,6 +25,8 @@ def saved(saver, *sizes):
 def tally(reshard, calls, *args, fault="none"):
     """How many of these calls the command makes, and the most that were delayed at once."""
     settings = {"FAULT_CALLS": calls, "FAULT_AT": "1+", "FAULT": fault, "FAULT_TALLY": "tally"}
+    # So long that even a busy machine mostly waits.
+    settings["FAULT_DELAY"] = "20"
     settings["LD_PRELOAD"] = str(REPOSITORY / "build" / "libfaults.so")
     reshard(*args, env=os.environ | settings)
     return tuple(map(int, Path("tally").read_text().split()))
@@ -124,7 +126,7 @@ def test_rank_files_are_opened_side_by_side(reshard, saver):
 
 
 def test_slow_storage_gets_more_reads_in_flight_unless_threads_are_given(reshard):
-    weights = {"weight": torch.randn(64 << 20)}
+    weights = {"weight": torch.randn(16 << 20)}
     torch.save(weights, "in.pt")
     assert tally(reshard, "pread", "merge", "in.pt", "out", fault="delay")[1] > 8
     assert_same_tensors(read_tensors("out"), weights)
