@@ -20,14 +20,15 @@ class PickleCursor {
 
   std::string_view take(size_t size) {
     if (size > rest_.size()) throw PickleCutShort();
-    const std::string_view bytes(rest_.data(), size);
+    const std::string_view bytes = rest_.substr(0, size);
     rest_.remove_prefix(size);
     return bytes;
   }
   template <typename T>
   T read() {
     T value;
-    std::memcpy(&value, take(sizeof(T)).data(), sizeof(T));
+    const std::string_view bytes = take(sizeof(T));
+    std::memcpy(&value, bytes.data(), bytes.size());
     return value;
   }
   /// Steps past `opcode` if it is next.

@@ -61,7 +61,7 @@ std::optional<Value> RecordReader::read_value() {
 
 /// What follows the class: Size((1, 2)).
 std::optional<Value> RecordReader::read_size() {
-  const char* const begin = cursor_.rest().data();
+  const std::string_view begin = cursor_.rest();
   const bool is_marked = cursor_.accept(kMark);
   numbers_.clear();
   while (const std::optional<int64_t> number = read_integer()) numbers_.push_back(*number);
@@ -87,7 +87,7 @@ std::optional<int64_t> RecordReader::read_integer() {
 }
 
 std::optional<Value> RecordReader::read_string() {
-  const char* const begin = cursor_.rest().data();
+  const std::string_view begin = cursor_.rest();
   const bool is_short = cursor_.accept(kShortBinUnicode);
   if (!is_short && !cursor_.accept(kBinUnicode)) return std::nullopt;
   const std::string_view text =
@@ -125,10 +125,10 @@ void RecordReader::count_memoized() {
 }
 
 template <typename Make>
-Value RecordReader::shared(const char* begin, const Make& make) {
+Value RecordReader::shared(std::string_view begin, const Make& make) {
   constexpr size_t kSlots = 1 << 15;
   if (known_values_.empty()) known_values_.resize(kSlots);
-  const std::string_view opcodes(begin, cursor_.rest().data());
+  const std::string_view opcodes = begin.substr(0, begin.size() - cursor_.rest().size());
   auto& known = known_values_[XXH3_64bits(opcodes.data(), opcodes.size()) % kSlots];
   if (known.first != opcodes) known = {opcodes, make()};
   return known.second;

@@ -37,7 +37,7 @@ class RecordReader {
   void count_memoized();
   /// Equal strings and sizes are made once.
   template <typename Make>
-  Value shared(const char* begin, const Make& make);
+  Value shared(std::string_view begin, const Make& make);
 
   Arena& arena_;
   const PickleMemo& memo_;

@@ -89,6 +89,17 @@ void take_from_ranks(std::vector<Checkpoint> ranks, const TagFolder& tag, const 
   }
 }
 
+void tell_what_is_absent(const Settings& first, bool has_state, Checkpoint& whole) {
+  if (!has_state && first.has("param_shapes"))
+    whole.notes.emplace_back(
+        "its *_optim_states.pt files are gone; the model file has the weights whole");
+  if (!first.has("module") && !first.has("param_shapes")) {
+    whole.warnings.emplace_back(
+        "without ZeRO a pipeline does not list its layers, so a lost layer file would go "
+        "unnoticed");
+  }
+}
+
 }  // namespace
 
 Checkpoint read_tag_folder(const Folder& folder, const ReadOptions& options) {
@@ -118,14 +129,7 @@ Checkpoint read_tag_folder(const Folder& folder, const ReadOptions& options) {
         "weights",
         folder.path.string());
   }
-  if (!has_state && first.has("param_shapes"))
-    whole.notes.emplace_back(
-        "its *_optim_states.pt files are gone; the model file has the weights whole");
-  if (!first.has("module") && !first.has("param_shapes")) {
-    whole.warnings.emplace_back(
-        "without ZeRO a pipeline does not list its layers, so a lost layer file would go "
-        "unnoticed");
-  }
+  tell_what_is_absent(first, has_state, whole);
   whole.origin.files =
       tag.rank_files(model_ranks, data_ranks,
                      has_state && !tag.is_universal() && (reads_state || tag.is_stage3()));
