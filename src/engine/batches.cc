@@ -1,6 +1,7 @@
 #include "engine/batches.h"
 
 #include <algorithm>
+#include <mutex>
 
 #include "engine/input_file.h"
 
@@ -20,23 +21,36 @@ bool can_join(const Extent& batch, const Extent& next) {
          next.begin - batch.end <= kLargestSkippedGap && next.end - batch.begin <= kWindowBytes;
 }
 
-void ignoring_errors(const std::function<void()>& action) {
-  try {
-    action();
-  } catch (const Error&) {
-    return;
-  } catch (const Malformed&) {
-    return;
-  }
-}
+class Attempts {
+ public:
+  explicit Attempts(std::function<void(const Error&)> on_failure)
+      : on_failure_(std::move(on_failure)) {}
 
-std::vector<Unopened> unopened_in(std::span<const Tensor> tensors, Crew& crew) {
+  void make(const std::function<void()>& action) {
+    try {
+      action();
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::kSystem) return;
+      if (!on_failure_) throw;
+      const std::scoped_lock lock(mutex_);
+      on_failure_(error);
+    } catch (const Malformed&) {
+      return;
+    }
+  }
+
+ private:
+  std::function<void(const Error&)> on_failure_;
+  std::mutex mutex_;
+};
+
+std::vector<Unopened> unopened_in(std::span<const Tensor> tensors, Crew& crew, Attempts& attempts) {
   std::vector<std::vector<Unopened>> found(crew.most_threads());
   crew.run({std::ssize(tensors), [&](int64_t i, int worker) {
               const Dims& shape = tensors[i].shape();
               const Placement placement{.strides = dense_strides(shape),
                                         .unopened = &found[worker]};
-              ignoring_errors(
+              attempts.make(
                   [&] { tensors[i].visit_runs(Box::whole(shape), placement, [](const Run&) {}); });
             }});
   std::vector<Unopened> all;
@@ -55,14 +69,15 @@ void read_in_batches(std::span<const Extent> extents, Buffer& buffer,
     for (; end < extents.size() && is_small(extents[first]) && can_join(batch, extents[end]); ++end)
       batch.end = std::max(batch.end, extents[end].end);
     std::optional<ReadAhead> ahead;
-    // If it fails, the single reads tell which of the pieces is at fault.
-    if (end - first > 1) ignoring_errors([&] { ahead.emplace(batch, buffer.take(kWindowBytes)); });
+    if (end - first > 1) ahead.emplace(batch, buffer.take(kWindowBytes));
     for (; first < end; ++first) read(first);
   }
 }
 
-void open_items(std::span<const Tensor> tensors, Crew& crew) {
-  const std::vector<Unopened> all = unopened_in(tensors, crew);
+void open_items(std::span<const Tensor> tensors, Crew& crew,
+                const std::function<void(const Error&)>& on_failure) {
+  Attempts attempts(on_failure);
+  const std::vector<Unopened> all = unopened_in(tensors, crew, attempts);
   // A step has small items of one file, or one large item.
   std::vector<std::span<const Unopened>> steps;
   for (const Unopened& one : all) {
@@ -75,9 +90,10 @@ void open_items(std::span<const Tensor> tensors, Crew& crew) {
   crew.run({std::ssize(steps), [&](int64_t step, int worker) {
               std::vector<Extent> extents(steps[step].size());
               std::ranges::transform(steps[step], extents.begin(), &Unopened::item);
-              read_in_batches(extents, buffers[worker], [&](size_t i) {
-                ignoring_errors([&] { steps[step][i].recipe->open(); });
-              });
+              const auto open = [&](size_t i) {
+                attempts.make([&] { steps[step][i].recipe->open(); });
+              };
+              attempts.make([&] { read_in_batches(extents, buffers[worker], open); });
             }});
 }
 

@@ -5,6 +5,7 @@
 #include <functional>
 #include <span>
 
+#include "core/error.h"
 #include "core/tensor.h"
 #include "engine/buffer.h"
 #include "engine/crew.h"
@@ -19,8 +20,10 @@ inline constexpr int64_t kLargestSkippedGap = 8192;
 void read_in_batches(std::span<const Extent> extents, Buffer& buffer,
                      const std::function<void(size_t)>& read);
 
-/// Opens the items that `tensors` are made from, file by file. One that fails is left as it is, to
-/// fail again where it is needed.
-void open_items(std::span<const Tensor> tensors, Crew& crew);
+/// Opens the items that `tensors` are made from, file by file. A damaged one is left as it is, to
+/// fail again where it is needed. A failed read may not, so it is thrown, or else given to
+/// `on_failure` by one thread at a time.
+void open_items(std::span<const Tensor> tensors, Crew& crew,
+                const std::function<void(const Error&)>& on_failure = {});
 
 }  // namespace reshard

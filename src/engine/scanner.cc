@@ -71,7 +71,7 @@ Scanner::Pace Scanner::pace_of(const Item& item) const {
   return pace;
 }
 
-void Scanner::open(std::span<const Tensor> tensors) { open_items(tensors, crew_); }
+void Scanner::open(std::span<const Tensor> tensors) { open_items(tensors, crew_, on_error_); }
 
 void Scanner::read(std::span<const Block> blocks, Hand& hand, const Visitor& visit) {
   constexpr int64_t kAlignment = 64;

@@ -204,7 +204,7 @@ class Reader {
       for (const HeldPiece& held : all.back()) tensors.push_back(held.piece.tensor);
     }
     Crew crew(0, [] {});
-    open_items(tensors, crew);
+    open_items(tensors, crew, [&](const Error& error) { problems_->push_back(error); });
     for (std::vector<HeldPiece>& pieces : all) {
       for (HeldPiece& held : pieces) {
         Tensor& tensor = held.piece.tensor;
