@@ -10,6 +10,7 @@ namespace {
 
 /// Replaces the file, in one step, once it is whole.
 void write_file(const fs::path& path, Layout layout, bool sync, int threads) {
+  if (is_folder(path)) throw already_exists("{}: a folder is in the way", path.string());
   const Plan plan{{Output::of(path.filename(), std::move(layout))}};
   Staging staging(path.has_parent_path() ? path.parent_path() : ".");
   execute(

@@ -172,6 +172,7 @@ def a_write_that_fails_on_rank_0_raises_everywhere():
     os.makedirs("save/pytorch_model_fsdp.bin/taken", exist_ok=True)
     with pytest.raises(Exception, match=r"pytorch_model_fsdp\.bin"):
         Job(2, "FULL").save_model(OURS, "save")
+    assert os.path.isdir("save/pytorch_model_fsdp.bin/taken")
 
 
 def an_unwrapped_model_loads_on_rank_0():
