@@ -33,5 +33,7 @@ def cases(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cases")
     for path in ARCHIVES:
         with tarfile.open(path) as archive:
-            archive.extractall(folder, filter="data")
+            # Not the argument `filter`, which Debian 12's Python lacks.
+            archive.extraction_filter = getattr(tarfile, "data_filter", None)
+            archive.extractall(folder)
     return Cases(folder)
