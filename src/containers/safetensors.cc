@@ -5,6 +5,7 @@
 
 #include "containers/binary.h"
 #include "containers/json.h"
+#include "core/phrases.h"
 #include "core/text.h"
 
 namespace reshard {
@@ -102,7 +103,7 @@ Value header_entry(Arena& arena, const NamedTensor& named, int64_t offset) {
   }
   if (named.name == kMetadataKey || !is_utf8(named.name)) {
     throw unsupported("'{}' cannot be a name in safetensors", named.name)
-        .with_hint("leave it out with --exclude");
+        .with_hint(phrases::kExcludeHint);
   }
   Dims shape = tensor.shape();
   if (counts_halves(tensor.dtype(), shape)) shape.back() *= 2;

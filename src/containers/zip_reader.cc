@@ -6,6 +6,7 @@
 #include "containers/binary.h"
 #include "containers/compressed.h"
 #include "containers/zip_format.h"
+#include "core/phrases.h"
 #include "core/text.h"
 #include "engine/crc.h"
 
@@ -178,8 +179,8 @@ const ZipRecord* ZipReader::find(const std::string& name) const {
 
 SourcePtr ZipReader::open(const ZipRecord& record) const {
   if (record.method != kStored && record.method != kDeflated) {
-    throw unsupported("{}: {} is compressed by zip method {}, and only deflate is read",
-                      archive_->name(), record.name, record.method);
+    throw unsupported("{}: {} is compressed by {} {}, and only deflate is read", archive_->name(),
+                      record.name, phrases::kZipMethod, record.method);
   }
   if (record.method == kStored && record.stored_bytes != record.size_bytes) {
     throw Malformed("the zip gives two sizes for {}", record.name);
@@ -211,7 +212,7 @@ std::string ZipReader::read(const ZipRecord& record, int64_t max_bytes) const {
     bytes = open(record)->read(0, record.size_bytes);
   }
   if (record.crc != 0 && crc_of(bytes) != record.crc) {
-    throw Malformed("CRC mismatch in {}: the file is corrupt", record.name);
+    throw Malformed("{} in {}: the file is corrupt", phrases::kCrcMismatch, record.name);
   }
   return bytes;
 }

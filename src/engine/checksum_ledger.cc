@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "core/phrases.h"
 #include "engine/crc.h"
 
 namespace reshard {
@@ -79,10 +80,9 @@ std::optional<uint32_t> ChecksumLedger::record(const Source& source, Source::Rea
 void ChecksumLedger::check(const Source& source, Source::Reader& reader, uint32_t crc) const {
   const uint32_t stored = reader.stored_crc();
   if (stored == crc) return;
-  const Error mismatch =
-      damaged("{}: CRC mismatch: the file records {:08x}, but its data give {:08x}", source.name(),
-              stored, crc)
-          .with_hint("the file is corrupt: copy or download it again");
+  const Error mismatch = damaged("{}: {}: the file records {:08x}, but its data give {:08x}",
+                                 source.name(), phrases::kCrcMismatch, stored, crc)
+                             .with_hint("the file is corrupt: copy or download it again");
   if (!on_mismatch_) throw Error(mismatch);
   on_mismatch_(mismatch);
 }

@@ -5,6 +5,7 @@
 #include <map>
 #include <set>
 
+#include "core/phrases.h"
 #include "core/text.h"
 #include "engine/os.h"
 #include "formats/pointer.h"
@@ -144,8 +145,8 @@ class Chooser {
         return is_same_file(found->folder, entry.second);
       };
       if (std::ranges::none_of(left_, is_target)) {
-        throw not_found("{}: it names {}, where there is no checkpoint. There is:",
-                        entry.first.string(), entry.second.string())
+        throw not_found("{}: it names {}, {}. There is:", entry.first.string(),
+                        entry.second.string(), phrases::kDanglingPointer)
             .with_details(choices());
       }
       std::erase_if(left_, [&](const Found* found) {

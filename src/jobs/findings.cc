@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/phrases.h"
 #include "core/text.h"
 
 namespace reshard {
@@ -12,7 +13,7 @@ using Kind = Problem::Kind;
 Kind kind_of(const Error& error) {
   if (error.kind() == ErrorKind::kNotFound) return Kind::kMissing;
   if (error.kind() == ErrorKind::kSystem) return Kind::kUnreadable;
-  if (contains(error.message(), "CRC mismatch")) return Kind::kChecksum;
+  if (contains(error.message(), phrases::kCrcMismatch)) return Kind::kChecksum;
   return error.hint() == kMixedHint ? Kind::kMixed : Kind::kDamaged;
 }
 
@@ -30,11 +31,11 @@ bool are_of_one_fault(const Problem& left, const Problem& right) {
 }  // namespace
 
 void Findings::add(const Error& error) {
-  if (contains(error.message(), "do not round to")) {
+  if (contains(error.message(), phrases::kMastersDiffer)) {
     add(Kind::kMaster, error.with_hint(""));  // Megatron's reader goes by them, and so asks first.
   } else if (error.kind() == ErrorKind::kAmbiguous || error.kind() == ErrorKind::kUnsupported) {
     const bool has_hint = !error.hint().empty() && !error.hint().ends_with("--no-optimizer") &&
-                          !error.hint().starts_with("leave it out");
+                          error.hint() != phrases::kExcludeHint;
     skip(formatted("{}{}{}{}", error.message(), error.details().empty() ? "" : " ",
                    abridged(error.details()), has_hint ? "; " + error.hint() : ""));
   } else {

@@ -7,6 +7,7 @@
 #include <map>
 #include <unordered_set>
 
+#include "core/phrases.h"
 #include "core/text.h"
 #include "engine/crc.h"
 #include "engine/input_file.h"
@@ -58,7 +59,7 @@ class Verifier {
     try {
       return locate(path, options);
     } catch (const Error& error) {
-      const bool is_dangling = contains(error.message(), ", where there is no checkpoint");
+      const bool is_dangling = contains(error.message(), phrases::kDanglingPointer);
       if (error.kind() != ErrorKind::kDamaged && !is_dangling) throw;
       findings_.add(error);
       findings_.skip("all else, as it is not clear which checkpoint is meant");

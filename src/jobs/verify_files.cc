@@ -4,6 +4,7 @@
 #include <cmath>
 #include <map>
 
+#include "core/phrases.h"
 #include "core/text.h"
 #include "engine/staging.h"
 
@@ -176,7 +177,7 @@ void find_file_faults(const Located& located, std::span<const StoredFile> stored
   for (const StoredFile& file : stored) {
     for (const Error& problem : file.problems) {
       // No framework writes such a zip.
-      const bool is_odd_zip = contains(problem.message(), "zip method");
+      const bool is_odd_zip = contains(problem.message(), phrases::kZipMethod);
       findings.add(is_odd_zip ? damaged("{}", problem.message()) : problem);
     }
     for (const fs::path& path : file.surplus) {

@@ -6,6 +6,7 @@
 #include <unordered_map>
 
 #include "containers/pickle.h"
+#include "core/phrases.h"
 #include "core/text.h"
 #include "engine/gather.h"
 
@@ -47,7 +48,7 @@ std::optional<Tensor> slot_tensor(const Leaf& leaf) {
   return Tensor::unreadable(
       DType::kBits8, {},
       unsupported("the optimizer's '{}' is {}, not a tensor", dotted(leaf.path), value.describe())
-          .with_hint("leave it out with --exclude"));
+          .with_hint(phrases::kExcludeHint));
 }
 
 class Parser {

@@ -9,6 +9,7 @@
 #include "containers/unpickle.h"
 #include "containers/zip_format.h"
 #include "containers/zip_reader.h"
+#include "core/phrases.h"
 #include "core/text.h"
 #include "engine/crc.h"
 
@@ -77,7 +78,7 @@ bool take_descriptor(std::string_view& bytes, std::string_view contents) {
   const std::string_view descriptor = take(bytes, kDescriptorBytes);
   const auto crc = field_at<uint32_t>(descriptor, zip::kDescriptorMagic.size());
   if (!descriptor.starts_with(zip::kDescriptorMagic) || (crc != 0 && crc != crc_of(contents))) {
-    throw Malformed("CRC mismatch in the item's headers");
+    throw Malformed("{} in the item's headers", phrases::kCrcMismatch);
   }
   return crc != 0;
 }

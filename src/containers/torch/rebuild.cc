@@ -1,5 +1,6 @@
 #include "containers/torch/rebuild.h"
 
+#include "core/phrases.h"
 #include "core/text.h"
 
 namespace reshard {
@@ -95,7 +96,7 @@ Tensor TensorRebuilder::unreadable(DType dtype, Dims shape, std::string_view nam
                                    std::string_view what) const {
   return Tensor::unreadable(
       dtype, std::move(shape),
-      unsupported("{}: '{}' is {}", file_, name, what).with_hint("leave it out with --exclude"));
+      unsupported("{}: '{}' is {}", file_, name, what).with_hint(phrases::kExcludeHint));
 }
 
 /// The arguments start: storage, offset, size, stride.

@@ -4,6 +4,7 @@
 #include <unordered_map>
 
 #include "containers/torch/file.h"
+#include "core/phrases.h"
 #include "core/text.h"
 #include "engine/input_file.h"
 #include "formats/deepspeed/partition.h"
@@ -210,7 +211,7 @@ class RankReader {
                              not_found("{}: '{}' is frozen or tied, and this release of DeepSpeed "
                                        "saved only a stand-in for it",
                                        file_.name(), parameter.name)
-                                 .with_hint("leave it out with --exclude"));
+                                 .with_hint(phrases::kExcludeHint));
     }
   }
 

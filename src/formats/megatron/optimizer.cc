@@ -4,6 +4,7 @@
 #include <array>
 #include <bit>
 
+#include "core/phrases.h"
 #include "core/text.h"
 #include "engine/replicas.h"
 #include "models/megatron/args.h"
@@ -100,9 +101,9 @@ void vouch_by_master(Parameter& parameter, const std::string& where) {
       [weight = *parameter.weight, master = *parameter.master, name = parameter.name, where] {
         if (are_identical(weight, master.cast(weight.dtype()))) return master;
         throw ambiguous(
-            "{}: the master weights in the place of '{}' do not round to it, so the optimizer's "
+            "{}: the master weights in the place of '{}' {} it, so the optimizer's "
             "state, which has no names, cannot be placed",
-            where, name)
+            where, name, phrases::kMastersDiffer)
             .with_hint(kOptimizerHint);
       });
   parameter.master = checked;
