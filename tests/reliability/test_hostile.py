@@ -139,7 +139,9 @@ def test_inspect_lists_what_a_framework_would_call(reshard, cases):
     save_dcp(random_weights(), "dcp")
     metadata = Path("dcp/.metadata")
     metadata.write_bytes(b"cposix\nmkdir\n" + text(b"it-ran") + b"\x85R0" + metadata.read_bytes())
-    assert list(reshard.json("inspect", "dcp")["unknown_globals"]) == ["posix.mkdir"]
+    # Debian 12's Python pickles an enum as a call of getattr.
+    found = reshard.json("inspect", "dcp")["unknown_globals"].keys() - {"builtins.getattr"}
+    assert found == {"posix.mkdir"}
 
     torch.save(Payload(), cases.copy(TRAINER, "run", inner="checkpoint-3") / "scheduler.pt")
     assert reshard.json("inspect", "run")["unknown_globals"]["posix.mkdir"] == "run/scheduler.pt"
