@@ -54,14 +54,19 @@ class PickleMemo {
     const size_t page = index / kPageSize;
     if (page >= pages_.size()) pages_.resize(page + 1);
     if (!pages_[page]) pages_[page] = std::make_unique<Page>();
-    (*pages_[page])[index % kPageSize] = value;
+    Value& entry = (*pages_[page])[index % kPageSize];
+    if (!entry.is_none()) ++revision_;
+    entry = value;
   }
+  /// Changes whenever an entry is replaced.
+  size_t revision() const { return revision_; }
 
  private:
   static constexpr size_t kPageSize = 64;
   using Page = std::array<Value, kPageSize>;
 
   std::vector<std::unique_ptr<Page>> pages_;
+  size_t revision_ = 0;
 };
 
 /// Python's little-endian two's complement, of at most eight bytes.

@@ -23,28 +23,41 @@ using enum Opcode;
   return arena_.tuple(fields_);
 }
 
-bool RecordReader::read_fields(const RecordClass& type) {
-  fields_.assign(type.fields.size(), Value());
-  while (!cursor_.accept(kSetItems)) {
-    std::optional<Value> key = read_recalled();
-    if (!key) key = read_string();
-    if (!key || !key->is(Value::Kind::kString)) return false;
-    const std::optional<Value> value = read_value();
-    if (!value) return false;
-    if (const size_t index = index_of(type, *key); index < fields_.size()) fields_[index] = *value;
-  }
-  return true;
+RecordReader::LastRecord& RecordReader::last_record_of(const RecordClass& type) {
+  auto last = std::ranges::find(last_records_, &type, &LastRecord::type);
+  if (last == last_records_.end()) last = last_records_.insert(last, {&type, memo_.revision()});
+  if (last->memo_revision != memo_.revision()) *last = {&type, memo_.revision()};
+  return *last;
 }
 
-size_t RecordReader::index_of(const RecordClass& type, Value key) {
-  constexpr size_t kMostKnown = 32;
-  for (const Field& known : known_fields_) {
-    if (known.key.identity() == key.identity() && known.type == &type) return known.index;
+bool RecordReader::read_fields(const RecordClass& type) {
+  fields_.assign(type.fields.size(), Value());
+  for (Field& field : last_record_of(type).fields) {
+    if (cursor_.accept(kSetItems)) return true;
+    if (!field.opcodes.empty() && cursor_.rest().starts_with(field.opcodes)) {
+      cursor_.take(field.opcodes.size());
+      memo_size_ += field.memoized;
+    } else if (!read_field(type, field)) {
+      return false;
+    }
+    if (field.index < fields_.size()) fields_[field.index] = field.value;
   }
-  if (known_fields_.size() == kMostKnown) known_fields_.clear();
-  const size_t index = std::ranges::find(type.fields, key.text()) - type.fields.begin();
-  known_fields_.push_back({&type, key, index});
-  return index;
+  return false;
+}
+
+bool RecordReader::read_field(const RecordClass& type, Field& field) {
+  const std::string_view begin = cursor_.rest();
+  const size_t memo_size = memo_size_;
+  has_memo_index_ = false;
+  std::optional<Value> key = read_recalled();
+  if (!key) key = read_string();
+  if (!key || !key->is(Value::Kind::kString)) return false;
+  const std::optional<Value> value = read_value();
+  if (!value) return false;
+  field = {begin.substr(0, has_memo_index_ ? 0 : begin.size() - cursor_.rest().size()),
+           static_cast<size_t>(std::ranges::find(type.fields, key->text()) - type.fields.begin()),
+           *value, memo_size_ - memo_size};
+  return true;
 }
 
 std::optional<Value> RecordReader::read_value() {
@@ -117,11 +130,11 @@ bool RecordReader::accept_memoized(Opcode opcode) {
 /// An index that is out of order is left where it is, and so ends the match.
 void RecordReader::count_memoized() {
   PickleCursor ahead = cursor_;
-  if (ahead.accept(kMemoize) ||
-      (ahead.accept(kLongBinPut) && ahead.read<uint32_t>() == memo_size_)) {
-    cursor_ = ahead;
-    ++memo_size_;
-  }
+  const bool has_index = ahead.accept(kLongBinPut);
+  if (has_index ? ahead.read<uint32_t>() != memo_size_ : !ahead.accept(kMemoize)) return;
+  has_memo_index_ = has_memo_index_ || has_index;
+  cursor_ = ahead;
+  ++memo_size_;
 }
 
 template <typename Make>

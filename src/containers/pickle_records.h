@@ -20,14 +20,22 @@ class RecordReader {
 
  private:
   struct Field {
-    const RecordClass* type;
-    Value key;
-    size_t index;
+    std::string_view opcodes;
+    /// Past the end for one that is not wanted.
+    size_t index = 0;
+    Value value;
+    size_t memoized = 0;
+  };
+  /// Most fields of a record repeat those of the last one of its class, byte for byte.
+  struct LastRecord {
+    const RecordClass* type = nullptr;
+    size_t memo_revision = 0;
+    std::array<Field, 8> fields;
   };
 
+  LastRecord& last_record_of(const RecordClass& type);
   bool read_fields(const RecordClass& type);
-  /// Past the end for a field that is not wanted.
-  size_t index_of(const RecordClass& type, Value key);
+  bool read_field(const RecordClass& type, Field& field);
   std::optional<Value> read_value();
   std::optional<Value> read_size();
   std::optional<int64_t> read_integer();
@@ -46,7 +54,9 @@ class RecordReader {
   std::vector<Value> fields_;
   Dims numbers_;
   Value size_class_;
-  std::vector<Field> known_fields_;
+  /// A field that spells out its memo indices cannot stand for another.
+  bool has_memo_index_ = false;
+  std::vector<LastRecord> last_records_;
   /// By the hash of their opcodes. A later one takes the place of an earlier.
   std::vector<std::pair<std::string_view, Value>> known_values_;
 };

@@ -198,9 +198,18 @@ class Unpickler {
     return memo_.get(index);
   }
 
-  Value new_object(Value type, Value arguments) {
+  const RecordClass* record_class_of(Value type) {
+    for (size_t i = 0; i < classes_.size(); ++i) {
+      if (types_[i].identity() == type.identity() && !type.is_none()) return &classes_[i];
+    }
     const auto known = std::ranges::find(classes_, type.type_name(), &RecordClass::name);
-    if (known != classes_.end()) {
+    if (known == classes_.end()) return nullptr;
+    types_[known - classes_.begin()] = type;
+    return &*known;
+  }
+
+  Value new_object(Value type, Value arguments) {
+    if (const RecordClass* known = record_class_of(type)) {
       const Record record{type, static_cast<uint32_t>(position()),
                           static_cast<uint32_t>(memo_size_)};
       if (const std::optional<Value> fields = record_reader_.read(*known, cursor_, memo_size_)) {
@@ -259,6 +268,8 @@ class Unpickler {
   size_t memo_size_ = 0;
   size_t copied_pairs_ = 0;
   std::span<const RecordClass> classes_;
+  /// The global that last named each of them, which is quicker to compare than its name.
+  std::vector<Value> types_ = std::vector<Value>(classes_.size());
   RecordReader record_reader_{arena_, memo_};
   std::deque<Record> records_;
   bool is_reading_again_ = false;

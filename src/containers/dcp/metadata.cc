@@ -6,6 +6,7 @@
 
 #include "containers/torch/rebuild.h"
 #include "containers/unpickle.h"
+#include "engine/crew.h"
 #include "engine/input_file.h"
 
 namespace reshard {
@@ -81,16 +82,7 @@ class Parser {
     }
     stored_.resize(entries.size());
     for (const Pair& item : root.at("storage_data").pairs()) add_item(item);
-    for (size_t i = 0; i < entries.size(); ++i) {
-      try {
-        reading(formatted("{}: '{}'", path_.string(), result_.entries[i].key),
-                [&] { fill(result_.entries[i], entries[i].value, std::move(stored_[i])); });
-      } catch (const Error& error) {
-        if (gaps_ == nullptr) throw;
-        gaps_->push_back(error);
-        result_.entries[i] = {};
-      }
-    }
+    fill_all(entries);
     std::erase_if(result_.entries, [](const auto& entry) { return entry.path.empty(); });
     return std::move(result_);
   }
@@ -102,15 +94,25 @@ class Parser {
   };
 
   void add_item(const Pair& item) {
-    const auto position = positions_.find(kItemKey.at(item.key).text());
-    if (position == positions_.end()) return;
+    const std::optional<size_t> position = position_of(kItemKey.at(item.key).text());
+    if (!position) return;
     const ItemPlace place{
         file_called(kItemFile.at(item.value).text()), kItemOffset.at(item.value).integer(),
         kItemLength.at(item.value).integer(), is_zstd(kItemTransforms.get(item.value))};
     if (place.offset < 0 || place.size_bytes < 0) throw Malformed("an item has a negative extent");
     int64_t& least_bytes = result_.files[place.file].least_bytes;
     least_bytes = std::max(least_bytes, checked_add(place.offset, place.size_bytes));
-    stored_[position->second].push_back({numbers_in(kItemOrigin.get(item.key)), place});
+    stored_[*position].push_back({numbers_in(kItemOrigin.get(item.key)), place});
+  }
+
+  /// Each rank lists its items in the order of the entries, as a rule.
+  std::optional<size_t> position_of(std::string_view key) {
+    if (next_position_ >= result_.entries.size() || result_.entries[next_position_].key != key) {
+      const auto found = positions_.find(key);
+      if (found == positions_.end()) return std::nullopt;
+      next_position_ = found->second;
+    }
+    return next_position_++;
   }
 
   size_t file_called(std::string_view name) {
@@ -130,6 +132,26 @@ class Parser {
       }
     }
     return true;
+  }
+
+  void fill_all(std::span<const Pair> entries) {
+    std::vector<std::optional<Error>> errors(entries.size());
+    const auto fill_one = [&](int64_t i, int /*worker*/) {
+      try {
+        reading(formatted("{}: '{}'", path_.string(), result_.entries[i].key),
+                [&] { fill(result_.entries[i], entries[i].value, std::move(stored_[i])); });
+      } catch (const Error& error) {
+        errors[i] = error;
+        result_.entries[i] = {};
+      }
+    };
+    // Where each rank has metadata of its own, those files are read side by side already.
+    Crew(result_.files.size() > 1 ? 0 : 1, [] {}).run({std::ssize(entries), fill_one});
+    for (const std::optional<Error>& error : errors) {
+      if (!error) continue;
+      if (gaps_ == nullptr) throw Error(*error);
+      gaps_->push_back(*error);
+    }
   }
 
   static void fill(DcpMetadata::Entry& entry, Value description, std::vector<Stored> stored) {
@@ -182,6 +204,7 @@ class Parser {
   std::unordered_map<std::string_view, size_t> positions_;
   std::unordered_map<std::string_view, size_t> file_numbers_;
   std::vector<std::vector<Stored>> stored_;
+  size_t next_position_ = 0;
 };
 
 Value unpickle_file(const fs::path& path, Arena& arena) {
