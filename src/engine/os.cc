@@ -163,13 +163,7 @@ bool is_same_file(const fs::path& left, const fs::path& right) {
 }
 
 bool is_within(const fs::path& path, const fs::path& folder) {
-  std::error_code code;
-  fs::path at = fs::weakly_canonical(fs::absolute(path), code);
-  if (code) throw system_failure(path, "resolve it", code);
-  for (; at.has_relative_path(); at = at.parent_path()) {
-    if (is_same_file(at, folder)) return true;
-  }
-  return is_same_file(at, folder);
+  return Lineage({&path, 1}).includes(folder);
 }
 
 Lineage::Lineage(std::span<const fs::path> files) {
