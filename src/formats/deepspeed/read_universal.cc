@@ -49,8 +49,7 @@ SavedState state_in(const fs::path& folder, const Dims& shape, bool with_slots) 
   SavedState state{.master = in_shape(tensor_in(folder / "fp32.pt"), shape, folder),
                    .files = {folder / "fp32.pt"}};
   if (!with_slots) return state;
-  for (const char* name : {"exp_avg.pt", "exp_avg_sq.pt"})
-    require_files(std::vector{folder / name}, folder.string());
+  require_files(std::vector{folder / "exp_avg.pt", folder / "exp_avg_sq.pt"}, folder.string());
   for (const std::string& name : Folder::list(folder).names) {
     const fs::path path = folder / name;
     if (path.extension() != ".pt" || name == "fp32.pt") continue;
