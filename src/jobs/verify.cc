@@ -93,6 +93,7 @@ class Verifier {
 
   void require_same_files(std::span<const FileStamp> stamps,
                           std::span<const StoredFile> stored) const {
+    if (team_.is_alone()) return;
     Message seen;
     for (const FileStamp& stamp : stamps) seen.put_number(stamp.size_bytes);
     for (const StoredFile& file : stored) {
