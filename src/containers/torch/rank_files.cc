@@ -7,8 +7,6 @@
 namespace reshard {
 namespace {
 
-/// Far above any real run, and low enough that listing the missing files is quick.
-
 Document load(const fs::path& path) { return load_torch(open_file(path)); }
 
 }  // namespace
