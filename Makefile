@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 JOBS ?= $(shell nproc)
 CXX_FILES = $(shell find include src python tests examples -name '*.cc' -o -name '*.h')
 
-.PHONY: build demo test sanitize fuzz lint format bench dist clean
+.PHONY: build demo test matrix sanitize fuzz lint format bench dist clean
 
 build:
 	@scripts/require-tools compiler cmake
@@ -40,6 +40,10 @@ build-all: build/.configured-for-tests
 test: build-all
 	build/reshard_tests --gtest_brief=1
 	$(BIN)/python -m pytest -q $(PYTEST_FLAGS)
+
+# Every source, to every target, with each of the main options. `make test` runs a sample.
+matrix: build-all
+	RESHARD_MATRIX=all $(BIN)/python -m pytest -q tests/reliability/test_matrix.py $(PYTEST_FLAGS)
 
 # GCC 12's sanitizers cannot start where the kernel randomizes many bits of an address.
 FIXED_ADDRESSES = $(shell setarch -R true 2>/dev/null && echo setarch -R)

@@ -25,6 +25,9 @@ class Baseline:
 
 
 CP = Baseline("cp -r", ("cp", "-r"))
+CP_AND_SYNC = Baseline("cp -r && sync", ("sh", "-c", 'cp -r "$0" "$1" && sync -f "$1"'))
+# For every comparison with a baseline that leaves its output in the page cache.
+NO_SYNC = "--no-sync"
 ACCELERATE = Baseline(
     "accelerate merge-weights",
     (str(Path(sysconfig.get_path("scripts"), "accelerate")), "merge-weights"),
@@ -51,6 +54,7 @@ class Job:
     dtype: str | None = None
     # Converts to a DCP for this many ranks, in place of merging.
     dp: int | None = None
+    threads: str | None = None
 
 
 @dataclass(frozen=True)
@@ -139,6 +143,8 @@ class LatencyJob:
 
 AnyJob = Job | ColdJob | LatencyJob | ReadJob | MegatronJob | ZeroJob | LiveJob
 
+DURABLE = SpeedTarget(CP_AND_SYNC, 0.9)
+
 JOBS: tuple[AnyJob, ...] = (
     Job("rows", "row shards to safetensors", inputs.ROWS, SpeedTarget(CP, 1.0)),
     Job("columns", "column shards to safetensors", inputs.COLUMNS, SpeedTarget(CP, 1.2)),
@@ -175,6 +181,12 @@ JOBS: tuple[AnyJob, ...] = (
         inputs.MEGATRON_TP4_PP2,
         ("diff",),
         ("--to", "hf"),
+    ),
+    Job("durable", "row shards to safetensors, durable", inputs.ROWS, DURABLE),
+    Job("durable-convert", "DCP with AdamW, 4 to 3 ranks, durable", inputs.TRAINING, DURABLE, dp=3),
+    Job("threads", "column shards on 256 threads", inputs.COLUMNS, threads="256"),
+    Job(
+        "threads-convert", "DCP, 4 to 3 ranks on 256 threads", inputs.TRAINING, dp=3, threads="256"
     ),
     LatencyJob("latency", "row shards, 2 ms for each read", inputs.ROWS),
     # Last, because they push the other inputs out of the page cache.

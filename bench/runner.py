@@ -12,9 +12,11 @@ from bench import inputs
 from bench.errors import BenchError
 from bench.jobs import (
     CP,
+    CP_AND_SYNC,
     GOAL_RATIO,
     MAX_PEAK_BYTES,
     MAX_READ_RATIO,
+    NO_SYNC,
     AnyJob,
     ColdJob,
     Job,
@@ -75,7 +77,9 @@ def _measure(job: Job, reshard: Path, checkpoint: Path, out: Path, runs: int) ->
     else:
         verb, checker = ["merge", *_option("--format", job.format)], "check_output"
         checked = _option("--dtype", job.dtype)
-    command = [str(reshard), *verb, *folders, "--quiet", *checked]
+    is_durable = job.speed is not None and job.speed.baseline == CP_AND_SYNC
+    options = [*_option("--threads", job.threads), *([] if is_durable else [NO_SYNC])]
+    command = [str(reshard), *verb, *folders, "--quiet", *options, *checked]
     if not job.speed:
         return Result(job, Series.of([run_once(command)]))
 
@@ -95,7 +99,7 @@ def _measure_megatron(
 ) -> Result:
     degree = ["--tp", str(job.tp)] if job.tp else []
     target = degree or ["--to", "hf"]
-    command = [str(reshard), "convert", str(checkpoint), str(out), "--quiet", *target]
+    command = [str(reshard), "convert", str(checkpoint), str(out), "--quiet", NO_SYNC, *target]
     ours, copies = alternate([command, [*CP.command, str(checkpoint), str(out)]], out, runs)
 
     # Apart from the others, whose timings its memory would disturb.
@@ -134,7 +138,7 @@ def _deepspeed_tool(job: ZeroJob, checkpoint: Path, out: Path) -> tuple[str, Com
 def _measure_zero(job: ZeroJob, reshard: Path, checkpoint: Path, out: Path, runs: int) -> Result:
     degree = ["--dp", str(job.dp)] if job.dp else []
     verb = ["convert", *degree] if job.dp else ["merge", "--part", "master"]
-    command: Command = [reshard, *verb, "--quiet", checkpoint]
+    command: Command = [reshard, *verb, "--quiet", NO_SYNC, checkpoint]
     copy: Command = [*CP.command, checkpoint]
     contenders = [command, copy] if job.dp else [command]
     ours, *copies = alternate([[*one, out] for one in contenders], out, runs)
@@ -163,7 +167,7 @@ def _measure_reading(job: ReadJob, reshard: Path, work: Path, out: Path, runs: i
     try:
         if job.other_layout:
             checkpoints.append(work / "other-layout")
-            run_once([reshard, "convert", *checkpoints, "--force", "--sync", *job.other_layout])
+            run_once([reshard, "convert", *checkpoints, "--force", *job.other_layout])
         command: Command = [reshard, *job.verb, *checkpoints, "--quiet"]
         copy: Command = ["sh", "-c", 'mkdir "$0" && cp -r "$@" "$0"', out, *checkpoints]
         ours, copies = alternate([command, copy], out, runs)
@@ -193,14 +197,14 @@ def _run_cold(command: Command, checkpoint: Path, out: Path) -> Run:
 
 
 def _measure_cold(job: ColdJob, reshard: Path, checkpoint: Path, out: Path, runs: int) -> Result:
-    copy: Command = ["sh", "-c", 'cp -r "$0" "$1" && sync -f "$1"', checkpoint, out]
-    command: Command = [reshard, "convert", checkpoint, out, "--sync", "--dp", str(job.dp)]
+    copy: Command = [*CP_AND_SYNC.command, checkpoint, out]
+    command: Command = [reshard, "convert", checkpoint, out, "--dp", str(job.dp)]
     copies, ours = [], []
     for _ in range(min(runs, job.max_runs)):
         copies.append(_run_cold(copy, checkpoint, out))
         ours.append(_run_cold(command, checkpoint, out))
     run_once([reshard, "diff", checkpoint, out])
-    comparison = Comparison("cp -r; sync", Series.of(copies), job.max_ratio)
+    comparison = Comparison(CP_AND_SYNC.label, Series.of(copies), job.max_ratio)
     return Result(job, Series.of(ours), (comparison,))
 
 
@@ -211,7 +215,7 @@ def _measure_latency(
     if not library.is_file():
         raise BenchError(f"{library} does not exist; run `make build-all`")
     delay = [f"LD_PRELOAD={library}", "FAULT_CALLS=open pread", "FAULT_AT=1+", "FAULT=delay"]
-    command: Command = ["env", *delay, reshard, "merge", checkpoint, out]
+    command: Command = ["env", *delay, reshard, "merge", checkpoint, out, NO_SYNC]
     ours, on_two = alternate([command, [*command, "--threads", "2"]], out, min(runs, job.max_runs))
     run_once(command)
     subprocess.run([sys.executable, "-m", "bench.check_output", checkpoint, out], check=True)

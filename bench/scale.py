@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from bench import inputs
+from bench.jobs import NO_SYNC
 from bench.measure import Command, Run, Series, alternate, run_once
 
 OPEN_FILES = 256
@@ -60,7 +61,7 @@ class Case:
         return inputs.saved_once(folder, saver, _LARGEST_INPUT_BYTES)
 
 
-_TO_MEGATRON = "--to megatron --pp 7 --ep 8"
+_TO_MEGATRON = "--to megatron --names local --pp 7 --ep 8"
 CASES = (
     Case("dcp", "DCP, 1,024 ranks and 1,000 tensors", (102, 1024), ("--dp 51", "--dp 512")),
     Case("zero3", "ZeRO-3, 1,024 ranks and 1,000 tensors", (102, 1024), ("--dp 100", "--dp 1000")),
@@ -125,9 +126,11 @@ def measure_growth(case: Case, reshard: Path, work: Path, runs: int) -> list[Gro
         for size, layout in zip(case.sizes, case.layouts, strict=True):
             folder = case.folder(size, work)
             paths = [folder / "checkpoint", out]
-            merges.append(_timed([reshard, "merge", *paths], out, runs))
+            merges.append(_timed([reshard, "merge", *paths, NO_SYNC], out, runs))
             run_once([sys.executable, "-c", _SAME_WEIGHTS, out, folder])
-            reshards.append(_timed([reshard, "convert", *paths, *layout.split()], out, runs))
+            reshards.append(
+                _timed([reshard, "convert", *paths, NO_SYNC, *layout.split()], out, runs)
+            )
             run_once([reshard, "diff", *paths])
     finally:
         shutil.rmtree(out, ignore_errors=True)

@@ -4,7 +4,7 @@ import re
 
 from checks import REPOSITORY
 
-LAYERS = ["core", "engine", "containers", "models", "formats", "jobs", "api", "cli"]
+LAYERS = ["core", "engine", "containers", "models", "transforms", "formats", "jobs", "api", "cli"]
 
 
 def includes():

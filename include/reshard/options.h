@@ -27,6 +27,12 @@ enum class Format : uint8_t {
 /// with --moe-grouped-gemm.
 enum class LayerNames : uint8_t { kLocal, kTransformerEngine, kGroupedExperts };
 
+/// The order in which an optimizer that recorded no names was given its parameters.
+enum class OptimizerOrder : uint8_t {
+  kUnknown,  ///< State gets names only where the files prove them.
+  kModel,    ///< The optimizer was given model.parameters().
+};
+
 /// Settles what the path alone does not.
 struct SourceOptions {
   std::string tag;
@@ -34,6 +40,15 @@ struct SourceOptions {
   std::string key;
   std::filesystem::path shapes;
   std::filesystem::path rules;
+  /// States that the files of this many ranks are all there, for files that cannot show it.
+  std::optional<int64_t> source_ranks;
+  OptimizerOrder optimizer_order = OptimizerOrder::kUnknown;
+};
+
+/// The type for the tensors whose names match a glob.
+struct DTypeOverride {
+  std::string glob;
+  DType dtype = DType::kFloat32;
 };
 
 struct Selection {
@@ -42,6 +57,8 @@ struct Selection {
   std::vector<std::string> strip_prefixes;
   bool keep_wrappers = false;
   std::optional<DType> dtype;
+  /// The first one that matches a tensor decides, whatever `dtype` says.
+  std::vector<DTypeOverride> dtype_of;
 };
 
 struct MergeOptions {
@@ -92,9 +109,11 @@ struct JobSettings {
   bool checksums = true;
   bool first_replica = false;
   bool force = false;
-  bool sync = false;
+  /// Whether the job waits until its output would survive a power cut.
+  bool sync = true;
   bool dry_run = false;
-  /// Told what is read, chosen and left out, before any byte moves.
+  /// Told what is read, chosen and left out, before any byte moves. It gets the notes that a
+  /// terminal shows, with long lists cut short. The report has all notes in full.
   std::function<void(const std::string&)> on_note;
   /// Called on the caller's thread. Throwing from it stops the job, which cleans up.
   std::function<void(int64_t done_bytes, int64_t total_bytes)> on_progress;
@@ -123,14 +142,17 @@ struct JobReport {
   /// Input bytes whose CRC was right, and those that no CRC vouches for.
   int64_t checked_bytes = 0;
   int64_t unchecked_bytes = 0;
+  /// Always empty, since a cast that overflows is an error.
   std::vector<Overflow> overflows;
   std::vector<std::string> notes;
-  /// What may make the result other than the caller expects.
+  /// What the caller may not expect. None of these puts the tensors in doubt.
   std::vector<std::string> warnings;
   double seconds = 0;
   bool is_verified = false;
   /// With `resume`: the files that an earlier job had finished.
   int64_t kept_files = 0;
+  /// Every file that the job removed or replaced, or that a dry run would.
+  std::vector<std::filesystem::path> removed;
 };
 
 }  // namespace reshard

@@ -75,8 +75,9 @@ nb::dict trees(const LazyCheckpoint& self, bool with_optimizer) {
   parts["optimizer_key"] = to_tuple(keys.optimizer);
   parts["model"] = to_list(model_tree(checkpoint, {}));
   parts["masters"] = masters_by_name(checkpoint);
-  parts["stacked_model"] =
-      to_list(state_dict_of(with_stacked_experts(checkpoint).value_or(std::vector<NamedTensor>())));
+  const Checkpoint stacked{.parameters =
+                               with_stacked_experts(checkpoint).value_or(std::vector<Parameter>())};
+  parts["stacked_model"] = to_list(state_dict_of(stacked.weights()));
   parts["optimizer"] = to_list(checkpoint.optimizer ? optimizer_tree(checkpoint, {}) : StateDict());
   parts["others"] = to_list(with_plain_containers_whole(other_state(checkpoint)));
   return parts;
@@ -88,7 +89,7 @@ void bind_checkpoint(nb::module_& module) {
   module.def("without_wrappers", without_wrappers);
   nb::class_<SavedValue>(module, "SavedValue").def("bytes", &SavedValue::bytes);
   nb::class_<LazyCheckpoint>(module, "Checkpoint")
-      .def(nb::init<const fs::path&, SourceOptions>(), WithoutGil())
+      .def(nb::init<const fs::path&, const SourceOptions&>(), WithoutGil())
       .def_prop_ro("path", [](const LazyCheckpoint& self) { return self.origin().path; })
       .def_prop_ro("format", [](const LazyCheckpoint& self) { return self.origin().format; })
       .def_prop_ro("warnings",

@@ -50,6 +50,7 @@ void write_torch_file(const fs::path& path, const Tensor& pickled,
 }  // namespace
 
 void bind_files(nb::module_& module) {
+  module.def("refuse_url", refuse_url);
   module.def("write_distcp", write_distcp, WithoutGil());
   module.def("write_torch_file", write_torch_file, WithoutGil());
 }

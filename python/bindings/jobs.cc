@@ -47,11 +47,12 @@ void bind_jobs(nb::module_& module) {
   module.def(
       "write_modelscope_rank",
       [](const fs::path& checkpoint, const fs::path& out, int64_t rank, int64_t world_size,
-         const std::map<std::string, Dims>& parameters,
-         const std::map<std::string, Dims>& buffers) {
+         const std::map<std::string, Dims>& parameters, const std::map<std::string, Dims>& buffers,
+         const std::map<std::string, std::pair<int64_t, int64_t>>& cuts) {
+        LiveRank live{rank, world_size, parameters, buffers};
+        for (const auto& [name, cut] : cuts) live.cuts[name] = {cut.first, cut.second};
         const JobSettings settings{.on_progress = [](int64_t, int64_t) { check_signals(); }};
-        return to_json(write_modelscope_rank(checkpoint, out,
-                                             {rank, world_size, parameters, buffers}, settings));
+        return to_json(write_modelscope_rank(checkpoint, out, live, settings));
       },
       WithoutGil());
   module.def(

@@ -50,12 +50,21 @@ void bind_options(nb::module_& module) {
           "__init__",
           [](SourceOptions* self, const Text& tag, std::optional<int64_t> model_index,
              const Text& key, const std::optional<fs::path>& shapes,
-             const std::optional<fs::path>& rules) {
-            new (self) SourceOptions{tag.value_or(""), model_index, key.value_or(""),
-                                     shapes.value_or(""), rules.value_or("")};
+             const std::optional<fs::path>& rules, Count source_ranks,
+             const Text& optimizer_order) {
+            new (self)
+                SourceOptions{tag.value_or(""),
+                              model_index,
+                              key.value_or(""),
+                              shapes.value_or(""),
+                              rules.value_or(""),
+                              source_ranks,
+                              parsed("optimizer_order", optimizer_order, parse_optimizer_order)
+                                  .value_or(OptimizerOrder::kUnknown)};
           },
           "tag"_a = nb::none(), "model_index"_a = nb::none(), "key"_a = nb::none(),
-          "shapes"_a = nb::none(), "rules"_a = nb::none());
+          "shapes"_a = nb::none(), "rules"_a = nb::none(), "source_ranks"_a = nb::none(),
+          "optimizer_order"_a = nb::none());
 
   nb::class_<ModelParallel>(module, "ModelParallel")
       .def(nb::init<Count, Count, Count, Count, Count, std::vector<int64_t>>(), "tp"_a.none(),
@@ -69,11 +78,15 @@ void bind_options(nb::module_& module) {
       .def(
           "__init__",
           [](Selection* self, const Texts& include, const Texts& exclude, const Texts& prefixes,
-             bool keep_wrappers, const Text& dtype) {
+             bool keep_wrappers, const Text& dtype,
+             const std::vector<std::pair<std::string, std::string>>& dtype_of) {
             new (self) Selection{include, exclude, prefixes, keep_wrappers,
                                  parsed("dtype", dtype, parse_dtype)};
+            for (const auto& [glob, name] : dtype_of)
+              self->dtype_of.push_back({glob, dtype_called(name)});
           },
-          "include"_a, "exclude"_a, "strip_prefix"_a, "keep_wrappers"_a, "dtype"_a.none());
+          "include"_a, "exclude"_a, "strip_prefix"_a, "keep_wrappers"_a, "dtype"_a.none(),
+          "dtype_of"_a);
 
   nb::class_<JobSettings>(module, "JobSettings")
       .def("__init__", init_settings, "threads"_a, "checksums"_a, "replicas"_a, "force"_a, "sync"_a,
@@ -96,11 +109,13 @@ void bind_options(nb::module_& module) {
           "__init__",
           [](DiffOptions* self, const SourceOptions& a, const SourceOptions& b,
              const Selection& selection, const Text& part, std::optional<double> atol,
-             std::optional<double> rtol) {
+             std::optional<double> rtol, Count vocab_size) {
             new (self) DiffOptions{{a, b}, selection, parsed("part", part, parse_part)};
             if (atol || rtol) self->tolerance = {atol.value_or(0), rtol.value_or(0)};
+            self->vocab_size = vocab_size;
           },
-          "a"_a, "b"_a, "selection"_a, "part"_a.none(), "atol"_a.none(), "rtol"_a.none());
+          "a"_a, "b"_a, "selection"_a, "part"_a.none(), "atol"_a.none(), "rtol"_a.none(),
+          "vocab_size"_a.none());
 
   nb::class_<ConvertOptions>(module, "ConvertOptions")
       .def(

@@ -2,6 +2,7 @@
 
 #include "bindings.h"
 #include "engine/read.h"
+#include "engine/replicas.h"
 
 namespace reshard::python {
 namespace {
@@ -73,6 +74,18 @@ void bind_tensors(nb::module_& module) {
                return self.cast(wanted);
              return std::nullopt;
            })
+      .def("checked_cast",
+           [](const Tensor& self, std::string_view dtype, std::string name) {
+             const std::optional<DType> wanted = parse_dtype(dtype);
+             const bool is_rounded = wanted && is_floating(*wanted) && is_floating(self.dtype());
+             return is_rounded ? self.checked_cast(*wanted, std::move(name)) : self;
+           })
+      .def(
+          "require_equal_replicas",
+          [](const Tensor& self, std::string name) {
+            require_equal_replicas({std::move(name), self});
+          },
+          WithoutGil())
       .def("negated", &Tensor::negated)
       .def("conjugated", &Tensor::conjugated);
   module.def("view_memory", view_memory);

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from reshard import _arrays, _core
 from reshard._errors import UsageError
-from reshard._jobs import StrPath
+from reshard._jobs import OptimizerOrder, StrPath
 
 if TYPE_CHECKING:
     import torch
@@ -104,11 +104,15 @@ def open(
     key: str | None = None,
     shapes: StrPath | None = None,
     rules: StrPath | None = None,
+    source_ranks: int | None = None,
+    optimizer_order: OptimizerOrder | None = None,
 ) -> Checkpoint:
     """Opens a checkpoint of any format. `framework` says what indexing a tensor gives."""
     if framework not in ("numpy", "torch"):
         raise UsageError(f"framework must be 'numpy' or 'torch', not {framework!r}")
-    source = _core.SourceOptions(tag, model_index, key, shapes, rules)
+    source = _core.SourceOptions(
+        tag, model_index, key, shapes, rules, source_ranks, optimizer_order
+    )
     return Checkpoint(open_native(checkpoint, source), framework)
 
 

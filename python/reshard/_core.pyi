@@ -17,6 +17,8 @@ class SourceOptions:
         key: str | None = None,
         shapes: _Path | None = None,
         rules: _Path | None = None,
+        source_ranks: int | None = None,
+        optimizer_order: str | None = None,
     ) -> None: ...
 
 class ModelParallel:
@@ -43,6 +45,7 @@ class Selection:
         strip_prefix: Sequence[str],
         keep_wrappers: bool,
         dtype: str | None,
+        dtype_of: Sequence[tuple[str, str]],
     ) -> None: ...
 
 class JobSettings:
@@ -68,6 +71,7 @@ class DiffOptions:
         part: str | None,
         atol: float | None,
         rtol: float | None,
+        vocab_size: int | None,
     ) -> None: ...
 
 class MergeOptions:
@@ -121,6 +125,7 @@ def write_modelscope_rank(
     world_size: int,
     parameters: dict[str, list[int]],
     buffers: dict[str, list[int]],
+    cuts: dict[str, tuple[int, int]],
     /,
 ) -> str: ...
 def inspect(
@@ -148,6 +153,8 @@ class Tensor:
     def reshape(self, shape: Sequence[int], /) -> Tensor: ...
     def slice(self, origin: Sequence[int], shape: Sequence[int], /) -> Tensor: ...
     def cast(self, dtype: str, /) -> Tensor | None: ...
+    def checked_cast(self, dtype: str, name: str, /) -> Tensor: ...
+    def require_equal_replicas(self, name: str, /) -> None: ...
     def negated(self) -> Tensor: ...
     def conjugated(self) -> Tensor: ...
 
@@ -163,6 +170,7 @@ def view_memory(
 def read(
     requests: Sequence[tuple[Tensor, int, Sequence[int]]], finish_records: bool, threads: int, /
 ) -> None: ...
+def refuse_url(path: _Path, /) -> None: ...
 def write_distcp(
     path: _Path, items: Sequence[tuple[Tensor, bool]], sync: bool, threads: int, /
 ) -> list[int]: ...

@@ -3,7 +3,7 @@
 import json
 import os
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Literal
 
 from reshard import _core
@@ -13,6 +13,7 @@ from reshard._team import team
 StrPath = str | os.PathLike[str]
 Patterns = str | Iterable[str]
 Progress = Callable[[int, int], object]
+OptimizerOrder = Literal["model"]
 Target = Literal[
     "hf", "dcp", "fsdp", "fsdp-full", "megatron", "megatron-dist", "modelscope", "deepspeed"
 ]
@@ -26,6 +27,7 @@ def merge(
     format: Literal["safetensors", "torch"] | None = None,
     max_shard_size: int | str | None = None,
     dtype: object = None,
+    dtype_of: Mapping[str, object] | None = None,
     include: Patterns = (),
     exclude: Patterns = (),
     strip_prefix: Patterns = (),
@@ -35,10 +37,12 @@ def merge(
     key: str | None = None,
     shapes: StrPath | None = None,
     rules: StrPath | None = None,
+    source_ranks: int | None = None,
+    optimizer_order: OptimizerOrder | None = None,
     force: bool = False,
     verify: bool = False,
     resume: bool = False,
-    sync: bool = False,
+    sync: bool = True,
     checksums: bool = True,
     replicas: Literal["equal", "first"] = "equal",
     dry_run: bool = False,
@@ -48,16 +52,20 @@ def merge(
 ) -> Report:
     """Writes one part of a checkpoint as whole tensors.
 
-    `dtype` is a name or a torch.dtype. `progress(done_bytes, total_bytes)` is called on this
-    thread; an exception from it, or Ctrl-C, stops the job and removes what it wrote.
+    `dtype` is a name or a torch.dtype, and `dtype_of` maps globs to such types.
+
+    `progress(done_bytes, total_bytes)` is called on this thread. An exception from it, or Ctrl-C,
+    stops the job and removes what it wrote.
 
     With `distributed`, every rank of the default process group makes the same call, and they share
     the work. All return the report, or all raise.
     """
     with team(distributed) as ranks:
         options = _core.MergeOptions(
-            _core.SourceOptions(tag, model_index, key, shapes, rules),
-            _selection(include, exclude, strip_prefix, keep_wrappers, dtype),
+            _core.SourceOptions(
+                tag, model_index, key, shapes, rules, source_ranks, optimizer_order
+            ),
+            _selection(include, exclude, strip_prefix, keep_wrappers, dtype, dtype_of),
             part,
             format,
             _text(max_shard_size),
@@ -90,6 +98,7 @@ def convert(
     like: StrPath | None = None,
     max_shard_size: int | str | None = None,
     dtype: object = None,
+    dtype_of: Mapping[str, object] | None = None,
     include: Patterns = (),
     exclude: Patterns = (),
     strip_prefix: Patterns = (),
@@ -99,10 +108,12 @@ def convert(
     key: str | None = None,
     shapes: StrPath | None = None,
     rules: StrPath | None = None,
+    source_ranks: int | None = None,
+    optimizer_order: OptimizerOrder | None = None,
     force: bool = False,
     verify: bool = False,
     resume: bool = False,
-    sync: bool = False,
+    sync: bool = True,
     checksums: bool = True,
     replicas: Literal["equal", "first"] = "equal",
     dry_run: bool = False,
@@ -113,8 +124,10 @@ def convert(
     """Writes a checkpoint in another format, or for another number of ranks. See `merge`."""
     with team(distributed) as ranks:
         options = _core.ConvertOptions(
-            _core.SourceOptions(tag, model_index, key, shapes, rules),
-            _selection(include, exclude, strip_prefix, keep_wrappers, dtype),
+            _core.SourceOptions(
+                tag, model_index, key, shapes, rules, source_ranks, optimizer_order
+            ),
+            _selection(include, exclude, strip_prefix, keep_wrappers, dtype, dtype_of),
             to,
             dp,
             optimizer,
@@ -143,11 +156,15 @@ def inspect(
     key: str | None = None,
     shapes: StrPath | None = None,
     rules: StrPath | None = None,
+    source_ranks: int | None = None,
+    optimizer_order: OptimizerOrder | None = None,
     threads: int | None = None,
     progress: Progress | None = None,
 ) -> Inspection:
     """Says what a checkpoint is and holds. Only `digest` reads more than its metadata."""
-    source = _core.SourceOptions(tag, model_index, key, shapes, rules)
+    source = _core.SourceOptions(
+        tag, model_index, key, shapes, rules, source_ranks, optimizer_order
+    )
     settings = _reading(threads, progress)
     inspection: Inspection = json.loads(
         _core.inspect(checkpoint, source, tensors, map, digest, settings)
@@ -164,13 +181,17 @@ def verify(
     key: str | None = None,
     shapes: StrPath | None = None,
     rules: StrPath | None = None,
+    source_ranks: int | None = None,
+    optimizer_order: OptimizerOrder | None = None,
     threads: int | None = None,
     progress: Progress | None = None,
     distributed: bool = False,
 ) -> Verdict:
     """Lists all that is wrong with a checkpoint. Damage raises nothing: look at `["ok"]`."""
     with team(distributed) as ranks:
-        source = _core.SourceOptions(tag, model_index, key, shapes, rules)
+        source = _core.SourceOptions(
+            tag, model_index, key, shapes, rules, source_ranks, optimizer_order
+        )
         verdict: Verdict = json.loads(
             _core.verify(checkpoint, source, quick, _reading(threads, progress), ranks)
         )
@@ -184,7 +205,9 @@ def diff(
     part: Literal["model", "master", "optimizer"] | None = None,
     atol: float | None = None,
     rtol: float | None = None,
+    vocab_size: int | None = None,
     dtype: object = None,
+    dtype_of: Mapping[str, object] | None = None,
     include: Patterns = (),
     exclude: Patterns = (),
     strip_prefix: Patterns = (),
@@ -197,18 +220,25 @@ def diff(
     model_index_b: int | None = None,
     key_b: str | None = None,
     shapes_b: StrPath | None = None,
+    source_ranks_b: int | None = None,
+    optimizer_order_b: OptimizerOrder | None = None,
     rules: StrPath | None = None,
+    source_ranks: int | None = None,
+    optimizer_order: OptimizerOrder | None = None,
     threads: int | None = None,
     progress: Progress | None = None,
 ) -> Comparison:
     """Compares two checkpoints as models. A difference raises nothing: look at `["equal"]`."""
     options = _core.DiffOptions(
-        _core.SourceOptions(tag, model_index, key, shapes, rules),
-        _core.SourceOptions(tag_b, model_index_b, key_b, shapes_b, rules),
-        _selection(include, exclude, strip_prefix, keep_wrappers, dtype),
+        _core.SourceOptions(tag, model_index, key, shapes, rules, source_ranks, optimizer_order),
+        _core.SourceOptions(
+            tag_b, model_index_b, key_b, shapes_b, rules, source_ranks_b, optimizer_order_b
+        ),
+        _selection(include, exclude, strip_prefix, keep_wrappers, dtype, dtype_of),
         part,
         atol,
         rtol,
+        vocab_size,
     )
     comparison: Comparison = json.loads(_core.diff(a, b, options, _reading(threads, progress)))
     for warning in comparison["warnings"]:
@@ -228,16 +258,29 @@ def _reading(threads: int | None, progress: Progress | None) -> _core.JobSetting
 
 
 def _selection(
-    include: Patterns, exclude: Patterns, prefixes: Patterns, keep_wrappers: bool, dtype: object
+    include: Patterns,
+    exclude: Patterns,
+    prefixes: Patterns,
+    keep_wrappers: bool,
+    dtype: object,
+    dtype_of: Mapping[str, object] | None,
 ) -> _core.Selection:
     def listed(patterns: Patterns) -> list[str]:
         return [patterns] if isinstance(patterns, str) else list(patterns)
 
-    # NumPy's scalar types print as classes.
-    dtype_name = _text(getattr(dtype, "__name__", dtype))
     return _core.Selection(
-        listed(include), listed(exclude), listed(prefixes), keep_wrappers, dtype_name
+        listed(include),
+        listed(exclude),
+        listed(prefixes),
+        keep_wrappers,
+        None if dtype is None else _dtype_name(dtype),
+        [(glob, _dtype_name(own)) for glob, own in (dtype_of or {}).items()],
     )
+
+
+def _dtype_name(dtype: object) -> str:
+    # NumPy's scalar types print as classes.
+    return str(getattr(dtype, "__name__", dtype))
 
 
 def _text(value: object) -> str | None:

@@ -19,6 +19,7 @@ class Report(TypedDict):
     unchecked_bytes: int
     verified: bool
     kept_files: int
+    removed: list[str]
     overflows: dict[str, int]
     notes: list[str]
     warnings: list[str]

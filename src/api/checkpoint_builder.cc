@@ -89,11 +89,7 @@ void CheckpointBuilder::add_side_file(const fs::path& file) {
 
 JobReport CheckpointBuilder::write(const fs::path& out, const ConvertOptions& options,
                                    const JobSettings& settings) const {
-  JobSettings synced = settings;
-  synced.sync = true;  // Once the caller's memory is gone, this is the only copy.
-  Job job(synced);
-  job.introduce(state_->checkpoint);
-  return write_checkpoint(state_->checkpoint, out, options, std::move(job));
+  return write_checkpoint([&] { return state_->checkpoint; }, out, options, Job(settings));
 }
 
 }  // namespace reshard

@@ -1,6 +1,7 @@
 #include "cli/arguments.h"
 
 #include <CLI/CLI.hpp>
+#include <algorithm>
 
 #include "cli/examples.h"
 #include "core/text.h"
@@ -64,6 +65,13 @@ void add_choice_options(CLI::App& command, SourceOptions& options, const std::st
           "--shapes" + suffix, [&](const std::string& path) { options.shapes = path; },
           help("JSON with the names and shapes in flat FSDP buffers"))
       ->type_name("FILE");
+  add_converted(command, "--source-ranks" + suffix, "a number from 1", options.source_ranks,
+                parse_count,
+                help("How many ranks saved it, where the files cannot show that all are there"))
+      ->type_name("N");
+  add_choice(command, "--optimizer-order" + suffix, options.optimizer_order, {"model"},
+             parse_optimizer_order,
+             help("Say that an optimizer without names was given model.parameters()"));
 }
 
 void add_source_options(CLI::App& command, Arguments& arguments, SourceOptions& options) {
@@ -152,12 +160,29 @@ void add_layout_options(CLI::App& command, ConvertOptions& options) {
             "Megatron's --make-vocab-size-divisible-by (default: the source's, or 128)");
 }
 
+DTypeOverride parse_override(const std::string& text) {
+  const size_t equals = text.rfind('=');
+  const std::optional<DType> dtype = parse_dtype(text.substr(equals + 1));
+  if (equals == std::string::npos || equals == 0 || !dtype)
+    throw usage_error("--dtype-of takes GLOB=TYPE, such as '*.norm.weight=fp32', not '{}'", text);
+  return {text.substr(0, equals), *dtype};
+}
+
 void add_selection_options(CLI::App& command, Selection& selection) {
   add_converted(command, "--dtype",
                 "a floating type such as float32, bfloat16, float16, float8_e4m3fn or float8_e5m2",
                 selection.dtype, parse_dtype,
-                "Cast floating tensors, as PyTorch would: bf16, fp16, fp32, ...")
+                "Cast the weights, rounding as PyTorch does: bf16, fp16, fp32, ...")
       ->type_name("TYPE");
+  const CLI::callback_t take_overrides = [&selection](const CLI::results_t& texts) {
+    std::ranges::transform(texts, std::back_inserter(selection.dtype_of), parse_override);
+    return true;
+  };
+  command
+      .add_option("--dtype-of", take_overrides,
+                  "The type of these tensors, whatever --dtype says; may be repeated")
+      ->type_name("GLOB=TYPE")
+      ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
   add_repeatable(command, "--include", "GLOB", selection.include, "Only these tensors");
   add_repeatable(command, "--exclude", "GLOB", selection.exclude, "Not these tensors");
   add_repeatable(command, "--strip-prefix", "PREFIX", selection.strip_prefixes,
@@ -189,6 +214,8 @@ void add_threads_option(CLI::App& command, JobSettings& settings) {
 }
 
 void add_job_options(CLI::App& command, Arguments& arguments) {
+  command.add_flag("--sync,!--no-sync", arguments.settings.sync,
+                   "Wait until the output is on the disk (the default), or do not");
   command.add_flag("--dry-run", arguments.settings.dry_run,
                    "Check the headers and list the output; write nothing");
   add_threads_option(command, arguments.settings);
@@ -200,7 +227,6 @@ void add_safety_options(CLI::App& command, JobSettings& settings) {
   command.add_flag("--verify", settings.verify,
                    "Read the output back, and compare it with the source");
   command.add_flag("--resume", settings.resume, "Keep what an interrupted job has already written");
-  command.add_flag("--sync", settings.sync, "Wait until the output is on the disk");
   command.add_flag_callback(
       "--no-checksums", [&] { settings.checksums = false; }, "Do not check the input's CRCs");
   const auto parse_replicas = [](const std::string& text) {
@@ -254,7 +280,8 @@ void add_convert(CLI::App& app, Arguments& arguments) {
   command
       .add_option_function<std::string>(
           "--like", [&](const std::string& path) { options.like = path; },
-          "A base model's folder: take its side files, and match its names and shapes")
+          "A base model's folder, whose names, shapes and missing side files to take; or a "
+          "DeepSpeed job's checkpoint or config")
       ->type_name("BASE");
   add_shard_size(command, options.max_shard_bytes);
   add_selection_options(command, options.selection);
@@ -308,6 +335,8 @@ void add_diff(CLI::App& app, Arguments& arguments) {
   add_tolerance(command, "--atol", options, &Tolerance::absolute, "Allow this much error");
   add_tolerance(command, "--rtol", options, &Tolerance::relative,
                 "Allow this much more, times |B|");
+  add_count(command, "--vocab-size", options.vocab_size,
+            "The number of tokens; further rows are padding");
   add_selection_options(command, options.selection);
   add_choice_options(command, options.sources[0]);
   add_choice_options(command, options.sources[1], "-b");

@@ -3,6 +3,7 @@
 #include <cerrno>
 #include <csignal>
 #include <cstdio>
+#include <set>
 
 #include "cli/arguments.h"
 #include "cli/interrupts.h"
@@ -27,8 +28,21 @@ void print_result(std::string_view text) {
 }
 
 void print_warnings(std::span<const std::string> warnings) {
-  for (const std::string& warning : warnings)
+  constexpr size_t kMostShown = 10;
+  for (const std::string& warning : warnings.first(std::min(warnings.size(), kMostShown)))
     std::fputs(formatted("warning: {}\n", printable(warning)).c_str(), stderr);
+  if (warnings.size() > kMostShown)
+    std::fputs(formatted("warning: and {} more, which --json lists\n", warnings.size() - kMostShown)
+                   .c_str(),
+               stderr);
+}
+
+void print_notes(std::span<const Note> notes, const Arguments& arguments) {
+  Progress progress(arguments.quiet);
+  std::set<std::string> shown;
+  for (const Note& note : notes) {
+    if (!note.is_routine() && shown.insert(note.brief()).second) progress.note(note.brief());
+  }
 }
 
 /// Gives `read` the settings for a scan, with a progress bar that is gone when it returns.
@@ -41,8 +55,7 @@ auto with_progress(const Arguments& arguments, const Read& read) {
 
 template <typename Result>
 int print_findings(const Result& result, bool has_any, const Arguments& arguments) {
-  Progress progress(arguments.quiet);
-  for (const std::string& note : result.notes) progress.note(note);
+  print_notes(result.notes, arguments);
   if (arguments.json || has_any || !arguments.quiet)
     print_result(arguments.json ? to_json(result) : summary_of(result));
   return has_any ? kFindingStatus : 0;
@@ -75,8 +88,7 @@ void run_inspect(const Arguments& arguments) {
       return digest(arguments.checkpoint, arguments.source, settings);
     });
   }
-  Progress progress(arguments.quiet);
-  for (const std::string& note : inspection.notes) progress.note(note);
+  print_notes(inspection.notes, arguments);
   print_result(arguments.json ? to_json(inspection, arguments.list_tensors)
                               : summary_of(inspection, arguments.list_tensors));
 }

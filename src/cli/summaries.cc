@@ -91,8 +91,8 @@ std::string summary_of(const Verdict& verdict) {
   std::string text;
   for (const Problem& problem : verdict.problems)
     text += formatted("{}: {}\n", name_of(problem.kind), problem.error.what());
-  for (const std::string& line : verdict.unchecked)
-    text += formatted("not checked: {}\n", printable(line));
+  for (const Note& what : verdict.unchecked)
+    text += formatted("not checked: {}\n", printable(what.brief()));
   text += formatted(
       "{}: {} in {} and {}", printable(verdict.path.string()),
       verdict.problems.empty() ? "no problems" : counted(std::ssize(verdict.problems), "problem"),

@@ -2,7 +2,15 @@
 
 #include <algorithm>
 
+#include "core/text.h"
+
 namespace reshard {
+
+bool may_differ_by_rank(std::string_view name, DType dtype, const Dims& shape) {
+  const std::string_view leaf = name.substr(name.rfind('.') + 1);
+  if (leaf == "step" || contains(leaf, "weight") || leaf == "bias") return false;
+  return leaf.starts_with("running_") || (shape.size() < 2 && !is_floating(dtype)) || shape.empty();
+}
 
 Tensor join_pieces(DType dtype, const Dims& shape, std::vector<HeldPiece> held,
                    std::span<const std::filesystem::path> files, bool copies_must_match) {

@@ -8,6 +8,10 @@
 #include "core/tensor.h"
 
 namespace reshard {
+/// Whether each rank may rightly have its own values of a tensor that all ranks save whole. That
+/// holds for counters, RNG state and running statistics. Any other tensor that differs could be a
+/// parameter that was cut, and taking one rank's would then lose the rest.
+bool may_differ_by_rank(std::string_view name, DType dtype, const Dims& shape);
 
 struct HeldPiece {
   size_t file = 0;

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cmath>
+#include <fstream>
 #include <limits>
 #include <nlohmann/json.hpp>
 
@@ -190,6 +191,12 @@ Document parse_json(std::string_view text) {
 
 Document read_json(const std::filesystem::path& path) {
   return reading(path.string(), [&] { return parse_json(read_text_file(path, kLargestFile)); });
+}
+
+void check_json(const std::filesystem::path& path) {
+  constexpr int64_t kSmallFile = int64_t{1} << 20;
+  if (stamp_of(path).size_bytes <= kSmallFile || !Json::accept(std::ifstream(path)))
+    read_json(path);
 }
 
 std::string to_json(Value value, JsonStyle style) { return Printer(style).print(value); }

@@ -13,6 +13,8 @@ namespace reshard {
 Document parse_json(std::string_view text);
 
 Document read_json(const std::filesystem::path& path);
+/// Throws unless `read_json` would succeed. A large file, such as a tokenizer, is only streamed.
+void check_json(const std::filesystem::path& path);
 
 enum class JsonStyle : uint8_t {
   kCompact,

@@ -1,4 +1,4 @@
-// The opcodes that pickle protocols 2 to 5 use, under the names of Python's pickletools.
+// The opcodes that pickle protocols 1 to 5 use, under the names of Python's pickletools.
 #pragma once
 
 #include <cstdint>
@@ -15,8 +15,10 @@ enum class Opcode : uint8_t {
   kBinBytes = 0x42,
   kShortBinBytes = 0x43,
   kBinFloat = 0x47,
+  kInt = 0x49,
   kBinInt = 0x4A,
   kBinInt1 = 0x4B,
+  kLong = 0x4C,
   kBinInt2 = 0x4D,
   kNone = 0x4E,
   kBinPersId = 0x51,

@@ -99,7 +99,7 @@ Value header_entry(Arena& arena, const NamedTensor& named, int64_t offset) {
   const std::string_view dtype_name = info_of(tensor.dtype()).safetensors_name;
   if (dtype_name.empty() || (tensor.dtype() == DType::kFloat4E2M1x2 && tensor.rank() == 0)) {
     throw unsupported("'{}' is {}, which safetensors cannot hold", named.name, tensor.describe())
-        .with_hint("pass --format torch, or leave it out with --exclude");
+        .with_hint("leave it out with --exclude, or use `reshard merge --format torch`");
   }
   if (named.name == kMetadataKey || !is_utf8(named.name)) {
     throw unsupported("'{}' cannot be a name in safetensors", named.name)
@@ -124,13 +124,16 @@ SafetensorsFile read_safetensors(const SourcePtr& source) {
   return reading(source->name(), [&] { return parse(source); });
 }
 
-Layout lay_out_safetensors(std::vector<NamedTensor> tensors) {
+Layout lay_out_safetensors(std::vector<NamedTensor> tensors, SafetensorsMetadata metadata) {
   // The widest types go first, so that every tensor is aligned.
   std::ranges::stable_sort(tensors, std::greater(),
                            [](const NamedTensor& named) { return width_of(named.tensor.dtype()); });
   Arena arena;
   // transformers 4 fails on a file without this entry.
-  const Value header = arena.dict({{kMetadataKey, arena.dict({{"format", arena.string("pt")}})}});
+  metadata.try_emplace("format", "pt");
+  const Value texts = arena.dict();
+  for (const auto& [key, text] : metadata) arena.insert(texts, key, arena.string(text));
+  const Value header = arena.dict({{kMetadataKey, texts}});
   int64_t offset = 0;
   for (const NamedTensor& named : tensors) {
     arena.insert(header, named.name, header_entry(arena, named, offset));

@@ -10,16 +10,17 @@
 
 namespace reshard {
 
+using SafetensorsMetadata = std::map<std::string, std::string>;
 struct SafetensorsFile {
   /// In the order of their data.
   std::vector<NamedTensor> tensors;
-  std::map<std::string, std::string> metadata;
+  SafetensorsMetadata metadata;
 };
 
 bool starts_like_safetensors(std::string_view head);
 
 SafetensorsFile read_safetensors(const SourcePtr& source);
 
-Layout lay_out_safetensors(std::vector<NamedTensor> tensors);
+Layout lay_out_safetensors(std::vector<NamedTensor> tensors, SafetensorsMetadata metadata = {});
 
 }  // namespace reshard

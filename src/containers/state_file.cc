@@ -23,7 +23,7 @@ bool holds_chunks(const SourcePtr& source) {
   });
 }
 
-StateDict leaves_of(const SourcePtr& source) {
+StateFile read_whole_tensors(const SourcePtr& source) {
   SafetensorsFile file = read_safetensors(source);
   if (file.metadata.contains(kShardingInfoKey) && holds_chunks(source)) {
     throw unsupported("{}: it holds one rank's chunks, not whole tensors", source->name())
@@ -32,12 +32,15 @@ StateDict leaves_of(const SourcePtr& source) {
   // safetensors' save_model stores a tied weight once, and records {dropped name: kept name}.
   std::unordered_map<std::string, Tensor> stored;
   for (const auto& [name, tensor] : file.tensors) stored.emplace(name, tensor);
-  for (const auto& [dropped, kept] : file.metadata) {
-    if (contains(dropped, ".") && stored.contains(kept) && !stored.contains(dropped)) {
-      file.tensors.push_back({dropped, stored.at(kept)});
+  SafetensorsMetadata metadata;
+  for (const auto& [key, text] : file.metadata) {
+    if (contains(key, ".") && stored.contains(text) && !stored.contains(key)) {
+      file.tensors.push_back({key, stored.at(text)});
+    } else if (!key.starts_with("DCP_") && (key != "format" || text != "pt")) {
+      metadata.emplace(key, text);
     }
   }
-  return state_dict_of(file.tensors);
+  return {"safetensors", state_dict_of(file.tensors), std::move(metadata)};
 }
 
 std::string_view guess_at(std::string_view head) {
@@ -59,7 +62,7 @@ std::string_view guess_at(std::string_view head) {
 StateFile read_state_file(const fs::path& path) {
   const SourcePtr file = open_file(path);
   const std::string head = file->read(0, std::min(kSniffedBytes, file->size_bytes()));
-  if (starts_like_safetensors(head)) return {"safetensors", leaves_of(file)};
+  if (starts_like_safetensors(head)) return read_whole_tensors(file);
   if (starts_like_torch_save(head)) return {"torch", RankFiles(path).join_all()};
   throw damaged("{}: not a torch.save or safetensors file: {}", path.string(), guess_at(head));
 }

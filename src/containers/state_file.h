@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <string_view>
 
+#include "containers/safetensors.h"
 #include "core/state_dict.h"
 
 namespace reshard {
@@ -11,6 +12,8 @@ struct StateFile {
   /// "safetensors" or "torch".
   std::string_view container;
   StateDict leaves;
+  /// What a safetensors header says beyond how this one file was saved.
+  SafetensorsMetadata metadata;
 };
 
 /// Reads a safetensors or a torch.save file, telling them apart by content and never by name.

@@ -49,7 +49,7 @@ void add_file(StoredFile& stored) {
   const std::string head = file->read(0, std::min(kSniffedBytes, file->size_bytes()));
   const std::string extension = stored.path.extension();
   if (extension == ".json") {
-    read_json(stored.path);
+    check_json(stored.path);
   } else if (starts_like_safetensors(head)) {
     stored.leaves = state_dict_of(read_safetensors(file).tensors);
   } else if (starts_like_torch_save(head)) {
@@ -79,12 +79,12 @@ void add_dcp(StoredFile& stored, bool with_items) {
   }
 }
 
+}  // namespace
+
 bool may_hold_state(const fs::path& path) {
   return is_one_of(path.extension().string(),
                    {".pt", ".pth", ".bin", ".ckpt", ".pkl", ".tar", ".safetensors", ".json"});
 }
-
-}  // namespace
 
 std::vector<StoredFile> read_stored_files(std::span<const fs::path> paths, bool with_items) {
   std::set<fs::path> dcp_folders;

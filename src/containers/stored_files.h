@@ -16,6 +16,7 @@ struct StoredFile {
   StateDict leaves;
   /// The records of a zip.
   std::vector<SourcePtr> records;
+  /// The CRCs of those that hold elements.
   std::vector<uint32_t> storage_crcs;
   /// What its pickles name, as "module.name".
   std::set<std::string> globals;
@@ -24,6 +25,8 @@ struct StoredFile {
   std::vector<std::filesystem::path> surplus;
 };
 
+/// Whether its extension is that of a kind of file that can be checked.
+bool may_hold_state(const std::filesystem::path& path);
 /// A DCP's tensor items are opened only `with_items`. Files of unknown kinds are passed over.
 std::vector<StoredFile> read_stored_files(std::span<const std::filesystem::path> paths,
                                           bool with_items);

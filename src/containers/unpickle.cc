@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <charconv>
 #include <deque>
 #include <utility>
 #include <vector>
@@ -57,6 +58,8 @@ class Unpickler {
       case kBinInt1: return push(arena_.integer(read<uint8_t>()));
       case kBinInt2: return push(arena_.integer(read<uint16_t>()));
       case kBinInt: return push(arena_.integer(read<int32_t>()));
+      case kInt:
+      case kLong: return push_decimal(read_line());
       case kLong1: return push_long(take(read<uint8_t>()));
       case kLong4: return push_long(take(read<uint32_t>()));
       case kBinFloat:
@@ -104,7 +107,7 @@ class Unpickler {
       case kBinPersId: return load_persistent();
       case kStop: break;
     }
-    throw Malformed("byte {} of the pickle is {:#04x}, which is no opcode of protocols 2 to 5",
+    throw Malformed("byte {} of the pickle is {:#04x}, which is no opcode of protocols 1 to 5",
                     position() - 1, static_cast<int>(opcode));
   }
 
@@ -149,6 +152,19 @@ class Unpickler {
 
   static void check_protocol(int protocol) {
     if (protocol > 5) throw Malformed("pickle protocol {} is unknown", protocol);
+  }
+
+  /// Protocol 1 spells out its booleans, and the integers that need more than 32 bits.
+  void push_decimal(std::string_view line) {
+    if (line == "00" || line == "01") return push(Arena::boolean(line == "01"));
+    if (line.ends_with('L')) line.remove_suffix(1);
+    int64_t number = 0;
+    const auto [end, failure] = std::from_chars(line.begin(), line.end(), number);
+    if (line.empty() || end != line.end())
+      throw Malformed("an integer in the pickle is not a number");
+    push(failure == std::errc()
+             ? arena_.integer(number)
+             : arena_.call(arena_.global("builtins", "int"), {arena_.string(line)}));
   }
 
   void push_long(std::string_view bytes) {

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "core/note.h"
 #include "core/partition.h"
 #include "core/state_dict.h"
 
@@ -41,8 +42,12 @@ struct Optimizer {
   std::vector<OptimizerGroup> groups;
   /// False if the names are only positions, which other frameworks cannot use.
   bool has_names = true;
+  /// Set if it has no names, but would get them if the user said that it is in the model's order.
+  bool fits_model_order = false;
   /// Whether it was saved with flatten_optimizer_state_dict, as torchtitan does.
   bool is_flattened = false;
+  /// Whether each setting of each group was a leaf of its own, as in a DCP from torch 2.4 on.
+  bool has_item_per_setting = false;
   /// Its leaves below its root, just as they were saved. Empty once anything has been changed.
   StateDict as_saved;
   /// Whether those are nested and keyed by the parameters' names.
@@ -65,6 +70,8 @@ struct Origin {
   std::filesystem::path pointer;
   /// The number of processes that wrote files.
   int64_t ranks = 1;
+  /// Set if nothing in the files shows that there were no further ranks.
+  bool may_lack_ranks = false;
   Degrees degrees;
   /// How many layers each pipeline stage had, virtual ones included, in the order of the layers.
   Dims stage_layers;
@@ -81,6 +88,9 @@ struct Origin {
   std::vector<std::filesystem::path> files;
   /// Parts of it that may not have been read. No output may replace these either.
   std::vector<std::filesystem::path> unread_files;
+  /// The one torch.save file that holds the whole model, if there is one. Its other subtrees can
+  /// then be picked by their keys.
+  std::filesystem::path tree_file;
 };
 
 struct Checkpoint {
@@ -92,6 +102,13 @@ struct Checkpoint {
   StateDict extras;
   /// Files beside the tensors: config, tokenizer, trainer state.
   std::vector<std::filesystem::path> side_files;
+  /// The folders beside the tensors that are no part of any checkpoint.
+  std::vector<std::filesystem::path> side_folders;
+  /// The `__metadata__` of its safetensors files.
+  std::map<std::string, std::string> metadata;
+  /// The step counters of each optimizer that was saved in the same tree as anything that is read.
+  /// They are here even if the optimizer is not wanted, since they tell which save a file is from.
+  std::vector<std::vector<Tensor>> step_counters;
   /// A config.json for transformers, made when the names were translated.
   std::optional<Document> config;
   /// The user's partition rules and the reader's own, which come before the built-in ones.
@@ -103,7 +120,7 @@ struct Checkpoint {
   std::optional<int64_t> step;
   Origin origin;
   /// What the reader chose and what it left out, for the user.
-  std::vector<std::string> notes;
+  std::vector<Note> notes;
   /// What it could not rule out.
   std::vector<std::string> warnings;
 

@@ -24,7 +24,11 @@ Error Error::with_details(std::vector<std::string> details) const {
 
 void Error::compose_text() {
   text_ = printable(message_);
-  for (const std::string& detail : details_) text_ += "\n  " + printable(detail);
+  constexpr size_t kMostShown = 100;
+  for (const std::string& detail : std::span(details_).first(std::min(details_.size(), kMostShown)))
+    text_ += "\n  " + printable(detail);
+  if (details_.size() > kMostShown)
+    text_ += formatted("\n  and {} more", details_.size() - kMostShown);
   if (!hint_.empty()) text_ += "\nhint: " + printable(hint_);
 }
 

@@ -16,6 +16,8 @@ struct Step {
   Kind kind;
   DType from;
   DType to;
+  /// Set for a cast that must not overflow. It is the name by which the user knows the tensor.
+  const std::string* checked_name = nullptr;
 };
 
 class Recipe;

@@ -40,6 +40,8 @@ class Source : public std::enable_shared_from_this<Source> {
   virtual bool has_crc() const { return false; }
   /// Whether reading backwards means starting again, as in a compressed stream.
   virtual bool is_sequential() const { return false; }
+  /// Throws if the source is a file that is no longer the one that was opened.
+  virtual void require_unchanged() const {}
 
   /// For headers: one read, checked against the size.
   std::string read(int64_t offset, int64_t size) const;

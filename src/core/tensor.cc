@@ -132,6 +132,21 @@ Tensor Tensor::bytes_of(SourcePtr source) {
   return dense(std::move(source), DType::kUInt8, {size});
 }
 
+Tensor Tensor::of_run(const Run& run) {
+  Dims shape;
+  Dims strides;
+  for (const Run::Axis& axis : run.axes) {
+    shape.push_back(axis.count);
+    strides.push_back(axis.source_stride / run.source_width());
+  }
+  Tensor tensor = stored(run.source->shared_from_this(), run.stored_dtype, std::move(shape),
+                         run.source_offset, strides);
+  for (const Step& step : run.steps) {
+    if (step.kind == Step::Kind::kCast) tensor = tensor.cast(step.to);
+  }
+  return tensor;
+}
+
 Tensor Tensor::literal(DType dtype, Dims shape, std::string bytes) {
   return dense(memory_source(std::move(bytes)), dtype, std::move(shape));
 }

@@ -26,6 +26,8 @@ class Tensor {
   static Tensor dense(SourcePtr source, DType dtype, Dims shape, int64_t offset_bytes = 0);
   /// All of a source, as bytes.
   static Tensor bytes_of(SourcePtr source);
+  /// The stored elements of a run, after its casts.
+  static Tensor of_run(const Run& run);
   static Tensor literal(DType dtype, Dims shape, std::string bytes);
   static Tensor zeros(DType dtype, Dims shape);
   /// Pieces that cover `shape` exactly once. Empty pieces are ignored.
@@ -58,6 +60,8 @@ class Tensor {
   Tensor permute(std::vector<size_t> order) const;
   /// Between floating types, rounding as PyTorch does.
   Tensor cast(DType dtype) const;
+  /// The same, but reading a finite value that the type cannot hold is an error about `name`.
+  Tensor checked_cast(DType dtype, std::string name) const;
   Tensor negated() const;
   Tensor conjugated() const;
   /// The same elements under an identity of their own, so that they are saved apart.

@@ -1,6 +1,7 @@
 // The recipes that present one other tensor differently.
 #include <algorithm>
 #include <array>
+#include <optional>
 
 #include "core/tensor.h"
 
@@ -167,8 +168,11 @@ class Reshaped final : public View {
 
 class Mapped final : public View {
  public:
-  Mapped(const Tensor& base, Step::Kind kind, DType dtype)
-      : View(base, dtype, base.shape()), step_{kind, base.dtype(), dtype} {}
+  Mapped(const Tensor& base, Step::Kind kind, DType dtype,
+         std::optional<std::string> checked_name = {})
+      : View(base, dtype, base.shape()),
+        checked_name_(std::move(checked_name)),
+        step_{kind, base.dtype(), dtype, checked_name_ ? &*checked_name_ : nullptr} {}
 
   void visit_runs(const Box& box, const Placement& placement,
                   const RunVisitor& visit) const override {
@@ -178,6 +182,7 @@ class Mapped final : public View {
   }
 
  private:
+  std::optional<std::string> checked_name_;
   Step step_;
 };
 
@@ -252,6 +257,11 @@ Tensor Tensor::cast(DType dtype) const {
     throw Malformed("{} cannot be cast to {}", name_of(this->dtype()), name_of(dtype));
   }
   return Tensor(std::make_shared<Mapped>(*this, Step::Kind::kCast, dtype));
+}
+
+Tensor Tensor::checked_cast(DType dtype, std::string name) const {
+  if (cast(dtype).identity() == identity()) return *this;
+  return Tensor(std::make_shared<Mapped>(*this, Step::Kind::kCast, dtype, std::move(name)));
 }
 
 Tensor Tensor::negated() const {

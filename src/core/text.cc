@@ -213,6 +213,26 @@ bool matches_glob(const std::string& pattern, const std::string& text) {
   return fnmatch(pattern.c_str(), text.c_str(), 0) == 0;
 }
 
+std::string without_numbers(std::string_view text) {
+  std::string pattern;
+  for (const char letter : text) {
+    if (letter < '0' || letter > '9') {
+      pattern += letter;
+    } else if (!pattern.ends_with('#')) {
+      pattern += '#';
+    }
+  }
+  return pattern;
+}
+
+std::string shell_quoted(std::string_view text) {
+  const auto is_plain = [](char letter) {
+    return std::isalnum(static_cast<uint8_t>(letter)) != 0 || contains("_-./=:,+@", {&letter, 1});
+  };
+  if (!text.empty() && std::ranges::all_of(text, is_plain)) return std::string(text);
+  return "'" + join(split(text, '\''), R"('\'')") + "'";
+}
+
 bool natural_less(std::string_view left, std::string_view right) {
   while (!left.empty() && !right.empty()) {
     const size_t left_digits = leading_digits(left).size();

@@ -59,5 +59,9 @@ bool matches_glob(const std::string& pattern, const std::string& text);
 
 /// Orders "step-9" before "step-10".
 bool natural_less(std::string_view left, std::string_view right);
+/// Writes '#' for each number. The files that ranks write in the same role then have one name.
+std::string without_numbers(std::string_view text);
+/// Quotes text so that a shell takes it as one word and expands nothing in it.
+std::string shell_quoted(std::string_view text);
 
 }  // namespace reshard

@@ -15,8 +15,9 @@ namespace reshard {
 namespace {
 
 constexpr std::chrono::milliseconds kTickInterval{50};
+constexpr int kMostUsualThreads = 8;
 constexpr int kMostWaitingThreads = 32;
-/// For the buffers of all workers, once some have been added.
+/// For the buffers of all workers, if there are more than the usual number.
 constexpr int64_t kWaitingBudget = int64_t{32} << 20;
 
 /// Hands out the steps of some chores. Two threads that write one file wait for each other, so each
@@ -95,7 +96,7 @@ int most_waiting_threads() {
 
 // Past a few threads the storage is the limit. Even one core gains from two, as one waits.
 Crew::Crew(int threads, std::function<void()> tick)
-    : threads_(threads > 0 ? threads : std::clamp(usable_cores(), 2, 8)),
+    : threads_(threads > 0 ? threads : std::clamp(usable_cores(), 2, kMostUsualThreads)),
       most_threads_(threads > 0 ? threads : std::max(threads_, most_waiting_threads())),
       wanted_threads_(threads_),
       tick_(std::move(tick)) {}
@@ -104,8 +105,8 @@ void Crew::run(std::span<const Chore> chores, int64_t bytes_per_worker) {
   int64_t steps = 0;
   for (const Chore& chore : chores) steps += chore.steps;
   const int64_t affordable = kWaitingBudget / std::max<int64_t>(bytes_per_worker, 1);
-  const int64_t most_workers =
-      std::min(steps, std::clamp<int64_t>(affordable, threads_, most_threads_));
+  const int64_t most_workers = std::min(
+      steps, std::clamp<int64_t>(affordable, std::min(threads_, kMostUsualThreads), most_threads_));
 
   Roster roster(chores, threads_);
   std::mutex mutex;

@@ -28,7 +28,7 @@ class Crew {
 
   /// Each worker takes a chore of its own while there is one, and then helps with the others.
   /// The first exception stops them all and is thrown here.
-  /// The more memory that each needs, the fewer are added.
+  /// The more memory that each needs, the fewer run, even if the caller has asked for more.
   void run(std::span<const Chore> chores, int64_t bytes_per_worker = 0);
   void run(const Chore& chore, int64_t bytes_per_worker = 0) { run({&chore, 1}, bytes_per_worker); }
 

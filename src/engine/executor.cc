@@ -57,12 +57,20 @@ class Execution {
       std::deque<OutputFile> wave;
       for (size_t entries = 0; output != plan_.outputs.end() && entries < kEntriesPerWave;
            ++output) {
-        entries += wave.emplace_back(place(*output), output->lay_out(), options_.read_back)
+        entries += wave.emplace_back(place(*output), output->lay_out(), file_options(*output))
                        .entries()
                        .size();
       }
       act(wave);
     }
+  }
+
+  OutputFile::Options file_options(const Output& output) const {
+    OutputFile::Options file{.sums_everything = options_.read_back,
+                             .syncs = options_.sync || options_.read_back,
+                             .only_compares = options_.only_compares};
+    if (!output.original.empty()) file.most_permissions = permissions_of(output.original);
+    return file;
   }
 
   /// Anew for each wave, since workers remember sources that end with it.
@@ -94,20 +102,14 @@ class Execution {
     for (Worker& worker : workers_) worker.close_files();
   }
 
-  void finish(const std::deque<OutputFile>& wave) {
+  void finish(std::deque<OutputFile>& wave) {
     crew_.run({std::ssize(wave), [&](int64_t i, int worker) {
-                 wave[i].finish(options_.sync || options_.read_back);
+                 wave[i].finish();
                  if (options_.read_back) {
                    wave[i].read_back(workers_[worker], [&] { crew_.throw_if_stopping(); });
                  }
                }});
-    for (const OutputFile& file : wave) {
-      report_.kept_files += file.was_kept() ? 1 : 0;
-      for (size_t i = 0; i < file.entries().size(); ++i) {
-        const int64_t count = file.overflows_in(i);
-        if (count > 0) report_.overflows.push_back({file.entries()[i].name, count});
-      }
-    }
+    report_.kept_files += std::ranges::count_if(wave, &OutputFile::was_kept);
   }
 
   void report_progress() const {

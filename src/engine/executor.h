@@ -21,6 +21,9 @@ struct ExecutionOptions {
   bool sync = false;
   /// Syncs, then reads each file from the disk again and checks it.
   bool read_back = false;
+  /// Writes nothing. The files must be there in their sizes, and `kept_files` counts the right
+  /// ones.
+  bool only_compares = false;
   /// Zero picks a size for each file. The output never depends on it.
   int64_t window_bytes = 0;
   /// Called now and then on the caller's thread. Throwing from it stops the job.
@@ -33,8 +36,7 @@ struct ExecutionReport {
   /// Input bytes whose CRC was right, and those that no CRC vouches for.
   int64_t checked_bytes = 0;
   int64_t unchecked_bytes = 0;
-  /// The finite values that a cast could not hold.
-  std::vector<JobReport::Overflow> overflows;
+
   /// The files that were already there, with all of their data.
   int64_t kept_files = 0;
   std::vector<std::string> notes;

@@ -1,7 +1,6 @@
 #include "engine/gather.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "engine/batches.h"
 #include "engine/compare.h"
@@ -64,14 +63,14 @@ Extent extent_of(const Run& run) {
 
 }  // namespace
 
-int64_t Gatherer::gather(Run run, char* target) {
+void Gatherer::gather(Run run, char* target) {
   run.simplify(&Run::Axis::source_stride);
   if (can_read_in_place(run)) {
     const size_t row_bytes = run.axes.back().count * run.source_width();
     for_each_position(
         Axes(run.axes).first(run.axes.size() - 1), run.source_offset, run.target_offset,
         [&](int64_t from, int64_t to) { read(*run.source, from, {target + to, row_bytes}); });
-    return 0;
+    return;
   }
 
   // The inner axes whose gaps are small are read as one span, once for each outer position.
@@ -85,26 +84,25 @@ int64_t Gatherer::gather(Run run, char* target) {
   int64_t total_bytes = span_bytes;
   for (const Run::Axis& axis : Axes(run.axes).first(outer_axes)) total_bytes *= axis.count;
   if (total_bytes > scratch_bytes_) {
-    return gather_in_parts(std::move(run), divide_up(total_bytes, scratch_bytes_), target);
+    gather_in_parts(std::move(run), divide_up(total_bytes, scratch_bytes_), target);
+  } else {
+    gather_through_scratch(std::move(run), outer_axes, span_bytes, target);
   }
-  return gather_through_scratch(std::move(run), outer_axes, span_bytes, target);
 }
 
-int64_t Gatherer::gather_in_parts(Run run, int64_t parts, char* target) {
+void Gatherer::gather_in_parts(Run run, int64_t parts, char* target) {
   const Run::Axis outer = run.axes[0];
   const int64_t share = divide_up(outer.count, parts);
-  int64_t overflows = 0;
   for (int64_t done = 0; done < outer.count; done += share) {
     run.axes[0].count = std::min(share, outer.count - done);
-    overflows += gather(run, target);
+    gather(run, target);
     run.source_offset += share * outer.source_stride;
     run.target_offset += share * outer.target_stride;
   }
-  return overflows;
 }
 
-int64_t Gatherer::gather_through_scratch(Run run, size_t outer_axes, int64_t span_bytes,
-                                         char* target) {
+void Gatherer::gather_through_scratch(Run run, size_t outer_axes, int64_t span_bytes,
+                                      char* target) {
   const Bytes scratch = scratch_.take(scratch_bytes_);
   int64_t filled = 0;
   for_each_position(Axes(run.axes).first(outer_axes), run.source_offset, 0,
@@ -117,10 +115,10 @@ int64_t Gatherer::gather_through_scratch(Run run, size_t outer_axes, int64_t spa
     run.axes[axis].source_stride = span_bytes;
     span_bytes *= run.axes[axis].count;
   }
-  return copy_strided(std::move(run), scratch.data(), target);
+  copy_strided(std::move(run), scratch.data(), target);
 }
 
-std::vector<int64_t> Gatherer::gather_all(std::vector<Run> runs, char* target) {
+void Gatherer::gather_all(std::vector<Run> runs, char* target) {
   std::vector<std::pair<Extent, size_t>> order;
   order.reserve(runs.size());
   for (size_t i = 0; i < runs.size(); ++i) {
@@ -136,11 +134,8 @@ std::vector<int64_t> Gatherer::gather_all(std::vector<Run> runs, char* target) {
   });
   std::vector<Extent> extents(order.size());
   std::ranges::transform(order, extents.begin(), &std::pair<Extent, size_t>::first);
-  std::vector<int64_t> overflows(runs.size());
-  read_in_batches(extents, batch_, [&](size_t i) {
-    overflows[order[i].second] = gather(std::move(runs[order[i].second]), target);
-  });
-  return overflows;
+  read_in_batches(extents, batch_,
+                  [&](size_t i) { gather(std::move(runs[order[i].second]), target); });
 }
 
 uint32_t Gatherer::crc_of_gathered(std::string_view bytes) const {
@@ -149,11 +144,10 @@ uint32_t Gatherer::crc_of_gathered(std::string_view bytes) const {
   return is_known ? *last_crc_ : crc_of(bytes);
 }
 
-int64_t Gatherer::gather_range(const Tensor& tensor, int64_t begin, int64_t end, char* target) {
+void Gatherer::gather_range(const Tensor& tensor, int64_t begin, int64_t end, char* target) {
   std::vector<Run> runs;
   tensor.visit_range(begin, end, 0, [&](Run run) { runs.push_back(std::move(run)); });
-  const std::vector<int64_t> overflows = gather_all(std::move(runs), target);
-  return std::reduce(overflows.begin(), overflows.end());
+  gather_all(std::move(runs), target);
 }
 
 void Gatherer::sum(const Source& source, int64_t offset, int64_t size) {

@@ -18,26 +18,25 @@ class Gatherer {
   explicit Gatherer(ChecksumLedger* ledger, int64_t scratch_bytes = kWindowBytes)
       : ledger_(ledger), scratch_bytes_(scratch_bytes) {}
 
-  /// Fills the run's places in `target`, reading its source from front to back. Returns the number
-  /// of values that overflowed in a cast.
-  int64_t gather(Run run, char* target);
+  /// Fills the run's places in `target`, reading its source from front to back.
+  void gather(Run run, char* target);
 
-  /// The same for many runs, which are read in the order of the disk. Returns the number for each.
-  std::vector<int64_t> gather_all(std::vector<Run> runs, char* target);
+  /// The same for many runs, which are read in the order of the disk.
+  void gather_all(std::vector<Run> runs, char* target);
 
   /// The CRC-32 of a part of the target that was just filled. Checking its source may have given
   /// it.
   uint32_t crc_of_gathered(std::string_view bytes) const;
 
-  /// Elements `begin` to `end` of `tensor`, in row-major order. Returns the overflows.
-  int64_t gather_range(const Tensor& tensor, int64_t begin, int64_t end, char* target);
+  /// Elements `begin` to `end` of `tensor`, in row-major order.
+  void gather_range(const Tensor& tensor, int64_t begin, int64_t end, char* target);
 
   /// Reads bytes only for the sake of their checksum.
   void sum(const Source& source, int64_t offset, int64_t size);
 
  private:
-  int64_t gather_through_scratch(Run run, size_t outer_axes, int64_t span_bytes, char* target);
-  int64_t gather_in_parts(Run run, int64_t parts, char* target);
+  void gather_through_scratch(Run run, size_t outer_axes, int64_t span_bytes, char* target);
+  void gather_in_parts(Run run, int64_t parts, char* target);
   void read(const Source& source, int64_t offset, Bytes into);
 
   struct OpenSource {

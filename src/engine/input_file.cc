@@ -74,6 +74,9 @@ class InputFile final : public Source {
   std::string name() const override { return path_.string(); }
   int64_t size_bytes() const override { return stamp_.size_bytes; }
   Locus locus() const override { return {this, 0}; }
+  void require_unchanged() const override {
+    reshard::require_unchanged(path_, stamp_, stamp_of(path_));
+  }
 
  private:
   class FileReader final : public Reader {
@@ -94,7 +97,7 @@ class InputFile final : public Source {
     Lease lease = OpenFiles::instance().find(this);
     if (lease) return lease;
     lease = std::make_shared<Descriptor>(path_, Descriptor::Mode::kRead);
-    require_unchanged(path_, stamp_, lease->stamp());
+    reshard::require_unchanged(path_, stamp_, lease->stamp());
     OpenFiles::instance().add(this, lease);
     return lease;
   }

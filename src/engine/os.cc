@@ -65,8 +65,17 @@ FileStamp stamp_of(const fs::path& path) {
   return stamp_from(status);
 }
 
-Descriptor::Descriptor(fs::path path, Mode mode) : path_(std::move(path)) {
-  number_ = uninterrupted([&] { return ::open(path_.c_str(), flags_for(mode) | O_CLOEXEC, 0666); });
+fs::perms permissions_of(const fs::path& path) {
+  std::error_code code;
+  const fs::file_status status = fs::status(path, code);
+  if (code) throw system_failure(path, "examine it", code);
+  return status.permissions();
+}
+
+Descriptor::Descriptor(fs::path path, Mode mode, fs::perms permissions) : path_(std::move(path)) {
+  number_ = uninterrupted([&] {
+    return ::open(path_.c_str(), flags_for(mode) | O_CLOEXEC, static_cast<mode_t>(permissions));
+  });
   if (number_ < 0) {
     throw system_failure(path_, mode == Mode::kCreate ? "create it" : "open it", last_error());
   }
@@ -121,6 +130,19 @@ void Descriptor::sync() const {
   if (uninterrupted([&] { return ::fsync(number_); }) != 0 && !means_unsupported(errno)) {
     throw system_failure(path_, "sync it", last_error());
   }
+}
+
+// Only a hint. A write that fails is reported by the sync.
+void Descriptor::start_writeback() const {
+  ::sync_file_range(number_, 0, 0, SYNC_FILE_RANGE_WRITE);
+}
+
+void Descriptor::restrict_to(fs::perms permissions) const {
+  struct stat status{};
+  if (::fstat(number_, &status) != 0) throw system_failure(path_, "examine it", last_error());
+  const mode_t wanted = status.st_mode & static_cast<mode_t>(permissions);
+  // Bucket mounts give all files the same permissions, and refuse to change them.
+  if (wanted != (status.st_mode & ALLPERMS)) ::fchmod(number_, wanted);
 }
 
 void Descriptor::drop_cache() const { ::posix_fadvise(number_, 0, 0, POSIX_FADV_DONTNEED); }
@@ -196,6 +218,20 @@ std::vector<std::string> list_folder(const fs::path& folder) {
   return names;
 }
 
+std::vector<std::string> files_below(const fs::path& root) {
+  std::vector<std::string> files;
+  if (!is_folder(root)) return files;
+  for (const std::string& name : list_folder(root)) {
+    if (is_folder(root / name) && !is_link(root / name)) {
+      for (const std::string& inner : files_below(root / name))
+        files.push_back(fs::path(name) / inner);
+    } else {
+      files.push_back(name);
+    }
+  }
+  return files;
+}
+
 void make_folder(const fs::path& folder) {
   std::error_code code;
   do {
@@ -219,11 +255,30 @@ void remove_tree(const fs::path& path) {
 
 void sync_folder(const fs::path& folder) { Descriptor(folder, Descriptor::Mode::kFolder).sync(); }
 
-void sync_folders_below(const fs::path& folder) {
-  for (const std::string& name : list_folder(folder)) {
-    if (is_folder(folder / name)) sync_folders_below(folder / name);
-  }
-  sync_folder(folder);
+void remove_empty_parents(const fs::path& root, const fs::path& name) {
+  fs::path folder = name.parent_path();
+  while (!folder.empty() && ::rmdir((root / folder).c_str()) == 0) folder = folder.parent_path();
+}
+
+std::error_code try_renaming(const fs::path& from, const fs::path& to) {
+  const int result = uninterrupted([&] { return ::rename(from.c_str(), to.c_str()); });
+  return result == 0 ? std::error_code() : last_error();
+}
+
+void refuse_url(const fs::path& path) {
+  // Python's pathlib turns the two slashes into one, so a single one counts too.
+  const std::string& text = path.native();
+  const size_t colon = text.find(":/");
+  const std::string scheme = lowercase(text.substr(0, colon));
+  if (colon == std::string::npos || colon == 0 ||
+      scheme.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789+-._:") != std::string::npos)
+    return;
+  // The rest of a URL may hold a password or a signature.
+  throw unsupported("{}://...: it is a URL, and only local or mounted paths are read and written",
+                    scheme)
+      .with_hint(
+          "give the path at which the store is mounted; for a local folder of that name, put ./ "
+          "before it");
 }
 
 std::optional<int64_t> free_bytes_at(const fs::path& path) {

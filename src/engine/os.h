@@ -31,12 +31,16 @@ struct FileStamp {
 /// Follows links. Throws unless `path` is a regular file.
 FileStamp stamp_of(const fs::path& path);
 
+inline constexpr auto kUsualPermissions = static_cast<fs::perms>(0666);
+/// Follows links.
+fs::perms permissions_of(const fs::path& path);
 class Descriptor {
  public:
   enum class Mode : uint8_t { kRead, kWrite, kUpdate, kCreate, kLock, kFolder };
   enum class Lock : uint8_t { kTaken, kBusy, kUnsupported };
 
-  Descriptor(fs::path path, Mode mode);
+  /// `permissions` are those of a file that it creates, before the umask.
+  Descriptor(fs::path path, Mode mode, fs::perms permissions = kUsualPermissions);
   Descriptor(const Descriptor&) = delete;
   Descriptor& operator=(const Descriptor&) = delete;
   ~Descriptor();
@@ -47,7 +51,11 @@ class Descriptor {
   void write(int64_t offset, std::string_view bytes) const;
   /// Claims the blocks where the file system can; elsewhere it only sets the size.
   void allocate(int64_t size_bytes) const;
+  /// Has the disk begin on what was written so far, and does not wait. A later sync is then short.
+  void start_writeback() const;
   void sync() const;
+  /// Takes away any permission beyond these, if the file system keeps permissions.
+  void restrict_to(fs::perms permissions) const;
   /// Makes the next reads come from the disk. Only synced data are dropped.
   void drop_cache() const;
   /// Any number of shared locks can be held at once.
@@ -83,13 +91,19 @@ class Lineage {
 
 /// The names in a folder, with numbers in numeric order.
 std::vector<std::string> list_folder(const fs::path& folder);
+/// The paths of all files below `root`, relative to it. A link counts as a file.
+std::vector<std::string> files_below(const fs::path& root);
 
 void make_folder(const fs::path& folder);
 void move_file(const fs::path& from, const fs::path& to);
 void remove_tree(const fs::path& path);
+/// Removes each folder above `name` that is empty, up to `root`, which stays.
+void remove_empty_parents(const fs::path& root, const fs::path& name);
+/// Renames a file within its folder. Returns why it could not, as on some bucket mounts.
+std::error_code try_renaming(const fs::path& from, const fs::path& to);
 void sync_folder(const fs::path& folder);
-/// The same for it and all folders in it.
-void sync_folders_below(const fs::path& folder);
+/// Throws for text such as "s3://bucket/run", which would otherwise be taken for a local path.
+void refuse_url(const fs::path& path);
 
 /// The room for a file at `path`, which need not exist yet. Unset if the file system does not tell.
 std::optional<int64_t> free_bytes_at(const fs::path& path);

@@ -14,6 +14,17 @@ namespace {
 using CrcField = std::array<char, sizeof(uint32_t)>;
 using Patches = std::vector<std::pair<int64_t, CrcField>>;
 
+/// The disk is set to work each time that a file has grown by this much.
+constexpr int64_t kWritebackBytes = int64_t{8} << 20;
+
+bool holds_fields(const Patches& patches, const Descriptor& file) {
+  return std::ranges::all_of(patches, [&](const auto& patch) {
+    CrcField held{};
+    file.read(patch.first, held);
+    return held == patch.second;
+  });
+}
+
 /// Fields that lie close together are written in one block, with the bytes between them.
 void write_fields(Patches patches, const Descriptor& file) {
   std::ranges::sort(patches);
@@ -52,14 +63,14 @@ void Worker::close_files() {
   for (; !files_.empty(); files_.pop_back()) files_.back().close();
 }
 
-OutputFile::OutputFile(fs::path path, Layout layout, bool sum_everything)
+OutputFile::OutputFile(fs::path path, Layout layout, Options options)
     : path_(std::move(path)),
       layout_(std::move(layout)),
-      sum_everything_(sum_everything),
+      options_(options),
       states_(entries().size()) {}
 
 void OutputFile::create() {
-  is_taken_over_ = is_present(path_);
+  is_taken_over_ = options_.only_compares || is_present(path_);
   if (is_taken_over_) {
     for (const Entry& entry : entries())
       crc_fields_.insert(crc_fields_.end(), entry.crc_fields.begin(), entry.crc_fields.end());
@@ -67,7 +78,11 @@ void OutputFile::create() {
     return;
   }
   make_folder(path_.parent_path());
-  Descriptor file(path_, Descriptor::Mode::kCreate);
+  // A private file must be private from the start, but this job has to read and write it.
+  const fs::perms own = fs::perms::owner_read | fs::perms::owner_write;
+  Descriptor file(
+      path_, Descriptor::Mode::kCreate,
+      (options_.most_permissions.value_or(kUsualPermissions) & kUsualPermissions) | own);
   file.allocate(size_bytes());
   file.close();
 }
@@ -95,12 +110,12 @@ int64_t OutputFile::write_window(int64_t begin, int64_t end, Worker& worker) {
 }
 
 int64_t OutputFile::write_stretch(int64_t begin, int64_t end, Worker& worker) {
-  if (begin >= end) return 0;
+  if (begin >= end || (options_.only_compares && was_mended_)) return 0;
   const size_t first = entry_at(begin);
   const size_t last = entry_at(end - 1);
 
   std::vector<Run> runs;
-  std::vector<size_t> entry_of_run;
+
   for (size_t i = first; i <= last; ++i) {
     const Entry& entry = entries()[i];
     const int64_t width = width_of(entry.tensor.dtype());
@@ -108,15 +123,10 @@ int64_t OutputFile::write_stretch(int64_t begin, int64_t end, Worker& worker) {
     entry.tensor.visit_range((from - entry.offset) / width,
                              (std::min(end, entry.end()) - entry.offset) / width, from - begin,
                              [&](Run run) { runs.push_back(std::move(run)); });
-    entry_of_run.resize(runs.size(), i);
   }
 
   const Bytes buffer = worker.buffer(end - begin);
-  const std::vector<int64_t> overflows =
-      worker.gatherer().gather_all(std::move(runs), buffer.data());
-  for (size_t run = 0; run < overflows.size(); ++run) {
-    if (overflows[run] > 0) states_[entry_of_run[run]].overflows += overflows[run];
-  }
+  worker.gatherer().gather_all(std::move(runs), buffer.data());
   const std::string_view bytes(buffer.data(), buffer.size());
   for (size_t i = first; i <= last; ++i) {
     const int64_t from = std::max(begin, entries()[i].offset);
@@ -129,7 +139,7 @@ int64_t OutputFile::write_stretch(int64_t begin, int64_t end, Worker& worker) {
 int64_t OutputFile::write_tile(size_t entry, Run tile, Worker& worker) {
   const PackedTile packed(std::move(tile));
   const Bytes buffer = worker.buffer(packed.size_bytes());
-  states_[entry].overflows += worker.gatherer().gather(packed.run(), buffer.data());
+  worker.gatherer().gather(packed.run(), buffer.data());
   packed.scatter({buffer.data(), buffer.size()}, [&](int64_t offset, std::string_view bytes) {
     add_to_sum(entry, offset, bytes);
     put(offset, bytes, worker);
@@ -137,21 +147,28 @@ int64_t OutputFile::write_tile(size_t entry, Run tile, Worker& worker) {
   return packed.size_bytes();
 }
 
-void OutputFile::write_part(size_t entry, int64_t offset, std::string_view bytes, int64_t overflows,
-                            Worker& worker) {
-  states_[entry].overflows += overflows;
+void OutputFile::write_part(size_t entry, int64_t offset, std::string_view bytes, Worker& worker) {
   add_to_sum(entry, entries()[entry].offset + offset, bytes);
   put(entries()[entry].offset + offset, bytes, worker);
 }
 
+Descriptor::Mode OutputFile::mode() const {
+  if (options_.only_compares) return Descriptor::Mode::kRead;
+  return is_taken_over_ ? Descriptor::Mode::kUpdate : Descriptor::Mode::kWrite;
+}
+
 void OutputFile::put(int64_t offset, std::string_view bytes, Worker& worker) {
-  const auto mode = is_taken_over_ ? Descriptor::Mode::kUpdate : Descriptor::Mode::kWrite;
   // Calls that fill aligned blocks let the page cache use its large pages.
   while (!bytes.empty()) {
     const std::string_view block = bytes.substr(0, kWindowBytes - (offset % kWindowBytes));
     if (!is_taken_over_ || !holds(offset, block, worker)) {
-      worker.file(path_, mode).write(offset, block);
       if (is_taken_over_) was_mended_ = true;
+      if (options_.only_compares) return;
+      const Descriptor& file = worker.file(path_, mode());
+      file.write(offset, block);
+      const int64_t before = written_bytes_.fetch_add(std::ssize(block));
+      if (options_.syncs && (before % kWritebackBytes) + std::ssize(block) >= kWritebackBytes)
+        file.start_writeback();
     }
     offset += std::ssize(block);
     bytes.remove_prefix(block.size());
@@ -161,7 +178,7 @@ void OutputFile::put(int64_t offset, std::string_view bytes, Worker& worker) {
 bool OutputFile::holds(int64_t offset, std::string_view bytes, Worker& worker) const {
   const int64_t end = offset + std::ssize(bytes);
   const Bytes held = worker.spare_buffer(std::ssize(bytes));
-  worker.file(path_, Descriptor::Mode::kUpdate).read(offset, held);
+  worker.file(path_, mode()).read(offset, held);
   // `bytes` has zeros where `finish` puts the CRCs.
   constexpr int64_t kFieldBytes = sizeof(CrcField);
   for (auto field = std::ranges::upper_bound(crc_fields_, offset - kFieldBytes);
@@ -174,21 +191,27 @@ bool OutputFile::holds(int64_t offset, std::string_view bytes, Worker& worker) c
 
 void OutputFile::add_to_sum(size_t entry, int64_t offset, std::string_view bytes,
                             const Gatherer* gatherer) {
-  if (!sum_everything_ && entries()[entry].crc_fields.empty()) return;
+  if (!options_.sums_everything && entries()[entry].crc_fields.empty()) return;
   const uint32_t crc = gatherer != nullptr ? gatherer->crc_of_gathered(bytes) : crc_of(bytes);
   states_[entry].crc ^= crc_share(crc, entries()[entry].end() - offset - std::ssize(bytes));
 }
 
-void OutputFile::finish(bool sync) const {
+void OutputFile::finish() {
   Patches patches;
   for (size_t i = 0; i < entries().size(); ++i) {
     const auto crc = std::bit_cast<CrcField>(states_[i].crc.load());
     if (crc == CrcField() && !is_taken_over_) continue;
     for (const int64_t field : entries()[i].crc_fields) patches.emplace_back(field, crc);
   }
-  Descriptor file(path_, Descriptor::Mode::kUpdate);
-  write_fields(std::move(patches), file);
-  if (sync) file.sync();
+  Descriptor file(path_,
+                  options_.only_compares ? Descriptor::Mode::kRead : Descriptor::Mode::kUpdate);
+  if (options_.only_compares) {
+    if (!was_mended_ && !holds_fields(patches, file)) was_mended_ = true;
+  } else {
+    write_fields(std::move(patches), file);
+    if (options_.most_permissions) file.restrict_to(*options_.most_permissions);
+  }
+  if (options_.syncs) file.sync();
   file.close();
 }
 

@@ -35,12 +35,20 @@ class Worker {
 /// The `write_` functions may be called from many threads at once, and return the bytes written.
 class OutputFile {
  public:
-  /// With `sum_everything` it keeps a CRC of every entry, for `read_back`.
-  OutputFile(fs::path path, Layout layout, bool sum_everything);
+  struct Options {
+    /// Keeps a CRC of every entry, for `read_back`.
+    bool sums_everything = false;
+    /// Has the disk write while the job runs, and waits for it in `finish`.
+    bool syncs = false;
+    /// Only finds out whether the file, which must be there, holds what it should.
+    bool only_compares = false;
+    /// Unset for the usual ones.
+    std::optional<fs::perms> most_permissions;
+  };
 
+  OutputFile(fs::path path, Layout layout, Options options);
   int64_t size_bytes() const { return layout_.size_bytes(); }
   const std::vector<Entry>& entries() const { return layout_.entries(); }
-  int64_t overflows_in(size_t entry) const { return states_[entry].overflows; }
 
   /// Leaves an entry to `write_tile` or `write_part`; windows pass over it.
   void set_tiled(size_t entry) { states_[entry].is_tiled = true; }
@@ -54,10 +62,9 @@ class OutputFile {
   int64_t write_window(int64_t begin, int64_t end, Worker& worker);
   int64_t write_tile(size_t entry, Run tile, Worker& worker);
   /// Takes finished bytes for `offset` within an entry.
-  void write_part(size_t entry, int64_t offset, std::string_view bytes, int64_t overflows,
-                  Worker& worker);
+  void write_part(size_t entry, int64_t offset, std::string_view bytes, Worker& worker);
   /// Fills in the CRC fields, once all else is written.
-  void finish(bool sync) const;
+  void finish();
   /// Checks that the disk holds what was written.
   void read_back(Worker& worker, const std::function<void()>& between_reads) const;
 
@@ -65,13 +72,13 @@ class OutputFile {
   struct State {
     bool is_tiled = false;
     std::atomic<uint32_t> crc = 0;
-    std::atomic<int64_t> overflows = 0;
   };
 
   size_t entry_at(int64_t offset) const;
   int64_t element_start(int64_t offset) const;
   int64_t write_stretch(int64_t begin, int64_t end, Worker& worker);
   void put(int64_t offset, std::string_view bytes, Worker& worker);
+  Descriptor::Mode mode() const;
   bool holds(int64_t offset, std::string_view bytes, Worker& worker) const;
   /// `gatherer` is given if it has just filled `bytes`.
   void add_to_sum(size_t entry, int64_t offset, std::string_view bytes,
@@ -79,10 +86,11 @@ class OutputFile {
 
   fs::path path_;
   Layout layout_;
-  bool sum_everything_;
+  Options options_;
   std::vector<State> states_;
   bool is_taken_over_ = false;
   std::atomic<bool> was_mended_ = false;
+  std::atomic<int64_t> written_bytes_ = 0;
   /// In order. Only for a file that was taken over.
   std::vector<int64_t> crc_fields_;
 };

@@ -2,11 +2,30 @@
 
 #include <algorithm>
 #include <deque>
+#include <set>
 
 #include "engine/batches.h"
 #include "engine/tiling.h"
 
 namespace reshard {
+
+namespace {
+
+/// A caller may keep its tensors for hours, and their offsets mean nothing in a file saved anew.
+void require_unchanged_files(std::span<const Tiling> tilings, Crew& crew) {
+  std::set<const Source*> seen;
+  for (const Tiling& tiling : tilings) seen.insert(tiling.run().source->locus().file);
+  seen.erase(nullptr);
+  const std::vector<const Source*> files(seen.begin(), seen.end());
+  if (files.size() == 1) {
+    files[0]->require_unchanged();
+  } else {
+    crew.run(
+        {std::ssize(files), [&](int64_t i, int /*worker*/) { files[i]->require_unchanged(); }});
+  }
+}
+
+}  // namespace
 
 ReadRequest ReadRequest::packed(Tensor tensor, char* target) {
   Dims strides = dense_strides(tensor.shape(), width_of(tensor.dtype()));
@@ -46,6 +65,7 @@ void read_into(std::span<const ReadRequest> requests, const ReadSettings& settin
   if (settings.finish_records) {
     finish_checksums(ledger, crew, [&](int worker) -> Gatherer& { return gatherers[worker]; });
   }
+  require_unchanged_files(tilings, crew);
 }
 
 void finish_checksums(ChecksumLedger& ledger, Crew& crew,

@@ -26,7 +26,8 @@ struct ReadSettings {
   std::function<void()> tick = [] {};
 };
 
-/// Reads straight into the targets. Replicas are not compared.
+/// Reads straight into the targets. Replicas are not compared. Throws if a file has changed since
+/// it was opened.
 void read_into(std::span<const ReadRequest> requests, const ReadSettings& settings = {});
 
 /// Reads what is missing of the records that `ledger` finds worth it.

@@ -10,6 +10,18 @@ namespace {
 
 constexpr int64_t kElementsPerStep = 16384;
 
+/// Whether the bytes repeat with a period of at most half their length. The shortest period is the
+/// length less the longest border, which the failure function of Knuth, Morris and Pratt gives.
+bool is_periodic(std::string_view bytes) {
+  std::vector<size_t> borders(bytes.size(), 0);
+  for (size_t i = 1; i < bytes.size(); ++i) {
+    size_t border = borders[i - 1];
+    while (border > 0 && bytes[i] != bytes[border]) border = borders[border - 1];
+    borders[i] = border + (bytes[i] == bytes[border] ? 1 : 0);
+  }
+  return 2 * borders.back() >= bytes.size();
+}
+
 Difference compare_copies(const Replica& replica, Gatherer& gatherer, const Crew& crew) {
   const DType dtype = replica.kept.dtype();
   const int64_t width = width_of(dtype);
@@ -36,6 +48,39 @@ bool are_identical(const Tensor& left, const Tensor& right) {
   ChecksumLedger ledger;
   Gatherer gatherer(&ledger);
   return compare_copies({left, right}, gatherer, Crew(1, nullptr)).count == 0;
+}
+
+bool is_repetitive(const Tensor& tensor) {
+  if (tensor.numel() < 2) return true;
+  const int64_t count = std::min(tensor.numel(), kElementsPerStep);
+  const auto is_periodic_from = [&](int64_t first) {
+    return is_periodic(read_bytes(tensor.flatten().narrow(0, first, count)));
+  };
+  return is_periodic_from(0) && is_periodic_from(tensor.numel() - count);
+}
+
+void require_equal_replicas(const NamedTensor& named) {
+  ReplicaChecks checks;
+  checks.add(named.tensor, named.name);
+  for (const auto& [name, replica] : checks.take()) {
+    if (!replica->must_match || are_identical(replica->kept, replica->copy)) continue;
+    throw damaged("'{}' differs between {} and {}", name, replica->kept_in, replica->copy_in)
+        .with_hint("`reshard convert --replicas first` writes a checkpoint with the first copy");
+  }
+}
+
+std::vector<NamedTensor> with_replicas_checked(std::vector<NamedTensor> tensors) {
+  std::unordered_map<const void*, Tensor> checked;
+  for (NamedTensor& named : tensors) {
+    const Tensor& stored = named.tensor;
+    if (!stored.recipe().involves_replicas() || stored.problem() != nullptr) continue;
+    const Tensor on_first_read = Tensor::deferred(stored.dtype(), stored.shape(), [named] {
+      require_equal_replicas(named);
+      return named.tensor;
+    });
+    named.tensor = checked.emplace(stored.identity(), on_first_read).first->second;
+  }
+  return tensors;
 }
 
 std::string ReplicaChecks::Check::describe(const Difference& difference) const {

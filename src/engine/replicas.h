@@ -5,6 +5,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "core/state_dict.h"
 #include "engine/compare.h"
 #include "engine/crew.h"
 #include "engine/gather.h"
@@ -14,6 +15,15 @@ namespace reshard {
 /// Whether two tensors have one dtype, one shape and the same bits.
 bool are_identical(const Tensor& left, const Tensor& right);
 
+/// Whether a tensor is a constant or a repeated pattern, as fresh norms and biases are. Two ranks
+/// can hold the same part of such a tensor by chance. It goes by samples from both ends.
+bool is_repetitive(const Tensor& tensor);
+/// Throws if copies of the tensor differ where they must not.
+void require_equal_replicas(const NamedTensor& named);
+
+/// The same tensors, for a caller that reads them one by one. Each has its replicas compared when
+/// it is first read.
+std::vector<NamedTensor> with_replicas_checked(std::vector<NamedTensor> tensors);
 class ReplicaChecks {
  public:
   struct Check {

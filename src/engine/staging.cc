@@ -5,7 +5,6 @@
 #include <ranges>
 #include <set>
 #include <thread>
-#include <unordered_set>
 
 #include "core/text.h"
 #include "engine/input_file.h"
@@ -35,6 +34,33 @@ std::vector<fs::path> stagings_in(const fs::path& folder) {
   return stagings;
 }
 
+/// Moves the file `name` from one tree into another, whose folders are made as needed.
+void move_between(const fs::path& from, const fs::path& to, const fs::path& name) {
+  if (!is_folder((to / name).parent_path())) make_folder((to / name).parent_path());
+  move_file(from / name, to / name);
+}
+
+/// Syncs `root`, and the folders in it that hold or held one of the files.
+void sync_parents(const fs::path& root, std::span<const std::string> files) {
+  std::set<fs::path> folders{root};
+  for (const fs::path file : files) {
+    for (fs::path inner = file.parent_path(); !inner.empty(); inner = inner.parent_path())
+      folders.insert(root / inner);
+  }
+  for (const fs::path& folder : folders) {
+    if (is_folder(folder)) sync_folder(folder);
+  }
+}
+
+/// The lines of a staging folder's journal. One that was cut short is left out, since nothing had
+/// been moved by then.
+std::vector<std::string> journal_of(const fs::path& staging) {
+  constexpr int64_t kLargestJournal = int64_t{256} << 20;
+  std::vector<std::string> lines = split(read_file(staging / kJournal, kLargestJournal), '\0');
+  lines.pop_back();
+  return lines;
+}
+
 /// A rename keeps the time, so this tells our output from what someone put there later.
 std::string journal_line(const fs::path& folder, const std::string& name) {
   std::error_code ignored;
@@ -44,35 +70,48 @@ std::string journal_line(const fs::path& folder, const std::string& name) {
 
 void undo_commit(const fs::path& staging, std::span<const std::string> entries) {
   const fs::path folder = staging.parent_path();
+  const auto remove_new_folders = [&] {
+    for (const std::string& name : entries) remove_empty_parents(folder, name);
+  };
   for (const std::string& name : std::views::reverse(entries)) {
-    if (!is_present(staging / kWhole / name)) move_file(folder / name, staging / kWhole / name);
+    if (!is_present(staging / kWhole / name)) move_between(folder, staging / kWhole, name);
   }
-  if (is_folder(staging / kDisplaced)) {
-    std::vector<std::string> names = list_folder(staging / kDisplaced);
-    // What makes the rest look whole goes back last.
-    std::ranges::stable_partition(names, std::not_fn(is_index_name));
-    for (const std::string& name : names) {
-      if (is_present(folder / name))
-        throw already_exists("{}: it is in the way", (folder / name).string());
-      move_file(staging / kDisplaced / name, folder / name);
-    }
+  std::vector<std::string> names = files_below(staging / kDisplaced);
+  // What makes the rest look whole goes back last.
+  std::ranges::stable_partition(names, std::not_fn(is_index_file));
+  for (const std::string& name : names) {
+    if (is_present(folder / name)) remove_new_folders();  // One may stand where a link was.
+    if (is_present(folder / name))
+      throw already_exists("{}: it is in the way", (folder / name).string());
+    move_between(staging / kDisplaced, folder, name);
   }
+  remove_new_folders();
   remove_tree(staging / kJournal);
 }
 
 void settle_abandoned_commit(const fs::path& staging) {
-  constexpr int64_t kLargestJournal = int64_t{256} << 20;
   if (!is_present(staging / kJournal)) return;
-  std::vector<std::string> lines = split(read_file(staging / kJournal, kLargestJournal), '\0');
-  lines.pop_back();  // Empty, or cut short before anything was moved.
+  const fs::path folder = staging.parent_path();
   std::vector<std::string> moved;
-  for (const std::string& line : lines) {
-    const std::string name = fs::path(line).filename();
-    if (is_present(staging / kWhole / name)) continue;
-    if (journal_line(staging.parent_path(), name) == line + '\0') moved.push_back(name);
+  for (const std::string& line : journal_of(staging)) {
+    const std::string name = line.substr(line.find('/') + 1);
+    path_inside(folder, name, staging.string());
+    if (is_present(staging / kWhole / name)) {
+      remove_empty_parents(folder, name);
+    } else if (journal_line(folder, name) == line + '\0') {
+      moved.push_back(name);
+    }
   }
-  const bool had_finished = !is_folder(staging / kWhole) || list_folder(staging / kWhole).empty();
+  const bool had_finished = files_below(staging / kWhole).empty();
   had_finished ? remove_tree(staging / kJournal) : undo_commit(staging, moved);
+}
+
+/// Whether some files of a commit have been moved, and others have not.
+bool is_halfway(const fs::path& staging) {
+  if (!is_present(staging / kJournal)) return false;
+  const size_t waiting = files_below(staging / kWhole).size();
+  return waiting > 0 &&
+         (waiting < journal_of(staging).size() || !files_below(staging / kDisplaced).empty());
 }
 
 /// Calls `act` for each staging folder whose job is dead, once its commit is settled.
@@ -93,7 +132,8 @@ void for_each_abandoned(const fs::path& folder, const std::function<void(const f
 bool can_take_over(const fs::path& file, const Output& output) {
   std::error_code ignored;
   return is_file(file) && !is_link(file) && fs::hard_link_count(file, ignored) == 1 &&
-         stamp_of(file).size_bytes == output.size_bytes;
+         stamp_of(file).size_bytes == output.size_bytes &&
+         (permissions_of(file) & fs::perms::owner_write) != fs::perms::none;
 }
 
 }  // namespace
@@ -104,6 +144,7 @@ Staging::Staging(fs::path folder) : folder_(std::move(folder)) {
     for (int attempt = 0; !try_to_start(); ++attempt) {
       if (attempt == 8) throw already_exists("{}: other jobs keep clearing it", folder_.string());
     }
+    require_renames();
   } catch (...) {
     discard();
     throw;
@@ -124,15 +165,32 @@ bool Staging::try_to_start() {
   return lock_->try_lock(/*is_shared=*/true) != Lock::kBusy && is_present(lock_->path());
 }
 
+/// Without this test, the lack would show only after hours of writing.
+void Staging::require_renames() const {
+  Descriptor(staging_ / "probe", Mode::kCreate).close();
+  const std::error_code code = try_renaming(staging_ / "probe", staging_ / "renamed");
+  if (!code) return;
+  throw unsupported("{}: files cannot be renamed here ({}), so the output could not appear whole",
+                    folder_.string(), code.message())
+      .with_hint("write to another file system, and copy the output from there");
+}
+
 Staging::~Staging() { discard(); }
 
 void Staging::undo_abandoned_commits(const fs::path& folder) {
   for_each_abandoned(folder, [](const fs::path& /*staging*/) {});
 }
 
+void Staging::remove_abandoned(const fs::path& folder) { for_each_abandoned(folder, remove_tree); }
+
 std::optional<Error> Staging::unfinished_commit_in(const fs::path& folder) {
   for (const fs::path& staging : stagings_in(folder)) {
-    if (!is_present(staging / kJournal)) continue;
+    try {
+      if (!is_halfway(staging)) continue;
+    } catch (const Error& error) {
+      if (error.kind() == ErrorKind::kNotFound) continue;  // The job has just finished.
+      throw;
+    }
     return damaged(
                "{}: a job has not finished moving its output into place, so files may be missing",
                staging.string())
@@ -161,16 +219,13 @@ int64_t Staging::clear_abandoned(std::span<const Output> wanted) const {
 fs::path Staging::path_for(const Output& output) const { return partial_path(staging_, output); }
 
 fs::path Staging::seal(std::span<const Output> outputs) {
-  std::unordered_set<std::string> seen;
   for (const Output& output : outputs) {
     make_folder((staging_ / kWhole / output.name).parent_path());
     move_file(path_for(output), staging_ / kWhole / output.name);
+    entries_.push_back(output.name);
   }
-  for (const Output& output : std::views::reverse(outputs)) {
-    std::string entry = *fs::path(output.name).begin();
-    if (seen.insert(entry).second) entries_.push_back(std::move(entry));
-  }
-  std::ranges::reverse(entries_);
+  // Of several DCPs, none may look whole before all have their data.
+  std::ranges::stable_partition(entries_, std::not_fn(is_index_file));
   return staging_ / kWhole;
 }
 
@@ -201,13 +256,17 @@ void Staging::wait_for_turn() const {
 }
 
 void Staging::commit(const std::function<std::vector<std::string>()>& displaced, bool sync) {
-  std::set<fs::path> folders{folder_};
-  for (const fs::path& made : made_folders_) folders.insert(made / "..");
-  if (sync) sync_folders_below(staging_ / kWhole);
   can_undo_ = true;
   wait_for_turn();
-  move_into_place(displaced());
-  if (sync) std::ranges::for_each(folders, sync_folder);
+  std::vector<std::string> changed = displaced();
+  move_into_place(changed);
+  if (sync) {
+    changed.insert(changed.end(), entries_.begin(), entries_.end());
+    sync_parents(folder_, changed);
+    for (const fs::path& made : made_folders_) sync_folder(made / "..");
+    // A journal that came back after a power cut could have the next job undo this commit.
+    sync_parents(staging_ / kWhole, entries_);
+  }
   can_undo_ = keeps_files_ = false;
   made_folders_.clear();
 }
@@ -220,15 +279,24 @@ void Staging::move_into_place(std::span<const std::string> displaced) {
                                 std::ranges::count(displaced, entries_[0]) > 0;
   for (const std::string& name : displaced) {
     if ((replaces_at_once && name == entries_[0]) || !is_present(folder_ / name)) continue;
-    make_folder(staging_ / kDisplaced);
-    move_file(folder_ / name, staging_ / kDisplaced / name);
+    move_between(folder_, staging_ / kDisplaced, name);
+  }
+  // No folder is removed before all new ones are made, so that undoing needs no room on a full
+  // disk.
+  std::set<fs::path> new_folders;
+  for (const fs::path name : entries_) {
+    if (new_folders.insert(name.parent_path()).second && !is_folder(folder_ / name.parent_path()))
+      make_folder(folder_ / name.parent_path());
+  }
+  for (const fs::path name : displaced) {
+    if (!new_folders.contains(name.parent_path())) remove_empty_parents(folder_, name);
   }
   for (const std::string& name : entries_) {
     if (!replaces_at_once && is_present(folder_ / name)) {
       throw already_exists("{}: it appeared while the output was being written",
                            (folder_ / name).string());
     }
-    move_file(staging_ / kWhole / name, folder_ / name);
+    move_between(staging_ / kWhole, folder_, name);
   }
   can_undo_ = !replaces_at_once;
 }

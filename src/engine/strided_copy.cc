@@ -4,6 +4,9 @@
 #include <array>
 #include <cstring>
 
+#include "core/error.h"
+#include "core/partition.h"
+#include "core/text.h"
 #include "engine/elementwise.h"
 
 namespace reshard {
@@ -30,8 +33,16 @@ void copy_row(const char* from, char* to, const Run::Axis& row, int64_t width) {
   }
 }
 
+[[noreturn]] void refuse_overflow(const Step& cast) {
+  throw unsupported("'{}' has values that are too large for {}, so the cast would overflow",
+                    *cast.checked_name, name_of(cast.to))
+      .with_hint(formatted(
+          "cast to a wider type, or keep this tensor as it is with --dtype-of {}",
+          shell_quoted(formatted("{}={}", as_glob(*cast.checked_name), name_of(cast.from)))));
+}
+
 /// The kernels want packed elements, so strided ends of the chain go through a buffer.
-int64_t convert_batch(const Run& run, const char* from, char* to, const Run::Axis& batch) {
+void convert_batch(const Run& run, const char* from, char* to, const Run::Axis& batch) {
   constexpr int64_t kWidestElement = 16;
   alignas(64) std::array<std::array<char, kElementwiseBatch * kWidestElement>, 2> buffers;
   char* spare = buffers[0].data();
@@ -42,48 +53,42 @@ int64_t convert_batch(const Run& run, const char* from, char* to, const Run::Axi
   }
   const int64_t width = run.target_width();
   const bool is_packed = batch.target_stride == width;
-  int64_t overflows = 0;
   for (const Step& step : run.steps) {
-    overflows +=
+    const int64_t overflows =
         apply(step, from, is_packed && &step == &run.steps.back() ? to : spare, batch.count);
+    if (overflows > 0 && step.checked_name != nullptr) refuse_overflow(step);
     from = spare;
     std::swap(spare, other);
   }
   if (!is_packed) copy_row(from, to, {batch.count, width, batch.target_stride}, width);
-  return overflows;
 }
 
-int64_t convert_row(const Run& run, const char* from, char* to, const Run::Axis& row) {
-  int64_t overflows = 0;
+void convert_row(const Run& run, const char* from, char* to, const Run::Axis& row) {
   for (int64_t done = 0; done < row.count; done += kElementwiseBatch) {
     Run::Axis batch = row;
     batch.count = std::min(kElementwiseBatch, row.count - done);
-    overflows += convert_batch(run, from + (done * row.source_stride),
-                               to + (done * row.target_stride), batch);
+    convert_batch(run, from + (done * row.source_stride), to + (done * row.target_stride), batch);
   }
-  return overflows;
 }
 
-int64_t copy_block(const Run& run, size_t first_axis, const char* from, char* to) {
+void copy_block(const Run& run, size_t first_axis, const char* from, char* to) {
   const Run::Axis& axis = run.axes[first_axis];
-  if (first_axis + 1 == run.axes.size()) {
-    if (!run.steps.empty()) return convert_row(run, from, to, axis);
+  if (first_axis + 1 < run.axes.size()) {
+    for (int64_t i = 0; i < axis.count; ++i)
+      copy_block(run, first_axis + 1, from + (i * axis.source_stride),
+                 to + (i * axis.target_stride));
+  } else if (run.steps.empty()) {
     copy_row(from, to, axis, run.source_width());
-    return 0;
+  } else {
+    convert_row(run, from, to, axis);
   }
-  int64_t overflows = 0;
-  for (int64_t i = 0; i < axis.count; ++i) {
-    overflows += copy_block(run, first_axis + 1, from + (i * axis.source_stride),
-                            to + (i * axis.target_stride));
-  }
-  return overflows;
 }
 
 }  // namespace
 
-int64_t copy_strided(Run run, const char* from, char* to) {
+void copy_strided(Run run, const char* from, char* to) {
   run.simplify(&Run::Axis::target_stride);
-  return copy_block(run, 0, from + run.source_offset, to + run.target_offset);
+  copy_block(run, 0, from + run.source_offset, to + run.target_offset);
 }
 
 }  // namespace reshard

@@ -68,8 +68,8 @@ int64_t Sweep::write(int64_t step, Worker& worker) const {
   const int64_t block_bytes = rows * columns * width;
   const Bytes buffer = worker.buffer(2 * block_bytes);
   char* const packed = buffer.data() + block_bytes;
-  int64_t overflows = worker.gatherer().gather_range(whole_, first_row * columns,
-                                                     (first_row + rows) * columns, buffer.data());
+  worker.gatherer().gather_range(whole_, first_row * columns, (first_row + rows) * columns,
+                                 buffer.data());
 
   int64_t written = 0;
   for (const auto& [file, entry, box] : shares_) {
@@ -79,8 +79,7 @@ int64_t Sweep::write(int64_t step, Worker& worker) const {
                   .axes = {{rows, columns * width, share_bytes}, {share_bytes, 1, 1}}},
                  buffer.data(), packed);
     file->write_part(entry, first_row * share_bytes,
-                     {packed, static_cast<size_t>(rows * share_bytes)}, std::exchange(overflows, 0),
-                     worker);
+                     {packed, static_cast<size_t>(rows * share_bytes)}, worker);
     written += rows * share_bytes;
   }
   return written;

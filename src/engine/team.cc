@@ -15,7 +15,7 @@ constexpr std::string_view kFailure = "failure";
 
 Error disagreement(std::string_view what, std::span<const std::string> ranks) {
   return usage_error("the ranks do not agree on {}: that of rank 0 is not that of rank {}", what,
-                     abridged(ranks))
+                     join(ranks, ", "))
       .with_hint("all must run the same release with the same options, and see the same files");
 }
 

@@ -1,6 +1,7 @@
 #include "formats/format.h"
 
 #include <algorithm>
+#include <set>
 
 #include "core/text.h"
 #include "engine/os.h"
@@ -28,6 +29,25 @@ fs::path parent_of(const fs::path& path) {
 std::string own_name(const fs::path& path) {
   return (path.filename() == "." || path.filename() == ".." ? fs::canonical(path) : path)
       .filename();
+}
+
+std::vector<std::string> own_files(const Candidate& candidate, const fs::path& folder) {
+  std::set<std::string> names(candidate.members.begin(), candidate.members.end());
+  names.insert(candidate.companions.begin(), candidate.companions.end());
+  std::vector<std::string> files;
+  for (const std::string& name : names) {
+    if (!is_folder(folder / name)) {
+      files.push_back(name);
+      continue;
+    }
+    for (const fs::path inner : files_below(folder / name)) {
+      const auto matches = [&](const std::string& glob) {
+        return matches_glob(glob, inner.filename());
+      };
+      if (std::ranges::any_of(candidate.inner_files, matches)) files.push_back(name / inner);
+    }
+  }
+  return files;
 }
 
 }  // namespace reshard

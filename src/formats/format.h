@@ -11,6 +11,7 @@
 #include "core/plan.h"
 #include "models/assemble.h"
 #include "models/rules/file.h"
+#include "models/settings.h"
 #include "reshard/options.h"
 
 namespace reshard {
@@ -38,6 +39,8 @@ struct ReadOptions {
   /// The names and shapes in flat FSDP buffers.
   fs::path shapes;
   RulesFile rules;
+  /// The number of ranks, if the user vouches for it.
+  std::optional<int64_t> source_ranks;
 };
 
 /// Something in a folder that could be the checkpoint that the user means.
@@ -60,6 +63,10 @@ struct Candidate {
   std::vector<std::string> members;
   /// The names that hold its optimizer.
   std::vector<std::string> companions;
+  /// Globs for the files that belong to it inside those members and companions that are folders.
+  std::vector<std::string> inner_files;
+  /// Whether its reader can take the subtree that the user names.
+  bool takes_key = false;
   /// As in Origin.
   fs::path home;
   fs::path pointer;
@@ -67,13 +74,20 @@ struct Candidate {
   std::function<Checkpoint(const ReadOptions&)> read;
 };
 
+/// The files of a candidate in `folder`, relative to that folder. Of the folders among its members
+/// and companions, only the files that match its `inner_files` count.
+std::vector<std::string> own_files(const Candidate& candidate, const fs::path& folder);
 struct WriteOptions {
   int64_t dp = 1;
   /// False to leave out all that only training needs.
   bool with_training_state = true;
-  int64_t max_shard_bytes = 0;
+  std::optional<int64_t> max_shard_bytes;
   /// The base model whose names and side files the output is to have.
   std::optional<Checkpoint> like;
+  /// The config of the job that is to resume, if --like names that.
+  std::optional<Settings> job_config;
+  /// The user's own partition rules.
+  std::vector<Rule> rules;
   ModelParallel parallel;
   std::optional<LayerNames> names;
   std::optional<int64_t> vocabulary;
@@ -87,10 +101,8 @@ struct WriteOptions {
 struct Export {
   Plan plan;
   int64_t tensors = 0;
-  std::vector<std::string> notes;
+  std::vector<Note> notes;
   std::vector<std::string> warnings;
-  /// Of a writer that publishes weights alone: those, under the names that it gave them.
-  std::vector<NamedTensor> weights;
 };
 
 using Writer = Export (*)(const Checkpoint&, const WriteOptions&);

@@ -1,4 +1,5 @@
-// The files beside the tensors, and which of them a writer carries along.
+// The files beside the tensors, and which of them a writer carries along. Only files of known names
+// are ever copied, since an output may be shared, and a run folder may hold tokens or data.
 #pragma once
 
 #include "formats/format.h"
@@ -6,19 +7,36 @@
 namespace reshard {
 
 enum class SideFile : uint8_t {
-  kConfig,     ///< What describes the model, with the code that it names.
-  kTokenizer,  ///< These only make sense as one set.
+  kConfig,  ///< config.json, which a writer may have to edit.
+  kAdapterConfig,
+  kModelSettings,  ///< What transformers reads beside config.json, such as the generation config.
+  kVocabulary,
+  kTokenizerSettings,
+  kChatTemplate,
   kProcessor,
-  kOfOneRank,  ///< RNG state and the like, which another set of ranks cannot use.
+  kModules,      ///< What makes a model one of sentence-transformers.
+  kOfFramework,  ///< What Lightning, Meta's code or ModelScope needs to load the weights.
   kTrainingState,
+  kOfOneRank,  ///< RNG state and the like, which another set of ranks cannot use.
   kUnknown,
 };
 
 SideFile kind_of_side_file(const fs::path& file);
+bool is_of_tokenizer(const fs::path& file);
+/// Whether it is a name that `merge --part optimizer` gives its file.
+bool is_merged_optimizer_name(std::string_view name);
 
 Output copy_of(const fs::path& file);
+/// An output of the same name as `file`, with other text.
+Output edition_of(const fs::path& file, std::string text);
 
-/// Adds what a job needs beside its tensors to resume, and notes what cannot be carried.
+/// The names of the checkpoint's side files and folders, other than those that are in `used` or
+/// hold one that is.
+std::vector<std::string> names_left_behind(const Checkpoint& checkpoint,
+                                           std::span<const fs::path> used);
+
+/// Adds what a job needs beside its tensors to resume, and notes what stays behind. A file whose
+/// name is already in the plan is not added again.
 void carry_side_files(const Checkpoint& checkpoint, const WriteOptions& options, Export& result);
 
 }  // namespace reshard

@@ -2,23 +2,26 @@
 
 #include <algorithm>
 
+#include "core/text.h"
 #include "formats/registry.h"
+#include "formats/side_base.h"
 #include "formats/side_files.h"
+#include "models/decoder/hf_config.h"
 #include "models/decoder/translate.h"
 #include "models/experts.h"
 #include "models/megatron/args.h"
 #include "models/names.h"
+#include "models/parameters.h"
 #include "models/rules/builtin.h"
 
 namespace reshard {
 namespace {
 
 void stack_published_experts(Checkpoint& source) {
-  const std::optional<std::vector<NamedTensor>> weights = with_stacked_experts(source);
-  if (!weights) return;
-  source.parameters.clear();
-  for (const auto& [name, tensor] : *weights)
-    source.parameters.push_back({.name = name, .weight = tensor});
+  std::optional<std::vector<Parameter>> parameters = with_stacked_experts(source);
+  if (!parameters) return;
+  source.parameters = std::move(*parameters);
+  follow_new_names(source);
   source.notes.emplace_back("stacked each layer's experts, as transformers 5 runs them");
 }
 
@@ -68,7 +71,7 @@ void adapt_to_modelscope(Checkpoint& source) {
   refuse_optimizer(source, "ModelScope's files have no place for it");
   const Family family = family_of(source.parameters);
   if (family == Family::kMegatronCore || family == Family::kMeta || source.origin.format == "hf")
-    source.warnings.emplace_back(
+    source.notes.emplace_back(
         "the names stay as they are, and none of ModelScope's own models has those");
 }
 
@@ -79,53 +82,46 @@ void refuse_translation_options(const Checkpoint& source, const Translation& tra
                     translation.vocabulary ? "--vocab-size" : "--like");
 }
 
-void adapt_to_transformers(Checkpoint& source, const Translation& translation) {
-  // Megatron's and Meta's names also occur in plain PyTorch models, with nothing to describe them.
-  const bool is_described =
-      translation.like != nullptr || source.origin.format.starts_with("megatron") ||
-      source.origin.format == "modelscope" || source.origin.format == "meta" ||
-      source.side_file("params.json") || args_of(source).has("num_layers");
-  if (has_foreign_names(source) && is_described) {
-    translate_for_transformers(source, translation);
-    return;
-  }
-  refuse_translation_options(source, {.vocabulary = translation.vocabulary});
-  if (has_foreign_names(source)) {
-    source.warnings.emplace_back(
-        "the names are Megatron's or Meta's, and stay so; pass --like to translate them");
-  } else if (source.origin.format.starts_with("megatron")) {
-    source.warnings.emplace_back(
-        "the names stay Megatron's, since they are not those of a whole GPT model");
-  }
+/// Megatron's and Meta's names also occur in models that transformers runs under those names, with
+/// code of their own. Their config.json says so.
+bool runs_under_own_names(const Checkpoint& source, const Checkpoint* like) {
+  if (source.origin.format.starts_with("megatron") ||
+      is_one_of(source.origin.format, {"modelscope", "meta"}))
+    return false;
+  std::optional<fs::path> path = source.side_file("config.json");
+  if (!path && like != nullptr) path = like->side_file("config.json");
+  if (!path || args_of(source).has("num_layers")) return false;
+  const Settings config = Settings::from_json(*path);
+  return config.has("model_type") && !is_translatable(config.text("model_type")) &&
+         (like == nullptr || config.has("auto_map"));
 }
 
-/// The base's config and tokenizer describe the result, and the source's no longer do.
-void translate_for_live_model(Checkpoint& source, const Translation& translation) {
-  translate_for_transformers(source, translation);
-  const auto describes_model = [](const fs::path& file) {
-    const SideFile kind = kind_of_side_file(file);
-    return kind == SideFile::kConfig || kind == SideFile::kTokenizer;
-  };
-  std::erase_if(source.side_files, describes_model);
-  std::ranges::copy_if(translation.like->side_files, std::back_inserter(source.side_files),
-                       describes_model);
-  if (source.optimizer && expert_names_in(source.weights())) {
-    source.warnings.emplace_back(
-        "each expert keeps its own tensors, as in transformers 4; with --no-optimizer they are "
-        "stacked");
+void adapt_to_transformers(Checkpoint& source, const Translation& translation) {
+  if (has_foreign_names(source) && !runs_under_own_names(source, translation.like)) {
+    translate_for_transformers(source, translation);
+  } else if (source.origin.format.starts_with("megatron") &&
+             (translation.like == nullptr || translation.like->parameters.empty())) {
+    throw unsupported("{}: its names are not those of a whole GPT model, and cannot be translated",
+                      source.origin.path.string())
+        .with_hint("`reshard merge` writes the tensors under the names that they have");
+  } else {
+    refuse_translation_options(source, {.vocabulary = translation.vocabulary});
   }
+  if (translation.like != nullptr) fill_side_files(source, *translation.like);
 }
 
 void adapt_to_pytorch(Checkpoint& source, const Translation& translation) {
-  if (translation.like != nullptr && has_foreign_names(source)) {
-    translate_for_live_model(source, translation);
+  const bool is_translated = translation.like != nullptr && has_foreign_names(source);
+  if (is_translated) {
+    translate_for_transformers(source, translation);
+    fill_side_files(source, *translation.like);
   } else {
     refuse_translation_options(source, translation);
   }
   require_settings(source);
   take_master_weights(source);
   leave_out_megatron_objects(source);
-  if (!source.optimizer) stack_published_experts(source);
+  if (!source.optimizer || is_translated) stack_published_experts(source);
 }
 
 /// peft saves a weight without the adapter's name, but DeepSpeed loads it into the live model.
@@ -155,20 +151,18 @@ void adapt_to_megatron(Checkpoint& source, const Translation& translation) {
 
 void adapt_to(Format format, Checkpoint& source, const WriteOptions& options, Job& job) {
   const Translation translation{options.like ? &*options.like : nullptr, options.vocabulary};
-  source.notes.clear();
-  source.warnings.clear();
-  switch (target_of(format).framework) {
-    case Framework::kTransformers: adapt_to_transformers(source, translation); break;
-    case Framework::kPyTorch: adapt_to_pytorch(source, translation); break;
-    case Framework::kMegatron: adapt_to_megatron(source, translation); break;
-    case Framework::kModelScope: adapt_to_modelscope(source); break;
-    case Framework::kDeepSpeed:
-      if (!options.like) require_settings(source);
-      restore_adapter_names(source);
-      break;
-  }
-  for (const std::string& text : source.notes) job.note(text);
-  for (const std::string& text : source.warnings) job.warn(text);
+  job.report_on(source, [&] {
+    switch (target_of(format).framework) {
+      case Framework::kTransformers: adapt_to_transformers(source, translation); break;
+      case Framework::kPyTorch: adapt_to_pytorch(source, translation); break;
+      case Framework::kMegatron: adapt_to_megatron(source, translation); break;
+      case Framework::kModelScope: adapt_to_modelscope(source); break;
+      case Framework::kDeepSpeed:
+        if (!options.like) require_settings(source);
+        restore_adapter_names(source);
+        break;
+    }
+  });
 }
 
 }  // namespace reshard

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <unordered_set>
 
+#include "core/text.h"
+#include "jobs/align_export.h"
 #include "jobs/common_form.h"
 #include "jobs/select.h"
 #include "models/decoder/translate.h"
@@ -26,7 +28,7 @@ bool share_most_names(const Models& models) {
 }
 
 /// Megatron's and Meta's names meet any others in those of transformers.
-bool translate(Models& models, Comparison& comparison) {
+bool translate(Models& models, std::optional<int64_t> vocabulary, Comparison& comparison) {
   const std::array families{family_of(models[0].parameters), family_of(models[1].parameters)};
   const bool are_all_megatrons = std::ranges::all_of(families, [](Family family) {
     return family == Family::kMegatronCore || family == Family::kMegatronLegacy;
@@ -40,8 +42,9 @@ bool translate(Models& models, Comparison& comparison) {
     model.notes.clear();
     model.warnings.clear();
     const bool is_other_published = families.at(1 - side) == Family::kUnknown;
-    translate_for_transformers(model,
-                               {.like = is_other_published ? &models.at(1 - side) : nullptr});
+    translate_for_transformers(model, {.like = is_other_published ? &models.at(1 - side) : nullptr,
+                                       .vocabulary = vocabulary,
+                                       .makes_config = false});
     std::ranges::move(model.notes, std::back_inserter(comparison.notes));
     std::ranges::move(model.warnings, std::back_inserter(comparison.warnings));
   }
@@ -60,8 +63,9 @@ bool can_be_padded_like(Checkpoint& own, const Checkpoint& other) {
 }
 
 /// Rows beyond the recorded vocabulary are padding. Without a record, only zeros are.
-void match_vocabularies(Models& models, Comparison& comparison) {
+void match_vocabularies(Models& models, std::optional<int64_t> given, Comparison& comparison) {
   std::array sizes{recorded_vocabulary(models[0]), recorded_vocabulary(models[1])};
+  if (given) sizes.fill(given);
   for (size_t side = 0; side < 2; ++side) {
     if (sizes.at(side) || !sizes.at(1 - side) ||
         !can_be_padded_like(models.at(side), models.at(1 - side)))
@@ -100,7 +104,8 @@ void select(Models& models, const Selection& selection, Comparison& comparison) 
   std::array<std::vector<std::string>, 2> warnings;
   for (size_t side = 0; side < 2; ++side) {
     Job job({});
-    select_parameters(models.at(side), selection, job);
+    models.at(side).warnings.clear();
+    select_parameters(models.at(side), selection, job, {CastPolicy::Kind::kEverything});
     warnings.at(side) = std::move(job).finish(0).warnings;
   }
   std::ranges::copy_if(
@@ -140,19 +145,49 @@ void match_masters(Models& models, bool expects_cast, Comparison& comparison) {
   }
 }
 
+/// State under names cannot be paired with state under positions.
+void require_comparable_optimizers(Models& models, const DiffOptions& options,
+                                   Comparison& comparison) {
+  if (!models[0].optimizer || !models[1].optimizer ||
+      models[0].optimizer->has_names == models[1].optimizer->has_names)
+    return;
+  const Checkpoint& unnamed = models.at(models[0].optimizer->has_names ? 1 : 0);
+  const Error error =
+      ambiguous("{}: its optimizer's state has only positions, and the other's has names",
+                unnamed.origin.path.string())
+          .with_hint("if the optimizer was given model.parameters(), pass --optimizer-order model");
+  if (options.part) throw Error(error);
+  comparison.warnings.push_back(Note::of(error, "left out the optimizer: ").full());
+  for (Checkpoint& model : models) {
+    model.optimizer.reset();
+    for (Parameter& parameter : model.parameters) parameter.slots.clear();
+    std::erase_if(model.parameters,
+                  [](const Parameter& one) { return !one.weight && !one.master; });
+  }
+}
+
 }  // namespace
 
 void align(Models& models, const DiffOptions& options, Comparison& comparison) {
-  if (!translate(models, comparison)) {
+  for (size_t side = 0; side < 2; ++side) {
+    take_merged_optimizer(models.at(side), models.at(1 - side));
+    reduce_to_adapter(models.at(side), models.at(1 - side), comparison);
+  }
+  require_comparable_optimizers(models, options, comparison);
+  if (!translate(models, options.vocab_size, comparison)) {
     if (std::ranges::all_of(models, has_known_qkv_order))
       std::ranges::for_each(models, to_common_qkv_order);
     std::ranges::for_each(models, to_common_names);
-    match_vocabularies(models, comparison);
+    match_vocabularies(models, options.vocab_size, comparison);
   }
   match_experts(models);
   if (!options.part)
-    match_masters(models, options.tolerance || options.selection.dtype, comparison);
+    match_masters(models, options.tolerance || asks_for_cast(options.selection), comparison);
   select(models, options.selection, comparison);
+  for (size_t side = 0; side < 2; ++side) {
+    take_published_names(models.at(side), models.at(1 - side));
+    tie_copies(models.at(side), models.at(1 - side));
+  }
 }
 
 }  // namespace reshard

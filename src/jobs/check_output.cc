@@ -7,6 +7,8 @@
 #include "core/text.h"
 #include "jobs/common_form.h"
 #include "jobs/diff.h"
+#include "jobs/verify.h"
+#include "models/tied_head.h"
 
 namespace reshard {
 namespace {
@@ -19,6 +21,14 @@ void require_equal(const Comparison& comparison) {
     lines.push_back(formatted("{} '{}': {}", name_of(one.part), one.name, one.message));
   throw damaged("--verify: the output (B) does not read back as the source (A):")
       .with_details(std::move(lines));
+}
+
+void require_sound(const Verdict& verdict) {
+  if (verdict.problems.empty()) return;
+  std::vector<std::string> lines;
+  lines.reserve(verdict.problems.size());
+  for (const Problem& problem : verdict.problems) lines.push_back(problem.error.message());
+  throw damaged("--verify: the output is not sound:").with_details(std::move(lines));
 }
 
 /// ZeRO keeps all of its state in float32.
@@ -42,12 +52,15 @@ void ignore_new_slots(const Checkpoint& source, Checkpoint& output) {
   }
 }
 
-void require_same_model(Checkpoint source, Checkpoint output, bool with_optimizer,
-                        const ScanSettings& settings) {
-  if (output.origin.format == "deepspeed") ignore_new_slots(source, output);
-  DiffOptions options{.selection = {.keep_wrappers = true}};
-  if (!with_optimizer) options.part = Part::kModel;
-  const bool has_slots = with_optimizer && !source.optimizer_state().empty();
+void require_same_model(Checkpoint source, Checkpoint output, bool is_deepspeed,
+                        const DiffOptions& options, const ScanSettings& settings) {
+  // A stage of a pipeline may have no weights.
+  if (source.parameters.empty() && output.parameters.empty()) return;
+  if (is_deepspeed) {
+    widen_optimizer(source);
+    ignore_new_slots(source, output);
+  }
+  const bool has_slots = !options.part && !source.optimizer_state().empty();
   const Comparison comparison =
       diff_models({std::move(source), std::move(output)}, options, settings);
   require_equal(comparison);
@@ -56,51 +69,65 @@ void require_same_model(Checkpoint source, Checkpoint output, bool with_optimize
     throw damaged("--verify: the output reads back without its weights or its optimizer");
 }
 
+/// The options that a user would need to read the output.
+ReadOptions reading_of_output(const Checkpoint& source, const ConvertOptions& options,
+                              Format format) {
+  ReadOptions reading =
+      read_options({.rules = options.source.rules},
+                   {.optimizer = source.optimizer ? Wanted::Need::kYes : Wanted::Need::kNo});
+  reading.rules.tensor_ranks.reset();  // That is the source's number.
+  if (source.optimizer && source.optimizer->has_names)
+    reading.wanted.order = Wanted::Order::kModelIfItFits;
+  if (!source.model_ranks.empty()) reading.wanted.kept_degrees.emplace();
+  if (format == Format::kDcp && !options.source.key.empty())
+    reading.wanted.key = dotted(source.origin.weights_key);
+  return reading;
+}
+
 }  // namespace
 
-OutputCheck check_against(std::vector<NamedTensor> tensors, const Plan& plan) {
-  std::vector<std::string> files;
-  for (const Output& output : plan.outputs) {
-    if (output.holds_weights) files.push_back(output.name);
-  }
-  return [tensors = std::move(tensors), files = std::move(files)](const fs::path& folder,
-                                                                  const ScanSettings& settings) {
+OutputCheck check_weight_files(std::function<std::vector<NamedTensor>()> open_source,
+                               const Plan& plan) {
+  return [open_source = std::move(open_source), &plan](const fs::path& folder,
+                                                       const ScanSettings& settings) {
+    // The last file is the index, if there are shards.
+    const fs::path whole = folder / plan.outputs.back().name;
+    require_sound(verify(locate(whole, {}), {.wanted = {.key = "."}}, /*is_quick=*/true, settings));
     std::vector<NamedTensor> found;
-    for (const std::string& name : files) {
-      for (const Leaf& leaf : read_state_file(folder / name).leaves) {
+    for (const Output& output : plan.outputs) {
+      if (!output.holds_weights) continue;
+      for (const Leaf& leaf : read_state_file(folder / output.name).leaves) {
         if (leaf.tensor() != nullptr) found.push_back({dotted(leaf.path), *leaf.tensor()});
       }
     }
-    require_equal(diff_tensors(tensors, found, settings));
+    require_equal(diff_tensors(open_source(), found, settings));
   };
 }
 
-OutputCheck check_against(Checkpoint source, const ConvertOptions& options, Format format) {
-  if (options.vocab_size) trim_vocabulary(source, *options.vocab_size);
-  if (format == Format::kDeepSpeed) widen_optimizer(source);
-  const bool with_optimizer = source.optimizer.has_value();
-  ReadOptions reading{
-      .wanted = {.optimizer = with_optimizer ? Wanted::Need::kYes : Wanted::Need::kNo},
-      .rules = {.rules = source.rules}};
-  if (!source.model_ranks.empty()) reading.wanted.kept_degrees.emplace();
-  if (format == Format::kModelScope)
-    reading.rules.tensor_ranks = options.parallel.tp.value_or(
-        source.origin.format == "modelscope" ? source.origin.ranks : 1);
-  const bool has_index = format == Format::kFsdp || format == Format::kFsdpFull;
-  SourceOptions choice;
-  if (has_index) choice.model_index = source.origin.model_index;
-  if (format == Format::kDcp && !options.source.key.empty())
-    reading.wanted.key = dotted(source.origin.weights_key);
+OutputCheck check_checkpoint(std::function<Checkpoint()> open_source, const ConvertOptions& options,
+                             Format format) {
+  return [open_source = std::move(open_source), &options, format](const fs::path& folder,
+                                                                  const ScanSettings& settings) {
+    Checkpoint source = open_source();
+    SourceOptions choice;
+    if (format == Format::kFsdp || format == Format::kFsdpFull)
+      choice.model_index = source.origin.model_index;
+    const Located located = locate(folder, choice);
+    const ReadOptions reading = reading_of_output(source, options, format);
+    require_sound(verify(located, reading, /*is_quick=*/true, settings));
+    Checkpoint output = read_checked(located, reading);
+    restore_tied_head(output);
 
-  return [=, source = std::move(source)](const fs::path& folder, const ScanSettings& settings) {
-    Checkpoint output = read_located(locate(folder, choice), reading);
+    const bool is_deepspeed = format == Format::kDeepSpeed;
+    DiffOptions comparing{.selection = {.keep_wrappers = true}, .vocab_size = options.vocab_size};
+    if (!source.optimizer) comparing.part = Part::kModel;
     if (output.model_ranks.size() != source.model_ranks.size())
       throw damaged("--verify: the output reads back with other model-parallel ranks");
     for (size_t rank = 0; rank < source.model_ranks.size(); ++rank)
-      require_same_model(source.model_ranks[rank], output.model_ranks[rank], with_optimizer,
-                         settings);
+      require_same_model(source.model_ranks[rank], output.model_ranks[rank], is_deepspeed,
+                         comparing, settings);
     if (source.model_ranks.empty())
-      require_same_model(source, std::move(output), with_optimizer, settings);
+      require_same_model(std::move(source), std::move(output), is_deepspeed, comparing, settings);
   };
 }
 

@@ -1,14 +1,17 @@
-// --verify: reads an output as any reader would, and compares it with what was to be written.
+// --verify. It trusts nothing that the job had in memory: it opens the source and the output
+// afresh, looks at the output as `verify --quick` does, and compares the two as `diff` does.
 #pragma once
 
 #include "jobs/job.h"
 
 namespace reshard {
 
-/// For files of whole tensors.
-OutputCheck check_against(std::vector<NamedTensor> tensors, const Plan& plan);
+/// For files of whole tensors. `open_source` gives the tensors that the user asked for.
+OutputCheck check_weight_files(std::function<std::vector<NamedTensor>()> open_source,
+                               const Plan& plan);
 
-/// For a checkpoint. `options` are those that its source was read with.
-OutputCheck check_against(Checkpoint source, const ConvertOptions& options, Format format);
+/// For a checkpoint. `open_source` gives the source after the user's filters and casts.
+OutputCheck check_checkpoint(std::function<Checkpoint()> open_source, const ConvertOptions& options,
+                             Format format);
 
 }  // namespace reshard

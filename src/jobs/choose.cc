@@ -90,6 +90,7 @@ class Chooser {
       if (identity_of(found) != identity_of(chosen.found))
         chosen.passed_over.push_back(tag_of(found));
     }
+    if (options.tag == "latest") chosen.previous = step_before(chosen.found);
     return chosen;
   }
 
@@ -104,6 +105,22 @@ class Chooser {
     const auto outer =
         pointer.empty() ? std::nullopt : step_in(pointer.parent_path().lexically_proximate(root_));
     return outer ? outer : step_in(tag_of(found));
+  }
+
+  std::optional<Found> step_before(const Found& newest) const {
+    const std::optional<RunStep> last = step_of(newest);
+    std::optional<Found> before;
+    int64_t highest = -1;
+    for (const Found& found : all_) {
+      const std::optional<RunStep> step = step_of(found);
+      if (!last || !step || step->run != last->run || step->number >= last->number ||
+          step->number <= highest || found.candidate.standing < newest.candidate.standing ||
+          found.candidate.model_index != newest.candidate.model_index)
+        continue;
+      before = found;
+      highest = step->number;
+    }
+    return before;
   }
 
   bool is_tagged(const Found& found, const fs::path& tag) const {
@@ -123,13 +140,13 @@ class Chooser {
   }
 
   std::vector<std::string> choices() const {
-    constexpr size_t kMostChoices = 200;
+    // The tags take quadratic time, so a very long list ends in whole paths.
+    constexpr size_t kMostShortened = 200;
     std::vector<std::string> lines;
-    for (const Found* found : std::span(left_).last(std::min(left_.size(), kMostChoices))) {
-      lines.push_back(formatted("--tag {}  ({})", short_tag_of(*found), found->candidate.detail));
+    for (const Found* found : left_) {
+      const std::string tag = lines.size() < kMostShortened ? short_tag_of(*found) : tag_of(*found);
+      lines.push_back(formatted("--tag {}  ({})", shell_quoted(tag), found->candidate.detail));
     }
-    if (left_.size() > kMostChoices)
-      lines.push_back(formatted("and {} more", left_.size() - kMostChoices));
     return lines;
   }
 

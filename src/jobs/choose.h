@@ -16,6 +16,8 @@ struct Found {
 struct Chosen {
   Found found;
   std::vector<std::string> passed_over;
+  /// If it was chosen as the highest step of a run: the step before it.
+  std::optional<Found> previous;
 };
 
 /// A training checkpoint wins wherever it lies, and otherwise the nearest does. Where that and the

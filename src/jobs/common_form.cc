@@ -13,12 +13,12 @@
 namespace reshard {
 namespace {
 
-Checkpoint open_parts(const fs::path& path, const SourceOptions& options,
-                      std::optional<Part> part) {
+Checkpoint open_parts(const fs::path& path, const SourceOptions& options, std::optional<Part> part,
+                      Wanted::Order order) {
   if (part && part != Part::kOptimizer)
     return open_checkpoint(path, options, {.master = part == Part::kMaster});
   try {
-    return open_checkpoint(path, options, {.optimizer = Wanted::Need::kYes});
+    return open_checkpoint(path, options, {.optimizer = Wanted::Need::kYes, .order = order});
   } catch (const Error& error) {
     if (part || (error.kind() != ErrorKind::kAmbiguous && error.kind() != ErrorKind::kUnsupported))
       throw;
@@ -59,8 +59,8 @@ bool is_whole_model_of(const Checkpoint& checkpoint, Family family) {
 }  // namespace
 
 Checkpoint open_for_comparing(const fs::path& path, const SourceOptions& options,
-                              std::optional<Part> part) {
-  Checkpoint checkpoint = open_parts(path, options, part);
+                              std::optional<Part> part, Wanted::Order order) {
+  Checkpoint checkpoint = open_parts(path, options, part, order);
   restore_tied_head(checkpoint);
   return checkpoint;
 }

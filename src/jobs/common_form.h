@@ -8,7 +8,8 @@ namespace reshard {
 /// Reads all parts, or only `part`. An optimizer that cannot be interpreted is left out, with a
 /// warning.
 Checkpoint open_for_comparing(const fs::path& path, const SourceOptions& options,
-                              std::optional<Part> part);
+                              std::optional<Part> part,
+                              Wanted::Order order = Wanted::Order::kUnknown);
 
 /// False for an old Megatron model whose files do not tell the order of its QKV rows.
 bool has_known_qkv_order(const Checkpoint& checkpoint);

@@ -1,17 +1,17 @@
 #include "jobs/convert.h"
 
 #include <algorithm>
-#include <set>
 
 #include "core/text.h"
-#include "engine/staging.h"
-#include "formats/hf/write.h"
+#include "formats/deepspeed/config.h"
 #include "formats/registry.h"
-#include "formats/side_files.h"
 #include "jobs/adapt.h"
+#include "jobs/check/damage.h"
 #include "jobs/check_output.h"
 #include "jobs/convert_options.h"
+#include "jobs/hints.h"
 #include "jobs/locate.h"
+#include "jobs/merge.h"
 #include "jobs/select.h"
 #include "models/parameters.h"
 #include "models/rules/builtin.h"
@@ -46,7 +46,7 @@ Wanted wanted_for(const fs::path& checkpoint, const ConvertOptions& options) {
     wanted.optimizer = Wanted::Need::kYes;
   const Selection& selection = options.selection;
   const bool keeps_all = selection.include.empty() && selection.exclude.empty() &&
-                         selection.strip_prefixes.empty() && !selection.dtype &&
+                         selection.strip_prefixes.empty() && !asks_for_cast(selection) &&
                          options.like.empty() && options.parallel.stage_layers.empty() &&
                          !options.vocab_size && !options.vocab_multiple;
   if (format == Format::kDeepSpeed && keeps_all)
@@ -54,9 +54,18 @@ Wanted wanted_for(const fs::path& checkpoint, const ConvertOptions& options) {
   return wanted;
 }
 
-Selection selection_for(const Checkpoint& source, const std::optional<Checkpoint>& like,
-                        const ConvertOptions& options, Format format) {
-  Selection selection = options.selection;
+/// The type that a DeepSpeed job runs in, if --like tells.
+std::optional<DType> dtype_of_job(const WriteOptions& options) {
+  if (options.job_config) return deepspeed::dtype_in_config(*options.job_config);
+  const bool follows_like = options.like && options.like->origin.format == "deepspeed";
+  return follows_like ? main_dtype(options.like->weights()) : std::nullopt;
+}
+
+/// Applies the user's filters and casts.
+void select(Checkpoint& source, Selection selection, const WriteOptions& options, Format format,
+            Job& job) {
+  if (!source.model_ranks.empty()) return;
+  keep_rules_of_whole_model(source, selection);
   // A job that resumes in the same framework will ask for the names that it saved.
   const std::string& from = source.origin.format;
   const bool stays =
@@ -64,10 +73,13 @@ Selection selection_for(const Checkpoint& source, const std::optional<Checkpoint
           ? from == "deepspeed"
           : format != Format::kHuggingFace && is_one_of(from, {"dcp", "fsdp", "fsdp-full"});
   selection.keep_wrappers = selection.keep_wrappers || stays;
-  if (format == Format::kDeepSpeed && !selection.dtype && like &&
-      like->origin.format == "deepspeed")
-    selection.dtype = main_dtype(like->weights());
-  return selection;
+  if (format == Format::kDeepSpeed && !selection.dtype) selection.dtype = dtype_of_job(options);
+  const Framework framework = target_of(format).framework;
+  const bool keeps_masters =
+      framework == Framework::kDeepSpeed || (framework == Framework::kMegatron && source.optimizer);
+  select_parameters(source, selection, job,
+                    {keeps_masters ? CastPolicy::Kind::kMixedPrecision : CastPolicy::Kind::kWeights,
+                     options.like ? &*options.like : nullptr});
 }
 
 /// A folder with only a config and a tokenizer will do.
@@ -84,92 +96,97 @@ Checkpoint open_base(const fs::path& path, bool with_optimizer) {
   return base;
 }
 
-/// Files of an earlier checkpoint that stayed would be loaded in place of ours, or with them.
-Destination destination_for(const fs::path& out, const Plan& plan, const Checkpoint& source,
-                            Format format) {
-  Destination destination{.folder = out, .replaces_folders = true};
-  if (!is_folder(out)) return destination;
-  const Folder folder = Folder::list(out);
-  std::set<std::string> stale;
-  for (const Output& output : plan.outputs) stale.insert(*fs::path(output.name).begin());
-  for (const Candidate& candidate : detect_all(folder)) {
-    const bool would_compete =
-        format == Format::kHuggingFace
-            ? candidate.format == "hf"
-            : !candidate.format.empty() && candidate.model_index == source.origin.model_index;
-    if (!would_compete) continue;
-    stale.insert(candidate.members.begin(), candidate.members.end());
-    if (format != Format::kHuggingFace)
-      stale.insert(candidate.companions.begin(), candidate.companions.end());
-  }
-  const bool is_adapter = plan.outputs.back().name.starts_with("adapter_model");
-  const bool has_tokenizer = std::ranges::any_of(stale, [](const std::string& name) {
-    return kind_of_side_file(name) == SideFile::kTokenizer;
-  });
-  for (const std::string& name : folder.names) {
-    const SideFile kind = is_folder(out / name) ? SideFile::kUnknown : kind_of_side_file(name);
-    const bool is_of_a_run = kind == SideFile::kOfOneRank || kind == SideFile::kTrainingState;
-    const bool is_stale =
-        stale.contains(name) || (kind == SideFile::kTokenizer && has_tokenizer) ||
-        (format == Format::kHuggingFace ? name == "adapter_config.json" && !is_adapter
-                                        : is_of_a_run);
-    (is_stale ? destination.displaced : destination.kept).push_back(name);
-  }
-  std::ranges::stable_partition(destination.displaced, is_index_name);
-  return destination;
-}
-
-}  // namespace
-
-JobReport write_checkpoint(Checkpoint source, const fs::path& out, const ConvertOptions& options,
-                           Job job) {
-  const Format format = target_format(options, source.origin);
-  check_convert_options(options, format);
-  if (source.weights().empty())
-    throw not_found("{}: there are no weights in it", source.origin.path.string());
-  const bool is_export = format == Format::kHuggingFace;
-  if (is_export || !options.with_optimizer) source.optimizer.reset();
-
-  std::optional<Checkpoint> like;
-  if (!options.like.empty())
-    like = open_base(options.like,
-                     /*with_optimizer=*/format == Format::kDeepSpeed && source.optimizer);
-  if (source.model_ranks.empty()) {
-    keep_rules_of_whole_model(source, options.selection);
-    // DeepSpeed's optimizer is in float32, whatever the model runs in.
-    select_parameters(source, selection_for(source, like, options, format), job,
-                      /*casts_optimizer=*/format != Format::kDeepSpeed);
-  }
-
+WriteOptions write_options_for(const Checkpoint& source, const ConvertOptions& options,
+                               Format format) {
   WriteOptions write_options{
       .dp = options.dp.value_or(source.origin.degrees.dp.value_or(source.origin.ranks)),
       .with_training_state = options.with_optimizer,
-      .max_shard_bytes = options.max_shard_bytes.value_or(kDefaultShardBytes),
-      .like = std::move(like),
+      .max_shard_bytes = options.max_shard_bytes,
+      .rules = read_options(options.source, {}).rules.rules,
       .parallel = options.parallel,
       .names = options.names,
       .vocabulary = options.vocab_size,
       .vocabulary_multiple = options.vocab_multiple,
       .zero = options.zero,
       .is_cast = options.selection.dtype.has_value()};
-  if (write_options.like) job.protect(*write_options.like);
-  reading(source.origin.path.string(), [&] { adapt_to(format, source, write_options, job); });
-  if (!is_export && options.with_optimizer && !source.optimizer)
-    job.note("there is no optimizer state to carry");
-  const Writer write = target_of(format).write;
-  Export result =
-      reading(source.origin.path.string(), [&] { return write(source, write_options); });
-  for (std::string& note : result.notes) job.note(std::move(note));
-  for (std::string& warning : result.warnings) job.warn(std::move(warning));
-  OutputCheck check;
-  if (job.verifies()) {
-    check = is_export ? check_against(std::move(result.weights), result.plan)
-                      : check_against(source, options, format);
+  const bool is_for_deepspeed = format == Format::kDeepSpeed;
+  if (is_for_deepspeed && options.like.extension() == ".json") {
+    write_options.job_config = deepspeed::read_config(options.like);
+    write_options.is_cast = write_options.is_cast || dtype_of_job(write_options);
+  } else if (!options.like.empty()) {
+    write_options.like =
+        open_base(options.like, /*with_optimizer=*/is_for_deepspeed && source.optimizer);
   }
+  return write_options;
+}
+
+void keep_wanted_parts(Checkpoint& source, const ConvertOptions& options, Format format) {
+  if (source.weights().empty())
+    throw not_found("{}: there are no weights in it", source.origin.path.string());
+  if (format == Format::kHuggingFace || !options.with_optimizer) source.optimizer.reset();
+  // ZeRO-3 keeps the weights themselves as master weights, with or without an optimizer.
+  if (source.optimizer || format == Format::kDeepSpeed) return;
+  std::erase_if(source.parameters, [](const Parameter& one) { return !one.weight; });
+  for (Parameter& parameter : source.parameters) {
+    parameter.master.reset();
+    parameter.slots.clear();
+  }
+}
+
+Export plan_for(Checkpoint source, const WriteOptions& options, Format format, Job& job) {
+  const bool is_export = format == Format::kHuggingFace;
+  Export result = reading(source.origin.path.string(), [&] {
+    adapt_to(format, source, options, job);
+    if (!is_export && options.with_training_state && !source.optimizer)
+      job.note("there is no optimizer state to carry");
+    return target_of(format).write(source, options);
+  });
+  if (!is_export) note_lost_metadata(source, job);
+  for (const Note& note : result.notes) job.note(note);
+  for (std::string& warning : result.warnings) job.warn(std::move(warning));
+  require_sound_copies(result.plan);
+  return result;
+}
+
+}  // namespace
+
+JobReport write_checkpoint(const std::function<Checkpoint()>& open, const fs::path& out,
+                           const ConvertOptions& options, Job job) {
   const fs::path folder = resolved_output(out);
-  job.write(
-      result.plan, [&] { return destination_for(folder, result.plan, source, format); }, check);
-  return std::move(job).finish(result.tensors);
+  job.recover(folder);
+  Checkpoint source = open();
+  job.introduce(source);
+  const Format format = target_format(options, source.origin);
+  check_convert_options(options, format);
+  keep_wanted_parts(source, options, format);
+  const WriteOptions write_options = write_options_for(source, options, format);
+  if (write_options.like) job.protect(*write_options.like);
+  for (const fs::path& file : {options.like, options.source.rules, options.source.shapes}) {
+    if (is_file(file)) job.protect(file);
+  }
+  select(source, options.selection, write_options, format, job);
+
+  const auto select_afresh = [&] {
+    Checkpoint fresh = open();
+    Job unheard({});
+    keep_wanted_parts(fresh, options, format);
+    select(fresh, options.selection, write_options, format, unheard);
+    return fresh;
+  };
+  const int64_t model_index = source.origin.model_index;
+  try {
+    const Export result = plan_for(std::move(source), write_options, format, job);
+    const auto survey = [&] {
+      return format == Format::kHuggingFace
+                 ? export_destination(folder, result.plan)
+                 : training_destination(folder, result.plan, model_index);
+    };
+    job.write(result.plan, survey, check_checkpoint(select_afresh, options, format));
+    return std::move(job).finish(result.tensors);
+  } catch (const Error& error) {
+    if (!suggests_exclusion(error)) throw;
+    throw with_exact_exclusions(error, select_afresh().weights(), "pass --no-optimizer");
+  }
 }
 
 JobReport convert(const fs::path& checkpoint, const fs::path& out, const ConvertOptions& options,
@@ -179,10 +196,13 @@ JobReport convert(const fs::path& checkpoint, const fs::path& out, const Convert
 
 JobReport convert(const fs::path& checkpoint, const fs::path& out, const ConvertOptions& options,
                   Job job) {
-  Checkpoint source = open_checkpoint(checkpoint, options.source, wanted_for(checkpoint, options));
-  restore_tied_head(source);
-  job.introduce(source);
-  return write_checkpoint(std::move(source), out, options, std::move(job));
+  const auto open = [&] {
+    Checkpoint source =
+        open_checkpoint(checkpoint, options.source, wanted_for(checkpoint, options));
+    restore_tied_head(source);
+    return source;
+  };
+  return write_checkpoint(open, out, options, std::move(job));
 }
 
 }  // namespace reshard

@@ -12,6 +12,17 @@ bool takes(const Target& target, std::string_view flag) {
   return std::ranges::count(target.options, flag) > 0;
 }
 
+/// DeepSpeed runs a whole model in one type, and ZeRO keeps all of its state in float32.
+void check_deepspeed_casts(const Selection& selection) {
+  const DType dtype = selection.dtype.value_or(DType::kFloat32);
+  if (dtype != DType::kFloat32 && dtype != DType::kFloat16 && dtype != DType::kBFloat16)
+    throw usage_error("DeepSpeed does not train in {}", name_of(dtype))
+        .with_hint("pass --dtype fp32, bf16 or fp16");
+  if (!selection.dtype_of.empty())
+    throw usage_error(
+        "--dtype-of does not apply to --to deepspeed, which runs a model in one type");
+}
+
 }  // namespace
 
 void check_convert_options(const ConvertOptions& options, Format format) {
@@ -46,6 +57,7 @@ void check_convert_options(const ConvertOptions& options, Format format) {
   check_count("--sub-group-size", options.zero.sub_group_size, INT64_MAX / 2);
   check("--round-robin", options.zero.round_robin.has_value());
   check("--max-shard-size", options.max_shard_bytes.has_value());
+  if (format == Format::kDeepSpeed) check_deepspeed_casts(options.selection);
 }
 
 }  // namespace reshard

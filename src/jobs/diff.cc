@@ -10,6 +10,7 @@
 #include "engine/input_file.h"
 #include "jobs/align.h"
 #include "jobs/common_form.h"
+#include "transforms/cast.h"
 
 namespace reshard {
 namespace {
@@ -52,8 +53,9 @@ class Pairing {
 
   void run(const ScanSettings& settings) {
     // A cast does not keep the bits of a NaN.
-    const std::optional<Tolerance> tolerance =
-        options_.selection.dtype ? options_.tolerance.value_or(Tolerance()) : options_.tolerance;
+    const std::optional<Tolerance> tolerance = asks_for_cast(options_.selection)
+                                                   ? options_.tolerance.value_or(Tolerance())
+                                                   : options_.tolerance;
     Scanner scanner(settings);
     const std::vector<Difference> differences = scanner.compare(items_, tolerance);
     scanner.finish_records();

@@ -14,6 +14,8 @@ struct DiffOptions {
   std::optional<Part> part;
   /// With one, floating dtypes may differ too.
   std::optional<Tolerance> tolerance;
+  /// The number of tokens. Any further rows of an embedding are padding.
+  std::optional<int64_t> vocab_size;
 };
 
 struct Mismatch {
@@ -38,7 +40,7 @@ struct Comparison {
   /// Over all of them, within the tolerance or not.
   double largest_error = 0;
   std::vector<Mismatch> mismatches;
-  std::vector<std::string> notes;
+  std::vector<Note> notes;
   std::vector<std::string> warnings;
 };
 

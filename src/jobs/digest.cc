@@ -38,7 +38,9 @@ std::string hash_of(std::string_view text) {
 
 std::vector<PartDigest> digest(const fs::path& checkpoint, const SourceOptions& options,
                                const ScanSettings& settings) {
-  Checkpoint source = open_for_comparing(checkpoint, options, std::nullopt);
+  // A digest names no state to anyone, so it may go by the model's order wherever that fits.
+  Checkpoint source =
+      open_for_comparing(checkpoint, options, std::nullopt, Wanted::Order::kModelIfItFits);
   reading(source.origin.path.string(), [&] {
     Job unheard({});
     select_parameters(source, {}, unheard);

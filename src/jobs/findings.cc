@@ -36,15 +36,14 @@ void Findings::add(const Error& error) {
   } else if (error.kind() == ErrorKind::kAmbiguous || error.kind() == ErrorKind::kUnsupported) {
     const bool has_hint = !error.hint().empty() && !error.hint().ends_with("--no-optimizer") &&
                           error.hint() != phrases::kExcludeHint;
-    skip(formatted("{}{}{}{}", error.message(), error.details().empty() ? "" : " ",
-                   abridged(error.details()), has_hint ? "; " + error.hint() : ""));
+    skip(Note::of(has_hint ? error : error.with_hint("")));
   } else {
     add(kind_of(error), error);
   }
 }
 
-void Findings::skip(std::string what) {
-  if (seen_.insert(what).second) verdict_.unchecked.push_back(std::move(what));
+void Findings::skip(Note what) {
+  if (seen_.insert(what.full()).second) verdict_.unchecked.push_back(std::move(what));
 }
 
 void Findings::add(Kind kind, Error error, std::string tensor) {
@@ -66,11 +65,12 @@ void Findings::pool(const Team& team) {
   Message own;
   own.put_number(std::exchange(verdict_.checked_bytes, 0));
   own.put_number(std::exchange(verdict_.unchecked_bytes, 0));
-  own.put_texts(verdict_.unchecked).put_texts(std::exchange(verdict_.notes, {}));
+  own.put_texts(full_texts(verdict_.unchecked)).put_texts(full_texts(verdict_.notes));
   for (const auto& [kind, error, tensor] : verdict_.problems)
     own.put_number(static_cast<int64_t>(kind)).put_error(error).put_text(tensor);
 
-  std::set<std::string> noted;
+  const std::vector<std::string> own_notes = full_texts(verdict_.notes);
+  std::set<std::string> noted(own_notes.begin(), own_notes.end());
   for (Message& one : team.exchange("the findings", own)) {
     verdict_.checked_bytes += one.take_number();
     verdict_.unchecked_bytes += one.take_number();
@@ -98,8 +98,8 @@ void Findings::finish() {
       details.push_back(next->error.message());
     first.error = first.error.with_details(std::move(details));
   }
-  std::ranges::sort(verdict_.unchecked, natural_less);
-  std::erase_if(verdict_.notes, [&](const std::string& note) { return seen_.contains(note); });
+  std::ranges::sort(verdict_.unchecked, natural_less, &Note::full);
+  std::erase_if(verdict_.notes, [&](const Note& note) { return seen_.contains(note.full()); });
 }
 
 }  // namespace reshard

@@ -14,8 +14,8 @@ class Findings {
   /// A fault of the files is a problem; what they only leave open is listed as unchecked.
   void add(const Error& error);
   void add(Problem::Kind kind, Error error, std::string tensor = "");
-  void skip(std::string what);
-  void note(std::string text) { verdict_.notes.push_back(std::move(text)); }
+  void skip(Note what);
+  void note(Note note) { verdict_.notes.push_back(std::move(note)); }
   /// Whether one problem of this kind already names all of these.
   bool has_one_naming(Problem::Kind kind, std::span<const std::string> files) const;
 

@@ -5,6 +5,7 @@
 
 #include "containers/stored_files.h"
 #include "core/text.h"
+#include "jobs/check/damage.h"
 #include "models/rules/builtin.h"
 #include "models/tied_head.h"
 #include "models/training_step.h"
@@ -32,7 +33,7 @@ Inspection::Part summarize(std::string name, std::vector<NamedTensor> tensors, b
   return part;
 }
 
-void note_unreadable(const Inspection::Part& part, std::vector<std::string>& notes) {
+void note_unreadable(const Inspection::Part& part, std::vector<Note>& notes) {
   const auto is_unreadable = [](const Inspection::Listed& one) {
     return one.named.tensor.problem() != nullptr;
   };
@@ -45,15 +46,23 @@ void note_unreadable(const Inspection::Part& part, std::vector<std::string>& not
 }
 
 /// The optimizer's files are often deleted to save room, in whole or in part.
-Checkpoint open_all_that_opens(const fs::path& path, const SourceOptions& options) {
+Checkpoint read_all_that_opens(const Located& located, const SourceOptions& options) {
   try {
-    return open_checkpoint(path, options, {.optimizer = Wanted::Need::kIfClear});
+    return read_located(located, read_options(options, {.optimizer = Wanted::Need::kIfClear}));
   } catch (const Error& error) {
-    Checkpoint model = open_checkpoint(path, options, {});
-    model.warnings.push_back(formatted("the optimizer cannot be read: {} {}", error.message(),
-                                       abridged(error.details())));
+    Checkpoint model = read_located(located, read_options(options, {}));
+    model.notes.push_back(Note::of(error.with_hint(""), "the optimizer cannot be read: "));
     return model;
   }
+}
+
+/// Other jobs refuse a damaged checkpoint. This one describes it, and says what is wrong.
+void note_damage(const Located& located, const Checkpoint& source, const SourceOptions& options,
+                 std::vector<Note>& notes) {
+  std::vector<Error> errors = find_damage(source, options.source_ranks);
+  if (const std::optional<Error> unfinished = unfinished_commit_in(located))
+    errors.push_back(*unfinished);
+  for (const Error& error : errors) notes.push_back(Note::of(error));
 }
 
 void add_unknown_globals(const Located& located, Inspection& inspection) {
@@ -67,15 +76,15 @@ void add_unknown_globals(const Located& located, Inspection& inspection) {
     if (!file.problems.empty()) unread.push_back(file.path);
   }
   if (!unread.empty()) {
-    inspection.notes.push_back(
-        formatted("could not list all globals in {}; `reshard verify` says why", abridged(unread)));
+    inspection.notes.emplace_back("could not list all globals (`reshard verify` says why) in",
+                                  unread);
   }
 }
 
 }  // namespace
 
 std::string inspect_rules(const fs::path& checkpoint, const SourceOptions& options) {
-  const Checkpoint source = open_checkpoint(checkpoint, options, {});
+  const Checkpoint source = read_located(locate(checkpoint, options), read_options(options, {}));
   std::vector<std::string> names;
   for (const NamedTensor& weight : source.weights()) names.push_back(weight.name);
   return rules_file_for(
@@ -84,7 +93,8 @@ std::string inspect_rules(const fs::path& checkpoint, const SourceOptions& optio
 }
 
 Inspection inspect(const fs::path& checkpoint, const SourceOptions& options, bool with_map) {
-  Checkpoint source = open_all_that_opens(checkpoint, options);
+  const Located located = locate(checkpoint, options);
+  Checkpoint source = read_all_that_opens(located, options);
   restore_tied_head(source);
   Inspection result{.origin = source.origin,
                     .step = training_step(source),
@@ -100,7 +110,8 @@ Inspection inspect(const fs::path& checkpoint, const SourceOptions& options, boo
   result.notes.insert(result.notes.end(), source.warnings.begin(), source.warnings.end());
   std::erase_if(result.parts, [](const Inspection::Part& part) { return part.tensors.empty(); });
   for (const Inspection::Part& part : result.parts) note_unreadable(part, result.notes);
-  add_unknown_globals(locate(checkpoint, options), result);
+  note_damage(located, source, options, result.notes);
+  add_unknown_globals(located, result);
   return result;
 }
 

@@ -37,7 +37,7 @@ struct Inspection {
   std::vector<Part> parts;
   std::vector<std::string> extra_keys;
   std::vector<fs::path> side_files;
-  std::vector<std::string> notes;
+  std::vector<Note> notes;
   /// What a framework would import and perhaps call on loading it, beyond the usual; with one of
   /// the files that name each.
   std::map<std::string, fs::path> unknown_globals;

@@ -20,6 +20,14 @@ std::vector<std::string> paths_in(const fs::path& folder, std::span<const std::s
   return paths;
 }
 
+std::vector<fs::path> displaced_paths(const Destination& destination) {
+  std::vector<fs::path> paths;
+  paths.reserve(destination.displaced.size());
+  for (const std::string& name : destination.displaced)
+    paths.push_back((destination.folder / name).lexically_normal());
+  return paths;
+}
+
 std::optional<Error> lack_of_room(const fs::path& folder, int64_t size_bytes) {
   const std::optional<int64_t> free_bytes = free_bytes_at(folder);
   if (!free_bytes || *free_bytes >= size_bytes) return std::nullopt;
@@ -33,7 +41,6 @@ ExecutionReport pooled(const ExecutionReport& own, const Team& team) {
   Message message;
   message.put_number(own.checked_bytes).put_number(own.unchecked_bytes).put_number(own.kept_files);
   message.put_texts(own.notes);
-  for (const auto& [name, count] : own.overflows) message.put_text(name).put_number(count);
 
   ExecutionReport total;
   std::unordered_set<std::string> noted;
@@ -44,7 +51,6 @@ ExecutionReport pooled(const ExecutionReport& own, const Team& team) {
     for (std::string& note : one.take_texts()) {
       if (noted.insert(note).second) total.notes.push_back(std::move(note));
     }
-    while (one.has_more()) total.overflows.push_back({one.take_text(), one.take_number()});
   }
   return total;
 }
@@ -65,7 +71,7 @@ void Job::introduce(const Checkpoint& source) {
   watch_.add(watched);
   note(formatted("reading {} ({}{})", origin.path.string(), origin.detail,
                  origin.ranks > 1 ? ", " + counted(origin.ranks, "rank") : ""));
-  for (const std::string& text : source.notes) note(text);
+  for (const Note& one : source.notes) note(one);
   for (const std::string& text : source.warnings) warn(text);
 }
 
@@ -75,9 +81,28 @@ void Job::protect(const Checkpoint& input) {
   }
 }
 
-void Job::note(std::string text) {
-  if (settings_.on_note) settings_.on_note(text);
-  report_.notes.push_back(std::move(text));
+void Job::protect(const fs::path& file) {
+  if (!file.empty()) inputs_.push_back(file);
+}
+
+void Job::note(const Note& note) {
+  if (!said_.insert(note.full()).second) return;
+  if (settings_.on_note && !note.is_routine()) settings_.on_note(note.brief());
+  report_.notes.push_back(note.full());
+}
+
+void Job::warn(std::string text) {
+  if (said_.insert(text).second) report_.warnings.push_back(std::move(text));
+}
+
+void Job::report_on(Checkpoint& checkpoint, const std::function<void()>& step) {
+  step();
+  for (const Note& one : checkpoint.notes) note(one);
+  for (const std::string& text : checkpoint.warnings) warn(text);
+}
+
+void Job::recover(const fs::path& folder) const {
+  if (!settings_.dry_run && team_.is_leader()) Staging::undo_abandoned_commits(folder);
 }
 
 void Job::check_destination(const Destination& destination) const {
@@ -96,35 +121,62 @@ void Job::check_destination(const Destination& destination) const {
                            path.string())
           .with_hint("write somewhere else");
     }
-    if (is_folder(path) && !destination.replaces_folders)
+    if (is_folder(path) && !is_link(path))
       throw already_exists("{}: a folder is in the way", path.string());
   }
   if (!settings_.force && !(destination.displaced.empty() && destination.hidden.empty())) {
     std::vector<std::string> existing = paths_in(folder, destination.displaced);
     std::ranges::move(paths_in(folder, destination.hidden), std::back_inserter(existing));
-    throw already_exists("the output would replace, hide or be hidden by what already exists: {}",
-                         abridged(existing))
+    throw already_exists("the output would replace, hide or be hidden by what already exists:")
+        .with_details(std::move(existing))
         .with_hint("write somewhere else, or pass --force");
   }
   if (!settings_.force && !destination.kept.empty()) {
-    throw already_exists("{}: the folder is not empty: it has {}", folder.string(),
-                         abridged(destination.kept))
+    throw already_exists("{}: the folder is not empty: it has:", folder.string())
+        .with_details(destination.kept)
         .with_hint("write somewhere else, or pass --force");
   }
 }
 
-void Job::announce(const Plan& plan, const Destination& destination) {
-  for (const Output& output : plan.outputs) {
-    report_.files.push_back(
-        {(destination.folder / output.name).lexically_normal(), output.size_bytes});
-  }
-  report_.folder = destination.folder;
+void Job::announce(const Plan& plan, const fs::path& folder) {
+  for (const Output& output : plan.outputs)
+    report_.files.push_back({(folder / output.name).lexically_normal(), output.size_bytes});
+  report_.folder = folder;
   report_.size_bytes = plan.size_bytes();
   report_.is_dry_run = settings_.dry_run;
-  if (!destination.displaced.empty()) note("replacing " + abridged(destination.displaced));
+}
+
+void Job::announce_removals(const Destination& destination) {
+  report_.removed = displaced_paths(destination);
+  if (!destination.displaced.empty()) note({"replacing", destination.displaced});
   if (!destination.hidden.empty()) {
-    warn(formatted("the output hides {} from transformers", abridged(destination.hidden)));
+    warn(formatted("the output hides {} from transformers", join(destination.hidden, ", ")));
   }
+}
+
+/// Whether the folder already has every byte of the plan, and nothing that would have to go.
+bool Job::finds_finished(const Plan& plan, const Destination& destination) {
+  const auto place = [&](const Output& output) { return destination.folder / output.name; };
+  const auto has_its_size = [&](const Output& output) {
+    return is_file(place(output)) && stamp_of(place(output)).size_bytes == output.size_bytes;
+  };
+  if (destination.displaced.size() > plan.outputs.size() ||
+      !std::ranges::all_of(plan.outputs, has_its_size))
+    return false;
+  ExecutionOptions options = execution_options(destination);
+  options.only_compares = true;
+  options.read_back = false;
+  ExecutionReport compared =
+      pooled(execute({team_.share_of(plan.outputs, &Output::size_bytes)}, place, options), team_);
+  if (compared.kept_files < std::ssize(plan.outputs)) return false;
+  take(std::move(compared));
+  return true;
+}
+
+void Job::run_check(const OutputCheck& check, const fs::path& folder) const {
+  if (!report_.is_verified || !team_.is_leader()) return;
+  reading(folder.string(), [&] { check(folder, {settings_.threads, settings_.on_progress}); });
+  close_idle_files();
 }
 
 void Job::require_same_plan(const Plan& plan) const {
@@ -170,12 +222,18 @@ void Job::follow(const Plan& share, const fs::path& folder, const ExecutionOptio
 }
 
 void Job::write(const Plan& plan, const Survey& survey, const OutputCheck& check) {
-  // Before the ranks agree, so that none of them looks at the folder while it is put right.
-  if (!settings_.dry_run && team_.is_leader()) Staging::undo_abandoned_commits(survey().folder);
   require_same_plan(plan);
   const Destination destination = survey();
+  announce(plan, destination.folder);
+  report_.is_verified = settings_.verify && check && !settings_.dry_run;
+  if (settings_.resume && finds_finished(plan, destination)) {
+    run_check(check, destination.folder);
+    watch_.require_unchanged();
+    if (!settings_.dry_run && team_.is_leader()) Staging::remove_abandoned(destination.folder);
+    return;
+  }
   check_destination(destination);
-  announce(plan, destination);
+  announce_removals(destination);
   const ExecutionOptions options = execution_options(destination);
   const Plan share{team_.share_of(plan.outputs, &Output::size_bytes)};
   if (settings_.dry_run) {
@@ -185,7 +243,6 @@ void Job::write(const Plan& plan, const Survey& survey, const OutputCheck& check
     return;
   }
   if (options.on_progress) options.on_progress(0, share.size_bytes());
-  report_.is_verified = settings_.verify && check;
   if (!team_.is_leader()) {
     follow(share, destination.folder, options);
     return;
@@ -195,17 +252,14 @@ void Job::write(const Plan& plan, const Survey& survey, const OutputCheck& check
   prepare(staging, plan, destination.folder);
   team_.exchange("staging", Message().put_text(staging.name()));
   take(pooled(execute(share, std::bind_front(&Staging::path_for, &staging), options), team_));
-  const fs::path sealed = staging.seal(plan.outputs);
-  if (report_.is_verified) {
-    reading(sealed.string(), [&] { check(sealed, {settings_.threads, settings_.on_progress}); });
-    close_idle_files();
-  }
+  run_check(check, staging.seal(plan.outputs));
   watch_.require_unchanged();
   team_.exchange(kCommit);
   staging.commit(
       [&] {
         Destination now = survey();
         check_destination(now);
+        report_.removed = displaced_paths(now);
         return std::move(now.displaced);
       },
       options.sync);
@@ -216,19 +270,6 @@ void Job::take(ExecutionReport execution) {
   report_.unchecked_bytes = execution.unchecked_bytes;
   report_.kept_files = execution.kept_files;
   for (std::string& text : execution.notes) warn(std::move(text));
-  int64_t total = 0;
-  std::vector<std::string> names;
-  for (const auto& [name, count] : execution.overflows) {
-    total += count;
-    names.push_back(formatted("'{}' ({})", name, count));
-  }
-  if (total > 0) {
-    warn(
-        formatted("{} overflowed in the cast and became infinite, or the nearest that the type "
-                  "has to it: {}",
-                  counted(total, "finite value"), abridged(names)));
-  }
-  report_.overflows = std::move(execution.overflows);
 }
 
 JobReport Job::finish(int64_t tensors) && {
@@ -236,16 +277,6 @@ JobReport Job::finish(int64_t tensors) && {
   report_.seconds =
       std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count();
   return std::move(report_);
-}
-
-fs::path resolved_output(const fs::path& out) {
-  if (out.empty()) throw usage_error("the output's path is empty");
-  fs::path resolved;
-  for (const fs::path& part : out) {
-    const bool is_back_out = part == ".." && !resolved.empty() && !is_present(resolved);
-    resolved = is_back_out ? resolved.parent_path() : resolved / part;
-  }
-  return resolved.empty() ? "." : resolved;
 }
 
 std::vector<std::string> file_names(std::span<const fs::path> paths) {

@@ -4,6 +4,7 @@
 #include <chrono>
 #include <functional>
 #include <string>
+#include <unordered_set>
 #include <vector>
 
 #include "core/checkpoint.h"
@@ -11,25 +12,9 @@
 #include "engine/input_file.h"
 #include "engine/scanner.h"
 #include "engine/staging.h"
+#include "jobs/destination.h"
 
 namespace reshard {
-
-struct Destination {
-  fs::path folder;
-  /// Files there that the output replaces, or that would hide it. They go, in this order.
-  std::vector<std::string> displaced;
-  /// Files there that the output would hide. They stay.
-  std::vector<std::string> hidden;
-  /// What else is there, for an output that wants a folder of its own. It stays.
-  std::vector<std::string> kept;
-  /// Whether folders may be displaced too.
-  bool replaces_folders = false;
-  /// Set if the source is about to be removed.
-  bool is_only_copy = false;
-};
-
-/// Looks at what is in the way. It is asked again once no other job can change that.
-using Survey = std::function<Destination()>;
 
 /// Throws unless the output in `folder` is right.
 using OutputCheck = std::function<void(const fs::path& folder, const ScanSettings&)>;
@@ -44,8 +29,17 @@ class Job {
   void introduce(const Checkpoint& source);
   /// Keeps the output from replacing any of its files.
   void protect(const Checkpoint& input);
-  void note(std::string text);
-  void warn(std::string text) { report_.warnings.push_back(std::move(text)); }
+  /// The same for a file that an option names. An empty path stands for none.
+  void protect(const fs::path& file);
+  /// Each note and each warning is reported once, however often it is made.
+  void note(const Note& note);
+  void warn(std::string text);
+  /// Runs a step that changes a checkpoint, and reports the notes and warnings that it adds.
+  void report_on(Checkpoint& checkpoint, const std::function<void()>& step);
+
+  /// Puts back what a killed job had half replaced in `folder`. The source may lie there too, so
+  /// this comes before it is read.
+  void recover(const fs::path& folder) const;
 
   /// Checks the destination, then writes the plan or, in a dry run, only rehearses it. `check`
   /// runs if the settings ask for it, before the output is moved into place.
@@ -56,7 +50,10 @@ class Job {
 
  private:
   void check_destination(const Destination& destination) const;
-  void announce(const Plan& plan, const Destination& destination);
+  void announce(const Plan& plan, const fs::path& folder);
+  void announce_removals(const Destination& destination);
+  bool finds_finished(const Plan& plan, const Destination& destination);
+  void run_check(const OutputCheck& check, const fs::path& folder) const;
   void require_same_plan(const Plan& plan) const;
   ExecutionOptions execution_options(const Destination& destination) const;
   void prepare(Staging& staging, const Plan& plan, const fs::path& folder);
@@ -70,10 +67,8 @@ class Job {
   std::optional<int64_t> step_;
   InputWatch watch_;
   JobReport report_;
+  std::unordered_set<std::string> said_;
 };
-
-/// An output path without ".." after folders that do not exist yet, which would hide what is there.
-fs::path resolved_output(const fs::path& out);
 
 std::vector<std::string> file_names(std::span<const fs::path> paths);
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "engine/replicas.h"
 #include "jobs/select.h"
 #include "models/parameters.h"
 #include "models/tied_head.h"
@@ -21,16 +22,19 @@ std::vector<NamedTensor> master_of(const Checkpoint& checkpoint) {
 
 }  // namespace
 
-LazyCheckpoint::LazyCheckpoint(const fs::path& path, SourceOptions options)
-    // The caller may change its working folder between reads.
-    : path_(path.empty() ? path : fs::absolute(path)), options_(std::move(options)) {
-  if (!options_.shapes.empty()) options_.shapes = fs::absolute(options_.shapes);
-  if (!options_.rules.empty()) options_.rules = fs::absolute(options_.rules);
-  checkpoint_ = open({});
+LazyCheckpoint::LazyCheckpoint(const fs::path& path, const SourceOptions& options)
+    : located_(locate(lasting_path(path), options)), options_(read_options(options, {})) {
+  if (!options_.shapes.empty()) options_.shapes = lasting_path(options_.shapes);
+  checkpoint_ = open(Wanted::Need::kNo);
+  watch_.add(checkpoint_.origin.files);
 }
 
-Checkpoint LazyCheckpoint::open(Wanted wanted) const {
-  Checkpoint checkpoint = open_checkpoint(path_, options_, std::move(wanted));
+Checkpoint LazyCheckpoint::open(Wanted::Need optimizer, bool with_masters) const {
+  watch_.require_unchanged();
+  ReadOptions options = options_;
+  options.wanted.optimizer = optimizer;
+  options.wanted.master = with_masters;
+  Checkpoint checkpoint = read_checked(located_, options);
   restore_tied_head(checkpoint);
   Job silent({});
   if (!checkpoint.parameters.empty()) select_parameters(checkpoint, {}, silent);
@@ -38,7 +42,7 @@ Checkpoint LazyCheckpoint::open(Wanted wanted) const {
 }
 
 Checkpoint LazyCheckpoint::whole(bool with_optimizer) const {
-  return with_optimizer ? open({.optimizer = Wanted::Need::kYes}) : checkpoint_;
+  return with_optimizer ? open(Wanted::Need::kYes) : checkpoint_;
 }
 
 const LazyCheckpoint::Tensors& LazyCheckpoint::tensors(Part part) {
@@ -48,11 +52,14 @@ const LazyCheckpoint::Tensors& LazyCheckpoint::tensors(Part part) {
   Tensors tensors;
   switch (part) {
     case Part::kModel: tensors.in_order = checkpoint_.weights(); break;
-    case Part::kMaster: tensors.in_order = master_of(open({.master = true})); break;
+    case Part::kMaster:
+      tensors.in_order = master_of(open(Wanted::Need::kNo, /*with_masters=*/true));
+      break;
     case Part::kOptimizer:
       tensors.in_order = whole(/*with_optimizer=*/true).optimizer_state();
       break;
   }
+  tensors.in_order = with_replicas_checked(std::move(tensors.in_order));
   for (const auto& [name, tensor] : tensors.in_order) tensors.by_name.emplace(name, tensor);
   return known.emplace(std::move(tensors));
 }

@@ -5,6 +5,7 @@
 #include <mutex>
 #include <unordered_map>
 
+#include "engine/input_file.h"
 #include "jobs/locate.h"
 
 namespace reshard {
@@ -17,7 +18,7 @@ class LazyCheckpoint {
     std::unordered_map<std::string, Tensor> by_name;
   };
 
-  LazyCheckpoint(const fs::path& path, SourceOptions options);
+  LazyCheckpoint(const fs::path& path, const SourceOptions& options);
 
   const Origin& origin() const { return checkpoint_.origin; }
   const Tensors& tensors(Part part);
@@ -26,10 +27,12 @@ class LazyCheckpoint {
   Checkpoint whole(bool with_optimizer) const;
 
  private:
-  Checkpoint open(Wanted wanted) const;
+  Checkpoint open(Wanted::Need optimizer, bool with_masters = false) const;
 
-  fs::path path_;
-  SourceOptions options_;
+  Located located_;
+  ReadOptions options_;
+  /// A part that is opened later must be of the same save as the weights.
+  InputWatch watch_;
   Checkpoint checkpoint_;
   std::mutex mutex_;
   std::array<std::optional<Tensors>, 3> parts_;

@@ -12,7 +12,9 @@
 #include "formats/pointer.h"
 #include "formats/registry.h"
 #include "formats/side_files.h"
+#include "jobs/check/damage.h"
 #include "jobs/choose.h"
+#include "models/ungathered.h"
 
 namespace reshard {
 namespace {
@@ -84,11 +86,29 @@ void add_files_at(const fs::path& path, int depth, std::set<fs::path>& files) {
   }
 }
 
+/// The names in a folder that no checkpoint claims.
+std::vector<std::string> unclaimed_in(const Folder& folder) {
+  std::unordered_set<std::string> claimed;
+  for (const Candidate& candidate : detect_all(folder)) {
+    claimed.insert(candidate.members.begin(), candidate.members.end());
+    claimed.insert(candidate.companions.begin(), candidate.companions.end());
+  }
+  std::vector<std::string> names = folder.names;
+  std::erase_if(names, [&](const std::string& name) {
+    return claimed.contains(name) || is_pointer_name(name);
+  });
+  return names;
+}
+
 Located located_at(Found found, const fs::path& given) {
   Located located{.candidate = std::move(found.candidate), .folder = found.folder};
   // What lies beside a lone file need have nothing to do with it.
   if (located.candidate.standing != Standing::kLooseFile || is_folder(given)) {
     located.side_files = side_files_in(found.folder);
+    const Folder folder = try_listing(found.folder).value_or(Folder());
+    for (const std::string& name : unclaimed_in(folder)) {
+      if (is_folder(folder / name)) located.side_folders.push_back(folder / name);
+    }
   }
   if (const fs::path& home = located.candidate.home; !home.empty()) {
     const Checkpoint inner{.side_files = located.side_files};
@@ -99,30 +119,89 @@ Located located_at(Found found, const fs::path& given) {
   return located;
 }
 
+/// A run saves the same parts at each step, one after another. So a newest step that lacks some of
+/// them is still being written, or its job was killed.
+void require_all_parts(const Located& newest, const Located& previous) {
+  std::vector<std::string> missing;
+  if (newest.candidate.companions.empty() && !previous.candidate.companions.empty())
+    missing.push_back(previous.candidate.companions[0]);
+  const Checkpoint beside{.side_files = newest.side_files};
+  for (const fs::path& file : previous.side_files) {
+    const bool is_of_each_step =
+        kind_of_side_file(file) == SideFile::kTrainingState || file.filename() == "meta.pt";
+    if (is_of_each_step && !beside.side_file(file.filename().native()))
+      missing.push_back(file.filename());
+  }
+  if (missing.empty()) return;
+  throw damaged(
+      "{}: it is the newest step, but only half written: unlike the step before, it lacks:",
+      newest.folder.string())
+      .with_details(std::move(missing))
+      .with_hint(formatted("give the path of the step that you want, such as {}",
+                           shell_quoted(previous.folder.native())));
+}
+
+/// Reads with the reader that can obey the options.
+Checkpoint read_candidate(const Candidate& candidate, const ReadOptions& options) {
+  const std::string where = candidate.path.string();
+  if (!options.shapes.empty() && candidate.format != "fsdp-ranks")
+    throw usage_error("{}: --shapes applies only to the flat buffers of FSDP's LOCAL_STATE_DICT",
+                      where);
+  const std::string& key = options.wanted.key;
+  if (key.empty() || candidate.takes_key) return candidate.read(options);
+  const fs::path file = candidate.read({.rules = options.rules}).origin.tree_file;
+  if (file.empty()) {
+    throw usage_error("{}: --key cannot pick '{}', since its weights are joined from several files",
+                      where, key)
+        .with_hint("to take a subtree of one file, give a copy of that file under another name");
+  }
+  return lone_file(file).read(options);
+}
+
+/// No output may replace any part of a checkpoint, not even one that its job does not read.
+void list_unread_files(const Located& located, Origin& origin) {
+  if (!origin.pointer.empty()) origin.unread_files.push_back(origin.pointer);
+  std::vector<Candidate> parts{located.candidate};
+  if (located.candidate.standing == Standing::kTraining) {
+    std::ranges::copy_if(detect_all(Folder::list(located.folder)), std::back_inserter(parts),
+                         [&](const Candidate& other) {
+                           return other.standing == Standing::kTraining &&
+                                  other.members != located.candidate.members;
+                         });
+  }
+  for (const Candidate& part : parts) {
+    for (const std::string& name : own_files(part, located.folder))
+      origin.unread_files.push_back(located.folder / name);
+  }
+}
+
 }  // namespace
 
 std::vector<fs::path> side_files_in(const fs::path& path) {
   std::vector<fs::path> files;
   const std::optional<Folder> folder = try_listing(path);
   if (!folder) return files;
-  std::unordered_set<std::string> claimed;
-  for (const Candidate& candidate : detect_all(*folder)) {
-    claimed.insert(candidate.members.begin(), candidate.members.end());
-    claimed.insert(candidate.companions.begin(), candidate.companions.end());
+  for (const std::string& name : unclaimed_in(*folder)) {
+    if (is_file(*folder / name)) files.push_back(*folder / name);
   }
-  for (const std::string& name : folder->names) {
-    if (!claimed.contains(name) && !is_pointer_name(name) && is_file(*folder / name))
-      files.push_back(*folder / name);
-  }
-  // verl keeps the config and the tokenizer one level down.
+  // verl keeps the config, the tokenizer and the adapter's config one level down.
   if (folder->has("huggingface") && !folder->has("config.json")) {
     std::ranges::move(side_files_in(*folder / "huggingface"), std::back_inserter(files));
   }
+  if (const fs::path config = *folder / "lora_adapter" / "adapter_config.json";
+      !folder->has("adapter_config.json") && is_file(config))
+    files.push_back(config);
   return files;
+}
+
+fs::path lasting_path(const fs::path& path) {
+  refuse_url(path);
+  return path.empty() ? path : fs::absolute(path);
 }
 
 Located locate(const fs::path& path, const SourceOptions& choice) {
   if (path.empty()) throw usage_error("the checkpoint's path is empty");
+  refuse_url(path);
   const fs::path given =
       path.has_filename() || !path.has_relative_path() ? path : path.parent_path();
   if (!is_folder(given)) stamp_of(given);  // Says why, if it is not a file either.
@@ -141,10 +220,10 @@ Located locate(const fs::path& path, const SourceOptions& choice) {
 
   Chosen chosen = choose(given, find_below(given), choice);
   Located located = located_at(std::move(chosen.found), given);
-  if (const std::vector<std::string>& others = chosen.passed_over; !others.empty()) {
-    located.notes.push_back(
-        formatted("left out other weights here (--tag picks them): {}", abridged(others)));
-  }
+  if (chosen.previous) require_all_parts(located, located_at(std::move(*chosen.previous), given));
+  if (!chosen.passed_over.empty())
+    located.notes.emplace_back("left out other weights here (--tag picks them)",
+                               std::move(chosen.passed_over));
   return located;
 }
 
@@ -158,21 +237,28 @@ std::vector<fs::path> files_of(const Located& located) {
                        [](const fs::path& file) {
                          return kind_of_side_file(file) != SideFile::kUnknown ||
                                 is_one_of(file.extension().string(), {".pt", ".pth", ".pkl"}) ||
-                                is_one_of(file.filename().string(),
-                                          {"metadata.json", "params.json", "configuration.json"});
+                                file.filename() == "metadata.json";
                        });
   return {files.begin(), files.end()};
 }
 
+std::optional<Error> unfinished_commit_in(const Located& located) {
+  if (located.candidate.standing == Standing::kLooseFile) return std::nullopt;
+  const std::optional<Error> unfinished = Staging::unfinished_commit_in(located.folder);
+  return unfinished ? unfinished : Staging::unfinished_commit_in(located.candidate.home);
+}
+
 ReadOptions read_options(const SourceOptions& options, Wanted wanted) {
   wanted.key = options.key;
+  if (options.optimizer_order == OptimizerOrder::kModel) wanted.order = Wanted::Order::kModel;
   return {std::move(wanted), options.shapes,
-          options.rules.empty() ? RulesFile() : read_rules_file(options.rules)};
+          options.rules.empty() ? RulesFile() : read_rules_file(options.rules),
+          options.source_ranks};
 }
 
 Checkpoint read_located(const Located& located, const ReadOptions& options) {
-  Checkpoint checkpoint =
-      reading(located.candidate.path.string(), [&] { return located.candidate.read(options); });
+  Checkpoint checkpoint = reading(located.candidate.path.string(),
+                                  [&] { return read_candidate(located.candidate, options); });
   if (checkpoint.rules.empty()) checkpoint.rules = options.rules.rules;
   checkpoint.origin.model_index = located.candidate.model_index;
   Origin& origin = checkpoint.origin;
@@ -181,21 +267,25 @@ Checkpoint read_located(const Located& located, const ReadOptions& options) {
   origin.path = located.candidate.path;
   origin.home = located.candidate.home;
   origin.pointer = located.candidate.pointer;
-  if (!origin.pointer.empty()) origin.unread_files.push_back(origin.pointer);
-  for (const std::string& name : located.candidate.companions)
-    origin.unread_files.push_back(located.folder / name);
+  list_unread_files(located, origin);
   checkpoint.side_files = located.side_files;
-  if (!checkpoint.side_files.empty() || located.candidate.standing == Standing::kTraining) {
-    if (const std::optional<Error> unfinished = Staging::unfinished_commit_in(located.folder))
-      checkpoint.warnings.push_back(unfinished->message());
-  }
+  checkpoint.side_folders = located.side_folders;
+  refuse_ungathered_weights(checkpoint);
   checkpoint.notes.insert(checkpoint.notes.begin(), located.notes.begin(), located.notes.end());
+  return checkpoint;
+}
+
+Checkpoint read_checked(const Located& located, const ReadOptions& options) {
+  if (const std::optional<Error> unfinished = unfinished_commit_in(located))
+    throw Error(*unfinished);
+  Checkpoint checkpoint = read_located(located, options);
+  require_undamaged(checkpoint, options.source_ranks);
   return checkpoint;
 }
 
 Checkpoint open_checkpoint(const fs::path& path, const SourceOptions& options, Wanted wanted) {
   const Located located = locate(path, options);
-  return read_located(located, read_options(options, std::move(wanted)));
+  return read_checked(located, read_options(options, std::move(wanted)));
 }
 
 }  // namespace reshard

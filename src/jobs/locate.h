@@ -10,23 +10,31 @@ struct Located {
   Candidate candidate;
   fs::path folder;
   std::vector<fs::path> side_files;
+  std::vector<fs::path> side_folders;
   /// What else was found.
-  std::vector<std::string> notes;
+  std::vector<Note> notes;
 };
 
 /// The files in a folder that no checkpoint claims.
 std::vector<fs::path> side_files_in(const fs::path& path);
 
+/// A path that stays right if the caller changes its working folder before it reads.
+fs::path lasting_path(const fs::path& path);
 Located locate(const fs::path& path, const SourceOptions& choice);
 
 /// Every file that is there of it, with its side files.
 std::vector<fs::path> files_of(const Located& located);
 
-/// The key in `wanted` is taken from `options`.
+/// Says so if a job has moved only some of its files into the checkpoint's folder.
+std::optional<Error> unfinished_commit_in(const Located& located);
+/// The key and the optimizer's order in `wanted` are taken from `options`.
 ReadOptions read_options(const SourceOptions& options, Wanted wanted);
+/// Reads it as its files are, without a look at whether they belong together.
 Checkpoint read_located(const Located& located, const ReadOptions& options);
+/// Reads it, and refuses it if it is damaged.
+Checkpoint read_checked(const Located& located, const ReadOptions& options);
 
-/// Locates and reads it.
+/// Locates it, and calls `read_checked`.
 Checkpoint open_checkpoint(const fs::path& path, const SourceOptions& options, Wanted wanted);
 
 }  // namespace reshard

@@ -2,6 +2,7 @@
 
 #include "core/text.h"
 #include "jobs/check_output.h"
+#include "jobs/hints.h"
 #include "models/tied_head.h"
 
 namespace reshard {
@@ -36,39 +37,50 @@ WeightsTarget weights_target(const fs::path& out, const MergeOptions& options) {
           format};
 }
 
-Wanted wanted_for(Part part) {
+Checkpoint open_source(const fs::path& path, const MergeOptions& options) {
   using enum Wanted::Need;
-  return part == Part::kOptimizer ? Wanted{.weights = kIfClear, .optimizer = kYes}
-                                  : Wanted{.master = part == Part::kMaster};
+  if (options.part == Part::kOptimizer)
+    return open_checkpoint(path, options.source, {.weights = kIfClear, .optimizer = kYes});
+  Checkpoint source =
+      open_checkpoint(path, options.source, {.master = options.part == Part::kMaster});
+  restore_tied_head(source);
+  return source;
+}
+
+Plan plan_for(const std::vector<NamedTensor>& tensors, const Checkpoint& source,
+              const WeightsTarget& target, const MergeOptions& options) {
+  const int64_t max_shard_bytes =
+      options.max_shard_bytes.value_or(target.is_file ? INT64_MAX : kDefaultShardBytes);
+  Plan plan = reading(source.origin.path.string(), [&] {
+    return plan_weight_files(tensors, target.format, target.name, max_shard_bytes, source.metadata);
+  });
+  if (target.is_file && plan.outputs.size() > 1) {
+    throw usage_error("{}: the tensors exceed --max-shard-size, but the output is one file",
+                      (target.folder / target.name).lexically_normal().string())
+        .with_hint("give a folder as the output");
+  }
+  return plan;
 }
 
 }  // namespace
 
-std::string model_file_name(WeightsFormat format) {
-  return format == WeightsFormat::kTorch ? "pytorch_model.bin" : "model.safetensors";
-}
-
-Destination weights_destination(const fs::path& folder, const std::string& name) {
-  Destination destination{.folder = folder, .displaced = weight_files_in(folder, name)};
-  // transformers takes safetensors if it finds both kinds.
-  const std::string preferred = model_file_name(WeightsFormat::kSafetensors);
-  const std::string fallback = model_file_name(WeightsFormat::kTorch);
-  if (name == preferred) destination.hidden = weight_files_in(folder, fallback);
-  if (name == fallback) {
-    std::ranges::move(weight_files_in(folder, preferred),
-                      std::back_inserter(destination.displaced));
-  }
-  return destination;
-}
-
 void note_what_is_left_out(const Checkpoint& checkpoint, Job& job) {
-  constexpr size_t kMostNamed = 12;
   if (const std::vector<std::string> keys = top_keys(checkpoint.extras); !keys.empty()) {
-    job.note("left out what is saved with the tensors: " + abridged(keys, kMostNamed));
+    job.note({"left out what is saved with the tensors", keys});
   }
   if (!checkpoint.side_files.empty()) {
-    job.note("left out the files beside it: " + abridged(file_names(checkpoint.side_files)));
+    job.note({"left out the files beside it", file_names(checkpoint.side_files)});
   }
+}
+
+void note_lost_metadata(const Checkpoint& checkpoint, Job& job) {
+  std::vector<std::string> keys;
+  for (const auto& [key, value] : checkpoint.metadata) {
+    if (key != "format") keys.push_back(key);
+  }
+  if (!keys.empty())
+    job.note(
+        {"only safetensors have a place for the header's metadata, so these are left out", keys});
 }
 
 JobReport merge(const fs::path& checkpoint, const fs::path& out, const MergeOptions& options,
@@ -79,28 +91,35 @@ JobReport merge(const fs::path& checkpoint, const fs::path& out, const MergeOpti
 JobReport merge(const fs::path& checkpoint, const fs::path& out, const MergeOptions& options,
                 Job job) {
   const WeightsTarget target = weights_target(resolved_output(out), options);
-  Checkpoint source = open_checkpoint(checkpoint, options.source, wanted_for(options.part));
-  if (options.part != Part::kOptimizer) restore_tied_head(source);
+  job.recover(target.folder);
+  const Checkpoint source = open_source(checkpoint, options);
   job.introduce(source);
+  job.protect(options.source.rules);
+  job.protect(options.source.shapes);
 
   const std::vector<NamedTensor> tensors =
       select_tensors(source, options.part, options.selection, job);
   if (options.part == Part::kOptimizer)
     job.note("left out the weights and the optimizer's settings");
   note_what_is_left_out(source, job);
-  const int64_t max_shard_bytes =
-      options.max_shard_bytes.value_or(target.is_file ? INT64_MAX : kDefaultShardBytes);
-  const Plan plan = reading(source.origin.path.string(), [&] {
-    return plan_weight_files(tensors, target.format, target.name, max_shard_bytes);
-  });
-  if (target.is_file && plan.outputs.size() > 1) {
-    throw usage_error("{}: the tensors exceed --max-shard-size, but the output is one file",
-                      out.string())
-        .with_hint("give a folder as the output");
+  if (target.format != WeightsFormat::kSafetensors) note_lost_metadata(source, job);
+  const auto select_afresh = [&] {
+    Job unheard({});
+    return select_tensors(open_source(checkpoint, options), options.part, options.selection,
+                          unheard);
+  };
+  try {
+    const Plan plan = plan_for(tensors, source, target, options);
+    const auto survey = [&] {
+      return target.is_file && target.name != model_file_name(target.format)
+                 ? files_destination(target.folder, plan)
+                 : weights_destination(target.folder, target.name);
+    };
+    job.write(plan, survey, check_weight_files(select_afresh, plan));
+  } catch (const Error& error) {
+    if (!suggests_exclusion(error)) throw;
+    throw with_exact_exclusions(error, tensors, error.hint());
   }
-  job.write(
-      plan, [&] { return weights_destination(target.folder, target.name); },
-      check_against(tensors, plan));
   return std::move(job).finish(std::ssize(tensors));
 }
 

@@ -11,13 +11,9 @@ namespace reshard {
 JobReport merge(const fs::path& checkpoint, const fs::path& out, const MergeOptions& options,
                 Job job);
 
-/// The name that transformers looks for.
-std::string model_file_name(WeightsFormat format);
-
-/// What is in `folder` that a file or shards called `name` would replace, hide or be hidden by.
-Destination weights_destination(const fs::path& folder, const std::string& name);
-
 /// Tells the user what a file of whole tensors has no room for.
 void note_what_is_left_out(const Checkpoint& checkpoint, Job& job);
+/// The same for an output that is not in safetensors.
+void note_lost_metadata(const Checkpoint& checkpoint, Job& job);
 
 }  // namespace reshard

@@ -7,6 +7,7 @@
 #include "formats/modelscope/read.h"
 #include "formats/modelscope/write.h"
 #include "formats/side_files.h"
+#include "jobs/check/damage.h"
 #include "jobs/locate.h"
 #include "models/parameters.h"
 #include "models/rules/builtin.h"
@@ -21,38 +22,43 @@ const Dims* live_shape(const LiveRank& live, const std::string& name) {
   return nullptr;
 }
 
-/// A tensor without a rule is cut along the first axis on which the model differs from the file.
-RulesFile rules_from_shapes(const std::vector<Parameter>& share, const LiveRank& live,
-                            int64_t files) {
+/// Rules for the tensors that have no built-in one. A shape cannot tell whether a weight is fused,
+/// so one that differs from the file's must be marked by the live model.
+RulesFile rules_from_model(const std::vector<Parameter>& share, const LiveRank& live, int64_t files,
+                           const fs::path& where) {
   const std::vector<Rule> known = rules_for({}, share);
-  // One rule for each axis, since tied names stay tied only under the same rule.
-  std::map<std::optional<size_t>, std::vector<std::string>> by_axis;
+  // One rule for each cut, since tied names stay tied only under the same rule.
+  std::map<std::pair<std::optional<size_t>, int64_t>, std::vector<std::string>> by_cut;
+  std::vector<std::string> unmarked;
   for (const Parameter& parameter : share) {
     if (find_rule(known, parameter.name) != nullptr) continue;
     const Dims& saved = shape_of(parameter);
     const Dims* wanted = live_shape(live, parameter.name);
-    std::optional<size_t> axis;
-    if (wanted != nullptr && wanted->size() == saved.size() && *wanted != saved)
-      axis = std::ranges::mismatch(saved, *wanted).in1 - saved.begin();
-    by_axis[axis].push_back(as_glob(parameter.name));
+    const auto cut = live.cuts.find(parameter.name);
+    if (wanted == nullptr || wanted->size() != saved.size() || *wanted == saved) {
+      by_cut[{std::nullopt, 1}].push_back(as_glob(parameter.name));
+    } else if (cut != live.cuts.end() && cut->second.axis < std::ssize(saved) &&
+               cut->second.stride <= saved[cut->second.axis]) {
+      by_cut[{cut->second.axis, cut->second.stride}].push_back(as_glob(parameter.name));
+    } else {
+      unmarked.push_back(parameter.name);
+    }
+  }
+  if (!unmarked.empty()) {
+    throw ambiguous("{}: no rule and no partition_dim of the model says how these are cut:",
+                    where.string())
+        .with_details(std::move(unmarked))
+        .with_hint(
+            "set partition_dim and partition_stride on these parameters, or use `reshard convert "
+            "--rules FILE`");
   }
   RulesFile inferred;
-  for (auto& [axis, names] : by_axis) inferred.rules.push_back({std::move(names), {.axis = axis}});
+  for (auto& [cut, names] : by_cut)
+    inferred.rules.push_back(
+        {std::move(names), {.axis = cut.first, .sections = Dims(cut.second, 1)}});
   // The shapes are compared with the model's in the end, and so vouch for this count.
   if (family_of(share) == Family::kUnknown) inferred.tensor_ranks = files;
   return inferred;
-}
-
-void warn_of_guesses(const RulesFile& inferred, Job& job) {
-  std::vector<std::string> names;
-  for (const Rule& rule : inferred.rules) {
-    if (rule.cut.axis) names.insert(names.end(), rule.patterns.begin(), rule.patterns.end());
-  }
-  if (names.empty()) return;
-  job.warn(formatted(
-      "no rule is known for these, so their shapes gave the axis: {}; that is wrong for a fused "
-      "weight such as [Q; K; V], which needs `reshard convert --rules FILE`",
-      abridged(names)));
 }
 
 std::vector<std::string> rank_files_in(const fs::path& path) {
@@ -84,13 +90,13 @@ void require_live_shapes(std::span<const NamedTensor> weights, const LiveRank& l
       .with_hint("the last ranks' files may be missing");
 }
 
-/// For equal degrees. The first rank also takes the folder's other files.
-Plan copy_plan(const fs::path& folder, const LiveRank& live) {
-  Plan plan;
-  for (const fs::path& file : live.rank == 0 ? side_files_in(folder) : std::vector<fs::path>())
-    plan.outputs.push_back(copy_of(file));
-  plan.outputs.push_back(copy_of(folder / modelscope_file_name(live.rank)));
-  return plan;
+/// For equal degrees. The first rank also takes the folder's side files.
+Plan copy_plan(const fs::path& folder, const LiveRank& live, Job& job) {
+  Export copies;
+  if (live.rank == 0) carry_side_files({.side_files = side_files_in(folder)}, {}, copies);
+  for (const Note& note : copies.notes) job.note(note);
+  copies.plan.outputs.push_back(copy_of(folder / modelscope_file_name(live.rank)));
+  return std::move(copies.plan);
 }
 
 }  // namespace
@@ -109,33 +115,32 @@ JobReport write_modelscope_rank(const fs::path& checkpoint, const fs::path& out,
   TorchFile first(folder / names[0]);
   const int64_t files = modelscope_rank_of(names.back()).value_or(0) + 1;
   const std::vector<Parameter> share = modelscope_share(first);
-  const RulesFile inferred = rules_from_shapes(share, live, files);
+  const RulesFile inferred = rules_from_model(share, live, files, folder);
   Checkpoint source = read_modelscope(folder, names, checkpoint, {.rules = inferred});
   source.origin.format = "modelscope";
   source.origin.detail = "ModelScope";
+  source.origin.may_lack_ranks = false;  // The live model's shapes settle that.
+  require_undamaged(source, std::nullopt);
 
   settings.force = true;
   Job job(settings);
+  const fs::path target = resolved_output(out);
+  job.recover(target);
   job.introduce(source);
   const bool is_copy = source.origin.ranks == live.world_size;
   const std::vector<NamedTensor> weights =
       is_copy ? Checkpoint{.parameters = share}.weights()
               : modelscope_rank_weights(source, live.rank, live.world_size);
   require_live_shapes(weights, live, folder);
-  warn_of_guesses(inferred, job);
-  if (const fs::path stale = out / modelscope_file_name(live.world_size); is_present(stale))
-    job.warn(stale.string() + " is from more ranks, and does not belong with the new files");
+  if (const fs::path stale = target / modelscope_file_name(live.world_size); is_present(stale)) {
+    throw already_exists("{}: it is from more ranks, and would be read with the new files",
+                         stale.string())
+        .with_hint("write somewhere else");
+  }
   const Plan plan =
-      is_copy ? copy_plan(folder, live)
+      is_copy ? copy_plan(folder, live, job)
               : Plan{{Output::of(modelscope_file_name(live.rank), lay_out_torch_save(weights))}};
-  job.write(plan, [&] {
-    Destination destination{.folder = resolved_output(out)};
-    for (const Output& output : plan.outputs) {
-      if (is_present(destination.folder / output.name))
-        destination.displaced.push_back(output.name);
-    }
-    return destination;
-  });
+  job.write(plan, [&] { return files_destination(target, plan); });
   return std::move(job).finish(std::ssize(weights));
 }
 

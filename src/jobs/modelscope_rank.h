@@ -7,12 +7,20 @@
 
 namespace reshard {
 
+/// How Megatron's layers mark a parameter that they cut.
+struct LiveCut {
+  int64_t axis = 0;
+  /// The number of equal sections, such as 3 for [Q; K; V], of which each rank has a part.
+  int64_t stride = 1;
+};
+
 struct LiveRank {
   int64_t rank = 0;
   int64_t world_size = 1;
   /// Of this rank's model. Its buffers need not be in the files.
   std::map<std::string, Dims> parameters;
   std::map<std::string, Dims> buffers;
+  std::map<std::string, LiveCut> cuts;
 };
 
 /// Writes this rank's file into `out`, and nothing that another rank writes.

@@ -24,6 +24,10 @@ inline std::optional<Part> parse_part(std::string_view name) {
   return std::nullopt;
 }
 
+inline std::optional<OptimizerOrder> parse_optimizer_order(std::string_view name) {
+  return name == "model" ? std::optional(OptimizerOrder::kModel) : std::nullopt;
+}
+
 inline std::optional<WeightsFormat> parse_weights_format(std::string_view name) {
   if (name == "safetensors") return WeightsFormat::kSafetensors;
   if (name == "torch") return WeightsFormat::kTorch;

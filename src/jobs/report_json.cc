@@ -142,8 +142,8 @@ std::string to_json(const Verdict& verdict) {
                      {"checked_bytes", arena.integer(verdict.checked_bytes)},
                      {"unchecked_bytes", arena.integer(verdict.unchecked_bytes)},
                      {"problems", problems},
-                     {"unchecked", arena.strings(verdict.unchecked)},
-                     {"notes", arena.strings(verdict.notes)},
+                     {"unchecked", arena.strings(full_texts(verdict.unchecked))},
+                     {"notes", arena.strings(full_texts(verdict.notes))},
                  }),
                  JsonStyle::kIndented);
 }
@@ -163,7 +163,7 @@ std::string to_json(const Comparison& comparison) {
                      {"tensors", arena.integer(comparison.tensors)},
                      {"largest_error", finite_or_null(arena, comparison.largest_error)},
                      {"differences", differences},
-                     {"notes", arena.strings(comparison.notes)},
+                     {"notes", arena.strings(full_texts(comparison.notes))},
                      {"warnings", arena.strings(comparison.warnings)},
                  }),
                  JsonStyle::kIndented);
@@ -176,9 +176,7 @@ std::string to_json(const JobReport& report) {
     arena.append(files, arena.dict({{"path", arena.string(path.native())},
                                     {"bytes", arena.integer(size_bytes)}}));
   }
-  const Value overflows = arena.dict();
-  for (const auto& [name, count] : report.overflows)
-    arena.insert(overflows, name, arena.integer(count));
+  const std::vector<std::string> removed(report.removed.begin(), report.removed.end());
   return to_json(arena.dict({
                      {"source", arena.string(report.source.native())},
                      {"source_format", arena.string(report.source_format)},
@@ -190,7 +188,8 @@ std::string to_json(const JobReport& report) {
                      {"unchecked_bytes", arena.integer(report.unchecked_bytes)},
                      {"verified", Arena::boolean(report.is_verified)},
                      {"kept_files", arena.integer(report.kept_files)},
-                     {"overflows", overflows},
+                     {"removed", arena.strings(removed)},
+                     {"overflows", arena.dict()},
                      {"notes", arena.strings(report.notes)},
                      {"warnings", arena.strings(report.warnings)},
                      {"seconds", arena.real(report.seconds)},
@@ -215,7 +214,7 @@ std::string to_json(const Inspection& inspection, bool with_tensors) {
       {"extras", arena.strings(inspection.extra_keys)},
       {"files", paths(arena, origin.files)},
       {"side_files", paths(arena, inspection.side_files)},
-      {"notes", arena.strings(inspection.notes)},
+      {"notes", arena.strings(full_texts(inspection.notes))},
   });
   const Value globals = arena.dict();
   for (const auto& [name, file] : inspection.unknown_globals)

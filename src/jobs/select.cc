@@ -11,13 +11,6 @@
 namespace reshard {
 namespace {
 
-/// A weight, or one slot of a parameter.
-struct Offered {
-  std::string parameter;
-  std::string slot;
-  Tensor tensor;
-};
-
 std::vector<NamedTensor> master_weights(const Checkpoint& checkpoint, Job& job) {
   std::vector<NamedTensor> weights = checkpoint.master_weights();
   if (!weights.empty()) return weights;
@@ -33,35 +26,37 @@ std::vector<NamedTensor> master_weights(const Checkpoint& checkpoint, Job& job) 
   return weights;
 }
 
-std::vector<Offered> offered_by(const Checkpoint& checkpoint, Part part, Job& job) {
-  std::vector<Offered> offered;
+/// The checkpoint with only the tensors of one part. Master weights stand in the weights' place.
+Checkpoint only_part(const Checkpoint& checkpoint, Part part, Job& job) {
+  Checkpoint kept{.side_files = checkpoint.side_files, .origin = checkpoint.origin};
   const std::string where = checkpoint.origin.path.string();
   if (part == Part::kOptimizer) {
-    for (const Parameter& parameter : checkpoint.parameters) {
-      for (const auto& [slot, tensor] : parameter.slots)
-        offered.push_back({parameter.optimizer_name, slot, tensor});
+    for (const Parameter& one : checkpoint.parameters) {
+      if (!one.slots.empty())
+        kept.parameters.push_back({.optimizer_name = one.optimizer_name, .slots = one.slots});
     }
-    if (!offered.empty()) return offered;
+    if (!kept.parameters.empty()) return kept;
     if (!checkpoint.optimizer)
       throw not_found("{}: there is no optimizer state in it or beside it", where);
     throw not_found("{}: its optimizer keeps no state, or has not taken a step", where);
   }
   for (auto& [name, tensor] :
        part == Part::kMaster ? master_weights(checkpoint, job) : checkpoint.weights()) {
-    offered.push_back({std::move(name), "", std::move(tensor)});
+    kept.parameters.push_back({.name = std::move(name), .weight = std::move(tensor)});
   }
-  if (!offered.empty()) return offered;
+  if (!kept.parameters.empty()) return kept;
   throw not_found("{}: there are no weights in it", where)
       .with_hint("if it holds an optimizer's state, pass --part optimizer");
 }
 
 class Selector {
  public:
-  explicit Selector(const Selection& selection) : selection_(selection) {
-    if (selection.dtype && !is_floating(*selection.dtype)) {
-      throw usage_error("--dtype must be a floating type, and {} is not one that can be cast to",
-                        name_of(*selection.dtype));
-    }
+  explicit Selector(const Selection& selection) : selection_(selection) {}
+
+  void cast(Checkpoint& checkpoint, const CastPolicy& policy, Job& job) {
+    job.report_on(checkpoint, [&] {
+      cast_checkpoint(checkpoint, selection_, policy, std::bind_front(&Selector::renamed, this));
+    });
   }
 
   /// The name to write it under, unless it is left out.
@@ -87,34 +82,12 @@ class Selector {
     return name;
   }
 
-  /// Tied names stay one Tensor, and a step stays as it is, since a narrow type cannot count.
-  Tensor cast(const Tensor& tensor, std::string_view slot = "") {
-    if (!selection_.dtype || !is_floating(tensor.dtype()) || slot == "step") return tensor;
-    return casts_.emplace(tensor.identity(), tensor.cast(*selection_.dtype)).first->second;
-  }
-
-  void cast_all(Parameter& parameter) {
-    if (parameter.weight) parameter.weight = cast(*parameter.weight);
-    if (parameter.master) parameter.master = cast(*parameter.master);
-    for (auto& [slot, tensor] : parameter.slots) tensor = cast(tensor, slot);
-  }
-
-  /// As under mixed precision: the model is the rounded master weights, and buffers stay.
-  void cast_model(Parameter& parameter) {
-    if (!parameter.weight || parameter.kind == Parameter::Kind::kBuffer) return;
-    if (!parameter.master && !parameter.optimizer_name.empty()) parameter.master = parameter.weight;
-    if (selection_.dtype && selection_.dtype != parameter.weight->dtype())
-      parameter.weight = cast(parameter.master.value_or(*parameter.weight));
-  }
-
-  bool has_changed_anything() const {
-    return selection_.dtype || !left_out_.empty() || is_renaming_;
-  }
+  bool has_changed_names() const { return !left_out_.empty() || is_renaming_; }
 
   void finish(Job& job) const {
     if (stored_names_.empty()) {
-      throw usage_error("--include and --exclude leave no tensor; the names are {}",
-                        abridged(left_out_));
+      throw usage_error("--include and --exclude leave no tensor; the names are:")
+          .with_details(left_out_);
     }
     const auto warn_of_unused = [&](std::string_view flag,
                                     const std::vector<std::string>& patterns) {
@@ -127,11 +100,11 @@ class Selector {
     warn_of_unused("--exclude", selection_.exclude);
     warn_of_unused("--strip-prefix", selection_.strip_prefixes);
     if (!unwrapped_.empty())
-      job.note(formatted("removed wrappers such as _orig_mod. from {}",
-                         counted(std::ssize(unwrapped_), "name")));
+      job.note(Note::routine(formatted("removed wrappers such as _orig_mod. from {}",
+                                       counted(std::ssize(unwrapped_), "name"))));
     if (!left_out_.empty()) {
-      job.note(formatted("left out {} as asked: {}", counted(std::ssize(left_out_), "tensor"),
-                         abridged(left_out_)));
+      job.note(
+          {formatted("left out {} as asked", counted(std::ssize(left_out_), "tensor")), left_out_});
     }
   }
 
@@ -169,7 +142,6 @@ class Selector {
 
   std::vector<std::string> left_out_;
   std::unordered_map<std::string, std::string> stored_names_;
-  std::unordered_map<const void*, Tensor> casts_;
   std::set<const std::string*> used_;
   std::set<std::string> unwrapped_;
   bool is_renaming_ = false;
@@ -180,19 +152,27 @@ class Selector {
 std::vector<NamedTensor> select_tensors(const Checkpoint& checkpoint, Part part,
                                         const Selection& selection, Job& job) {
   Selector selector(selection);
+  Checkpoint offered = only_part(checkpoint, part, job);
+  selector.cast(offered, {}, job);
   std::vector<NamedTensor> selected;
-  for (const Offered& offered : offered_by(checkpoint, part, job)) {
-    if (std::optional<std::string> name = selector.admit(offered.parameter, offered.slot)) {
-      selected.push_back({std::move(*name), selector.cast(offered.tensor, offered.slot)});
-    }
+  const auto offer = [&](const std::string& parameter, const std::string& slot,
+                         const Tensor& tensor) {
+    if (std::optional<std::string> name = selector.admit(parameter, slot))
+      selected.push_back({std::move(*name), tensor});
+  };
+  for (const Parameter& parameter : offered.parameters) {
+    if (parameter.weight) offer(parameter.name, "", *parameter.weight);
+    for (const auto& [slot, tensor] : parameter.slots)
+      offer(parameter.optimizer_name, slot, tensor);
   }
   selector.finish(job);
   return selected;
 }
 
 void select_parameters(Checkpoint& checkpoint, const Selection& selection, Job& job,
-                       bool casts_optimizer) {
+                       const CastPolicy& policy) {
   Selector selector(selection);
+  selector.cast(checkpoint, policy, job);
   std::vector<Parameter> selected;
   std::set<std::string> left_out;
   for (Parameter& parameter : checkpoint.parameters) {
@@ -204,7 +184,6 @@ void select_parameters(Checkpoint& checkpoint, const Selection& selection, Job& 
     }
     if (parameter.weight) parameter.name = *name;
     parameter.optimizer_name = selector.renamed(parameter.optimizer_name);
-    casts_optimizer ? selector.cast_all(parameter) : selector.cast_model(parameter);
     selected.push_back(std::move(parameter));
   }
   checkpoint.parameters = std::move(selected);
@@ -214,7 +193,7 @@ void select_parameters(Checkpoint& checkpoint, const Selection& selection, Job& 
                     [&](const std::string& name) { return left_out.contains(name); });
       for (std::string& member : group.members) member = selector.renamed(member);
     }
-    if (selector.has_changed_anything()) checkpoint.optimizer->as_saved.clear();
+    if (selector.has_changed_names()) checkpoint.optimizer->as_saved.clear();
   }
   selector.finish(job);
 }

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "jobs/job.h"
+#include "transforms/cast.h"
 
 namespace reshard {
 
@@ -15,6 +16,6 @@ std::vector<NamedTensor> select_tensors(const Checkpoint& checkpoint, Part part,
 
 /// The same for whole parameters, each with its master copy and its optimizer state.
 void select_parameters(Checkpoint& checkpoint, const Selection& selection, Job& job,
-                       bool casts_optimizer = true);
+                       const CastPolicy& policy = {});
 
 }  // namespace reshard

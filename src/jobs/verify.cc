@@ -11,6 +11,7 @@
 #include "core/text.h"
 #include "engine/crc.h"
 #include "engine/input_file.h"
+#include "jobs/check/damage.h"
 #include "jobs/verify_files.h"
 #include "jobs/verify_values.h"
 #include "models/parameters.h"
@@ -48,13 +49,28 @@ class Verifier {
 
   Verdict run(const fs::path& path, const SourceOptions& options) && {
     verdict_.path = path;
-    if (const std::optional<Located> located = find(path, options)) check(*located, path, options);
-    findings_.finish();
-    if (obstacle_ && verdict_.problems.empty()) throw Error(*obstacle_);
-    return std::move(verdict_);
+    if (const std::optional<Located> located = find(path, options))
+      check(*located, read_options(options, {}),
+            /*was_named=*/is_within(path, located->candidate.path));
+    return finish();
+  }
+
+  Verdict run(const Located& located, const ReadOptions& options) && {
+    check(located, options, /*was_named=*/true);
+    return finish();
   }
 
  private:
+  /// A checkpoint of which no tensor could be checked is never called sound.
+  Verdict finish() {
+    if (verdict_.tensors == 0 && verdict_.problems.empty()) {
+      if (obstacle_) throw Error(*obstacle_);
+      findings_.add(not_found("{}: there are no weights and no optimizer state in it",
+                              verdict_.path.string()));
+    }
+    findings_.finish();
+    return std::move(verdict_);
+  }
   std::optional<Located> find(const fs::path& path, const SourceOptions& options) {
     try {
       return locate(path, options);
@@ -67,7 +83,7 @@ class Verifier {
     }
   }
 
-  void check(const Located& located, const fs::path& given, const SourceOptions& options) {
+  void check(const Located& located, const ReadOptions& options, bool was_named) {
     verdict_.path = located.candidate.path;
     verdict_.format = located.candidate.format;
     const std::vector<fs::path> files = files_of(located);
@@ -78,8 +94,10 @@ class Verifier {
     const std::vector<StoredFile> stored = read_stored_files(files, /*with_items=*/true);
     find_file_faults(located, stored, model ? &*model : nullptr, findings_);
     require_same_files(stamps, stored);
-    if (model) check_model(*model, /*was_named=*/is_within(given, located.candidate.path));
-    find_copied_ranks(stored, holders_, findings_);
+    if (model) {
+      check_model(*model, was_named);
+      for (const Error& error : find_damage(*model, options.source_ranks)) findings_.add(error);
+    }
     if (!find_mixed_steps(stored, findings_) && touched_.size() > 1)
       findings_.skip("whether all files are of one save: they record no steps to compare");
     if (!verdict_.is_quick) check_the_rest(stored, located);
@@ -110,21 +128,23 @@ class Verifier {
       return true;
     } catch (const Error& error) {
       if (error.kind() == ErrorKind::kUsage || error.kind() == ErrorKind::kCancelled) throw;
+      obstacle_ = error;
       findings_.add(error);
       return false;
     }
   }
 
-  std::optional<Checkpoint> open_model(const Located& located, const SourceOptions& options) {
+  std::optional<Checkpoint> open_model(const Located& located, ReadOptions options) {
     std::optional<Checkpoint> model;
     const auto open = [&](Wanted::Need optimizer) {
-      model = read_located(located, read_options(options, {.optimizer = optimizer}));
+      options.wanted.optimizer = optimizer;
+      model = read_located(located, options);
     };
     is_whole_ = attempt([&] { open(Wanted::Need::kYes); });
     try {
       if (!is_whole_) open(Wanted::Need::kNo);
     } catch (const Error& error) {
-      if (error.kind() == ErrorKind::kUnsupported) obstacle_ = error;
+      obstacle_ = error;
       findings_.add(error);
     }
     return model;
@@ -184,7 +204,6 @@ class Verifier {
       for (const auto& [slot, tensor] : one.slots)
         add({slot_name(one.optimizer_name, slot), tensor});
     }
-    for (const auto& [file, offsets] : touched_) holders_.insert(file);
     if (verdict_.is_quick) return;
 
     values_.find_non_finite(team_.share_of(std::move(alone), size_of));
@@ -238,7 +257,7 @@ class Verifier {
   }
 
   void explain_limits(const Located& located, std::span<const StoredFile> stored) {
-    for (const std::string& other_weights : located.notes) findings_.skip(other_weights);
+    for (const Note& other_weights : located.notes) findings_.skip(other_weights);
     if (verdict_.is_quick) {
       findings_.skip("checksums, replicas, master weights, NaN and Inf: --quick reads no data");
     } else if (!is_whole_) {
@@ -260,12 +279,10 @@ class Verifier {
   Scanner scanner_;
   ValueChecks values_{scanner_, findings_};
   bool is_whole_ = false;
-  /// Why not even the weights can be read, where that is no fault of the files.
+  /// The last reason why something could not be read.
   std::optional<Error> obstacle_;
   /// The offsets of the records in each file that a scan reads.
   std::map<std::string, std::set<int64_t>> touched_;
-  /// The files that the model takes elements from, other than copies.
-  std::set<std::string> holders_;
 };
 
 }  // namespace
@@ -273,6 +290,11 @@ class Verifier {
 Verdict verify(const fs::path& checkpoint, const SourceOptions& options, bool is_quick,
                const ScanSettings& settings, const Team& team) {
   return Verifier(is_quick, settings, team).run(checkpoint, options);
+}
+
+Verdict verify(const Located& located, const ReadOptions& options, bool is_quick,
+               const ScanSettings& settings) {
+  return Verifier(is_quick, settings, {}).run(located, options);
 }
 
 }  // namespace reshard

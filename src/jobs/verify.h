@@ -35,13 +35,17 @@ struct Verdict {
   int64_t unchecked_bytes = 0;
   std::vector<Problem> problems;
   /// What could not be checked, and why.
-  std::vector<std::string> unchecked;
-  std::vector<std::string> notes;
+  std::vector<Note> unchecked;
+  std::vector<Note> notes;
 };
 
 /// Throws only if there is no checkpoint that could be checked. The ranks of a team share the
 /// tensors' data out, and all get the whole verdict.
 Verdict verify(const fs::path& checkpoint, const SourceOptions& options, bool is_quick,
                const ScanSettings& settings, const Team& team = {});
+
+/// The same for a checkpoint that is already found.
+Verdict verify(const Located& located, const ReadOptions& options, bool is_quick,
+               const ScanSettings& settings);
 
 }  // namespace reshard

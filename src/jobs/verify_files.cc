@@ -1,28 +1,15 @@
 #include "jobs/verify_files.h"
 
 #include <algorithm>
-#include <cmath>
 #include <map>
 
 #include "core/phrases.h"
 #include "core/text.h"
-#include "engine/staging.h"
+#include "engine/os.h"
+#include "jobs/check/steps.h"
 
 namespace reshard {
 namespace {
-
-/// Equal for the files that ranks write in the same role.
-std::string without_numbers(std::string_view path) {
-  std::string pattern;
-  for (const char letter : path) {
-    if (letter < '0' || letter > '9') {
-      pattern += letter;
-    } else if (!pattern.ends_with('#')) {
-      pattern += '#';
-    }
-  }
-  return pattern;
-}
 
 bool is_counter(const KeyPath& path) {
   if (path.empty()) return false;
@@ -30,53 +17,30 @@ bool is_counter(const KeyPath& path) {
          (path.size() == 1 && is_one_of(path[0].text, {"global_steps", "iteration"}));
 }
 
-/// The values that each file has for one counter.
-using Census = std::map<std::string, std::multiset<double>>;
-
-void count(const StoredFile& stored, const Leaf& leaf, std::map<std::string, Census>& censuses) {
-  std::string file = stored.path;
-  std::optional<double> value;
-  if (const Tensor* tensor = leaf.tensor(); tensor != nullptr && tensor->numel() == 1) {
-    if (tensor->problem() != nullptr || !is_real(tensor->dtype())) return;
-    tensor->visit_range(0, 1, 0, [&](const Run& run) {
-      const Source* holder = run.source->locus().file;
-      file = holder != nullptr ? holder->name() : "";
-    });
-    value = read_numbers(*tensor)[0];
-  } else if (tensor == nullptr && leaf.value().root.is(Value::Kind::kInteger)) {
-    value = leaf.value().root.real();
-  }
-  if (!value || !std::isfinite(*value) || file.empty()) return;
+void count(const StoredFile& stored, const Leaf& leaf,
+           std::map<std::string, StepCensus>& censuses) {
   const std::string counter = leaf.path.size() == 1 ? leaf.path[0].text : "step";
   // A DCP's folder tells one of accelerate's optimizers from another.
-  const std::string role = is_folder(stored.path) ? stored.path.string() : without_numbers(file);
-  censuses[counter + '\0' + role][file].insert(*value);
+  const std::string role =
+      is_folder(stored.path) ? stored.path.string() : without_numbers(stored.path.native());
+  StepCensus& census = censuses[counter + '\0' + role];
+  if (leaf.tensor() != nullptr) {
+    census.add(*leaf.tensor());
+  } else if (leaf.value().root.is(Value::Kind::kInteger)) {
+    census.add(stored.path, leaf.value().root.real());
+  }
 }
 
-void report(const std::string& counter, const Census& census, Findings& findings) {
-  std::map<double, std::vector<std::string>> files_by_step;
-  bool may_be_chance = false;
-  for (const auto& [file, steps] : census) {
-    if (*steps.begin() != *steps.rbegin()) return;  // Its parameters do not all move at each step.
-    files_by_step[*steps.begin()].push_back(file);
-    // A DCP's file may by chance have only the counters of a layer that was skipped at times.
-    may_be_chance = may_be_chance || (file.ends_with(".distcp") && steps.size() < 3);
+void report(const StepCensus::Mixture& mixture, Findings& findings) {
+  const auto is_unreported = [&](const std::vector<std::string>& files) {
+    return !findings.has_one_naming(Problem::Kind::kMixed, files);
+  };
+  if (std::ranges::count_if(mixture.files_by_step, is_unreported) < 2) return;
+  if (mixture.may_be_chance) {
+    findings.skip("whether all files are of one save: " + join(mixture.error.details(), "; "));
+  } else {
+    findings.add(Problem::Kind::kMixed, mixture.error);
   }
-  if (files_by_step.size() < 2) return;
-  std::vector<std::string> lines;
-  size_t unreported = 0;
-  for (const auto& [step, files] : files_by_step) {
-    lines.push_back(formatted("{} {}: {}", counter, step, abridged(files)));
-    unreported += findings.has_one_naming(Problem::Kind::kMixed, files) ? 0 : 1;
-  }
-  if (unreported < 2) return;
-  if (may_be_chance) {
-    findings.skip("whether all files are of one save: " + join(lines, "; "));
-    return;
-  }
-  findings.add(Problem::Kind::kMixed, damaged("the files are from different steps:")
-                                          .with_details(std::move(lines))
-                                          .with_hint(kMixedHint));
 }
 
 void find_surplus_shards(const Origin& origin, Findings& findings) {
@@ -100,14 +64,12 @@ void find_surplus_shards(const Origin& origin, Findings& findings) {
   }
 }
 
-/// We can do without these, and the frameworks cannot.
+/// The names of the shards prove them complete, but transformers cannot load them without it.
 void find_missing_index(const Located& located, const Origin& origin, Findings& findings) {
   const std::vector<std::string>& names = located.candidate.members;
   const auto is_index = [](const std::string& name) { return name.ends_with(".index.json"); };
   if (origin.format == "hf" && names.size() > 1 && std::ranges::none_of(names, is_index))
     findings.add(not_found("{}: its shards have no index", located.folder.string()));
-  if (origin.format == "megatron-dist" && !is_present(located.folder / "metadata.json"))
-    findings.add(not_found("{}: it is missing", (located.folder / "metadata.json").string()));
 }
 
 /// For names that end in a rank, as those of RNG state and of FSDP's per-rank files do.
@@ -154,7 +116,7 @@ void compare_step_with_tag(const Checkpoint& model, Findings& findings) {
 }  // namespace
 
 bool find_mixed_steps(std::span<const StoredFile> stored, Findings& findings) {
-  std::map<std::string, Census> censuses;
+  std::map<std::string, StepCensus> censuses;
   for (const StoredFile& file : stored) {
     for (const Leaf& leaf : file.leaves) {
       try {
@@ -166,8 +128,9 @@ bool find_mixed_steps(std::span<const StoredFile> stored, Findings& findings) {
   }
   bool has_compared = false;
   for (const auto& [key, census] : censuses) {
-    report(key.substr(0, key.find('\0')), census, findings);
-    has_compared = has_compared || census.size() > 1;
+    if (const auto mixture = census.mixture(key.substr(0, key.find('\0'))))
+      report(*mixture, findings);
+    has_compared = has_compared || census.files() > 1;
   }
   return has_compared;
 }
@@ -186,33 +149,12 @@ void find_file_faults(const Located& located, std::span<const StoredFile> stored
     }
   }
   find_rank_gaps(stored, model != nullptr ? model->origin.ranks : 1, findings);
-  for (const fs::path& folder : {located.folder, located.candidate.home}) {
-    if (const std::optional<Error> unfinished = Staging::unfinished_commit_in(folder))
-      findings.add(*unfinished);
-  }
+  if (const std::optional<Error> unfinished = unfinished_commit_in(located))
+    findings.add(*unfinished);
   if (model == nullptr) return;
   find_surplus_shards(model->origin, findings);
   find_missing_index(located, model->origin, findings);
   compare_step_with_tag(*model, findings);
-}
-
-void find_copied_ranks(std::span<const StoredFile> stored, const std::set<std::string>& holders,
-                       Findings& findings) {
-  constexpr size_t kFewestStorages = 3;
-  std::map<std::vector<uint32_t>, fs::path> firsts;
-  for (const StoredFile& file : stored) {
-    // In ZeRO stage 3 these have only pieces of frozen weights, which may well be constants.
-    const bool may_repeat = matches_glob("zero_pp_rank_*_model_states.pt", file.path.filename());
-    if (may_repeat || !holders.contains(file.path) ||
-        std::set(file.storage_crcs.begin(), file.storage_crcs.end()).size() < kFewestStorages)
-      continue;
-    const auto [first, is_new] = firsts.emplace(file.storage_crcs, file.path);
-    if (is_new || without_numbers(first->second.native()) != without_numbers(file.path.native()))
-      continue;
-    findings.add(damaged("{}: it has the same tensors as {}, and should have its own rank's",
-                         file.path.string(), first->second.string())
-                     .with_hint(kMixedHint));
-  }
 }
 
 }  // namespace reshard

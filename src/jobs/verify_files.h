@@ -14,8 +14,4 @@ bool find_mixed_steps(std::span<const StoredFile> stored, Findings& findings);
 void find_file_faults(const Located& located, std::span<const StoredFile> stored,
                       const Checkpoint* model, Findings& findings);
 
-/// Rank files with the same contents, although the model takes different parts from them.
-void find_copied_ranks(std::span<const StoredFile> stored, const std::set<std::string>& holders,
-                       Findings& findings);
-
 }  // namespace reshard

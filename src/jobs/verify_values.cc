@@ -17,22 +17,6 @@ std::string describe(const NonFinite& found) {
   return join(parts, " and ");
 }
 
-/// The stored elements of a run, as they come out of it.
-Tensor tensor_of(const Run& run) {
-  Dims shape;
-  Dims strides;
-  for (const Run::Axis& axis : run.axes) {
-    shape.push_back(axis.count);
-    strides.push_back(axis.source_stride / run.source_width());
-  }
-  Tensor tensor = Tensor::stored(run.source->shared_from_this(), run.stored_dtype, std::move(shape),
-                                 run.source_offset, strides);
-  for (const Step& step : run.steps) {
-    if (step.kind == Step::Kind::kCast) tensor = tensor.cast(step.to);
-  }
-  return tensor;
-}
-
 }  // namespace
 
 void ValueChecks::add_count(NonFinite& count, Elements block) {
@@ -64,7 +48,7 @@ void ValueChecks::report(const Subject& subject, const NonFinite& total) {
   std::vector<std::string> files;
   subject.tensor.visit_all([&](const Run& run) {
     if (const Source* file = run.source->locus().file) {
-      pieces.push_back({tensor_of(run)});
+      pieces.push_back({Tensor::of_run(run)});
       files.push_back(file->name());
     }
   });
@@ -80,7 +64,8 @@ void ValueChecks::report(const Subject& subject, const NonFinite& total) {
 
   using enum Subject::Leniency;
   if (subject.leniency == kAll || (subject.leniency == kInfinities && total.nans == 0)) {
-    findings_.note(formatted("'{}', which is not trained, has {}", subject.name, abridged(lines)));
+    findings_.note(
+        formatted("'{}', which is not trained, has {}", subject.name, join(lines, ", ")));
     return;
   }
   findings_.add(Kind::kNotFinite,

@@ -7,6 +7,7 @@
 #include "containers/json.h"
 #include "core/text.h"
 #include "engine/gather.h"
+#include "engine/replicas.h"
 #include "formats/deepspeed/fields.h"
 #include "formats/deepspeed/files.h"
 #include "formats/hf/shard_names.h"
@@ -156,15 +157,16 @@ ZeroFiles zero_files(const fs::path& checkpoint) {
 std::vector<NamedTensor> zero_fp32_weights(const fs::path& checkpoint, const SourceOptions& choice,
                                            bool exclude_frozen) {
   Job silent({});
-  // The caller may change its working folder before it reads them.
-  return fp32_weights(checkpoint.empty() ? checkpoint : fs::absolute(checkpoint), choice,
-                      exclude_frozen, silent);
+  return with_replicas_checked(
+      fp32_weights(lasting_path(checkpoint), choice, exclude_frozen, silent));
 }
 
 JobReport zero_to_fp32(const fs::path& checkpoint, const fs::path& out, const MergeOptions& options,
                        bool exclude_frozen, JobSettings settings) {
   settings.force = true;
   Job job(std::move(settings));
+  const fs::path folder = resolved_output(out);
+  job.recover(folder);
   const std::vector<NamedTensor> tensors =
       fp32_weights(checkpoint, options.source, exclude_frozen, job);
   const WeightsFormat format = options.format.value_or(WeightsFormat::kTorch);
@@ -173,12 +175,11 @@ JobReport zero_to_fp32(const fs::path& checkpoint, const fs::path& out, const Me
   });
 
   // The output often goes beside the Trainer's own weights, which DeepSpeed leaves alone.
-  const fs::path folder = resolved_output(out);
   const WeightsFormat other =
       format == WeightsFormat::kTorch ? WeightsFormat::kSafetensors : WeightsFormat::kTorch;
   if (const auto others = weight_files_in(folder, model_file_name(other)); !others.empty()) {
     job.warn(formatted("{} also holds {}; transformers loads only one of them", out.string(),
-                       abridged(others)));
+                       join(others, ", ")));
   }
   job.write(plan,
             [&] { return Destination{folder, weight_files_in(folder, model_file_name(format))}; });

@@ -4,17 +4,24 @@
 #include <vector>
 
 #include "core/state_dict.h"
+#include "models/settings.h"
 
 namespace reshard {
 
 bool is_adapter(std::span<const NamedTensor> weights);
 
-/// A whole peft model's state dict has the frozen base too, and the adapter's name in its keys.
-/// This leaves what peft saves of it, and returns the names left out. `trained_biases` is the
-/// adapter config's "bias".
-std::vector<std::string> keep_only_adapter(std::vector<NamedTensor>& weights,
-                                           std::string_view trained_biases);
+/// The name under which peft saves a tensor of a live model. Unset if it is not the adapter's.
+std::optional<std::string> saved_adapter_name(std::string_view live_name);
 
+/// A whole peft model's state dict has the frozen base too, and the adapter's name in its keys.
+/// This leaves what peft saves of it, and returns the names left out. `config` is the
+/// adapter_config.json, or empty if there is none. With `saves_embeddings` the base's input and
+/// output embeddings stay, as they must once tokens were added.
+std::vector<std::string> keep_only_adapter(std::vector<NamedTensor>& weights,
+                                           const Settings& config, bool saves_embeddings);
+
+/// The number of tokens in a model's input embedding, under peft's names or its own.
+std::optional<int64_t> embedding_rows_in(std::span<const NamedTensor> weights);
 /// As opposed to a module that is saved whole.
 bool is_added_by_adapter(std::string_view name);
 

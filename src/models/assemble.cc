@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/phrases.h"
 #include "core/text.h"
 #include "models/attach_optimizer.h"
 #include "models/names.h"
@@ -28,7 +29,15 @@ void attach(Checkpoint& checkpoint, OptimizerTree tree, const Wanted& wanted,
       leaf.path.erase(leaf.path.begin(), leaf.path.begin() + std::ssize(tree.root));
     saved.optimizer.as_saved = std::move(tree.leaves);
   }
-  attach_optimizer(checkpoint, std::move(saved));
+  attach_optimizer(checkpoint, std::move(saved), wanted.order);
+}
+
+void add_step_counters(Checkpoint& checkpoint, const OptimizerTree& tree) {
+  std::vector<Tensor>& counters = checkpoint.step_counters.emplace_back();
+  for (const Leaf& leaf : tree.leaves) {
+    if (leaf.tensor() != nullptr && ends_in_component(leaf.path.back().text, "step"))
+      counters.push_back(*leaf.tensor());
+  }
 }
 
 std::optional<WeightsKey> choose_weights(const StateDict& leaves, const Wanted& wanted,
@@ -78,12 +87,12 @@ void take_optimizer(Checkpoint& checkpoint, const std::vector<OptimizerTree>& tr
     for (std::string& key : keys) key.insert(0, "--key ");
     throw ambiguous("{}: it has more than one optimizer:", where)
         .with_details(std::move(keys))
-        .with_hint("pass one of these");
+        .with_hint(wanted.weights == Need::kYes
+                       ? "pass --no-optimizer; `reshard merge --part optimizer` takes one of these"
+                       : "pass one of these");
   }
-  if (!keys.empty()) {
-    checkpoint.notes.push_back(
-        formatted("left out the optimizer state under '{}'", abridged(keys)));
-  }
+  if (!keys.empty())
+    checkpoint.notes.emplace_back("left out the optimizer state under", std::move(keys));
 }
 
 }  // namespace
@@ -91,12 +100,13 @@ void take_optimizer(Checkpoint& checkpoint, const std::vector<OptimizerTree>& tr
 void add_model_tree(Checkpoint& checkpoint, StateDict leaves, const Wanted& wanted,
                     std::string_view where) {
   if (leaves.size() == 1 && leaves[0].path.empty() && leaves[0].tensor() != nullptr) {
-    throw unsupported("{}: it holds one bare tensor, which has no name", where)
-        .with_hint("save it in a dict");
+    leaves[0].path = {{"tensor"}};
+    checkpoint.notes.emplace_back("it holds one bare tensor, which gets the name 'tensor'");
   }
   std::vector<OptimizerTree> optimizers;
   for (const KeyPath& root : find_optimizers(leaves)) {
     optimizers.push_back({root, extract_optimizer(leaves, root)});
+    add_step_counters(checkpoint, optimizers.back());
   }
   std::string_view weights_key = wanted.key;
   const auto is_chosen = [&](const OptimizerTree& tree) {
@@ -111,7 +121,7 @@ void add_model_tree(Checkpoint& checkpoint, StateDict leaves, const Wanted& want
   take_weights(checkpoint, std::move(leaves), key, where);
   if (key) checkpoint.origin.weights_key = key->prefix;
   if (key && !key->prefix.empty() && !(checkpoint.extras.empty() && optimizers.empty())) {
-    checkpoint.notes.push_back(formatted("took the weights under '{}'", dotted(key->prefix)));
+    checkpoint.notes.emplace_back(formatted("took the weights under '{}'", dotted(key->prefix)));
   }
   take_optimizer(checkpoint, optimizers, wanted, where);
 }
@@ -121,14 +131,21 @@ void add_optimizer_tree(Checkpoint& checkpoint, StateDict leaves, const Wanted& 
   const std::vector<KeyPath> roots = find_optimizers(leaves);
   if (roots.size() > 1) {
     throw ambiguous("{}: it has more than one optimizer", where)
-        .with_hint("give this file as the checkpoint, and pick one with --key");
+        .with_hint(
+            "pass --no-optimizer to convert; `reshard merge --part optimizer --key` takes one from "
+            "a copy of this file");
   }
   const KeyPath root = roots.empty() ? KeyPath() : roots[0];
   const OptimizerTree tree{root, extract_optimizer(leaves, root)};
+  if (tree.leaves.empty() && wanted.optimizer == Need::kYes) {
+    throw unsupported("{}: it is not the state dict of a torch.optim optimizer", where)
+        .with_hint(phrases::kWeightsOnlyHint);
+  }
   if (tree.leaves.empty()) {
     checkpoint.notes.push_back(formatted("left out {}: not a torch.optim state dict", where));
     return;
   }
+  add_step_counters(checkpoint, tree);
   attach(checkpoint, tree, wanted, where);
   std::ranges::move(leaves, std::back_inserter(checkpoint.extras));
 }

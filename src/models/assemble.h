@@ -16,10 +16,18 @@ struct Wanted {
     kYes,
   };
 
+  /// What is known of the order of an optimizer that has positions for names.
+  enum class Order : uint8_t {
+    kUnknown,
+    kModel,          ///< The user says that it is the model's. It is an error if that cannot be.
+    kModelIfItFits,  ///< It is the model's, provided that the counts and the shapes agree.
+  };
+
   Need weights = Need::kYes;
   Need optimizer = Need::kNo;
   /// Whether to read an optimizer if it keeps the master weights.
   bool master = false;
+  Order order = Order::kUnknown;
   /// The user's choice of subtree: the weights, or one of several optimizers.
   std::string key;
   /// If set, a reader whose model-parallel degrees are these, where they are given, may leave its

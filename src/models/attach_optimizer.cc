@@ -2,49 +2,13 @@
 
 #include <algorithm>
 #include <unordered_map>
-#include <unordered_set>
 
 #include "core/text.h"
 #include "models/names.h"
+#include "models/optimizer_order.h"
 
 namespace reshard {
 namespace {
-
-/// What model.parameters() would give, if nothing is frozen: each weight once, and no buffers.
-std::vector<NamedTensor> presumed_parameters(const Checkpoint& checkpoint) {
-  std::vector<NamedTensor> parameters;
-  std::unordered_set<const void*> seen;
-  for (const Parameter& parameter : checkpoint.parameters) {
-    if (parameter.weight && parameter.kind != Parameter::Kind::kBuffer &&
-        is_floating(parameter.weight->dtype()) &&
-        seen.insert(parameter.weight->identity()).second) {
-      parameters.push_back({parameter.name, *parameter.weight});
-    }
-  }
-  return parameters;
-}
-
-/// Positions determine names only if one group has every parameter, and the shapes bear that out.
-bool name_by_position(SavedOptimizer& saved, const std::vector<NamedTensor>& parameters) {
-  std::vector<OptimizerGroup>& groups = saved.optimizer.groups;
-  if (groups.size() != 1 || groups[0].members.size() != parameters.size()) return false;
-  std::unordered_map<std::string, const NamedTensor*> by_position;
-  for (size_t i = 0; i < parameters.size(); ++i) by_position[groups[0].members[i]] = &parameters[i];
-  const auto fits = [&](const SavedOptimizer::State& state) {
-    const auto parameter = by_position.find(state.parameter);
-    return parameter != by_position.end() &&
-           std::ranges::all_of(state.slots, [&](const NamedTensor& slot) {
-             return slot.tensor.rank() == 0 ||
-                    slot.tensor.shape() == parameter->second->tensor.shape();
-           });
-  };
-  if (!std::ranges::all_of(saved.states, fits)) return false;
-  for (SavedOptimizer::State& state : saved.states)
-    state.parameter = by_position[state.parameter]->name;
-  for (std::string& member : groups[0].members) member = by_position[member]->name;
-  saved.optimizer.has_names = true;
-  return true;
-}
 
 class Matcher {
  public:
@@ -84,18 +48,12 @@ class Matcher {
 
 }  // namespace
 
-void attach_optimizer(Checkpoint& checkpoint, SavedOptimizer saved) {
+void attach_optimizer(Checkpoint& checkpoint, SavedOptimizer saved, Wanted::Order order) {
+  if (!saved.optimizer.has_names) name_positions(saved, checkpoint, order);
   if (!saved.optimizer.has_names) {
-    if (checkpoint.origin.has_model_order &&
-        name_by_position(saved, presumed_parameters(checkpoint))) {
-      checkpoint.warnings.emplace_back(
-          "the optimizer has positions for names; took them as the model's weights in order, "
-          "which is right if it was given model.parameters(): their number and shapes agree");
-    } else {
-      checkpoint.notes.emplace_back(
-          "the optimizer has positions for names, and the files do not tell which weight each is; "
-          "its state keeps the positions");
-    }
+    checkpoint.notes.emplace_back(
+        "the optimizer has positions for names, and the files do not tell which weight each is; "
+        "its state keeps the positions");
   }
   Matcher matcher(checkpoint.parameters, saved.optimizer.has_names);
   for (SavedOptimizer::State& state : saved.states) {
@@ -103,6 +61,10 @@ void attach_optimizer(Checkpoint& checkpoint, SavedOptimizer saved) {
     parameter.kind = Parameter::Kind::kTrainable;
     parameter.slots = std::move(state.slots);
   }
+  if (saved.optimizer.has_names) {
+    for (const auto& [name, master] : saved.masters) matcher.parameter_called(name).master = master;
+  }
+
   // A group may also list frozen parameters, which have no state.
   for (const OptimizerGroup& group : saved.optimizer.groups) {
     for (const std::string& member : group.members) {

@@ -62,27 +62,36 @@ void add_experts(std::vector<Parameter>& parameters, const std::string& block,
   }
 }
 
+Parameter concatenated(std::span<const Parameter> parts, size_t axis) {
+  return combined(
+      parts, [&](std::span<const Tensor> tensors) { return Tensor::concatenate(tensors, axis); });
+}
+
 /// Takes a block's experts out of `left`, and gives its two stacks.
-std::array<NamedTensor, 2> stacks_of(const std::string& block, std::map<std::string, Tensor>& left,
-                                     ExpertNames names) {
+std::array<Parameter, 2> stacks_of(const std::string& block, std::map<std::string, Parameter>& left,
+                                   ExpertNames names) {
   const auto leaves = leaves_of(names);
   const auto name_of = [&](size_t expert, size_t leaf) {
     return formatted("{}experts.{}.{}.weight", block, expert, leaves[leaf]);
   };
   const auto take = [&](size_t expert, size_t leaf) {
     const auto found = left.extract(name_of(expert, leaf));
-    if (!found || found.mapped().rank() != 2)
+    if (!found || shape_of(found.mapped()).size() != 2)
       throw Malformed("expected a matrix called '{}'", name_of(expert, leaf));
-    return found.mapped().reshape({1, found.mapped().shape()[0], found.mapped().shape()[1]});
+    return transformed(found.mapped(), [](const Tensor& matrix) {
+      return matrix.reshape({1, matrix.shape()[0], matrix.shape()[1]});
+    });
   };
-  std::vector<Tensor> gate_ups;
-  std::vector<Tensor> downs;
+  std::vector<Parameter> gate_ups;
+  std::vector<Parameter> downs;
   for (size_t expert = 0; left.contains(name_of(expert, 0)); ++expert) {
-    gate_ups.push_back(Tensor::concatenate(std::array{take(expert, 0), take(expert, 1)}, 1));
+    gate_ups.push_back(concatenated(std::array{take(expert, 0), take(expert, 1)}, 1));
     downs.push_back(take(expert, 2));
   }
-  return {{{block + std::string(kGateUp), Tensor::concatenate(gate_ups, 0)},
-           {block + std::string(kDown), Tensor::concatenate(downs, 0)}}};
+  std::array stacks{concatenated(gate_ups, 0), concatenated(downs, 0)};
+  stacks[0].name = block + std::string(kGateUp);
+  stacks[1].name = block + std::string(kDown);
+  return stacks;
 }
 
 }  // namespace
@@ -113,7 +122,7 @@ bool has_stacked_experts(std::span<const NamedTensor> weights) {
       weights, [](const NamedTensor& weight) { return block_of(weight, kGateUp).has_value(); });
 }
 
-std::optional<std::vector<NamedTensor>> with_stacked_experts(const Checkpoint& checkpoint) {
+std::optional<std::vector<Parameter>> with_stacked_experts(const Checkpoint& checkpoint) {
   const std::vector<NamedTensor> weights = checkpoint.weights();
   const std::optional<ExpertNames> names = expert_names_in(weights);
   const auto path = checkpoint.side_file("config.json");
@@ -128,10 +137,10 @@ std::optional<std::vector<NamedTensor>> with_stacked_experts(const Checkpoint& c
     return std::nullopt;
   }
 
-  std::map<std::string, Tensor> left;
-  for (const auto& [name, tensor] : weights) left.emplace(name, tensor);
+  std::map<std::string, Parameter> left;
+  for (const Parameter& parameter : checkpoint.parameters) left.emplace(parameter.name, parameter);
   const std::string first_expert = formatted("experts.0.{}.weight", leaves_of(*names)[0]);
-  std::vector<NamedTensor> stacked;
+  std::vector<Parameter> stacked;
   for (const NamedTensor& weight : weights) {
     if (!ends_in_component(weight.name, first_expert)) continue;
     const std::string block = weight.name.substr(0, weight.name.size() - first_expert.size());
@@ -139,11 +148,11 @@ std::optional<std::vector<NamedTensor>> with_stacked_experts(const Checkpoint& c
         reading(checkpoint.origin.path.string(), [&] { return stacks_of(block, left, *names); });
     stacked.insert(stacked.end(), stacks.begin(), stacks.end());
   }
-  std::vector<NamedTensor> result;
-  std::ranges::copy_if(weights, std::back_inserter(result),
-                       [&](const NamedTensor& weight) { return left.contains(weight.name); });
+  std::vector<Parameter> result;
+  std::ranges::copy_if(checkpoint.parameters, std::back_inserter(result),
+                       [&](const Parameter& one) { return left.contains(one.name); });
   std::ranges::move(stacked, std::back_inserter(result));
-  for (NamedTensor& weight : result) {
+  for (Parameter& weight : result) {
     weight.name = replaced(weight.name, ".block_sparse_moe.", ".mlp.");
     if (type.is_string("phimoe")) weight.name = replaced(weight.name, ".mlp.gate.", ".mlp.router.");
   }

@@ -27,8 +27,8 @@ bool split_experts(std::vector<Parameter>& parameters, ExpertNames names);
 std::string with_mixtral_names(const std::string& qwen_name);
 std::string with_qwen_names(const std::string& mixtral_name);
 
-/// A published model's weights as transformers 5 runs them. Unset if those are the same.
-std::optional<std::vector<NamedTensor>> with_stacked_experts(const Checkpoint& checkpoint);
+/// A published model's parameters as transformers 5 runs them. Unset if those are the same.
+std::optional<std::vector<Parameter>> with_stacked_experts(const Checkpoint& checkpoint);
 
 bool has_stacked_experts(std::span<const NamedTensor> weights);
 

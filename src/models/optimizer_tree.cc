@@ -80,6 +80,8 @@ class Parser {
     }
     result_.optimizer.has_names = has_names();
     result_.optimizer.is_flattened = !flat_order_.empty();
+    result_.optimizer.has_item_per_setting =
+        !nested_groups.empty() && nested_groups[0].path.size() > depth_ + 1;
     result_.optimizer.was_saved_by_name =
         result_.optimizer.has_names && flat_order_.empty() && names_by_position_.empty();
     return std::move(result_);

@@ -4,6 +4,7 @@
 //   flat:    <root> / state.<parameter>.<slot>,      <root> / param_groups.<parameter>.<setting>
 #pragma once
 
+#include <map>
 #include <vector>
 
 #include "core/checkpoint.h"
@@ -29,6 +30,8 @@ struct SavedOptimizer {
   };
 
   std::vector<State> states;
+  /// The float32 copies that mixed precision keeps, by the names or positions in the groups.
+  std::map<std::string, Tensor> masters;
   Optimizer optimizer;
 };
 

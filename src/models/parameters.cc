@@ -5,6 +5,8 @@
 #include <map>
 #include <unordered_map>
 
+#include "engine/replicas.h"
+
 namespace reshard {
 using MaybeTensor = std::optional<Tensor>;
 
@@ -59,6 +61,16 @@ Parameter with_rows(const Parameter& parameter, int64_t rows) {
 const Dims& shape_of(const Parameter& parameter) {
   if (!parameter.weight) throw Malformed("'{}' has no weight", parameter.optimizer_name);
   return parameter.weight->shape();
+}
+
+Tensor sample_of(const Tensor& tensor) {
+  constexpr int64_t kSampledElements = 4096;
+  return tensor.flatten().narrow(0, 0, std::min(tensor.numel(), kSampledElements));
+}
+
+bool rounds_to(const Tensor& master, const Tensor& weight) {
+  if (master.shape() != weight.shape() || !is_floating(weight.dtype())) return false;
+  return are_identical(sample_of(master).cast(weight.dtype()), sample_of(weight));
 }
 
 bool is_rounded_master(const Parameter& parameter) {

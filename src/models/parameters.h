@@ -29,6 +29,10 @@ const Parameter* find_parameter(std::span<const Parameter> parameters, std::stri
 /// After parameters were renamed, split or fused, makes the optimizer use their new names.
 void follow_new_names(Checkpoint& checkpoint);
 
+/// The first few thousand elements, which tell one trained weight from another.
+Tensor sample_of(const Tensor& tensor);
+/// Whether a weight is its master copy after a cast. It goes by their samples.
+bool rounds_to(const Tensor& master, const Tensor& weight);
 /// Whether its weight is not stored, but is its master copy after a cast.
 bool is_rounded_master(const Parameter& parameter);
 

@@ -40,6 +40,11 @@ bool is_input_embedding(std::string_view name) {
          ends_in_component(name, "word_embeddings.weight");
 }
 
+bool may_be_tied(std::string_view name) {
+  return is_input_embedding(name) || contains(name, "head") ||
+         contains(name, "predictions.decoder");
+}
+
 bool ties_head(Value config) {
   if (const std::optional<Value> tied = config.find("tie_word_embeddings")) {
     return tied->is(Value::Kind::kBool) && tied->boolean();

@@ -6,6 +6,8 @@ namespace reshard {
 
 bool is_head(std::string_view name);
 bool is_input_embedding(std::string_view name);
+/// Only embeddings and heads are tied. Other equal tensors, such as fresh norms, are chance.
+bool may_be_tied(std::string_view name);
 
 /// Whether a config.json ties the head to the input embedding.
 bool ties_head(Value config);

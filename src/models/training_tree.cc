@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "containers/dcp/write.h"
+#include "core/phrases.h"
 #include "core/text.h"
 
 namespace reshard {
@@ -43,6 +45,17 @@ void add_flattened_groups(StateDict& leaves, const KeyPath& root, const Optimize
             Leaf::of_value(below(root, {formatted("param_groups.{}.{}", member, name.text())}),
                            {settings.arena, value}));
       }
+    }
+  }
+}
+
+void add_item_per_setting(StateDict& items, const Leaf& groups) {
+  const Document list = groups.value();
+  for (size_t group = 0; group < list.root.items().size(); ++group) {
+    for (const auto& [name, value] : list.root.at(group).pairs()) {
+      KeyPath path = groups.path;
+      path.push_back({std::to_string(group), Key::Kind::kListPosition});
+      items.push_back(Leaf::of_value(below(path, {std::string(name.text())}), {list.arena, value}));
     }
   }
 }
@@ -108,7 +121,8 @@ void require_named_optimizer(const Checkpoint& checkpoint) {
       "{}: the optimizer's state is kept by position, and the files do not tell which weight each "
       "is",
       checkpoint.origin.path.string())
-      .with_hint("pass --no-optimizer, or save it with get_optimizer_state_dict");
+      .with_hint(formatted("{}pass --no-optimizer, or save it with get_optimizer_state_dict",
+                           checkpoint.optimizer->fits_model_order ? phrases::kModelOrderHint : ""));
 }
 
 StateDict other_state(const Checkpoint& checkpoint) {
@@ -135,6 +149,21 @@ StateDict extract_scheduler(StateDict& leaves) {
     (is_its ? scheduler : leaves).push_back(std::move(leaf));
   }
   return scheduler;
+}
+
+StateDict as_dcp_items(const StateDict& leaves, const Checkpoint& checkpoint) {
+  if (checkpoint.origin.format != "dcp") return with_plain_containers_whole(leaves);
+  if (!checkpoint.optimizer || !checkpoint.optimizer->has_item_per_setting) return leaves;
+  StateDict items;
+  for (const Leaf& leaf : leaves) {
+    const bool is_all_groups = leaf.tensor() == nullptr && leaf.path.back().text == "param_groups";
+    if (is_all_groups) {
+      add_item_per_setting(items, leaf);
+    } else {
+      items.push_back(leaf);
+    }
+  }
+  return items;
 }
 
 TreeKeys TreeKeys::of(const Checkpoint& checkpoint) {

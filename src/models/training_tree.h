@@ -26,6 +26,9 @@ StateDict other_state(const Checkpoint& checkpoint);
 /// Takes the learning rate scheduler out of such state, with paths from its own root.
 StateDict extract_scheduler(StateDict& leaves);
 
+/// The items in which a DCP saves such a tree. A job asks for each plain value by the
+/// key that it saved it under, so a source that is a DCP keeps its own items.
+StateDict as_dcp_items(const StateDict& leaves, const Checkpoint& checkpoint);
 /// Where one tree with all of these has its weights and its optimizer. A DCP keeps its own keys,
 /// since the job that saved it will ask for those.
 struct TreeKeys {

@@ -74,7 +74,16 @@ std::vector<Branch> branches_of(const Branch& parent) {
   return branches;
 }
 
-std::vector<Branch> contenders_among(const std::vector<Branch>& branches) {
+/// Lightning saves a module's arguments, which may be modules themselves.
+bool holds_hyperparameters(const Branch& branch) {
+  return branch.is_subtree() &&
+         is_one_of(branch.key.prefix.back().text,
+                   {"hyper_parameters", "datamodule_hyper_parameters", "hparams"});
+}
+
+std::vector<Branch> contenders_among(std::vector<Branch> branches) {
+  if (std::ranges::any_of(branches, &Branch::is_named_model))
+    std::erase_if(branches, holds_hyperparameters);
   const auto first = std::ranges::find_if(branches, &Branch::looks_like_weights);
   if (first == branches.end()) return branches;
   std::vector<Branch> contenders;
@@ -116,8 +125,7 @@ std::optional<WeightsKey> find_weights(std::span<const Leaf> leaves, std::string
   Branch chosen = all_tensors(leaves);
   if (chosen.tensors.empty()) return std::nullopt;
   for (bool is_model = false; chosen.is_subtree(); is_model = chosen.is_named_model()) {
-    const std::vector<Branch> branches = branches_of(chosen);
-    const std::vector<Branch> contenders = contenders_among(branches);
+    const std::vector<Branch> contenders = contenders_among(branches_of(chosen));
     // All below a key such as "model" is the model, unless only another such key has weights.
     if (is_model && (contenders.size() > 1 || !contenders[0].is_named_model())) break;
     if (contenders.size() > 1) {

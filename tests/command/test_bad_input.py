@@ -80,10 +80,17 @@ def test_a_rank_that_left_no_trace_shows_as_a_gap(reshard, cases):
     reshard.refuses("merge", "in", "out", saying=["__0.metadata", "gap"])
 
 
-def test_a_format_that_cannot_show_a_lost_last_rank_warns_even_when_quiet(reshard, cases):
-    cases.copy("fsdp/dcp-hf-safetensors-w3", "in")
-    Path("in/shard-00003-model-00001-of-00001.safetensors").unlink()
-    assert "2 ranks" in reshard("merge", "in", "out", "--quiet").stderr
+def test_the_vocabulary_in_config_json_shows_that_no_rank_is_lost(reshard):
+    embedding = torch.randn(8, 4)
+    Path("in").mkdir()
+    for rank, rows in enumerate(embedding.chunk(2)):
+        places = {"model.embed_tokens.weight": {"saved_offsets": [4 * rank, 0]}}
+        file = f"in/shard-0000{rank + 1}-model-00001-of-00001.safetensors"
+        save_file(dict.fromkeys(places, rows), file, {"DCP_SHARDING_INFO": json.dumps(places)})
+    for tokens in (12, 8):
+        reshard.refuses("merge", "in", "out", saying=["2 ranks", "--source-ranks 2"])
+        Path("in/config.json").write_text(json.dumps({"vocab_size": tokens}))
+    assert_same_tensors(reshard.merged("in"), {"model.embed_tokens.weight": embedding})
 
 
 def test_a_gap_in_a_tensor_is_refused(reshard, cases):

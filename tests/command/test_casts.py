@@ -61,10 +61,19 @@ def samples(name):
     return torch.cat([edges, specials, random_bits(dtype, 50_001)])
 
 
+def overflows(values, dtype):
+    """Where a finite value rounds to more than the type can hold."""
+    if dtype == torch.float8_e4m3fn:
+        # PyTorch saturates. 464 lies halfway between the largest value and the next that would be.
+        return values.double().isfinite() & (values.float().abs() > 464)
+    return values.double().isfinite() & ~values.to(dtype).double().isfinite()
+
+
 @pytest.mark.parametrize("target", FLOATING)
 @pytest.mark.parametrize("source", FLOATING)
 def test_every_value_and_rounding_edge_is_cast_as_pytorch_does(reshard, source, target):
     values = samples(source)
+    values = values[~overflows(values, getattr(torch, target))]
     torch.save({"weight": values}, "in.pt")
     got = reshard.merged("in.pt", "--dtype", target, "--format", "torch")["weight"]
     want = values.to(getattr(torch, target))
@@ -95,7 +104,7 @@ def test_only_floating_tensors_are_cast(reshard):
 
 
 def test_the_optimizer_is_cast_but_for_its_step(reshard, cases):
-    got = reshard.merged(cases.input(SHARDED), "--part", "optimizer", "--dtype", "bf16")
+    got = reshard.merged(cases.input(SHARDED), "--part", "optimizer", "--dtype-of", "*=bf16")
     slots = cases.expected(SHARDED, "optimizer")
     steps = {name.rpartition(".")[0] + ".step": torch.tensor(3.0) for name in slots}
     assert_same_tensors(got, {name: slot.bfloat16() for name, slot in slots.items()} | steps)
@@ -120,19 +129,19 @@ def test_tied_weights_stay_tied_through_a_cast(reshard):
         ("float16", "float8_e5m2"),
     ],
 )
-def test_finite_values_that_became_infinite_are_counted(reshard, source, target):
+def test_the_smallest_value_that_overflows_is_refused(reshard, source, target):
     values = samples(source)
-    torch.save({"wild.weight": values, "tame.weight": torch.ones(3)}, "in.pt")
-    became_infinite = values.isfinite() & values.to(getattr(torch, target)).double().isinf()
-    report = reshard.json("merge", "in.pt", "out", "--dtype", target)
-    assert report["overflows"] == {"wild.weight": became_infinite.sum().item()}
+    too_large = values[overflows(values, getattr(torch, target))]
+    torch.save({"wild.weight": -too_large.abs().min(), "tame.weight": torch.ones(3)}, "in.pt")
+    reshard.refuses("merge", "in.pt", "out", "--dtype", target, saying=["'wild.weight'", target])
 
 
-def test_an_overflow_is_a_warning_even_when_quiet(reshard):
-    torch.save({"big.weight": torch.tensor([1e5, -1e5, 65519.0, torch.inf, torch.nan])}, "in.pt")
-    result = reshard("merge", "in.pt", "out", "--dtype", "fp16", "--quiet")
-    assert result.stderr.startswith("warning: 2 finite values")
-    assert "big.weight" in result.stderr
+def test_what_was_not_finite_before_is_no_overflow(reshard):
+    weights = {"mask": torch.tensor([65519.0, torch.inf, -torch.inf])}
+    torch.save(weights, "in.pt")
+    assert_same_tensors(
+        reshard.merged("in.pt", "--dtype", "fp16"), {"mask": weights["mask"].half()}
+    )
 
 
 @pytest.mark.parametrize("name", ["int8", "bool", "bf17"])

@@ -127,7 +127,8 @@ def test_control_codes_in_names_never_reach_the_terminal(reshard, name):
     torch.save({"model": weights, name: 1}, file)
     results = [
         reshard("inspect", file, "--tensors"),
-        reshard("merge", file, f"{name}.out", "--keep-wrappers", "--dtype", "fp16"),
+        reshard("merge", file, f"{name}.out", "--keep-wrappers"),
+        reshard.run("merge", file, "overflows", "--keep-wrappers", "--dtype", "fp16"),
         reshard.run("merge", file, "collides"),
         reshard.run("merge", f"absent{name}", "out"),
     ]

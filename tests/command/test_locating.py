@@ -267,7 +267,9 @@ def test_one_ranks_file_is_not_taken_for_the_model(reshard):
     for rank in range(2):
         torch.save({"module": random_weights(rank)}, f"step/mp_rank_0{rank}_model_states.pt")
     for path in ("step", "step/mp_rank_00_model_states.pt"):
-        reshard.refuses("merge", path, "out", saying=["2 tensor-parallel ranks", "--rules"])
+        reshard.refuses("merge", path, "out", saying=["2 ranks", "--source-ranks"])
+        job = ("merge", path, "out", "--source-ranks", 2)
+        reshard.refuses(*job, saying=["2 tensor-parallel ranks", "--rules"])
 
 
 @pytest.mark.parametrize(

@@ -126,7 +126,7 @@ def test_what_is_left_out_of_a_tree_is_named(reshard):
 def test_a_plain_optimizer_state_gets_the_names_of_its_parameters(reshard):
     model, optimizer = trained_net()
     torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, "in.pt")
-    got = reshard.merged("in.pt", "--part", "optimizer")
+    got = reshard.merged("in.pt", "--part", "optimizer", "--optimizer-order", "model")
     assert_same_tensors(without_steps(got), live_slots(model, optimizer))
 
 

@@ -38,7 +38,7 @@ from reshard.compat import modelscope
 
 GPT3 = "ms_gpt3_tp4_module_fp16"
 UNKNOWN = {"up[0].weight": (12, 4), "down.weight": (4, 12), "down.bias": (4,), "cube": (2, 3, 6)}
-UNKNOWN_CUTS = {"up[0].weight": (0, [1]), "down.weight": (1, [1]), "cube": (2, [1])}
+UNKNOWN_CUTS = {"up[0].weight": (0, [1, 1]), "down.weight": (1, [1]), "cube": (2, [1])}
 
 # A rank that has only shapes. It waits for its input to end, so that all start together.
 RANK_PROGRAM = """
@@ -60,8 +60,11 @@ def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def model_like(state, buffers=(), tied=None):
-    """A module with these names and shapes. `tied` maps a second name to the first."""
+def model_like(state, buffers=(), tied=None, cuts=None):
+    """A module with these names and shapes.
+
+    `tied` maps a second name to the first. The parameters in `cuts` are marked as Megatron's are.
+    """
     model = torch.nn.Module()
     for name, tensor in state.items():
         *path, leaf = name.split(".")
@@ -77,6 +80,8 @@ def model_like(state, buffers=(), tied=None):
             owner.register_parameter(leaf, model.get_parameter(tied[name]))
         else:
             owner.register_parameter(leaf, torch.nn.Parameter(empty))
+    for name, (axis, sections) in (cuts or {}).items():
+        vars(model.get_parameter(name)).update(partition_dim=axis, partition_stride=len(sections))
     return model
 
 
@@ -131,9 +136,11 @@ def test_processes_split_at_once_without_torch(cases):
 
 def test_processes_copy_equal_degrees_without_a_race(cases):
     source = cases.copy(f"megatron/{GPT3}", "in")
-    (source / "model" / "notes.txt").write_text("kept")
+    (source / "model" / "vocab.txt").write_text("kept")
+    want = snapshot(source / "model")
+    (source / "model" / "notes.txt").write_text("left behind")
     convert_at_once(saved_ranks(source)[0], source, 4, "new/out")
-    assert snapshot("new/out") == snapshot(source / "model")
+    assert snapshot("new/out") == want
 
 
 def test_a_rank_writes_only_its_own_file_and_may_do_so_again(convert):
@@ -147,12 +154,13 @@ def test_a_rank_writes_only_its_own_file_and_may_do_so_again(convert):
 
 
 @pytest.mark.parametrize(("before", "after"), [(1, 2), (2, 6), (6, 2), (2, 1), (2, 3)])
-def test_an_unknown_model_is_cut_as_the_live_shapes_say(convert, before, after):
+def test_an_unknown_model_is_cut_as_its_live_parameters_say(convert, before, after):
     weights = random_weights(UNKNOWN)
     save_ranks("in", cut(weights, UNKNOWN_CUTS, before))
     want = cut(weights, UNKNOWN_CUTS, after)
-    with pytest.warns(UserWarning, match="no rule is known"):
+    with pytest.raises(AmbiguousError, match=r"partition_dim(?s:.*)down\.weight"):
         convert(model_like(want[0]), "in", after)
+    convert(model_like(want[0], cuts=UNKNOWN_CUTS), "in", after)
     assert_ranks("out", want)
 
 
@@ -175,13 +183,12 @@ def test_buffers_are_kept_and_need_not_be_in_the_files(convert, cases):
     assert_ranks("out", [whole])
 
 
-@pytest.mark.filterwarnings("ignore:no rule is known")
 @pytest.mark.parametrize("is_saved", [True, False])
 def test_a_tied_name_stays_tied_and_need_not_be_in_the_files(convert, is_saved):
     weights = random_weights({"embed.weight": (6, 4), "counts": (6,)})
     both = weights | {"head.weight": weights["embed.weight"]}
-    cuts = {"": (0, [1])}
-    model = model_like(cut(both, cuts, 2)[0], ["counts"], tied={"head.weight": "embed.weight"})
+    cuts = dict.fromkeys(["embed.weight", "head.weight"], (0, [1]))
+    model = model_like(cut(both, cuts, 2)[0], ["counts"], {"head.weight": "embed.weight"}, cuts)
     saved = both if is_saved else weights
     convert(model, save_ranks("in", [saved]), 2)
     assert_ranks("out", cut(saved, cuts, 2))
@@ -210,7 +217,8 @@ def test_missing_last_ranks_of_an_unknown_model_show_in_the_shapes(convert, worl
     weights = random_weights(UNKNOWN)
     save_ranks("in", cut(weights, UNKNOWN_CUTS, 6)[:3])
     with pytest.raises(UsageError, match=r"down\.weight|cube|up\[0\]"):
-        convert(model_like(cut(weights, UNKNOWN_CUTS, world_size)[0]), "in", world_size)
+        share = cut(weights, UNKNOWN_CUTS, world_size)[0]
+        convert(model_like(share, cuts=UNKNOWN_CUTS), "in", world_size)
     assert names_in(".") == ["in"]
 
 

@@ -43,6 +43,8 @@ def test_torch_reads_the_live_tensors(reshard, cases, tmp_path, case, target):
     parts = case.parts
     if case.name in WEIGHTS_ONLY:
         args, parts = [*args, "--no-optimizer"], ["model"]
+    if case.name.startswith("torch/training"):
+        args = [*args, "--optimizer-order", "model"]
     out = tmp_path / "out"
     reshard("convert", path, out, "--to", target, "--dp", 3, *args, cwd=cases.folder / case.name)
     weights, optimizer = read_training_state(out, target)

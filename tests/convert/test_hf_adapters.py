@@ -28,6 +28,11 @@ ADAPTERS = {
     "trainable-tokens": lora(trainable_token_indices=[1, 2]),
     "ia3": peft.IA3Config(target_modules=["k_proj", "up_proj"], feedforward_modules=["up_proj"]),
     "loha": peft.LoHaConfig(r=2, target_modules=["q_proj"]),
+    "lokr": peft.LoKrConfig(r=2, target_modules=["q_proj"]),
+    "oft": peft.OFTConfig(oft_block_size=4, target_modules=["q_proj"]),
+    "norms": peft.LNTuningConfig(target_modules=["input_layernorm"]),
+    "prompt": peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2),
+    "prefix": peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2),
 }
 
 
@@ -49,7 +54,9 @@ def test_the_trainers_adapter_loads_in_peft(reshard, cases):
 
 
 def test_a_missing_adapter_config_is_said_and_an_adapter_is_never_sharded(reshard, cases):
-    result = reshard("convert", cases.input(LORA), "out", *TO_HF, "--max-shard-size", "100", "-q")
+    job = ("convert", cases.input(LORA), "out", *TO_HF)
+    reshard.refuses(*job, "--max-shard-size", "100", saying=["peft reads no shards"])
+    result = reshard(*job, "-q")
     assert names_in("out") == ["adapter_model.safetensors"]
     assert "adapter_config.json" in result.stderr
 
@@ -96,7 +103,38 @@ def test_of_two_adapters_one_must_be_chosen(reshard):
     model = adapted(tiny_llama(tied=False), lora())
     model.add_adapter("second", lora())
     save_checkpoint("in", model.state_dict())
-    reshard.refuses("convert", "in", "out", *TO_HF, saying=["default", "second", "--include"])
+    reshard.refuses("convert", "in", "out", *TO_HF, saying=["default", "second", "--exclude"])
     reshard("convert", "in", "out", *TO_HF, "--include", "*.second*")
     want = peft.get_peft_model_state_dict(model, adapter_name="second")
     assert_same_tensors(read_tensors("out"), want)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("targets", [["q_proj"], ["q_proj", "embed_tokens"]], ids=str)
+def test_embeddings_stay_with_the_adapter_once_tokens_were_added(reshard, targets):
+    base = tiny_llama(tied=False)
+    base.save_pretrained("base")
+    base.resize_token_embeddings(53, mean_resizing=False)
+    model = adapted(base, lora(target_modules=targets))
+    save_checkpoint("in", model.state_dict())
+    model.peft_config["default"].save_pretrained("in")
+    reshard("convert", "in", "out", *TO_HF, "--like", "base", "--verify")
+    want = peft.get_peft_model_state_dict(model, save_embedding_layers=True)
+    assert_same_tensors(read_tensors("out"), want)
+
+
+def test_verls_adapter_config_is_found_one_level_down(reshard):
+    model = adapted(tiny_llama(tied=False), lora(lora_alpha=5))
+    save_checkpoint("actor", model.state_dict())
+    model.peft_config["default"].save_pretrained("actor/lora_adapter")
+    reshard("convert", "actor", "out", *TO_HF, "--verify")
+    assert peft.PeftConfig.from_pretrained("out").lora_alpha == 5
+    assert_same_tensors(read_tensors("out"), peft.get_peft_model_state_dict(model))
+
+
+def test_a_prompt_that_peft_computes_when_it_saves_is_refused(reshard):
+    config = peft.PromptEncoderConfig(
+        task_type="CAUSAL_LM", num_virtual_tokens=2, encoder_hidden_size=4
+    )
+    save_checkpoint("in", adapted(tiny_llama(tied=False), config).state_dict())
+    reshard.refuses("convert", "in", "out", *TO_HF, saying=["computed", "save_pretrained"])

@@ -68,9 +68,10 @@ def test_named_chat_templates_are_copied(reshard):
 def test_code_that_an_auto_map_names_is_copied(reshard, file, auto_map, code):
     save_checkpoint("in", WEIGHTS, CONFIG)
     Path("in", file).write_text(json.dumps(CONFIG | {"auto_map": auto_map}))
-    add_files("in", code)
+    add_files("in", [*code, "train.py"])
+    Path("in", code[0]).write_text("from .imported_by_it import Layer\n")
     reshard("convert", "in", "out", *TO_HF)
-    assert set(code) <= set(names_in("out"))
+    assert {name for name in names_in("out") if name.endswith(".py")} == set(code)
 
 
 def test_a_missing_config_is_said_even_when_quiet(reshard):
@@ -99,9 +100,9 @@ def test_a_damaged_config_is_refused_by_name(reshard):
 def test_two_tokenizers_are_never_mixed(reshard):
     save_checkpoint("in", WEIGHTS, CONFIG)
     add_files("in", ["tokenizer.json", "added_tokens.json", "generation_config.json"])
-    add_files("base", ["tokenizer_config.json", "tokenizer.json"])
+    add_files("base", ["special_tokens_map.json", "vocab.json"])
     result = reshard("convert", "in", "out", *TO_HF, "--like", "base")
-    assert read_json("out/tokenizer.json") == {"from": "base/tokenizer.json"}
+    assert read_json("out/tokenizer.json") == {"from": "in/tokenizer.json"}
     assert read_json("out/generation_config.json") == {"from": "in/generation_config.json"}
-    assert "added_tokens.json" not in names_in("out")
+    assert not {"special_tokens_map.json", "vocab.json"} & set(names_in("out"))
     assert "not checked" in result.stderr

@@ -98,8 +98,11 @@ def test_the_optimizer_follows_a_selection_and_a_renaming(reshard, cases, target
     assert sorted(weights) == ["bias", "weight"]
 
 
-def test_state_kept_by_position_is_named_when_the_order_is_certain(reshard):
-    model, optimizer = trained_net()
+def test_state_kept_by_position_is_named_when_no_shape_repeats(reshard):
+    model = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.Linear(4, 5))
+    optimizer = torch.optim.Adam(model.parameters())
+    model(torch.randn(2, 3)).square().sum().backward()
+    optimizer.step()
     torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, "in.pt")
     reshard("convert", "in.pt", "out", "--to", "fsdp", "--dp", 2)
     _, got = read_training_state("out", "fsdp")

@@ -157,15 +157,18 @@ TEST(Executor, ASmallPartOfALargeRecordIsReportedAsUnchecked) {
   EXPECT_EQ(report.unchecked_bytes, 600);
 }
 
-TEST(Executor, OverflowsAreCountedByTensor) {
+TEST(Executor, ACheckedCastThatOverflowsIsRefusedByName) {
   std::string large;
   append_field<uint32_t>(large, std::bit_cast<uint32_t>(1e10F));
   const Tensor tensor = Tensor::stored(memory_source(large), kFloat32, {3000}, 0, {0});
-  ExecutionReport report;
-  written(tensor.cast(kFloat16), {.window_bytes = 2500}, &report);
-  ASSERT_EQ(report.overflows.size(), 1);
-  EXPECT_EQ(report.overflows[0].name, "weight");
-  EXPECT_EQ(report.overflows[0].count, 3000);
+  EXPECT_NO_THROW(written(tensor.cast(kFloat16)));
+  EXPECT_NO_THROW(written(tensor.checked_cast(kBFloat16, "large.weight")));
+  try {
+    written(tensor.checked_cast(kFloat16, "large.weight"), {.window_bytes = 2500});
+    FAIL() << "the cast was not refused";
+  } catch (const Error& error) {
+    EXPECT_NE(error.message().find("'large.weight'"), std::string::npos) << error.what();
+  }
 }
 
 TEST(Executor, ReplicasThatDifferAreRefusedUnlessTheyMay) {
@@ -239,11 +242,11 @@ TEST(OutputFile, ReadingBackFindsAChangeInAnyByte) {
   model.add_header("head");
   model.add_with_crc({Tensor::literal(kUInt8, {4}, "data"), "data"});
   const ScratchFolder folder;
-  OutputFile file(folder / "file", model.layout, /*sum_everything=*/true);
+  OutputFile file(folder / "file", model.layout, {.sums_everything = true});
   Worker worker(nullptr, kWindowBytes, /*most_open_files=*/1);
   file.create();
   file.write_window(0, file.size_bytes(), worker);
-  file.finish(/*sync=*/false);
+  file.finish();
   const auto read_back = [&] { file.read_back(worker, [] {}); };
   EXPECT_NO_THROW(read_back());
 

@@ -86,7 +86,7 @@ def test_names_can_be_transformer_engines(reshard, cases, real, names):
 
 
 def test_a_model_that_never_trained_in_megatron_is_a_release(reshard, cases):
-    reshard("convert", cases.hf(LLAMA), "out", "--to", "megatron", "--tp", 2)
+    reshard("convert", cases.hf(LLAMA), "out", "--to", "megatron", "--tp", 2, "--names", "local")
     assert Path("out", TRACKER).read_text() == "release"
     assert names_in("out") == ["config.json", TRACKER, "release"]
     args = args_in("out")

@@ -70,7 +70,7 @@ def test_a_reshaped_run_gives_the_same_logits(reshard, cases, megatron, case, to
 )
 def test_a_hugging_face_model_gives_the_same_logits(reshard, cases, megatron, case, to, layout):
     name = f"megatron/{case}"
-    run = convert(reshard, cases.hf(name), to, layout, "--vocab-multiple", 8)
+    run = convert(reshard, cases.hf(name), to, layout, "--vocab-multiple", 8, "--names", "local")
     load_with_equal_logits(megatron, cases, name, run, layout)
 
 

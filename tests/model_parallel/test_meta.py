@@ -98,7 +98,7 @@ def test_heads_wider_than_the_hidden_size_implies_are_counted_from_params(reshar
 
 @pytest.mark.parametrize("case", [LLAMA2, LLAMA3])
 def test_it_becomes_megatrons_model(reshard, cases, case):
-    reshard("convert", cases.input(case), "out", "--to", "megatron", "--tp", 2)
+    reshard("convert", cases.input(case), "out", "--to", "megatron", "--tp", 2, "--names", "local")
     want = read_tensors(answer(cases, case))
     groups = read_json(answer(cases, case) / "config.json")["num_key_value_heads"]
 

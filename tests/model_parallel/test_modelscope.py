@@ -188,7 +188,7 @@ def test_a_stale_configuration_does_not_hide_missing_ranks(reshard, cases):
 def test_a_file_left_over_from_a_higher_degree_is_refused(reshard, cases):
     source = cases.copy("megatron/ms_gpt3_tp2", "in")
     shutil.copy(source / rank_name(1), source / rank_name(2))
-    reshard.refuses("merge", source, "out", saying=["3 tensor-parallel ranks"])
+    reshard.refuses("merge", source, "out", saying=[rank_name(2)])
 
 
 def test_ranks_of_different_steps_are_refused(reshard):

@@ -146,8 +146,7 @@ def test_it_can_be_left_out(reshard, with_mixer):
 
 
 def test_python_refuses_it_too_and_reads_the_rest(with_mixer):
-    with pytest.warns(UserWarning, match="no rule"):
-        model = package.open("in", framework="torch").model
+    model = package.open("in", framework="torch").model
     with pytest.raises(package.AmbiguousError, match=MIXER):
         model[MIXER][:1]
     name = "transformer.layers.0.attention.query_key_value.weight"
@@ -156,11 +155,14 @@ def test_python_refuses_it_too_and_reads_the_rest(with_mixer):
     assert torch.equal(ruled[MIXER][:], with_mixer[MIXER])
 
 
-def test_equal_copies_without_a_rule_count_as_whole_with_a_warning(reshard):
+def test_equal_copies_without_a_rule_count_as_whole_unless_they_are_constant(reshard):
     weights = glm_weights() | random_weights({MIXER: (36, 12)})
     save_ranks("in", cut(weights, GLM_CUTS, 2))
-    assert MIXER in reshard("convert", "in", "out", "--tp", 3, "--quiet").stderr
+    reshard("convert", "in", "out", "--tp", 3)
     assert_ranks("out", cut(weights, GLM_CUTS, 3))
+
+    save_ranks("fresh", cut(weights | {MIXER: torch.zeros(36, 12)}, GLM_CUTS, 2))
+    reshard.refuses("convert", "fresh", "other", "--tp", 3, saying=[MIXER, "--rules"])
 
 
 def test_a_whole_tensor_without_a_rule_is_not_cut_by_a_guess(reshard):
@@ -189,7 +191,8 @@ def test_tensor_ranks_says_what_neither_files_nor_shapes_do(reshard):
     def given(**fields):
         return "--rules", rules_file(rule, **fields)
 
-    reshard.refuses("merge", "in", "out", *given(), saying=['"tensor_ranks": 2'])
+    reshard.refuses("merge", "in", "out", *given(), saying=["--source-ranks 2"])
+    assert_same_tensors(reshard.merged("in", *given(), "--source-ranks", 2), weights)
     assert_same_tensors(reshard.merged("in", *given(tensor_ranks=2)), weights)
     reshard.refuses("merge", "in", "out", *given(tensor_ranks=3), saying=[rank_name(2)])
     reshard.refuses("merge", "in", "out", *given(tensor_ranks=1), saying=[rank_name(1)])

@@ -10,6 +10,7 @@ import torch
 from checks import assert_same_tensors, read_tensors
 from model_parallel.megatron_runs import args_in, edit_ranks, rank_files, read_rank, set_args
 
+TO_MEGATRON = ("--to", "megatron", "--names", "local")
 LLAMA = "megatron/torch_tp2_llama"
 EMBEDDING = "model.embed_tokens.weight"
 
@@ -43,7 +44,10 @@ def test_selected_tensors_are_cut_as_in_the_whole_model(reshard, cases, case, se
         state = state.get("model", state.get("module", state))
         return {k.removeprefix("language_model."): v for k, v in state.items() if v is not None}
 
-    whole, part = last_rank("whole"), last_rank("part", *selection)
+    # What is left may not show how it is cut, so the output needs these to be read again.
+    rules = reshard("inspect", cases.input(case), "--rules").stdout
+    Path("rules.json").write_text(rules.replace('"language_model.', '"*'))
+    whole, part = last_rank("whole"), last_rank("part", *selection, "--rules", "rules.json")
     assert_same_tensors(part, {name: whole[name] for name in part})
 
 
@@ -71,7 +75,7 @@ def test_a_config_beside_the_run_does_not_overrule_its_args(reshard, cases, text
 
 
 def test_all_rows_of_an_unpadded_model_are_tokens(reshard, cases):
-    reshard("convert", base(cases, LLAMA, vocab_size=40), "out", "--to", "megatron")
+    reshard("convert", base(cases, LLAMA, vocab_size=40), "out", *TO_MEGATRON)
     assert args_in("out").vocab_size == 50
 
 
@@ -98,7 +102,7 @@ def test_scaled_rope_needs_a_base_that_has_it(reshard, cases):
 
 def test_the_rotary_base_may_be_among_the_scaling_settings(reshard, cases):
     scaling = {"rope_type": "default", "rope_theta": 500000}
-    reshard("convert", base(cases, LLAMA, rope_scaling=scaling), "out", "--to", "megatron")
+    reshard("convert", base(cases, LLAMA, rope_scaling=scaling), "out", *TO_MEGATRON)
     assert args_in("out").rotary_base == 500000
 
 

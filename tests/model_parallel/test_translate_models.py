@@ -42,7 +42,7 @@ MODELS = {
         {"vocab_size": 50, "n_embd": 24, "n_head": 6, "n_layer": 2, "n_positions": 64},
     ),
 }
-TO_MEGATRON = ("--to", "megatron", "--tp", 3, "--pp", 2)
+TO_MEGATRON = ("--to", "megatron", "--tp", 3, "--pp", 2, "--names", "local")
 
 
 def build(kind, **changes):
@@ -66,7 +66,7 @@ def assert_same_logits(folder, model):
 @pytest.mark.parametrize("kind", MODELS)
 def test_the_way_back_needs_only_the_args(reshard, kind, to):
     model = build(kind)
-    reshard("convert", "base", "run", "--to", to, "--tp", 3, "--pp", 2)
+    reshard("convert", "base", "run", "--to", to, "--tp", 3, "--pp", 2, "--names", "local")
     Path("run/config.json").unlink()
     reshard("convert", "run", "back", "--to", "hf")
     assert_same_tensors(read_tensors("back"), read_tensors("base"))
@@ -99,7 +99,7 @@ def test_a_sliding_window_comes_back_only_with_a_model_that_has_one(reshard):
 def test_distilgpt2_comes_back_bit_for_bit(reshard):
     files = ["config.json", "model.safetensors"]
     base = snapshot_download("distilbert/distilgpt2", allow_patterns=files)
-    reshard("convert", base, "run", "--to", "megatron", "--tp", 2, "--pp", 2)
+    reshard("convert", base, "run", "--to", "megatron", "--tp", 2, "--pp", 2, "--names", "local")
     assert len(rank_folders("run")) == 4
     assert args_in("run").padded_vocab_size == 50432
     Path("run/config.json").unlink()

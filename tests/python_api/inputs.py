@@ -64,7 +64,9 @@ def bytes_read():
 def source_options(cases, case):
     """The path and the keywords that stand for a case's command line."""
     folder, args = cases.folder / case.name, case.description.get("args", [])
-    options = {flag[2:]: value for flag, value in zip(args[::2], args[1::2], strict=True)}
+    options = {
+        flag[2:].replace("-", "_"): value for flag, value in zip(args[::2], args[1::2], strict=True)
+    }
     if "shapes" in options:
         options["shapes"] = folder / options["shapes"]
     return folder / case.description["path"], options

@@ -83,7 +83,7 @@ def test_convert_writes_for_another_number_of_ranks(cases, optimizer):
 def test_what_the_command_warns_of_is_a_warning_at_the_call():
     save_file({"w": torch.tensor([1e30])}, "in.safetensors")
     with pytest.warns(UserWarning) as caught:
-        reshard.convert("in.safetensors", "out", to="hf", dtype="float16")
+        reshard.convert("in.safetensors", "out", to="hf", exclude="nothing")
     assert {warning.filename for warning in caught} == {__file__}
 
 
@@ -200,3 +200,10 @@ assert "torch" not in sys.modules
 """
     env = os.environ | {"PYTHONPATH": str(Path(reshard.__file__).parents[1])}
     subprocess.run([sys.executable, "-c", script], env=env, check=True, timeout=TIMEOUT_S)
+
+
+def test_dtype_of_takes_names_and_torchs_types():
+    save_file({name: torch.ones(2) for name in "abc"}, "in.safetensors")
+    reshard.merge("in.safetensors", "out", dtype="bf16", dtype_of={"a": torch.float16, "b": "fp32"})
+    dtypes = {name: tensor.dtype for name, tensor in read_tensors("out").items()}
+    assert dtypes == {"a": torch.float16, "b": torch.float32, "c": torch.bfloat16}

@@ -1,7 +1,9 @@
 """reshard.open: a checkpoint as lazy mappings."""
 
 import gc
+import os
 import random
+import shutil
 
 import numpy as np
 import pytest
@@ -121,3 +123,16 @@ def test_a_flipped_bit_is_refused_when_the_whole_tensor_is_read(cases):
 def test_an_unknown_framework_is_refused(matrix):
     with pytest.raises(reshard.UsageError, match="jax"):
         reshard.open("in.safetensors", framework="jax")
+
+
+@pytest.mark.parametrize("change", [shutil.copyfile, os.replace], ids=["in-place", "by-rename"])
+def test_a_handle_raises_once_its_file_has_changed(change):
+    torch.save({"weight": torch.ones(3)}, "in.pt")
+    torch.save({"before": torch.zeros(9), "weight": torch.zeros(3)}, "next.pt")
+    checkpoint = reshard.open("in.pt")
+    assert checkpoint.model["weight"][...].tolist() == [1, 1, 1]
+    change("next.pt", "in.pt")
+    with pytest.raises(reshard.ReshardError, match="changed"):
+        checkpoint.model["weight"][...]
+    with pytest.raises(reshard.ReshardError, match="changed"):
+        dict(checkpoint.optimizer)

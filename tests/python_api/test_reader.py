@@ -113,14 +113,13 @@ def test_a_flipped_bit_is_refused(cases, memory):
     assert isinstance(refusal(tree, path), reshard.DamagedError)
 
 
-@pytest.mark.filterwarnings("ignore:the optimizer's state")
 def test_the_values_of_a_torchtitan_step_are_loaded(cases):
     tree = {
         "dataloader": {"dp_rank_1": b""},
         "train_state": {"step": torch.tensor(0), "losses": None, "elapsed": None},
         "optimizer": {"param_groups.embed.weight.betas": None},
     }
-    load(tree, cases.input(TITAN) / "step-3")
+    load(tree, cases.input(TITAN) / "step-3", strict=False)
     assert tree["dataloader"] == {"dp_rank_1": pickle.dumps({"sample": 8})}
     assert tree["optimizer"] == {"param_groups.embed.weight.betas": (0.9, 0.999)}
     state = tree["train_state"]
@@ -150,9 +149,9 @@ def test_a_missing_member_of_plain_state_is_an_error(training):
     assert error.details == ["'run.seed' is not in the checkpoint"]
 
 
-def test_an_optimizer_with_no_place_for_its_state_is_warned_of(training):
+def test_an_optimizer_with_no_place_for_its_state_is_refused(training):
     training["optimizer"]["state"] = {}
-    with pytest.warns(UserWarning, match="state is not being loaded"):
+    with pytest.raises(dcp.CheckpointException, match="state would not be loaded"):
         load(training | {"train_state": {"epoch": 0}, "run": {"id": ""}}, "in")
 
 
@@ -204,3 +203,19 @@ def test_a_reader_serves_again_after_an_error_and_follows_checkpoint_id():
     assert tree["w"] == 1
     dcp.load(tree, storage_reader=reader, checkpoint_id="2.0.pt")
     assert tree["w"] == 2
+
+
+def test_a_weight_that_the_jobs_type_cannot_hold_is_refused():
+    torch.save({"wide": torch.tensor([1.0, 1e5])}, "in.pt")
+    with pytest.raises(dcp.CheckpointException, match=r"'wide'.*overflow"):
+        load({"wide": torch.zeros(2, dtype=torch.float16)}, "in.pt")
+
+
+def test_copies_that_differ_are_refused_by_the_reader_and_by_a_handle(cases):
+    path = cases.input("megatron/bad_torch_replicas_differ")
+    weights = reshard.open(path, framework="torch").model
+    tree = {name: torch.empty(weight.shape) for name, weight in weights.items()}
+    with pytest.raises(dcp.CheckpointException, match="differs between"):
+        load(tree, path)
+    with pytest.raises(reshard.DamagedError, match="differs between"):
+        [weight[...] for weight in weights.values()]

@@ -10,6 +10,7 @@ import torch.distributed.checkpoint as dcp
 
 from checks import assert_same_tensors, names_in, snapshot
 from python_api.inputs import blank, odd_tensors, random_bits
+from reshard import UnsupportedError
 from reshard.dcp import Writer
 
 
@@ -94,3 +95,9 @@ def test_freed_memory_is_refused_before_the_first_save_is_touched():
     with pytest.raises(dcp.CheckpointException), warnings.catch_warnings(record=True):
         dcp.save({"w": freed}, storage_writer=Writer("out"))
     assert snapshot() == before
+
+
+def test_a_url_never_becomes_a_local_folder():
+    with pytest.raises(UnsupportedError, match="URL"):
+        Writer("store://bucket/step")
+    assert names_in(".") == []

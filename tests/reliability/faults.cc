@@ -1,6 +1,7 @@
 // Preloaded into the command, this makes its system calls fail.
 //
-//   FAULT_CALLS   the calls to count, such as "pread pwrite"
+//   FAULT_CALLS   the calls to count, such as "pread pwrite"; "rename-folder" counts only the
+//                 renames of folders
 //   FAULT_AT      which of them fails, from 1; with a "+" also all later ones
 //   FAULT         an errno; "short"; "kill"; "delay"; "none"; or "run", which first runs
 //                 FAULT_COMMAND
@@ -129,7 +130,12 @@ int fallocate(int file, int mode, off_t offset, off_t size) {
 int fsync(int file) { return call("fsync", file); }
 int flock(int file, int operation) noexcept { return call("flock", file, operation); }
 int mkdir(const char* path, mode_t mode) noexcept { return call("mkdir", path, mode); }
-int rename(const char* from, const char* to) noexcept { return call("rename", from, to); }
+int rename(const char* from, const char* to) noexcept {
+  struct stat status{};
+  const bool is_folder = lstat(from, &status) == 0 && S_ISDIR(status.st_mode);
+  return is_folder && outcome_of("rename-folder") == Outcome::kFailed ? -1
+                                                                      : call("rename", from, to);
+}
 int remove(const char* path) noexcept { return call("remove", path); }
 int unlinkat(int folder, const char* name, int flags) noexcept {
   return call("unlinkat", folder, name, flags);

@@ -163,7 +163,7 @@ def test_digests_are_what_the_manual_defines(reshard, threads):
         ("deepspeed/moe-ep2-dp4-zero2", "--dp 2"),
         ("megatron/torch_tp2_llama", "--tp 4 --pp 2 --names te"),
         ("megatron/torch_tp2_dp2_distopt", "--to megatron-dist --tp 1"),
-        ("megatron/legacy_v0_tp2_gpt2", "--to megatron-dist"),
+        ("megatron/legacy_v0_tp2_gpt2", "--to megatron-dist --names local"),
         ("megatron/ms_gpt3_tp2", "--tp 4"),
     ],
 )

@@ -108,7 +108,7 @@ def test_names_stay_text(reshard):
         "diff a.pt b.safetensors",
         "merge a.pt out0 --exclude *a* --max-shard-size 1",
     ]
-    targets = "hf", "dcp", "fsdp", "megatron", "modelscope", "deepspeed --zero-stage 3"
+    targets = "hf", "dcp", "fsdp", "megatron --names te", "modelscope", "deepspeed --zero-stage 3"
     lines += [f"convert a.pt out{n} --verify --to {to}" for n, to in enumerate(targets, 1)]
     for line in lines:
         for options in ([], ["--json"]):

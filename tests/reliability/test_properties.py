@@ -72,7 +72,10 @@ def test_training_state_survives_any_chain(reshard, seed):
     torch.save({"model": weights, "optimizer": {"state": slots, "param_groups": groups}}, "0")
     for link in range(4):
         options = random_target(
-            choices, lambda dp: [["deepspeed", *dp, "--zero-stage", n] for n in (1, 2, 3)]
+            choices,
+            lambda dp: [
+                ["deepspeed", *dp, "--zero-stage", n, "--no-round-robin"] for n in (1, 2, 3)
+            ],
         )
         assert_same_at_any_thread_count(reshard, choices, link, str(link + 1), options)
     assert_same_tensors(reshard.merged("4"), weights)

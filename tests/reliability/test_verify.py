@@ -55,10 +55,12 @@ def text_of(problems, kind):
 @pytest.mark.parametrize("case", GOOD)
 def test_what_a_framework_wrote_has_no_problems(problems, cases, case):
     path = cases.folder / case.name / case.description["path"]
-    found = problems(path)
+    args = case.description.get("args", [])
+    args = [path.parent / word if word.endswith(".json") else word for word in args]
+    found = problems(path, *args)
     has_odd_values = case.name in ("torch/dtypes", "fsdp/dcp-odd-tensors-w3")
     assert [one for one in found if not has_odd_values or one["kind"] != "not_finite"] == []
-    assert problems(path, "--quick") == []
+    assert problems(path, *args, "--quick") == []
 
 
 @pytest.mark.parametrize("case", BAD)

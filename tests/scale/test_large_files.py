@@ -130,7 +130,7 @@ def save_llama_405b(folder):
     ("args", "suffix", "files"),
     [
         ("merge in out --format torch --max-shard-size 1000GB", ".bin", 1),
-        ("convert in out --to megatron --tp 8 --pp 14", ".pt", 112),
+        ("convert in out --to megatron --tp 8 --pp 14 --names te", ".pt", 112),
         ("convert in out --to dcp --dp 128", ".distcp", 128),
     ],
 )

@@ -100,7 +100,7 @@ def test_megatron_at_tp_8_and_pp_16_merges_and_reshards(reshard):
 def test_a_moe_goes_to_expert_ranks_and_back(reshard):
     weights = saved(save_many.save_moe, 4, 96)
     limited = reshard.limited(FEW_FILES)
-    limited("convert", "in", "ranks", "--to", "megatron", "--pp", 4, "--ep", 24)
+    limited("convert", "in", "ranks", "--to", "megatron", "--pp", 4, "--ep", 24, "--names", "local")
     limited("convert", "ranks", "back", "--to", "hf")
     assert_same_tensors(read_tensors("back"), weights)
 

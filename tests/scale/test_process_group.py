@@ -34,8 +34,8 @@ def test_every_format_comes_out_as_from_one_process(folder, cases, ranks):
         ("merge", zero, {"part": "master", "dtype": "float8_e5m2", "max_shard_size": "10KB"}),
         ("convert", llama, {"dp": 5}),
         ("convert", llama, {"to": "hf", "max_shard_size": "10KB"}),
-        ("convert", llama, {"to": "megatron", "tp": 2, "pp": 2, "optimizer": False}),
-        ("convert", llama, {"to": "megatron-dist", "optimizer": False}),
+        ("convert", llama, {"to": "megatron", "tp": 2, "pp": 2, "optimizer": False, "names": "te"}),
+        ("convert", llama, {"to": "megatron-dist", "optimizer": False, "names": "te"}),
         ("convert", zero, {"dp": 4, "zero_stage": 3}),
         ("convert", zero, {"to": "fsdp-full"}),
     ]

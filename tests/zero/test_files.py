@@ -94,7 +94,7 @@ def test_what_cannot_resume_is_refused(reshard, cases, case, args, saying):
 
 def test_an_optimizer_of_unknown_order_is_refused(reshard, cases):
     flattened = cases.input("fsdp/dcp-titan-w2")
-    args = "--to", "deepspeed", "--zero-stage", 2
+    args = "--to", "deepspeed", "--zero-stage", 2, "--no-round-robin"
     reshard.refuses("convert", flattened, "out", *args, saying=["by position", "--like"])
 
 

@@ -49,7 +49,8 @@ def test_fsdp_goes_on_from_zero(reshard, job, assert_goes_on, from_zero3, tmp_pa
 
 @pytest.mark.parametrize("stage", [2, 3])
 def test_zero_goes_on_from_fsdp(reshard, job, assert_goes_on, from_fsdp, tmp_path, stage):
-    reshard("convert", from_fsdp, "out", "--to", "deepspeed", "--zero-stage", stage, "--dp", 3)
+    layout = "--zero-stage", stage, "--dp", 3, "--no-round-robin"
+    reshard("convert", from_fsdp, "out", "--to", "deepspeed", *layout)
     resumed = job("zero", 3, steps=AFTER, stage=stage, load=tmp_path / "out")
     assert_same_tensors(load_file(resumed / "model.safetensors"), reshard.merged(from_fsdp))
     assert_goes_on(resumed)

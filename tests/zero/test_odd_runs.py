@@ -51,30 +51,32 @@ def test_from_zero(train, assert_goes_on, setup, run, args, changes):
     assert_goes_on(setup, run, *args, **changes)
 
 
+def test_from_pytorch(train, assert_goes_on):
+    run = Run(2, 1, "fp32", groups=NO_DECAY, config=FUSED)
+    train("plain_torch", "plain", run, save="in")
+    assert_goes_on("plain", run, dp=run.dp, stage=run.stage)
+
+
 @pytest.mark.parametrize(
-    ("setup", "run"),
+    ("setup", "run", "stateless"),
     [
-        ("plain", Run(2, 1, "fp32", groups=NO_DECAY, config=FUSED)),
-        ("embedding first", Run(3, 2, "fp32", frozen="embed")),
+        ("unused", Run(2, 2, "fp32"), "blocks.0.unused"),
+        ("embedding first", Run(3, 2, "fp32", frozen="embed"), "embed.weight"),
     ],
 )
-def test_from_pytorch(train, assert_goes_on, setup, run):
+def test_like_tells_an_unused_parameter_from_a_frozen_one(
+    reshard, train, assert_goes_on, setup, run, stateless
+):
+    train("zero", setup, run, save="like")
     train("plain_torch", setup, run, save="in")
-    assert_goes_on(setup, run, dp=run.dp, stage=run.stage)
-
-
-def test_like_tells_an_unused_parameter_from_a_frozen_one(reshard, train, assert_goes_on):
-    run = Run(2, 2, "fp32")
-    train("zero", "unused", run, save="like")
-    train("plain_torch", "unused", run, save="in")
-    guessed = reshard("convert", "in", "guessed", "--to", "deepspeed", "--zero-stage", 2, "--quiet")
-    assert "blocks.0.unused" in guessed.stderr
-    assert_goes_on("unused", run, "--like", "like", dp=2)
+    job = ("convert", "in", "out", "--to", "deepspeed", "--zero-stage", run.stage)
+    reshard.refuses(*job, saying=[stateless, "--like"])
+    assert_goes_on(setup, run, "--like", "like", dp=2)
 
 
 def test_what_stage_3_would_not_load_is_named(reshard, train):
     train("zero", "embedding left out", Run(2, 1, "fp32"), save="in")
-    assert "embed.weight" in reshard("convert", "in", "out", "--zero-stage", 3, "--quiet").stderr
+    reshard.refuses("convert", "in", "out", "--zero-stage", 3, saying=["embed.weight"])
 
 
 def test_stages_that_train_their_own_copy_of_a_tied_module_stay_apart(reshard, train):
@@ -96,12 +98,12 @@ def test_optimizer_files_of_another_step_than_the_model_file_are_noticed(reshard
     for path in folder.glob("global_step9/*optim*"):
         shutil.copy(path, folder / "global_step10")
     reshard.refuses("convert", "in", "out", "--dp", 3, saying=["model_states.pt", "another step"])
-    assert "another step" in reshard("merge", "in", "out", "--part", "master", "--quiet").stderr
+    reshard.refuses("merge", "in", "out", "--part", "master", saying=["another step"])
 
 
 def test_the_scheduler_loses_the_groups_that_deepspeed_drops(reshard, cases):
     source = cases.input("fsdp/trainer-lora-fsdp2")
-    reshard("convert", source, "out", "--to", "deepspeed", "--zero-stage", 2)
+    reshard("convert", source, "out", "--to", "deepspeed", "--zero-stage", 2, "--no-round-robin")
     saved = torch.load(next(source.rglob("scheduler.pt")))
     in_engine = torch.load(next(Path("out").rglob("*model_states.pt")))["lr_scheduler"]
     assert len(saved["base_lrs"]) == 2

@@ -52,7 +52,7 @@ def rewrite(name, *args, **changes):
         rewrite("zero2-dp3-round-robin", "--no-round-robin", dp=2, zero={}),
         rewrite("zero3-dp2-exclude-frozen", dp=3),
         rewrite("bf16opt-dp3", dp=2),
-        rewrite("stage0-dp2-fp32", dp=2, stage=2),
+        rewrite("stage0-dp2-fp32", "--optimizer-order", "model", dp=2, stage=2),
         rewrite("old-0.8-zero2-dp3-tied", dp=2, stage=3),
         rewrite("universal-from-zero2", dp=2),
         rewrite("universal-from-zero3", dp=2),

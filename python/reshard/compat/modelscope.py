@@ -28,8 +28,8 @@ _is_initialized = False
 def convert_megatron_checkpoint(model: Any, checkpoint_dir: _AnyPath, target_dir: _AnyPath) -> None:
     """Writes this rank's file into `target_dir`, for WORLD_SIZE tensor-parallel ranks.
 
-    Call it on every rank, each with its own `model`, of which only the shapes are used. The ranks
-    do not wait for each other.
+    Call it on every rank, each with its own `model`. Only the shapes of its tensors are used, and
+    the marks that say how its parameters are cut. The ranks do not wait for each other.
     """
     world_size = _number_in_environment("WORLD_SIZE")
     rank = _number_in_environment("RANK", default=0 if world_size == 1 else None)
@@ -38,7 +38,8 @@ def convert_megatron_checkpoint(model: Any, checkpoint_dir: _AnyPath, target_dir
     optional = _shapes_of(model.named_parameters(remove_duplicate=False))
     optional |= _shapes_of(model.named_buffers(remove_duplicate=False))
     folders = os.fsdecode(checkpoint_dir), os.fsdecode(target_dir)
-    report_from(_core.write_modelscope_rank(*folders, rank, world_size, required, optional))
+    cuts = _cuts_of(model.named_parameters(remove_duplicate=False))
+    report_from(_core.write_modelscope_rank(*folders, rank, world_size, required, optional, cuts))
 
 
 def init_megatron_util(
@@ -84,6 +85,19 @@ def _number_in_environment(name: str, default: int | None = None) -> int:
 
 def _shapes_of(tensors: Iterable[tuple[str, Any]]) -> dict[str, list[int]]:
     return {name: list(tensor.shape) for name, tensor in tensors}
+
+
+def _cuts_of(parameters: Iterable[tuple[str, Any]]) -> dict[str, tuple[int, int]]:
+    """The axis and the number of fused sections of each parameter that Megatron's layers marked."""
+    cuts = {}
+    for name, parameter in parameters:
+        # These are set on the object itself. `stride` is the older spelling, and also a method.
+        marks = getattr(parameter, "__dict__", {})
+        axis = marks.get("partition_dim", -1)
+        stride = marks.get("partition_stride", marks.get("stride", 1))
+        if axis >= 0 and stride >= 1:
+            cuts[name] = axis, stride
+    return cuts
 
 
 def _configured_in(model_dir: Path) -> Mapping[str, Any]:

@@ -1,7 +1,6 @@
 import copy
 import io
 import os
-import warnings
 from collections.abc import Iterable, Iterator, MutableMapping
 from typing import Any
 
@@ -14,8 +13,8 @@ from torch.futures import Future
 from reshard import _core, _live
 from reshard._arrays import read_torch
 from reshard._checkpoint import open_native
-from reshard._errors import NotFoundError
-from reshard._jobs import StrPath
+from reshard._errors import NotFoundError, UsageError
+from reshard._jobs import OptimizerOrder, StrPath
 from reshard.dcp._catalog import Catalog
 from reshard.dcp._contents import Contents
 from reshard.dcp._tree import Found, Value, flat
@@ -28,7 +27,8 @@ class Reader(StorageReader):
     optimizer under "optimizer" or "optim", also within "app", or either where a DCP had it.
     `model_key` and `optimizer_key` name any other place, and settle keys that fit two. `tied` lists
     groups of names that are one weight, for a checkpoint that has only one name of each. With
-    `strict=False`, a planner with `allow_partial_load` may skip what is missing.
+    `strict=False`, a planner with `allow_partial_load` may skip what is missing, and a job may load
+    the optimizer's settings without its state.
 
     A weight that the job keeps in float32 gets the optimizer's master copy, where there is one.
     """
@@ -46,9 +46,13 @@ class Reader(StorageReader):
         key: str | None = None,
         shapes: StrPath | None = None,
         rules: StrPath | None = None,
+        source_ranks: int | None = None,
+        optimizer_order: OptimizerOrder | None = None,
         threads: int | None = None,
     ) -> None:
-        self._source = _core.SourceOptions(tag, model_index, key, shapes, rules)
+        self._source = _core.SourceOptions(
+            tag, model_index, key, shapes, rules, source_ranks, optimizer_order
+        )
         self._tree_keys = model_key, optimizer_key
         self._tied = [list(names) for names in tied]
         self._strict = strict
@@ -76,6 +80,7 @@ class Reader(StorageReader):
     ) -> None:
         assert isinstance(metadata.state_dict_metadata, Catalog)
         self._asked = metadata.state_dict_metadata.asked
+        self._is_coordinator = is_coordinator
 
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
         return plan
@@ -91,6 +96,11 @@ class Reader(StorageReader):
         wanted = {key: shape for key, shape in self._asked.items() if not dicts.get(key)}
         found = self._matched(wanted | {key: None for key, _, _ in members}, optional=set(dicts))
 
+        # One rank compares the saved copies for all. If it fails, `dcp.load` fails on every rank.
+        for key, saved in found.items():
+            if self._is_coordinator and isinstance(saved, _core.Tensor):
+                saved.require_equal_replicas(key)
+
         for key, owner, name in members:
             owner[name] = _value_of(found[key])
         tensors: list[tuple[ReadItem, _core.Tensor, torch.Tensor]] = []
@@ -101,6 +111,7 @@ class Reader(StorageReader):
                 target = planner.resolve_tensor(item).detach()
                 if target.dtype in (torch.float32, torch.float64):
                     source = self._contents.masters.get(source, source)
+                source = source.checked_cast(_live.dtype_name(target.dtype), item.storage_index.fqn)
                 tensors.append((item, source.slice(item.storage_offsets, item.lengths), target))
             elif source is not None:
                 planner.load_bytes(item, _saved(_value_of(source)))
@@ -110,6 +121,12 @@ class Reader(StorageReader):
         done: Future[None] = Future()
         done.set_result(None)
         return done
+
+    def _lenient(self) -> "Reader":
+        """The same checkpoint with `strict=False`, without reading its metadata again."""
+        reader = copy.copy(self)
+        reader._strict = False
+        return reader
 
     def _open(self, path: StrPath) -> None:
         self._path = path
@@ -134,10 +151,11 @@ class Reader(StorageReader):
             )
             error.details = lines
             raise error
-        self._warn_of_unloaded_state(found)
+        if self._strict:
+            self._require_state_with_groups(found)
         return found
 
-    def _warn_of_unloaded_state(self, found: dict[str, Found]) -> None:
+    def _require_state_with_groups(self, found: dict[str, Found]) -> None:
         """A job asks only for the keys that it has, and a new optimizer has no state yet."""
         leaves = self._contents.optimizer.tree.leaves
         state = {leaf for _, leaf in leaves if isinstance(leaf, _core.Tensor)}
@@ -145,10 +163,10 @@ class Reader(StorageReader):
         wants_groups = any(key.startswith(group_keys) for key in found)
         tensors = (one for one in found.values() if isinstance(one, _core.Tensor))
         if wants_groups and state and state.isdisjoint(tensors):
-            warnings.warn(
-                "the optimizer's state is not being loaded, since the state dict has no place "
-                "for it; make that with get_optimizer_state_dict",
-                stacklevel=2,
+            raise UsageError(
+                f"{self._path}: the optimizer's state would not be loaded, since the state dict "
+                "has no place for it; make that with get_optimizer_state_dict, or pass "
+                "strict=False to load only the optimizer's settings"
             )
 
 

@@ -24,8 +24,13 @@ class Writer(FileSystemWriter):
         overwrite: bool = True,
         threads: int | None = None,
     ) -> None:
+        _core.refuse_url(path)
         super().__init__(path, sync_files=sync_files, overwrite=overwrite)
         self._threads = threads or 0
+
+    def reset(self, checkpoint_id: StrPath | None = None) -> None:
+        _core.refuse_url(checkpoint_id or "")
+        super().reset(checkpoint_id)
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
         contents = [_plain(planner.resolve_data(item)) for item in plan.items]

@@ -56,8 +56,8 @@ std::vector<HeldPiece> DcpChunks::pieces_of(const DcpMetadata::Entry& entry) con
 
 Tensor DcpChunks::join(const DcpMetadata::Entry& entry, std::vector<HeldPiece> pieces) const {
   // A whole tensor on every rank may be a buffer, which each rank updates in its own way.
-  const bool may_be_buffer = entry.path.back().text != "step" && !pieces.empty() &&
-                             pieces[0].piece.tensor.shape() == entry.shape;
+  const bool may_be_buffer = may_differ_by_rank(entry.key, *entry.dtype, entry.shape) &&
+                             !pieces.empty() && pieces[0].piece.tensor.shape() == entry.shape;
   return join_pieces(*entry.dtype, entry.shape, std::move(pieces), paths_, !may_be_buffer);
 }
 

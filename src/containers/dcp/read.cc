@@ -269,7 +269,7 @@ DcpContents read_dcp(const fs::path& folder) {
   }
   DcpContents contents = Reader(folder, names).contents();
   if (const std::vector<std::string> stale = stale_files(names, contents); !stale.empty())
-    contents.notes.push_back("left out, as no metadata name them: " + abridged(stale));
+    contents.notes.emplace_back("left out, as no metadata name them", stale);
   return contents;
 }
 

@@ -17,8 +17,7 @@ struct DcpContents {
   StateDict leaves;
   /// Its format, detail and path are the caller's to set.
   Origin origin;
-  std::vector<std::string> notes;
-  std::vector<std::string> warnings;
+  std::vector<Note> notes;
 };
 
 /// Reads the metadata and checks that the data files are there; their items wait until needed.

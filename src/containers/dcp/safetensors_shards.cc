@@ -70,6 +70,21 @@ Origin find_shards(const fs::path& folder, const std::vector<std::string>& names
   return origin;
 }
 
+/// Whether a tensor's chunks show that there was no further rank. torch.chunk gives each of W ranks
+/// ceil(n / W) rows until they run out. So a short last chunk tells n, and n may then tell W.
+bool proves_all_ranks(std::span<const HeldPiece> pieces, int64_t ranks) {
+  if (std::ssize(pieces) != ranks || pieces[0].piece.tensor.rank() == 0) return false;
+  const int64_t share = pieces[0].piece.tensor.shape()[0];
+  int64_t rows = 0;
+  for (const auto& [file, piece] : pieces) {
+    if (piece.tensor.rank() == 0 || piece.origin.empty()) return false;
+    const int64_t own = piece.tensor.shape()[0];
+    if (own > share || (own > 0 && piece.origin[0] != rows)) return false;
+    rows = checked_add(rows, own);
+  }
+  return pieces.back().piece.tensor.shape()[0] < share && divide_up(rows, ranks + 1) < share;
+}
+
 /// No file records the full shape: it is as far as the chunks reach.
 Tensor join(std::vector<HeldPiece> pieces, std::span<const fs::path> files) {
   const Tensor first = pieces[0].piece.tensor;
@@ -101,15 +116,14 @@ DcpContents read_safetensors_shards(const fs::path& folder, const std::vector<st
       pieces[name].push_back({file, std::move(piece)});
     }
   }
+  contents.origin.may_lack_ranks = std::ranges::none_of(order, [&](const std::string& name) {
+    return proves_all_ranks(pieces.at(name), contents.origin.ranks);
+  });
   for (const std::string& name : order) {
     contents.leaves.push_back({{{name}}, reading(formatted("{}: '{}'", folder.string(), name), [&] {
                                  return join(std::move(pieces.at(name)), files);
                                })});
   }
-  contents.warnings.push_back(
-      formatted("found the files of {}, and this format does not record how many there were: if "
-                "the last rank's are lost, tensors are cut short",
-                counted(contents.origin.ranks, "rank")));
   return contents;
 }
 

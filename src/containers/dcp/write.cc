@@ -131,7 +131,7 @@ void append_dcp_item(Layout& layout, const Tensor& tensor, std::string_view name
 }
 
 std::vector<Output> plan_dcp(const StateDict& leaves, int64_t ranks, const std::string& prefix) {
-  const auto saved = std::make_shared<const StateDict>(with_plain_containers_whole(leaves));
+  const auto saved = std::make_shared<const StateDict>(leaves);
   DcpMetadata metadata = entries_for(*saved);
   std::vector<Output> outputs;
   ItemSizes sizes;

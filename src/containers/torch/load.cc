@@ -12,6 +12,8 @@ namespace reshard {
 namespace {
 
 constexpr std::string_view kLegacyMagic = "\x8A\x0A\x6C\xFC\x9C\x46\xF9\x20\x6A\xA8\x50\x19";
+/// The same number in pickle protocol 1.
+constexpr std::string_view kLegacyMagicAsText = "L119547037146038801333356L\n";
 constexpr int64_t kSniffedBytes = 32;
 
 Error big_endian(const Source& source) {
@@ -99,7 +101,8 @@ Document load_legacy(const SourcePtr& source) {
 }
 
 bool starts_like_legacy(std::string_view head) {
-  return head.starts_with('\x80') && contains(head.substr(0, kSniffedBytes), kLegacyMagic);
+  return (head.starts_with('\x80') && contains(head.substr(0, kSniffedBytes), kLegacyMagic)) ||
+         head.starts_with(kLegacyMagicAsText);
 }
 
 }  // namespace

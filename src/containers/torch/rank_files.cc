@@ -132,7 +132,7 @@ Tensor RankFiles::join_tensor(const Item& item) const {
   // Beside sharded weights a plain tensor is a buffer, which each rank may update in its own way.
   // Where nothing is sharded, tensors that differ may be pieces.
   const bool must_match =
-      item.mesh || !has_shards_ || item.path.empty() || item.path.back().text == "step";
+      item.mesh || !has_shards_ || !may_differ_by_rank(name, item.dtype, item.shape);
   try {
     return join_pieces(item.dtype, item.shape, item.pieces, files_, must_match);
   } catch (const Malformed& problem) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "containers/dcp/read.h"
+#include "models/megatron/dist_marks.h"
 
 namespace reshard {
 
@@ -10,14 +11,14 @@ std::vector<Candidate> detect_dcp(const Folder& folder) {
   Candidate candidate{.path = folder.path,
                       .format = "dcp",
                       .detail = "PyTorch distributed checkpoint",
-                      .standing = Candidate::Standing::kTraining};
+                      .standing = Candidate::Standing::kTraining,
+                      .takes_key = true};
   std::ranges::copy_if(folder.names, std::back_inserter(candidate.members), is_dcp_file);
   if (candidate.members.empty()) return {};
   candidate.read = [path = folder.path](const ReadOptions& options) {
     DcpContents contents = read_dcp(path);
-    Checkpoint checkpoint{.origin = std::move(contents.origin),
-                          .notes = std::move(contents.notes),
-                          .warnings = std::move(contents.warnings)};
+    require_megatron_metadata(path, contents.leaves);
+    Checkpoint checkpoint{.origin = std::move(contents.origin), .notes = std::move(contents.notes)};
     add_model_tree(checkpoint, std::move(contents.leaves), options.wanted, path.string());
     return checkpoint;
   };

@@ -19,16 +19,17 @@ Export write_dcp(const Checkpoint& checkpoint, const WriteOptions& options) {
   Export result;
   StateDict others = other_state(checkpoint);
   if (const std::vector<std::string> names = top_keys(others); !names.empty()) {
-    result.notes.push_back(
-        (options.with_training_state
-             ? "carried unchanged, with whatever they hold for each of the old ranks: "
-             : "left out as asked: ") +
-        abridged(names));
+    result.notes.emplace_back(
+        options.with_training_state
+            ? "carried unchanged, with whatever they hold for each of the old ranks"
+            : "left out as asked",
+        names);
   }
   if (options.with_training_state) std::ranges::move(others, std::back_inserter(leaves));
 
   carry_side_files(checkpoint, options, result);
-  std::ranges::move(plan_dcp(leaves, options.dp, ""), std::back_inserter(result.plan.outputs));
+  std::ranges::move(plan_dcp(as_dcp_items(leaves, checkpoint), options.dp, ""),
+                    std::back_inserter(result.plan.outputs));
   result.tensors = count_tensors(leaves);
   return result;
 }

@@ -8,6 +8,7 @@
 #include "core/text.h"
 #include "engine/replicas.h"
 #include "formats/deepspeed/fields.h"
+#include "models/adapter.h"
 #include "models/names.h"
 #include "models/tied_head.h"
 #include "models/training_tree.h"
@@ -16,6 +17,8 @@ namespace reshard::deepspeed {
 namespace {
 
 using Kind = Parameter::Kind;
+constexpr const char* kLikeHint =
+    "pass --like with a checkpoint of the job that is to resume, or --no-optimizer";
 
 class Adoption {
  public:
@@ -26,7 +29,8 @@ class Adoption {
     const bool is_foreign = model_.origin.format != "deepspeed";
     if (is_foreign) tie_head();
     if (!model_.optimizer) {
-      mark_owners_as_trained();
+      // A pipeline never runs in stage 3, and its param_shapes says what is trained.
+      if (!is_pipeline(template_of(model_, kModelTemplate))) mark_owners_as_trained();
     } else {
       require_named_optimizer(model_);
       if (is_foreign) settle_stateless();
@@ -95,12 +99,16 @@ class Adoption {
     const std::unordered_set<std::string> gone(frozen.begin(), frozen.end());
     for (OptimizerGroup& group : groups())
       std::erase_if(group.members, [&](const std::string& name) { return gone.contains(name); });
+    // peft freezes the base model, and trains all else.
+    if (is_adapter(model_.weights()))
+      std::erase_if(frozen, [](const std::string& name) { return !saved_adapter_name(name); });
     if (frozen.empty() || like_) return;
-    result_.warnings.push_back(
-        formatted("these have no optimizer state, and were taken as frozen: {}. If the job trains "
-                  "them, DeepSpeed will load all state into the wrong places: pass --like with a "
-                  "checkpoint of that job",
-                  abridged(frozen)));
+    throw ambiguous(
+        "{}: these have no optimizer state, and DeepSpeed's layout depends on whether they are "
+        "frozen or only unused:",
+        where_)
+        .with_details(std::move(frozen))
+        .with_hint(kLikeHint);
   }
 
   /// The saved settings replace the job's, and DeepSpeed's own Adam needs this one.
@@ -119,8 +127,7 @@ class Adoption {
           "{}: it does not record the optimizer's groups in their order, and DeepSpeed loads by "
           "position",
           where_)
-          .with_hint(
-              "pass --like with a checkpoint of the job that is to resume, or --no-optimizer");
+          .with_hint(kLikeHint);
     }
     std::unordered_map<std::string, size_t> positions;
     for (const Parameter& parameter : model_.parameters)
@@ -129,17 +136,16 @@ class Adoption {
       return std::ranges::is_sorted(group.members, {},
                                     [&](const std::string& name) { return positions[name]; });
     };
-    if (std::ranges::all_of(groups(), is_in_order)) {
-      result_.notes.emplace_back(
-          "DeepSpeed loads by position: give its optimizer the source's groups, in the model's "
-          "order");
-      return;
+    if (!std::ranges::all_of(groups(), is_in_order)) {
+      throw ambiguous(
+          "{}: its groups list their parameters in another order than its weights, and DeepSpeed "
+          "loads by position",
+          where_)
+          .with_hint(kLikeHint);
     }
-    result_.warnings.emplace_back(
-        "the source's groups list their parameters in another order than its weights, and "
-        "DeepSpeed loads by position: "
-        "unless the job's optimizer gets that same order, pass --like with a checkpoint of that "
-        "job");
+    result_.notes.emplace_back(
+        "DeepSpeed loads by position: give its optimizer the source's groups, in the model's "
+        "order");
   }
 
   /// The groups and their order are the base's, and the settings the source's if it has any.
@@ -216,9 +222,8 @@ class Adoption {
       if (!parameter.optimizer_name.empty()) make_trainable(parameter);
     }
     if (!buffers.empty())
-      result_.notes.push_back(
-          "took these as buffers; if one is a frozen parameter, stage 3 needs --like: " +
-          abridged(buffers));
+      result_.notes.emplace_back(
+          "took these as buffers; if one is a frozen parameter, stage 3 needs --like", buffers);
   }
 
   Checkpoint& model_;

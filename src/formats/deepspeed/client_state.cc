@@ -46,6 +46,7 @@ void fit_scheduler_file(const Checkpoint& source, Plan& plan) {
   const Value saved = saver.arena().adopt(file.keep(file.root()));
   *output = Output::of(output->name,
                        saver.lay_out(without_empty_groups("", saved, source, saver.arena())));
+  output->original = file.name();
 }
 
 void adopt_client_state(Checkpoint& model) {

@@ -40,6 +40,8 @@ std::vector<Candidate> detect_deepspeed(const Folder& folder) {
                        deepspeed::is_deepspeed_file);
   if (!is_deepspeeds(folder, candidate.members)) return {};
   candidate.companions = candidate.members;  // Not all of them are read, and none may be replaced.
+  candidate.inner_files = {"fp32.pt", "exp_avg.pt", "exp_avg_sq.pt", "step.pt",
+                           "optimizer_state.pt"};
   const fs::path above = parent_of(folder.path);
   if (is_file(above / "trainer_state.json")) candidate.home = above;
   for (const char* pointer : {kTrackerName, "latest_universal", "latest"})

@@ -10,6 +10,10 @@ Settings template_of(const Checkpoint& checkpoint, const std::string& key) {
           checkpoint.origin.path.string()};
 }
 
+bool is_pipeline(const Settings& model_file) {
+  return model_file.has("mp_world_size") && !model_file.has("module");
+}
+
 bool is_layout_key(std::string_view key) {
   return is_one_of(
       key, {"module", "optimizer", "buffer_names", "param_shapes", "shared_params",

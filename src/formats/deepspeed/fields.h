@@ -15,6 +15,8 @@ inline constexpr const char* kOptimizerTemplate = "optimizer";
 /// Empty if the checkpoint has none.
 Settings template_of(const Checkpoint& checkpoint, const std::string& key);
 
+/// Whether the model file is a pipeline's, whose weights lie in layer files.
+bool is_pipeline(const Settings& model_file);
 /// Whether a key of the model file describes the layout, and is no state of the run.
 bool is_layout_key(std::string_view key);
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/text.h"
+#include "formats/deepspeed/config.h"
 #include "models/parameters.h"
 
 namespace reshard::deepspeed {
@@ -23,6 +24,26 @@ DType dtype_of_weights(const Checkpoint& source, const Settings& model_file, boo
     throw unsupported("DeepSpeed does not train in float64").with_hint("pass --dtype");
   // peft trains its adapters in float32 within a job of 16 bits.
   return dtype == DType::kFloat32 && !is_cast ? training_dtype(model_file) : dtype;
+}
+
+Settings with_config(const Settings& model_file, const std::optional<Settings>& config) {
+  if (!config) return model_file;
+  const auto arena = std::make_shared<Arena>();
+  const Value fields = arena->adopt(model_file.document());
+  return {{arena, arena->with(fields, "ds_config", arena->adopt(config->document()))},
+          config->where()};
+}
+
+void require_obeyed(const ResumingJob& job, const WriteOptions& options) {
+  if (options.zero.sub_group_size && !job.is_stage3())
+    throw usage_error("--sub-group-size applies only to --zero-stage 3");
+  if (options.zero.round_robin == true && job.is_stage3())
+    throw usage_error("--round-robin applies only to --zero-stage 1 and 2");
+  if (job.stages == 1 && options.parallel.stage_layers.size() > 1)
+    throw usage_error("--stage-layers lists more stages than --pp 1 has");
+  if (job.has_bf16_optimizer && job.dtype != DType::kBFloat16)
+    throw usage_error("BF16_Optimizer cannot train in {}", name_of(job.dtype))
+        .with_hint("pass --zero-stage");
 }
 
 Document fields_for(const ResumingJob& job, const Settings& model_file, bool is_stage_given) {
@@ -57,8 +78,9 @@ Document fields_for(const ResumingJob& job, const Settings& model_file, bool is_
 ResumingJob ResumingJob::of(const Checkpoint& source, const WriteOptions& options) {
   const bool follows_like = options.like && options.like->origin.format == "deepspeed";
   const Checkpoint& model = follows_like ? *options.like : source;
-  const Settings model_file = template_of(model, kModelTemplate);
-  const Settings saved = template_of(model, kOptimizerTemplate);
+  const Settings model_file = with_config(template_of(model, kModelTemplate), options.job_config);
+  const Settings saved =
+      options.job_config ? Settings({}, "") : template_of(model, kOptimizerTemplate);
   const Settings zero = model_file.section("ds_config").section("zero_optimization");
   const ZeroOptions& asked = options.zero;
   const Degrees from = source.origin.format == "deepspeed" ? source.origin.degrees : Degrees();
@@ -68,10 +90,13 @@ ResumingJob ResumingJob::of(const Checkpoint& source, const WriteOptions& option
       .tensor_ranks = options.parallel.tp.value_or(from.tp.value_or(1)),
       .stages = options.parallel.pp.value_or(from.pp.value_or(1)),
       .has_bf16_optimizer =
-          !asked.stage && saved.has("partition_count") && !saved.has("zero_stage"),
+          !asked.stage &&
+          (options.job_config ? picks_bf16_optimizer(*options.job_config)
+                              : saved.has("partition_count") && !saved.has("zero_stage")),
       .is_round_robin = asked.round_robin.value_or(zero.is_set("round_robin_gradients")),
       .aligns_parameters =
           zero.is_set("parameter_alignment") || saved.has("param_alignment_paddings"),
+      .keeps_model_ranks = !source.model_ranks.empty(),
       .dtype = dtype_of_weights(source, model_file, options.is_cast)};
   if (!options.parallel.pp && !options.parallel.stage_layers.empty())
     job.stages = std::ssize(options.parallel.stage_layers);
@@ -86,11 +111,17 @@ ResumingJob ResumingJob::of(const Checkpoint& source, const WriteOptions& option
   }
   job.sub_group_size = asked.sub_group_size.value_or(static_cast<int64_t>(
       std::clamp(zero.number("sub_group_size").value_or(kDefaultSubGroupSize), 1.0, 1e18)));
-  if (asked.sub_group_size && !job.is_stage3())
-    throw usage_error("--sub-group-size applies only to --zero-stage 3");
-  if (job.has_bf16_optimizer && job.dtype != DType::kBFloat16)
-    throw usage_error("BF16_Optimizer cannot train in {}", name_of(job.dtype))
-        .with_hint("pass --zero-stage");
+  require_obeyed(job, options);
+  const bool knows_round_robin =
+      asked.round_robin || options.job_config || model.origin.format == "deepspeed";
+  if (!knows_round_robin && source.optimizer && !job.is_stage3() && job.data_ranks > 1) {
+    throw ambiguous(
+        "{}: nothing tells whether the job sets round_robin_gradients, and a wrong guess would "
+        "load and scramble the state",
+        source.origin.path.string())
+        .with_hint(
+            "pass --no-round-robin or --round-robin, or --like with the job's DeepSpeed config");
+  }
   job.fields = {fields_for(job, model_file, asked.stage.has_value()), model_file.where()};
   return job;
 }

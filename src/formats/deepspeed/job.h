@@ -17,6 +17,8 @@ struct ResumingJob {
   int64_t sub_group_size = 0;
   bool is_round_robin = false;
   bool aligns_parameters = false;
+  /// Whether each model-parallel rank is written as the source saved it.
+  bool keeps_model_ranks = false;
   DType dtype = DType::kFloat32;
   /// The fields of a model file that describe it: ds_config and ds_version.
   Settings fields{{}, ""};

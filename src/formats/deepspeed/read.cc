@@ -9,6 +9,7 @@
 #include "formats/deepspeed/read_rank.h"
 #include "formats/deepspeed/read_stage0.h"
 #include "formats/deepspeed/read_universal.h"
+#include "models/parameters.h"
 
 namespace reshard::deepspeed {
 namespace {
@@ -50,7 +51,7 @@ bool stays_apart(const Wanted& wanted, const Degrees& own, const TagFolder& tag)
 }
 
 /// The model file and the optimizer's files have no counter in common, so only their values tell.
-void check_same_save(const Checkpoint& rank, const Wanted& wanted, Checkpoint& whole) {
+void require_same_save(const Checkpoint& rank) {
   constexpr int kSamples = 4;
   int sampled = 0;
   for (const Parameter& one : rank.parameters) {
@@ -59,13 +60,11 @@ void check_same_save(const Checkpoint& rank, const Wanted& wanted, Checkpoint& w
     ++sampled;
   }
   if (sampled == 0) return;
-  const Error error = damaged(
+  throw damaged(
       "{}: its weights are not the rounded master weights of the *_optim_states.pt files, as if "
       "those were from another step",
-      rank.origin.path.string());
-  if (wanted.optimizer == Wanted::Need::kYes && wanted.weights == Wanted::Need::kYes)
-    throw error.with_hint(kMixedHint);
-  whole.warnings.push_back(error.message());
+      rank.origin.path.string())
+      .with_hint(kMixedHint);
 }
 
 void take_from_ranks(std::vector<Checkpoint> ranks, const TagFolder& tag, const Wanted& wanted,
@@ -92,7 +91,7 @@ void take_from_ranks(std::vector<Checkpoint> ranks, const TagFolder& tag, const 
 void tell_what_is_absent(const Settings& first, bool has_state, Checkpoint& whole) {
   if (!has_state && first.has("param_shapes"))
     whole.notes.emplace_back(
-        "its *_optim_states.pt files are gone; the model file has the weights whole");
+        "it has no *_optim_states.pt files; the model file has the weights whole");
   if (!first.has("module") && !first.has("param_shapes")) {
     whole.warnings.emplace_back(
         "without ZeRO a pipeline does not list its layers, so a lost layer file would go "
@@ -140,9 +139,9 @@ Checkpoint read_tag_folder(const Folder& folder, const ReadOptions& options) {
     ranks.push_back(read_model_rank(tag, rank, first_file, reads_state));
   if (!first.has("module") && !(tag.is_universal() && tag.layers().empty()))
     add_layer_weights(tag, tensor_ranks, ranks);
-  if (reads_state && !tag.is_stage3()) {
-    for (const Checkpoint& rank : ranks) check_same_save(rank, options.wanted, whole);
-  }
+  if (reads_state && !tag.is_stage3()) std::ranges::for_each(ranks, require_same_save);
+  if (model_ranks == 1 && !tag.is_stage3() && first.has("module") && !first.has("num_experts"))
+    whole.origin.tree_file = first_file.name();
   if (tag.is_universal() && reads_state) add_universal_groups(tag, ranks);
   take_from_ranks(std::move(ranks), tag, options.wanted, whole);
   if (tag.is_universal()) add_universal_state(tag, reads_state, whole);

@@ -6,7 +6,7 @@
 
 #include "containers/torch/file.h"
 #include "engine/input_file.h"
-#include "engine/replicas.h"
+#include "models/parameters.h"
 
 namespace reshard::deepspeed {
 namespace {
@@ -41,6 +41,31 @@ std::vector<LayerName> layers_of(const TagFolder& tag, int64_t tensor_ranks,
   return layers;
 }
 
+/// param_shapes gives a tied module no layer number. But the first stage that lists it must have a
+/// layer with its key, and the layers of later stages come after that one.
+void require_tied_layers(const TagFolder& tag, int64_t tensor_ranks,
+                         std::span<const Checkpoint> ranks) {
+  std::map<std::string, int64_t> first_layers;
+  for (const Parameter& one : ranks[0].parameters) {
+    if (one.weight && one.optimizer_name.empty())
+      first_layers.emplace(one.name.substr(one.name.find('.') + 1),
+                           pipeline_layer_of(one.name).value_or(0));
+  }
+  int64_t next_stage_start = INT64_MAX;
+  for (int64_t rank = std::ssize(ranks) - tensor_ranks; rank >= 0; rank -= tensor_ranks) {
+    int64_t start = next_stage_start;
+    for (const Parameter& one : ranks[rank].parameters) {
+      start = std::min(start, pipeline_layer_of(one.optimizer_name).value_or(start));
+      const std::optional<std::string> key = key_in_tied_module(one.optimizer_name);
+      if (!key || (first_layers.contains(*key) && first_layers.at(*key) < next_stage_start))
+        continue;
+      throw not_found("{}: param_shapes names '{}', but the layer file that holds it is missing",
+                      tag.path().string(), one.optimizer_name);
+    }
+    next_stage_start = start;
+  }
+}
+
 /// TiedLayerSpec keeps only the attributes that it is given equal, so each stage may train its own
 /// copy of the others.
 void require_whole_ties(const Checkpoint& checkpoint) {
@@ -72,15 +97,6 @@ void require_whole_ties(const Checkpoint& checkpoint) {
 }
 
 }  // namespace
-
-bool rounds_to(const Tensor& master, const Tensor& weight) {
-  constexpr int64_t kSampledElements = 4096;
-  if (master.shape() != weight.shape() || !is_floating(weight.dtype())) return false;
-  const auto sample = [&](const Tensor& tensor) {
-    return tensor.flatten().narrow(0, 0, std::min(tensor.numel(), kSampledElements));
-  };
-  return are_identical(sample(master).cast(weight.dtype()), sample(weight));
-}
 
 void add_layer_weights(const TagFolder& tag, int64_t tensor_ranks, std::span<Checkpoint> ranks) {
   const std::vector<LayerName> layers = layers_of(tag, tensor_ranks, ranks);
@@ -118,6 +134,7 @@ void add_layer_weights(const TagFolder& tag, int64_t tensor_ranks, std::span<Che
                   place.second)
         .with_hint(kMixedHint);
   }
+  require_tied_layers(tag, tensor_ranks, ranks);
 }
 
 void match_tied_layers(Checkpoint& checkpoint) {

@@ -13,7 +13,4 @@ void add_layer_weights(const TagFolder& tag, int64_t tensor_ranks, std::span<Che
 /// In a joined pipeline, gives the state of each tied module to the layers that are that module.
 void match_tied_layers(Checkpoint& checkpoint);
 
-/// Goes by their first elements.
-bool rounds_to(const Tensor& master, const Tensor& weight);
-
 }  // namespace reshard::deepspeed

@@ -1,35 +1,44 @@
 #include "formats/deepspeed/read_stage0.h"
 
 #include <algorithm>
+#include <map>
 
 #include "containers/torch/file.h"
+#include "core/phrases.h"
 #include "models/attach_optimizer.h"
 #include "models/parameters.h"
 
 namespace reshard::deepspeed {
 namespace {
 
+Error unnamed_masters(const TorchFile& file) {
+  return ambiguous(
+      "{}: without ZeRO the master weights have no names, and the files do not tell which weight "
+      "each is",
+      file.name());
+}
+
 /// Mixed precision keeps a list of master copies for each group, or with a fused optimizer one
 /// flat tensor.
-void add_masters(TorchFile& file, Value saved, Checkpoint& checkpoint) {
-  const std::optional<Value> flat = saved.find("fp32_groups_flat");
-  const Value masters = flat.value_or(saved.get("fp32_groups"));
-  if (masters.is_none()) return;
-  if (flat || !checkpoint.optimizer.value().has_names) {
-    throw ambiguous(
-        "{}: without ZeRO the master weights have no names, and the files do not tell which weight "
-        "each is",
-        file.name())
-        .with_hint("pass --part model, or --no-optimizer to convert");
+void add_masters(TorchFile& file, Value saved, SavedOptimizer& state) {
+  if (saved.find("fp32_groups_flat"))
+    throw unnamed_masters(file).with_hint(phrases::kWeightsOnlyHint);
+  const Value masters = saved.get("fp32_groups");
+  for (size_t group = 0; !masters.is_none() && group < state.optimizer.groups.size(); ++group) {
+    const std::vector<std::string>& members = state.optimizer.groups[group].members;
+    for (size_t i = 0; i < members.size(); ++i)
+      state.masters.emplace(members[i], file.tensor(masters.at(group).at(i), members[i]));
   }
-  const std::vector<std::string>& members = checkpoint.optimizer.value().groups.at(0).members;
-  for (size_t i = 0; i < members.size(); ++i) {
-    const Tensor weight = find_parameter(checkpoint.parameters, members[i])->weight.value();
-    const Tensor master = file.tensor(masters.at(0).at(i), members[i]).reshape(weight.shape());
-    for (Parameter& parameter : checkpoint.parameters) {
-      if (parameter.weight && parameter.weight->identity() == weight.identity())
-        parameter.master = master;
-    }
+}
+
+void share_masters_with_tied_names(std::span<Parameter> parameters) {
+  std::map<const void*, Tensor> masters;
+  for (const Parameter& one : parameters) {
+    if (one.weight && one.master) masters.emplace(one.weight->identity(), *one.master);
+  }
+  for (Parameter& one : parameters) {
+    if (one.weight && masters.contains(one.weight->identity()))
+      one.master = masters.at(one.weight->identity());
   }
 }
 
@@ -45,14 +54,21 @@ void add_stage0_optimizer(const TagFolder& tag, const Wanted& wanted, Checkpoint
     throw ambiguous(
         "{}: without ZeRO a model-parallel run's optimizer has no names, and cannot be placed",
         file.name())
-        .with_hint("pass --part model, or --no-optimizer to convert");
+        .with_hint(phrases::kWeightsOnlyHint);
   }
   const Value saved = file.root().at("optimizer");
   checkpoint.origin.has_model_order = true;
-  attach_optimizer(
-      checkpoint,
-      parse_optimizer(file.leaves_in(saved.find("optimizer_state_dict").value_or(saved)), 0));
-  add_masters(file, saved, checkpoint);
+  SavedOptimizer state =
+      parse_optimizer(file.leaves_in(saved.find("optimizer_state_dict").value_or(saved)), 0);
+  add_masters(file, saved, state);
+  const bool has_masters = !state.masters.empty();
+  attach_optimizer(checkpoint, std::move(state), wanted.order);
+  if (has_masters && !checkpoint.optimizer.value().has_names) {
+    throw unnamed_masters(file).with_hint(formatted(
+        "{}{}", checkpoint.optimizer.value().fits_model_order ? phrases::kModelOrderHint : "",
+        phrases::kWeightsOnlyHint));
+  }
+  share_masters_with_tied_names(checkpoint.parameters);
 }
 
 }  // namespace reshard::deepspeed

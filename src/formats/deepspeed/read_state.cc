@@ -4,6 +4,7 @@
 #include <map>
 
 #include "containers/torch/file.h"
+#include "core/phrases.h"
 #include "engine/gather.h"
 #include "formats/deepspeed/partition.h"
 #include "models/optimizer_tree.h"
@@ -88,7 +89,7 @@ std::vector<Parameter> join_flat(std::span<const NamedShape> shapes, const Dims&
           unsupported(
               "{}: its {} is not cut as the master weights are, and Muon's state cannot be read",
               states[0]->file, what)
-              .with_hint("pass --no-optimizer");
+              .with_hint(phrases::kWeightsOnlyHint);
       for (Parameter& one : parameters)
         one.slots.push_back(
             {what, Tensor::unreadable(DType::kFloat32, one.master.value().shape(), problem)});

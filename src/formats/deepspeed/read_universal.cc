@@ -1,6 +1,7 @@
 #include "formats/deepspeed/read_universal.h"
 
 #include <algorithm>
+#include <set>
 #include <unordered_map>
 
 #include "containers/torch/file.h"
@@ -61,6 +62,22 @@ SavedState state_in(const fs::path& folder, const Dims& shape, bool with_slots) 
   return state;
 }
 
+/// All parameters have the same slots, so a file that only some of them lack was lost.
+void require_same_slots(std::span<const SavedState> states) {
+  std::set<fs::path> names;
+  for (const SavedState& state : states) {
+    for (const fs::path& file : state.files) names.insert(file.filename());
+  }
+  for (const SavedState& state : states) {
+    if (state.files.size() == names.size()) continue;
+    const fs::path folder = state.files[0].parent_path();
+    std::vector<fs::path> files;
+    files.reserve(names.size());
+    for (const fs::path& name : names) files.push_back(folder / name);
+    require_files(files, folder.string());
+  }
+}
+
 }  // namespace
 
 void add_universal_groups(const TagFolder& tag, std::span<Checkpoint> ranks) {
@@ -83,15 +100,19 @@ void add_universal_state(const TagFolder& tag, bool reads_state, Checkpoint& who
         (reads_state || one.weight->problem() != nullptr))
       wanted.push_back(&one);
   }
-  Prefetcher<SavedState> states(wanted.size(), [&](size_t i) {
+  Prefetcher<SavedState> opened(wanted.size(), [&](size_t i) {
     return state_in(
         path_inside(tag.path() / "zero", wanted[i]->optimizer_name, tag.path().string()),
         wanted[i]->weight->shape(), reads_state);
   });
+  std::vector<SavedState> states;
+  while (states.size() < wanted.size()) states.push_back(opened.next());
+  require_same_slots(states);
   const std::optional<Tensor> step = reads_state ? common_step(whole) : std::nullopt;
   std::unordered_map<const void*, Parameter> owners;
-  for (Parameter* parameter : wanted) {
-    SavedState state = states.next();
+  for (size_t i = 0; i < wanted.size(); ++i) {
+    Parameter* parameter = wanted[i];
+    SavedState& state = states[i];
     const Tensor saved = parameter->weight.value();
     if (saved.problem() != nullptr) parameter->weight = state.master.cast(saved.dtype());
     parameter->master = state.master;

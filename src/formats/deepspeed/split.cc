@@ -6,8 +6,10 @@
 #include <unordered_set>
 
 #include "core/text.h"
+#include "formats/deepspeed/join_rules.h"
 #include "models/megatron/args.h"
 #include "models/parameters.h"
+#include "models/rules/builtin.h"
 #include "models/rules/splitter.h"
 
 namespace reshard::deepspeed {
@@ -150,6 +152,18 @@ void require_fit(const Checkpoint& whole, const Splitter& splitter, int64_t tens
   degree.finish(whole.origin.path.string());
 }
 
+/// The rules that a reader will find in the output. In a pipeline it knows a tensor for a parameter
+/// only if param_shapes lists it.
+std::vector<Rule> rules_when_read(Checkpoint whole, const WriteOptions& options) {
+  for (Parameter& parameter : whole.parameters) {
+    if (is_pipeline(template_of(whole, kModelTemplate)) && parameter.optimizer_name.empty())
+      parameter.kind = Parameter::Kind::kUnknown;
+  }
+  whole.rules = options.rules;
+  std::ranges::move(join_rules(whole, whole.parameters), std::back_inserter(whole.rules));
+  return rules_for(whole, whole.parameters);
+}
+
 void keep_own_members(Checkpoint& rank, const Stages& stages, int64_t stage) {
   std::unordered_set<std::string> own;
   for (const Parameter& parameter : rank.parameters) own.insert(parameter.optimizer_name);
@@ -175,11 +189,15 @@ std::vector<Checkpoint> split_for(const ResumingJob& job, Checkpoint whole,
     rows = pad_vocabulary(whole, job.tensor_ranks, options);
     update_client_state(whole, job, rows);
   }
-  if (options.vocabulary && !rows)
-    throw usage_error("--vocab-size has no effect, since no vocabulary is padded for --tp");
+  if ((options.vocabulary || options.vocabulary_multiple) && !rows)
+    throw usage_error("{} has no effect, since no vocabulary is padded for --tp",
+                      options.vocabulary ? "--vocab-size" : "--vocab-multiple");
   const Stages stages(whole, job.stages, options.parallel.stage_layers);
   Splitter splitter(whole);
-  if (job.tensor_ranks > 1) require_fit(whole, splitter, job.tensor_ranks);
+  if (job.tensor_ranks > 1) {
+    require_fit(whole, splitter, job.tensor_ranks);
+    require_joinable(whole, rules_when_read(whole, options));
+  }
 
   Checkpoint blank = whole;
   blank.parameters.clear();

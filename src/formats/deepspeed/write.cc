@@ -34,12 +34,15 @@ std::string tag_for(const Checkpoint& checkpoint) {
 }
 
 /// Stage 3 restores an untrained parameter only if the job has frozen it and the file lists it.
-void check_untrained(const Checkpoint& model, Export& result) {
+void require_untrained_listed(const Checkpoint& model, const std::optional<Checkpoint>& like) {
   const Settings model_file = template_of(model, kModelTemplate);
   const Value listed = model_file.get("frozen_param_shapes");
+  const Value listed_in_like =
+      like ? template_of(*like, kModelTemplate).get("frozen_param_shapes") : Value();
   std::unordered_set<const void*> restored;
   for (const Parameter& one : model.parameters) {
-    if (one.weight && listed.find(one.name)) restored.insert(one.weight->identity());
+    if (one.weight && (listed.find(one.name) || listed_in_like.find(one.name)))
+      restored.insert(one.weight->identity());
   }
   std::vector<std::string> names;
   for (const Parameter& one : model.parameters) {
@@ -49,18 +52,20 @@ void check_untrained(const Checkpoint& model, Export& result) {
   }
   if (names.empty() || (listed.is_none() && !excludes_frozen(model_file))) return;
   if (listed.is_none()) {
-    throw unsupported("it was saved without its frozen weights, so stage 3 has no place for {}",
-                      abridged(names))
+    throw unsupported("it was saved without its frozen weights, so stage 3 has no place for these:")
+        .with_details(std::move(names))
         .with_hint("leave them out with --exclude");
   }
-  result.warnings.push_back(
-      "stage 3 will not load these unless the job freezes them, since they are in no optimizer: " +
-      abridged(names));
+  throw ambiguous(
+      "these are neither frozen nor in the optimizer, so stage 3 would silently not load them:")
+      .with_details(std::move(names))
+      .with_hint(
+          "pass --zero-stage 2, or freeze them in the job and pass --like with a checkpoint of it");
 }
 
 void require_possible(const Checkpoint& source, const ResumingJob& job) {
   const Settings model_file = template_of(source, kModelTemplate);
-  if (model_file.has("mp_world_size") && !model_file.has("module") && job.zero_stage > 1)
+  if (is_pipeline(model_file) && job.zero_stage > 1)
     throw usage_error("DeepSpeed runs a pipeline only up to ZeRO stage 1, not {}", job.zero_stage);
   if (model_file.has("num_experts") && job.is_stage3())
     throw usage_error("DeepSpeed does not run MoE layers under ZeRO stage 3");
@@ -120,7 +125,7 @@ Export write_deepspeed(const Checkpoint& checkpoint, const WriteOptions& options
     adopt(whole, options, result);
     ranks->models = split_for(job, std::move(whole), options, result);
   }
-  if (job.is_stage3()) check_untrained(ranks->models[0], result);
+  if (job.is_stage3()) require_untrained_listed(ranks->models[0], options.like);
   for (const Checkpoint& model : ranks->models) {
     ranks->flats.push_back(checkpoint.optimizer || job.is_stage3() ? flats_of(model, job)
                                                                    : std::vector<Flat>());

@@ -67,10 +67,6 @@ Output state_dict_file(std::string name, std::span<const NamedTensor> weights, V
   return Output::of(std::move(name), saver.lay_out(StateDictMaker(weights, saver).like(like)));
 }
 
-bool is_pipeline(const Settings& model_file) {
-  return model_file.has("mp_world_size") && !model_file.has("module");
-}
-
 class ModelWriter {
  public:
   ModelWriter(const Checkpoint& rank, const ResumingJob& job, int64_t data_rank)
@@ -84,7 +80,7 @@ class ModelWriter {
     for (const auto& [key, value] : saver_.tree_of(rank_.extras).fields()) set(key.text(), value);
     if (!is_pipeline(source_)) add_module();
     set("optimizer", {});
-    set("param_shapes", flats.empty() ? Value() : shapes_of(flats));
+    set("param_shapes", flats.empty() ? shapes_without_optimizer() : shapes_of(flats));
     set("dp_world_size", arena_.integer(job_.data_ranks));
     set("mp_world_size", arena_.integer(job_.tensor_ranks * job_.stages));
     set("checkpoint_parallel_dimensions",
@@ -149,6 +145,18 @@ class ModelWriter {
       arena_.append(list, shapes);
     }
     return list;
+  }
+
+  /// The engine does not read them. They tell a reader which tensors are parameters, and so how
+  /// those are cut, and which layer files there must be.
+  Value shapes_without_optimizer() {
+    if (!source_.has("param_shapes") || job_.keeps_model_ranks) return source_.get("param_shapes");
+    const Value shapes = ordered_dict(arena_);
+    for (const Parameter& one : rank_.parameters) {
+      if (one.weight && !one.optimizer_name.empty())
+        arena_.insert(shapes, one.optimizer_name, size_of(one.weight->shape()));
+    }
+    return arena_.list({shapes});
   }
 
   Value size_of(const Dims& shape) {

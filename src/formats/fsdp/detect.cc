@@ -37,14 +37,17 @@ std::vector<Candidate> detect_fsdp(const Folder& folder) {
   for (const FsdpSave& model : find_model_saves(folder)) {
     const std::optional<FsdpSave> optimizer = optimizer_of(model, optimizers);
     const auto [format, detail] = format_and_detail(model.form);
-    candidates.push_back({.path = model.path(),
-                          .format = format,
-                          .detail = detail,
-                          .standing = Candidate::Standing::kTraining,
-                          .model_index = model.index,
-                          .members = model.names,
-                          .companions = optimizer ? optimizer->names : std::vector<std::string>(),
-                          .read = std::bind_front(read_fsdp, model, optimizer)});
+    candidates.push_back(
+        {.path = model.path(),
+         .format = format,
+         .detail = detail,
+         .standing = Candidate::Standing::kTraining,
+         .model_index = model.index,
+         .members = model.names,
+         .companions = optimizer ? optimizer->names : std::vector<std::string>(),
+         .inner_files = {".metadata", "__[0-9]*.metadata", "__[0-9]*_[0-9]*.distcp"},
+         .takes_key = true,
+         .read = std::bind_front(read_fsdp, model, optimizer)});
   }
   return candidates;
 }

@@ -76,9 +76,7 @@ Checkpoint read_model_ranks(const FsdpSave& model, const std::optional<FsdpSave>
 
 Checkpoint read_model(const FsdpSave& model, const ReadOptions& options) {
   DcpContents tree = read_tree(model);
-  Checkpoint checkpoint{.origin = std::move(tree.origin),
-                        .notes = std::move(tree.notes),
-                        .warnings = std::move(tree.warnings)};
+  Checkpoint checkpoint{.origin = std::move(tree.origin), .notes = std::move(tree.notes)};
   add_model_tree(checkpoint, std::move(tree.leaves), options.wanted, model.path().string());
   return checkpoint;
 }
@@ -97,8 +95,8 @@ void refuse_raw_pieces(StateDict& leaves, const RankFiles& ranks) {
         unsupported(
             "{}: '{}' is one rank's piece of optimizer state, and nothing says where it belongs",
             ranks.files()[0].string(), dotted(item.path))
-            .with_hint(
-                "save the optimizer with FSDP.optim_state_dict or get_optimizer_state_dict"));
+            .with_hint("pass --no-optimizer to convert, or save the optimizer with "
+                       "FSDP.optim_state_dict or get_optimizer_state_dict"));
   }
 }
 
@@ -134,7 +132,11 @@ Checkpoint read_fsdp(const FsdpSave& model, const std::optional<FsdpSave>& optim
   Checkpoint checkpoint = model.form == Form::kPerRank ? read_model_ranks(model, optimizer, options)
                                                        : read_model(model, options);
   if (optimizer && wants_optimizer_at(checkpoint, options.wanted, optimizer->path())) {
-    add_optimizer(checkpoint, *optimizer, options.wanted);
+    Wanted wanted = options.wanted;
+    // verl always makes its optimizer from model.parameters().
+    if (model.is_verl && wanted.order == Wanted::Order::kUnknown)
+      wanted.order = Wanted::Order::kModelIfItFits;
+    add_optimizer(checkpoint, *optimizer, wanted);
   }
   if (model.is_verl && options.wanted.optimizer != Wanted::Need::kNo)
     add_verl_extras(checkpoint, model);

@@ -30,8 +30,7 @@ void carry_other_state(const Checkpoint& checkpoint, const WriteOptions& options
     }
   }
   if (!others.empty())
-    result.notes.push_back("left out, as this format has no place for them: " +
-                           abridged(top_keys(others)));
+    result.notes.emplace_back("left out, as this format has no place for them", top_keys(others));
 }
 
 Export write_fsdp(const Checkpoint& checkpoint, const WriteOptions& options,
@@ -55,7 +54,9 @@ Export write_fsdp(const Checkpoint& checkpoint, const WriteOptions& options,
 Export write_fsdp_sharded(const Checkpoint& checkpoint, const WriteOptions& options) {
   return write_fsdp(checkpoint, options, "fsdp",
                     [&](const StateDict& leaves, std::string_view stem) {
-                      return plan_dcp(leaves, options.dp,
+                      // Some ranks of FSDP1 ask for the groups as one item, and any rank can take
+                      // them so.
+                      return plan_dcp(with_plain_containers_whole(leaves), options.dp,
                                       formatted("{}_{}/", stem, checkpoint.origin.model_index));
                     });
 }

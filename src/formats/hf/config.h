@@ -11,7 +11,9 @@ namespace reshard {
 class ModelConfig {
  public:
   explicit ModelConfig(std::filesystem::path path);
-  explicit ModelConfig(const Document& generated) : root_(arena_->adopt(generated)) {}
+  /// `original` is the file that it was made from, or empty.
+  ModelConfig(const Document& generated, std::filesystem::path original)
+      : path_(std::move(original)), root_(arena_->adopt(generated)) {}
 
   Value root() const { return root_; }
   /// Empty if it is absent or no string.

@@ -1,11 +1,15 @@
 #include "formats/hf/detect.h"
 
+#include <algorithm>
 #include <map>
 
 #include "containers/state_file.h"
 #include "core/text.h"
+#include "engine/os.h"
 #include "formats/hf/read.h"
 #include "formats/hf/shard_names.h"
+#include "formats/hf/torchtune.h"
+#include "formats/side_files.h"
 
 namespace reshard {
 namespace {
@@ -45,7 +49,9 @@ Candidate candidate_for(const Folder& folder, const std::string& whole,
       .standing =
           is_safetensors ? Candidate::Standing::kExport : Candidate::Standing::kSecondaryExport,
       .model_index = model_index_of(whole).value_or(0),
-      .members = std::move(members)};
+      .members = std::move(members),
+      .takes_key = true};
+  if (is_merged_optimizer_name(whole)) candidate.standing = Candidate::Standing::kLooseFile;
   candidate.companions = optimizer_beside(folder, candidate.model_index);
   std::optional<fs::path> optimizer;
   if (!candidate.companions.empty()) optimizer = folder / candidate.companions[0];
@@ -79,8 +85,18 @@ WeightMap map_from_names(const fs::path& folder, const std::vector<ShardName>& s
   return map;
 }
 
+/// A save into a folder that was used before may leave the earlier index behind.
+WeightMap map_from_index(const fs::path& index, const std::vector<ShardName>& shards) {
+  WeightMap map = read_weight_map(index);
+  if (shards.empty() || std::ranges::any_of(map.files, is_present)) return map;
+  throw damaged(
+      "{}: it is the index of another save: it names {}, and the folder has {} in its place",
+      index.string(), map.files[0].filename().string(), shards[0].text())
+      .with_hint("move the index away, and the shards are read by their numbers");
+}
+
 bool is_weights_name(std::string_view whole) {
-  return !whole.starts_with("optimizer") &&
+  return (!whole.starts_with("optimizer") || is_merged_optimizer_name(whole)) &&
          (whole.ends_with(".safetensors") || whole.ends_with(".bin") || whole.ends_with(".pt") ||
           whole.ends_with(".pth"));
 }
@@ -109,10 +125,11 @@ std::vector<Candidate> detect_hf(const Folder& folder) {
     MapReader read_map = std::bind_front(map_from_names, folder.path, shards);
     if (const std::string index = whole + std::string(kIndexSuffix); folder.has(index)) {
       members.push_back(index);
-      read_map = std::bind_front(read_weight_map, folder / index);
+      read_map = std::bind_front(map_from_index, folder / index, shards);
     }
     candidates.push_back(candidate_for(folder, whole, std::move(members), read_map));
   }
+  std::ranges::move(detect_torchtune(folder), std::back_inserter(candidates));
   return candidates;
 }
 

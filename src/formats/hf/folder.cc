@@ -9,6 +9,7 @@
 #include "formats/hf/config.h"
 #include "formats/hf/like.h"
 #include "formats/hf/write.h"
+#include "formats/side_dependents.h"
 #include "formats/side_files.h"
 #include "models/adapter.h"
 #include "models/experts.h"
@@ -18,6 +19,7 @@
 namespace reshard {
 namespace {
 
+using enum SideFile;
 /// DistributedDataParallel and DeepSpeed put it before every name.
 bool strip_module_prefix(std::vector<NamedTensor>& weights) {
   constexpr std::string_view kPrefix = "module.";
@@ -38,13 +40,11 @@ bool strip_module_prefix(std::vector<NamedTensor>& weights) {
   return true;
 }
 
-constexpr std::string_view kMoreTemplates = "additional_chat_templates";
-
-bool has_vocabulary(const fs::path& tokenizer_file) {
-  const std::string name = tokenizer_file.filename();
-  return !name.starts_with("chat_template") &&
-         !is_one_of(name,
-                    {"tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"});
+/// The size of the vocabulary that a config.json gives, if the file is there.
+std::optional<int64_t> vocabulary_at(const std::optional<fs::path>& path) {
+  if (!path || !is_file(*path)) return std::nullopt;
+  const Settings config = Settings::from_json(*path);
+  return (config.has("text_config") ? config.section("text_config") : config).count("vocab_size");
 }
 
 class FolderWriter {
@@ -53,21 +53,19 @@ class FolderWriter {
       : checkpoint_(checkpoint), options_(options), weights_(checkpoint.weights()) {}
 
   Export write() && {
-    if (strip_module_prefix(weights_)) result_.notes.emplace_back("removed module. from the names");
+    if (strip_module_prefix(weights_))
+      result_.notes.push_back(Note::routine("removed module. from the names"));
     const bool as_adapter = is_adapter(weights_) ||
                             checkpoint_.origin.path.stem() == "adapter_model" ||
                             (checkpoint_.side_file("adapter_config.json") &&
                              weights_[0].name.starts_with("base_model."));
-    copy_tokenizer(as_adapter);
     if (as_adapter) {
       write_adapter();
     } else {
       write_model();
     }
-    copy_code();
     note_unused_files();
     result_.tensors = std::ssize(weights_);
-    result_.weights = std::move(weights_);
     return std::move(result_);
   }
 
@@ -75,7 +73,7 @@ class FolderWriter {
   void write_model() {
     std::optional<ModelConfig> config;
     if (checkpoint_.config) {
-      config.emplace(*checkpoint_.config);
+      config.emplace(*checkpoint_.config, take("config.json").value_or(""));
     } else if (const std::optional<fs::path> path = take("config.json")) {
       config.emplace(*path);
     }
@@ -97,32 +95,60 @@ class FolderWriter {
     } else {
       warn_of_missing("config.json", "transformers cannot load the folder");
     }
-    if (const std::optional<fs::path> path = take("generation_config.json")) copy(*path);
-    add_weights("model.safetensors", options_.max_shard_bytes);
+    copy_side_files(
+        {kVocabulary, kTokenizerSettings, kChatTemplate, kProcessor, kModelSettings, kModules});
+    const auto can_encode = [](const fs::path& file) {
+      return kind_of_side_file(file) == kVocabulary || kind_of_side_file(file) == kProcessor;
+    };
+    if (std::ranges::none_of(used_, can_encode))
+      warn_of_missing("tokenizer", "some models then load one that encodes nothing");
+    add_weights("model.safetensors", options_.max_shard_bytes.value_or(kDefaultShardBytes));
   }
 
   void write_adapter() {
     std::optional<ModelConfig> config;
     if (const std::optional<fs::path> path = take("adapter_config.json")) config.emplace(*path);
+    const Settings settings({nullptr, config ? config->root() : Value()}, "adapter_config.json");
     const std::vector<std::string> frozen =
-        keep_only_adapter(weights_, config ? config->text("bias") : "");
+        keep_only_adapter(weights_, settings, has_other_vocabulary(settings));
     result_.notes.emplace_back("these weights are a PEFT adapter, and get its file names");
-    if (!frozen.empty()) {
-      result_.notes.push_back(formatted("left out the base model's {}: {}",
-                                        counted(std::ssize(frozen), "tensor"), abridged(frozen)));
-    }
+    if (!frozen.empty())
+      result_.notes.emplace_back(
+          formatted("left out the base model's {}", counted(std::ssize(frozen), "tensor")), frozen);
     if (has_base_weights()) require_adapter_like(weights_, *options_.like);
     if (config) {
       result_.plan.outputs.push_back(config->output());
     } else {
       warn_of_missing("adapter_config.json", "peft cannot load the folder");
     }
-    add_weights("adapter_model.safetensors", INT64_MAX);  // peft reads no index.
+    copy_side_files({kVocabulary, kTokenizerSettings, kChatTemplate, kProcessor, kModules});
+    add_weights("adapter_model.safetensors", INT64_MAX);
+    if (result_.plan.outputs.back().size_bytes > options_.max_shard_bytes.value_or(INT64_MAX)) {
+      throw usage_error("the adapter exceeds --max-shard-size, but peft reads no shards")
+          .with_hint("leave that option out");
+    }
+  }
+
+  /// Whether the run's embeddings have another number of tokens than those of the base model.
+  bool has_other_vocabulary(const Settings& adapter_config) const {
+    const std::optional<int64_t> rows = embedding_rows_in(weights_);
+    if (!rows) return false;
+    if (const std::optional<Checkpoint>& like = options_.like) {
+      const std::vector<NamedTensor> base = like->weights();
+      if (const auto base_rows = embedding_rows_in(base))
+        return is_adapter(base) || base_rows != rows;
+      if (const auto size = vocabulary_at(like->side_file("config.json"))) return size != rows;
+    }
+    const fs::path named = adapter_config.text("base_model_name_or_path");
+    const std::optional<int64_t> size =
+        named.empty() ? std::nullopt : vocabulary_at(named / "config.json");
+    return (size ? size : vocabulary_at(checkpoint_.side_file("config.json"))).value_or(*rows) !=
+           *rows;
   }
 
   bool has_base_weights() {
     if (options_.like && options_.like->parameters.empty()) {
-      result_.warnings.push_back(options_.like->origin.path.string() +
+      result_.notes.emplace_back(options_.like->origin.path.string() +
                                  " has no weights, so names and shapes were not checked");
     }
     return options_.like && !options_.like->parameters.empty();
@@ -181,59 +207,19 @@ class FolderWriter {
     }
   }
 
-  /// The base's files of this kind if it has any, and otherwise the checkpoint's: never a mixture.
-  std::vector<fs::path> files_where(const std::function<bool(const fs::path&)>& is_wanted) const {
-    std::vector<fs::path> files;
-    if (options_.like)
-      std::ranges::copy_if(options_.like->side_files, std::back_inserter(files), is_wanted);
-    if (files.empty())
-      std::ranges::copy_if(checkpoint_.side_files, std::back_inserter(files), is_wanted);
-    return files;
-  }
-
   std::optional<fs::path> take(std::string_view name) {
-    const std::vector<fs::path> files =
-        files_where([&](const fs::path& file) { return file.filename() == name; });
-    if (files.empty()) return std::nullopt;
-    return used_.emplace_back(files[0]);
+    const std::optional<fs::path> file = checkpoint_.side_file(name);
+    if (file) used_.push_back(*file);
+    return file;
   }
 
-  void copy(const fs::path& file) {
-    result_.plan.outputs.push_back(copy_of(file));
-    used_.push_back(file);
-  }
-
-  std::vector<fs::path> copy_all(SideFile kind) {
-    std::vector<fs::path> files =
-        files_where([&](const fs::path& file) { return kind_of_side_file(file) == kind; });
-    for (const fs::path& file : files) copy(file);
-    return files;
-  }
-
-  void copy_tokenizer(bool as_adapter) {
-    const bool has_processor = !copy_all(SideFile::kProcessor).empty();
-    const std::vector<fs::path> files = copy_all(SideFile::kTokenizer);
-    if (std::ranges::none_of(files, has_vocabulary) && !has_processor && !as_adapter) {
-      warn_of_missing("tokenizer", "some models then load one that encodes nothing");
+  void copy_side_files(std::initializer_list<SideFile> kinds) {
+    std::vector<Output>& outputs = result_.plan.outputs;
+    for (const fs::path& file : checkpoint_.side_files) {
+      if (std::ranges::count(kinds, kind_of_side_file(file)) > 0) outputs.push_back(copy_of(file));
     }
-    const fs::path templates = files.empty() ? "" : files[0].parent_path() / kMoreTemplates;
-    for (const std::string& name :
-         is_folder(templates) ? Folder::list(templates).names : std::vector<std::string>()) {
-      result_.plan.outputs.emplace_back(copy_of(templates / name)).name =
-          fs::path(kMoreTemplates) / name;
-    }
-  }
-
-  /// A model's, a tokenizer's or a processor's config may name code that lies beside it.
-  void copy_code() {
-    const auto names_code = [](const fs::path& file) {
-      return file.filename().string().ends_with("config.json") &&
-             contains(read_text_file(file, INT64_MAX), R"("auto_map")");
-    };
-    if (std::ranges::none_of(used_, names_code)) return;
-    for (const fs::path& file :
-         files_where([](const fs::path& one) { return one.extension() == ".py"; }))
-      copy(file);
+    add_dependents(checkpoint_, outputs);
+    for (const Output& output : outputs) used_.push_back(output.original);
   }
 
   void warn_of_missing(std::string_view what, std::string_view consequence) {
@@ -243,18 +229,18 @@ class FolderWriter {
   }
 
   void note_unused_files() {
-    std::vector<std::string> names;
-    for (const fs::path& file : checkpoint_.side_files) {
-      if (std::ranges::find(used_, file) == used_.end()) names.push_back(file.filename());
-    }
-    if (!names.empty()) result_.notes.push_back("left out the checkpoint's " + abridged(names));
-    if (const std::vector<std::string> keys = top_keys(checkpoint_.extras); !keys.empty()) {
-      result_.notes.push_back("left out what is saved with the tensors: " + abridged(keys));
-    }
+    // Of the base's files, only those that were missing were wanted.
+    if (options_.like) std::ranges::copy(options_.like->side_files, std::back_inserter(used_));
+    if (const std::vector<std::string> names = names_left_behind(checkpoint_, used_);
+        !names.empty())
+      result_.notes.emplace_back("left out the checkpoint's", names);
+    if (const std::vector<std::string> keys = top_keys(checkpoint_.extras); !keys.empty())
+      result_.notes.emplace_back("left out what is saved with the tensors", keys);
   }
 
   void add_weights(const std::string& name, int64_t max_shard_bytes) {
-    Plan plan = plan_weight_files(weights_, WeightsFormat::kSafetensors, name, max_shard_bytes);
+    Plan plan = plan_weight_files(weights_, WeightsFormat::kSafetensors, name, max_shard_bytes,
+                                  checkpoint_.metadata);
     std::ranges::move(plan.outputs, std::back_inserter(result_.plan.outputs));
   }
 

@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <array>
 #include <map>
-#include <set>
 
 #include "core/text.h"
 #include "engine/replicas.h"
 #include "models/adapter.h"
+#include "models/published_names.h"
 #include "models/tied_head.h"
 
 namespace reshard {
@@ -53,19 +53,6 @@ Shapes base_shapes(const Checkpoint& base, std::span<const NamedTensor> weights,
   return shapes;
 }
 
-/// The start of a live name, and what it may be in published files.
-constexpr auto kPublishedPrefixes = std::to_array<std::pair<std::string_view, std::string_view>>({
-    {"lm_head.", "embed_out."},
-    {"lm_head.", "language_model.lm_head."},
-    {"model.language_model.", "language_model.model."},
-    {"model.language_model.", "model."},
-    {"model.vision_tower.", "vision_tower."},
-    {"model.vision_tower.", "vision_tower.vision_model."},
-    {"model.visual.", "visual."},
-    {"model.multi_modal_projector.", "multi_modal_projector."},
-    {"model.image_newline", "image_newline"},
-});
-
 void require_none(std::vector<std::string> mismatches, const Checkpoint& base) {
   if (mismatches.empty()) return;
   throw usage_error("the weights do not match those of {}:", base.origin.path.string())
@@ -90,28 +77,16 @@ bool fits_its_base(const NamedTensor& own, const Dims& base_shape) {
 }  // namespace
 
 void follow_base(std::vector<NamedTensor>& weights, const Checkpoint& base,
-                 std::vector<std::string>& notes) {
-  Shapes shapes = shapes_of(base);
-  std::set<std::string> taken;
-  for (const NamedTensor& weight : weights) taken.insert(weight.name);
+                 std::vector<Note>& notes) {
+  const std::map<std::string, std::string> published = published_names(weights, base.weights());
   std::vector<std::string> renamed;
   for (NamedTensor& weight : weights) {
-    for (const auto& [live, published] : kPublishedPrefixes) {
-      if (shapes.contains(weight.name) || !weight.name.starts_with(live)) continue;
-      std::string name = std::string(published) + weight.name.substr(live.size());
-      if (shapes.contains(name) && taken.insert(name).second)
-        weight.name = renamed.emplace_back(std::move(name));
-    }
+    if (published.contains(weight.name))
+      weight.name = renamed.emplace_back(published.at(weight.name));
   }
-  if (!renamed.empty()) notes.push_back("took the base's names for " + abridged(renamed));
+  if (!renamed.empty()) notes.emplace_back("took the base's names for", renamed);
 
-  shapes = base_shapes(base, weights);
-
-  // Only embeddings and heads are tied; other equal tensors, such as fresh norms, are chance.
-  const auto may_be_tied = [](std::string_view name) {
-    return is_input_embedding(name) || contains(name, "head") ||
-           contains(name, "predictions.decoder");
-  };
+  const Shapes shapes = base_shapes(base, weights);
   std::vector<std::string> tied;
   for (const NamedTensor& own : weights) {
     const auto is_its_first_name = [&](const NamedTensor& other) {
@@ -125,7 +100,7 @@ void follow_base(std::vector<NamedTensor>& weights, const Checkpoint& base,
     return std::ranges::find(tied, own.name) != tied.end();
   });
   if (!tied.empty())
-    notes.push_back("left out second names of tied weights, as the base does: " + abridged(tied));
+    notes.emplace_back("left out second names of tied weights, as the base does", tied);
 }
 
 void require_like(std::span<const NamedTensor> weights, const Checkpoint& base, bool head_is_tied) {

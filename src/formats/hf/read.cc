@@ -42,6 +42,7 @@ Checkpoint read_weight_files(const WeightMap& map, const fs::path& where, const 
   for (size_t file = 0; file < map.files.size(); ++file) {
     StateFile contents = shards.next();
     checkpoint.origin.has_model_order = map.files.size() == 1 && contents.container == "torch";
+    checkpoint.metadata.merge(contents.metadata);
     for (Leaf& leaf : contents.leaves) {
       const auto [first, is_new] = found_in.emplace(dotted(leaf.path), file);
       if (!is_new && first->second != file) {
@@ -70,8 +71,7 @@ Checkpoint read_weight_files(const WeightMap& map, const fs::path& where, const 
     unlisted.reserve(found_in.size());
     for (const auto& [name, file] : found_in) unlisted.push_back(name);
     std::ranges::sort(unlisted);
-    checkpoint.notes.push_back("also took what the shards hold but the index omits: " +
-                               abridged(unlisted));
+    checkpoint.notes.emplace_back("also took what the shards hold but the index omits", unlisted);
   }
   add_model_tree(checkpoint, std::move(leaves), wanted, where.string());
   return checkpoint;

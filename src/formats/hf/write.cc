@@ -45,9 +45,10 @@ Shards fill_shards(const std::vector<NamedTensor>& tensors, WeightsFormat format
   return shards;
 }
 
-Layout lay_out(std::vector<NamedTensor> tensors, WeightsFormat format) {
+Layout lay_out(std::vector<NamedTensor> tensors, WeightsFormat format,
+               const SafetensorsMetadata& metadata) {
   return format == WeightsFormat::kTorch ? lay_out_torch_save(tensors)
-                                         : lay_out_safetensors(std::move(tensors));
+                                         : lay_out_safetensors(std::move(tensors), metadata);
 }
 
 std::string index_text(const Shards& shards, const std::map<std::string, std::string>& files) {
@@ -63,10 +64,11 @@ std::string index_text(const Shards& shards, const std::map<std::string, std::st
 }  // namespace
 
 Plan plan_weight_files(const std::vector<NamedTensor>& tensors, WeightsFormat format,
-                       const std::string& whole_name, int64_t max_shard_bytes) {
+                       const std::string& whole_name, int64_t max_shard_bytes,
+                       const SafetensorsMetadata& metadata) {
   Shards shards = fill_shards(tensors, format, max_shard_bytes);
   const auto file_of = [&](std::string file_name, std::vector<NamedTensor> contents) {
-    Output file = Output::of(std::move(file_name), lay_out(std::move(contents), format));
+    Output file = Output::of(std::move(file_name), lay_out(std::move(contents), format, metadata));
     file.holds_weights = true;
     return file;
   };

@@ -2,6 +2,7 @@
 
 #include "core/text.h"
 #include "formats/pointer.h"
+#include "formats/side_dependents.h"
 #include "formats/side_files.h"
 
 namespace reshard {
@@ -53,7 +54,7 @@ Document common_state(const Checkpoint& checkpoint, const WriteOptions& options,
       left_out.push_back(leaf);
     }
   }
-  if (!left_out.empty()) result.notes.push_back("left out " + abridged(top_keys(left_out)));
+  if (!left_out.empty()) result.notes.emplace_back("left out", top_keys(left_out));
   if (iteration_of(checkpoint)) {
     result.notes.push_back(
         formatted("RNG state belongs to the old ranks: resume with --no-load-rng{}",
@@ -68,17 +69,18 @@ std::string iteration_folder(const Checkpoint& checkpoint) {
 }
 
 void finish_run_folder(const Checkpoint& checkpoint, Export& result) {
-  std::vector<std::string> others;
+  std::vector<Output> copies;
   for (const fs::path& file : checkpoint.side_files) {
     const SideFile kind = kind_of_side_file(file);
-    if (kind == SideFile::kTokenizer ||
-        (kind == SideFile::kConfig && file.extension() == ".json")) {
-      result.plan.outputs.push_back(copy_of(file));
-    } else {
-      others.push_back(file.filename());
-    }
+    if (is_of_tokenizer(file) || kind == SideFile::kConfig || kind == SideFile::kModelSettings)
+      copies.push_back(copy_of(file));
   }
-  if (!others.empty()) result.notes.push_back("left out the files beside it: " + abridged(others));
+  add_dependents(checkpoint, copies);
+  std::vector<fs::path> used;
+  for (Output& copy : copies)
+    used.push_back(result.plan.outputs.emplace_back(std::move(copy)).original);
+  if (const std::vector<std::string> others = names_left_behind(checkpoint, used); !others.empty())
+    result.notes.emplace_back("left out the files beside it", others);
   const std::optional<int64_t> iteration = iteration_of(checkpoint);
   result.plan.outputs.push_back(
       Output::of_text(kTrackerName, iteration ? std::to_string(*iteration) : "release"));

@@ -48,6 +48,7 @@ std::vector<Candidate> detect_megatron(const Folder& folder) {
     candidate.read = std::bind_front(read_megatron_dist, folder.path);
   } else if (!ranks.empty()) {
     candidate.members = ranks;
+    candidate.inner_files = {kRankFileName, kBuffersFileName};
     candidate.read = std::bind_front(read_megatron_torch, folder.path, ranks);
   } else if (folder.has(kRankFileName)) {
     candidate.members = {kRankFileName};

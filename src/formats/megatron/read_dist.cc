@@ -12,6 +12,7 @@
 #include "formats/megatron/optimizer.h"
 #include "formats/megatron/stacks.h"
 #include "models/megatron/args.h"
+#include "models/megatron/dist_marks.h"
 #include "models/megatron/names.h"
 #include "models/optimizer_tree.h"
 #include "models/parameters.h"
@@ -42,6 +43,7 @@ class Reader {
       }
     }
     DcpContents contents = read_dcp(folder);
+    require_megatron_metadata(folder, contents.leaves);
     checkpoint_ = {.rules = options.rules.rules,
                    .origin = std::move(contents.origin),
                    .notes = std::move(contents.notes)};

@@ -51,6 +51,7 @@ class Reader {
       RankSave save = saves.next();
       shares.push_back(reading(save.file.name(), [&] { return read_rank(rank, save); }));
     }
+    require_ranks_in_order();
     join_shares(std::move(shares), is_tied_, grid_, checkpoint_);
     require_whole_model(args);
     if (groups_) add_groups(checkpoint_, links_in(groups_->root), groups_->arena);
@@ -58,6 +59,7 @@ class Reader {
       checkpoint_.notes.emplace_back("left out the modules' _extra_state, such as FP8 scales");
     grid_.record_in(checkpoint_.origin);
     checkpoint_.origin.ranks = std::ssize(ranks);
+    if (ranks.size() == 1) checkpoint_.origin.tree_file = first_.name();
     return std::move(checkpoint_);
   }
 
@@ -86,7 +88,7 @@ class Reader {
     if (!surplus.empty()) {
       throw damaged("{}: {} was saved with TP {}, PP {} and EP {}, which have no {}",
                     folder_.string(), rank_folders_[0], grid_.tp, grid_.pp, grid_.ep,
-                    abridged(surplus))
+                    join(surplus, ", "))
           .with_hint(kMixedHint);
     }
     if (first_.root().get("optimizer").is_none() ||
@@ -130,6 +132,8 @@ class Reader {
     TorchFile& file = save.file;
     const fs::path& buffers = save.buffers_path;
     require_same_save(file);
+    if (const Value saver = file.root().get("args").get("rank"); saver.is(Value::Kind::kInteger))
+      savers_.push_back(saver.integer());
     RankShare share{rank, file.name(), chunks_in(file)};
     checkpoint_.origin.unread_files.push_back(buffers);
     if (!groups_) return share;
@@ -162,6 +166,20 @@ class Reader {
       require_same_number({"args", key}, file, first_);
   }
 
+  /// Each file's args name the process that saved it, and the folders follow the order of those. A
+  /// conversion script writes all files from one process, which tells nothing.
+  void require_ranks_in_order() const {
+    const std::vector<fs::path>& files = checkpoint_.origin.files;
+    const auto misplaced = std::ranges::is_sorted_until(savers_);
+    if (grid_.ep > 1 || misplaced == savers_.end() ||
+        std::ssize(std::set(savers_.begin(), savers_.end())) != grid_.tp * grid_.pp)
+      return;
+    throw damaged(
+        "{}: it was saved by rank {}, but the file before it by rank {}, so the ranks' files have "
+        "changed places",
+        files[misplaced - savers_.begin()].string(), *misplaced, misplaced[-1]);
+  }
+
   void require_whole_model(const Settings& args) const {
     const std::vector<Parameter>& parameters = checkpoint_.parameters;
     if (grid_.pp > 1 && !args.has("num_layers") &&
@@ -186,6 +204,8 @@ class Reader {
   bool is_tied_ = false;
   bool has_module_state_ = false;
   bool reads_buffers_ = false;
+  /// The process that saved each file, where the args tell.
+  Dims savers_;
   /// Set if the optimizer is to be read.
   std::optional<Document> groups_;
 };

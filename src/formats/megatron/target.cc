@@ -55,8 +55,18 @@ class Preparation {
     const std::string& format = model_.origin.format;
     const Spelling stored = spelling_of(parameters);
     const Spelling own = format == "megatron-dist" ? spelling_in(args_) : stored;
-    const bool can_stay = own != Spelling::kLegacy || (format == "megatron" && !is_dist_);
-    spelling_ = options_.names ? spelling_for(*options_.names) : can_stay ? own : Spelling::kLocal;
+    const bool shows_spelling =
+        format == "megatron" || (format == "megatron-dist" && args_.has("num_attention_heads"));
+    if (!options_.names && (!shows_spelling || (own == Spelling::kLegacy && is_dist_))) {
+      throw ambiguous(
+          "{}: nothing tells which layers the Megatron job uses, and Megatron silently skips names "
+          "that it does not know",
+          model_.origin.path.string())
+          .with_hint(
+              "pass --names local for --transformer-impl local, --names te for transformer_engine, "
+              "or --names te-grouped for that with --moe-grouped-gemm");
+    }
+    spelling_ = options_.names ? spelling_for(*options_.names) : own;
     has_saved_order_ = format == "megatron" && spelling_ == stored && !is_dist_;
     if (has_saved_order_ && spelling_ == Spelling::kLegacy) return;
 
@@ -72,7 +82,7 @@ class Preparation {
     follow_new_names(model_);
     if (!options_.names) {
       result_.notes.push_back(formatted(
-          "the names are those of {}; --names picks others, and Megatron skips any that it does "
+          "the names stay those of {}; --names picks others, and Megatron skips any that it does "
           "not know",
           spelling_ == Spelling::kLocal ? "--transformer-impl local" : "Transformer Engine"));
     }

@@ -7,6 +7,7 @@
 #include "formats/megatron/target.h"
 #include "formats/megatron/write.h"
 #include "models/megatron/args.h"
+#include "models/rules/builtin.h"
 
 namespace reshard {
 namespace {
@@ -47,13 +48,25 @@ Export write_megatron_torch(const Checkpoint& checkpoint, const WriteOptions& op
   const Checkpoint& model = target.model;
   const Document common = common_state(model, options, result);
   const bool has_buffers = model.optimizer && args_of(model).is_set("use_distributed_optimizer");
+  if (target.grid.tp > 1 || target.grid.etp > 1) {
+    require_joinable(model,
+                     rules_for({.extras = model.extras, .rules = options.rules}, model.parameters));
+  }
   Dealer dealer(model, target.grid);
+  int64_t process = 0;
   for (const Grid::Rank& rank : target.grid.loading_ranks()) {
     const fs::path folder = fs::path(iteration_folder(model)) / target.grid.folder_of(rank);
     Chunks chunks = dealer.share_of(rank);
     TorchSaver saver;
     Arena& arena = saver.arena();
-    const Value root = arena.without(arena.adopt(common), "model");
+    Value root = arena.without(arena.adopt(common), "model");
+    // As in Megatron's own files. Ranks with equal weights then do not look like copies of one
+    // file.
+    if (const Settings args = args_of(model); args.has("num_attention_heads")) {
+      ArgsEditor editor(args.document());
+      editor.set_count("rank", process++);
+      root = arena.with(root, "args", arena.adopt(editor.finish()));
+    }
     for (size_t i = 0; i < chunks.size(); ++i) {
       arena.insert(root, chunks.size() > 1 ? formatted("model{}", i) : "model",
                    model_value(chunks[i], target.spelling, saver));

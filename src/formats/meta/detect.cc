@@ -34,13 +34,6 @@ int64_t length_of(std::span<const Parameter> parameters, std::string_view name, 
                                                                     : 0;
 }
 
-/// Llama 1 and 2 cut it by its columns, and Llama 3 by its rows.
-Rule embedding_rule(std::span<const Parameter> share) {
-  const bool is_narrow =
-      length_of(share, "tok_embeddings.weight", 1) < length_of(share, "norm.weight", 0);
-  return {{"tok_embeddings.weight"}, {.axis = is_narrow ? 1 : 0}};
-}
-
 /// With more ranks than key heads, as in the 405B model, several ranks have the same head.
 void require_distinct_keys(const Checkpoint& checkpoint, const Settings& params) {
   const std::optional<int64_t> heads = params.count("n_heads");
@@ -71,7 +64,8 @@ Checkpoint read(const fs::path& folder, const std::vector<std::string>& names,
   checkpoint.origin.ranks = ranks;
   checkpoint.origin.degrees = {.tp = ranks};
   checkpoint.origin.files = tensor_rank_files(folder, ranks, files, file_name);
-  checkpoint.rules.push_back(embedding_rule(first));
+  // Once it is joined, the embedding no longer shows how it was cut.
+  checkpoint.rules = rules_for(checkpoint, first);
 
   Joiner joiner;
   Prefetcher<TorchFile> opened = open_torch_files(checkpoint.origin.files);
@@ -80,7 +74,7 @@ Checkpoint read(const fs::path& folder, const std::vector<std::string>& names,
     for (Parameter& share : share_in(opened.next()))
       joiner.add(std::move(share), rank, ranks, path.string());
   }
-  joiner.join_into(checkpoint, rules_for(checkpoint, first));
+  joiner.join_into(checkpoint, checkpoint.rules);
   require_distinct_keys(checkpoint, params);
   return checkpoint;
 }

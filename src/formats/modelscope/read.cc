@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/phrases.h"
 #include "core/text.h"
 #include "engine/input_file.h"
 #include "models/rules/builtin.h"
@@ -33,9 +34,13 @@ int64_t count_ranks(TorchFile& first, int64_t files, const fs::path& home, const
   const std::vector<Parameter> share = modelscope_share(first);
   std::optional<int64_t> ranks = rules.tensor_ranks;
   if (!ranks) ranks = Settings(first.keep(first.root()), first.name()).count("mp_world_size");
-  if (!ranks && (family_of(share) == Family::kUnknown || tensor_ranks_in_shapes(share) < files))
-    ranks = ranks_in_configuration(home);
-  return tensor_ranks_of(share, files, ranks, checkpoint);
+  if (ranks) return *ranks;
+  const int64_t by_shapes = tensor_ranks_of(share, files, std::nullopt, checkpoint);
+  const bool is_in_doubt = checkpoint.origin.may_lack_ranks || family_of(share) == Family::kUnknown;
+  const std::optional<int64_t> configured =
+      is_in_doubt ? ranks_in_configuration(home) : std::nullopt;
+  if (configured) checkpoint.origin.may_lack_ranks = false;
+  return configured.value_or(by_shapes);
 }
 
 void add_trainer_fields(const TorchFile& first, const ReadOptions& options,
@@ -49,7 +54,7 @@ void add_trainer_fields(const TorchFile& first, const ReadOptions& options,
   });
   if (has_optimizer && wants_master_at(checkpoint, options.wanted, first.name())) {
     throw unsupported("{}: its optimizer's state has no names, and cannot be placed", first.name())
-        .with_hint("pass --part model, or --no-optimizer to convert");
+        .with_hint(phrases::kWeightsOnlyHint);
   }
 }
 
@@ -94,8 +99,8 @@ Checkpoint read_modelscope(const fs::path& folder, const std::vector<std::string
   checkpoint.origin.ranks = ranks;
   checkpoint.origin.degrees = {.tp = ranks};
   checkpoint.origin.files = tensor_rank_files(folder, ranks, files, modelscope_file_name);
+  if (ranks == 1) checkpoint.origin.tree_file = first.name();
   add_trainer_fields(first, options, checkpoint);
-
   Joiner joiner;
   Prefetcher<TorchFile> opened = open_torch_files(checkpoint.origin.files);
   for (int64_t rank = 0; rank < ranks; ++rank) {

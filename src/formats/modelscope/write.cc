@@ -83,12 +83,13 @@ Value fields_of(const Checkpoint& checkpoint, int64_t ranks, Arena& arena, Expor
       left_out.push_back(leaf);
     }
   }
-  if (!left_out.empty()) result.notes.push_back("left out " + abridged(top_keys(left_out)));
+  if (!left_out.empty()) result.notes.emplace_back("left out", top_keys(left_out));
   return fields;
 }
 
-Output configuration_for(const fs::path& path, int64_t ranks) {
-  const Settings old = Settings::from_json(path);
+/// Bare state dicts do not say how many ranks there are, so one is made if the source has none.
+Output configuration_for(const std::optional<fs::path>& path, int64_t ranks) {
+  const Settings old = path ? Settings::from_json(*path) : Settings({}, "");
   Arena arena;
   Value section = old.get("megatron");
   // Without this section ModelScope takes defaults by the model's type, which it then replaces.
@@ -105,7 +106,9 @@ Output configuration_for(const fs::path& path, int64_t ranks) {
     if (old.section("model").has(key))
       root = arena.with(root, "model", arena.with(root.at("model"), key, arena.integer(ranks)));
   }
-  return Output::of_text(path.filename(), to_json(root, JsonStyle::kIndented));
+  std::string text = to_json(root, JsonStyle::kIndented);
+  return path ? edition_of(*path, std::move(text))
+              : Output::of_text("configuration.json", std::move(text));
 }
 
 }  // namespace
@@ -128,15 +131,16 @@ Export write_modelscope(const Checkpoint& checkpoint, const WriteOptions& option
     result.warnings.emplace_back(
         "the number of attention heads is not recorded, and --tp must divide it");
 
-  Checkpoint beside{.side_files = checkpoint.side_files};
-  if (const std::optional<fs::path> path = checkpoint.side_file("configuration.json")) {
-    std::erase(beside.side_files, *path);
-    result.plan.outputs.push_back(configuration_for(*path, ranks));
+  if (ranks > 1) {
+    require_joinable(checkpoint,
+                     rules_for({.extras = is_same_format ? checkpoint.extras : StateDict(),
+                                .rules = options.rules},
+                               checkpoint.parameters));
   }
-  // A ModelScope folder's other files are the model's, whatever their names.
-  carry_side_files(beside, {.with_training_state = is_same_format || options.with_training_state},
-                   result);
-
+  const std::optional<fs::path> configuration = checkpoint.side_file("configuration.json");
+  if (configuration || !is_same_format || family_of(checkpoint.parameters) == Family::kUnknown)
+    result.plan.outputs.push_back(configuration_for(configuration, ranks));
+  carry_side_files(checkpoint, options, result);
   Arena arena;
   const Value fields = fields_of(checkpoint, ranks, arena, result);
   const bool is_wrapped = is_same_format && !origin.weights_key.empty();

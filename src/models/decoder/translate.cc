@@ -54,7 +54,8 @@ class Translator {
   Translator(Checkpoint& checkpoint, const Translation& translation)
       : checkpoint_(checkpoint),
         parameters_(checkpoint.parameters),
-        family_(family_of(parameters_)) {
+        family_(family_of(parameters_)),
+        makes_config_(translation.makes_config) {
     describe(translation.like);
     leave_out_computed();
     to_common_names();
@@ -68,17 +69,7 @@ class Translator {
       throw usage_error("{}: its model_type is {}, but the weights are those of {}",
                         config_->where(), config_->text("model_type"), type);
     }
-    if (!config_) checkpoint_.config = config_for(model_, anatomy_);
-    if (config_ && model_.vocabulary != anatomy_.vocabulary_rows) {
-      const auto arena = std::make_shared<Arena>();
-      checkpoint_.config = {arena, arena->with(arena->adopt(config_->document()), "vocab_size",
-                                               arena->integer(anatomy_.vocabulary_rows))};
-    }
-    if (!config_ && !model_.max_positions) {
-      checkpoint_.warnings.push_back(model_.source +
-                                     " does not record the context length: set "
-                                     "max_position_embeddings in config.json, or pass --like");
-    }
+    if (makes_config_) settle_config();
     if (find_parameter(parameters_, kHeadName) == nullptr) {
       parameters_.push_back(
           {.name = kHeadName, .weight = find_parameter(parameters_, kEmbeddingName)->weight});
@@ -100,6 +91,30 @@ class Translator {
   }
 
  private:
+  /// Makes a config.json, or corrects the one that there is where the run did something else.
+  void settle_config() {
+    if (!config_) {
+      checkpoint_.config = config_for(model_, anatomy_);
+      if (model_.max_positions) return;
+      checkpoint_.warnings.push_back(model_.source +
+                                     " does not record the context length: set "
+                                     "max_position_embeddings in config.json, or pass --like");
+      return;
+    }
+    const auto arena = std::make_shared<Arena>();
+    const Value given = arena->adopt(config_->document());
+    Value config = given;
+    if (model_.vocabulary != anatomy_.vocabulary_rows)
+      config = arena->with(config, "vocab_size", arena->integer(anatomy_.vocabulary_rows));
+    if (model_.has_tanh_gelu != architecture_in_config(*config_).has_tanh_gelu) {
+      const char* activation = model_.has_tanh_gelu == true ? "gelu_new" : "gelu";
+      config = arena->with(config, "activation_function", arena->string(activation));
+      checkpoint_.notes.emplace_back(
+          formatted("set activation_function to {}, which the run used", activation));
+    }
+    if (config.identity() != given.identity()) checkpoint_.config = {arena, config};
+  }
+
   std::optional<Architecture> recorded_architecture(const std::optional<Settings>& config) const {
     if (family_ == Family::kMeta) {
       const std::optional<Settings> params = json_beside(&checkpoint_, "params.json");
@@ -122,7 +137,15 @@ class Translator {
     const std::optional<Architecture> recorded = recorded_architecture(own);
     if (recorded) recorded_vocabulary_ = recorded->vocabulary;
     config_ = json_beside(like, "config.json");
-    if (!config_ && own && (!recorded || can_stand_for(*own, *recorded))) config_ = own;
+    const bool is_own_right =
+        own && (recorded ? can_stand_for(*own, *recorded)
+                         : !config_ || is_translatable(own->text("model_type")));
+    if (is_own_right) {
+      config_ = own;
+    } else {
+      std::erase_if(checkpoint_.side_files,
+                    [](const auto& file) { return file.filename() == "config.json"; });
+    }
     if (config_) {
       model_ = architecture_in_config(*config_);
       if (recorded) reconcile_with(*recorded);
@@ -144,7 +167,7 @@ class Translator {
       return json_beside(&checkpoint_, "config.json");
     } catch (const Error& error) {
       if (!args_of(checkpoint_).has("num_layers")) throw;
-      checkpoint_.notes.push_back("passed over " + error.message());
+      checkpoint_.notes.emplace_back("passed over " + error.message());
       return std::nullopt;
     }
   }
@@ -172,10 +195,7 @@ class Translator {
       throw usage_error("{}: it describes another model:", model_.source)
           .with_details(std::move(lines));
     }
-    if (recorded.has_tanh_gelu != model_.has_tanh_gelu) {
-      checkpoint_.warnings.push_back(formatted(
-          "only one of {} and {} has GELU's tanh approximation", recorded.source, model_.source));
-    }
+    if (recorded.has_tanh_gelu) model_.has_tanh_gelu = recorded.has_tanh_gelu;
     std::ranges::copy(recorded.obstacles, std::back_inserter(model_.obstacles));
     model_.is_tied = recorded.is_tied;
   }
@@ -186,7 +206,7 @@ class Translator {
       if (is_computed(parameter)) names.push_back(parameter.name);
     }
     if (std::erase_if(parameters_, is_computed) > 0)
-      checkpoint_.notes.push_back("left out tables that the model computes: " + abridged(names));
+      checkpoint_.notes.emplace_back("left out tables that the model computes", names);
   }
 
   void to_common_names() {
@@ -222,12 +242,26 @@ class Translator {
           "--vocab-size or --like to cut them",
           rows));
     } else if (!is_certain && model_.vocabulary < rows) {
+      require_only_padding(rows - *model_.vocabulary);
       checkpoint_.warnings.push_back(
           formatted("only the run's tokenizer knew the size of the vocabulary; took {} from {}, so "
                     "pass --vocab-size if it had more tokens",
                     *model_.vocabulary, model_.source));
     }
     return model_.vocabulary;
+  }
+
+  /// Megatron pads by less than one multiple for each rank, so any more rows must be tokens.
+  void require_only_padding(int64_t cut_rows) const {
+    const Settings args = args_of(checkpoint_);
+    const std::optional<int64_t> multiple = args.count("make_vocab_size_divisible_by");
+    if (!multiple ||
+        cut_rows < *multiple * args.count("tensor_model_parallel_size")
+                                   .value_or(args.count("model_parallel_size").value_or(1)))
+      return;
+    throw ambiguous("{}: its vocab_size would cut {} off '{}', which is more than Megatron pads",
+                    model_.source, counted(cut_rows, "row"), kEmbeddingName)
+        .with_hint("pass --vocab-size with the number of tokens");
   }
 
   void trim_vocabulary(std::optional<int64_t> given) {
@@ -265,12 +299,13 @@ class Translator {
   void finish(std::string_view target) {
     follow_new_names(checkpoint_);
     checkpoint_.origin.was_joined_by_rules = false;
-    checkpoint_.notes.push_back(formatted("translated the names into those of {}", target));
+    checkpoint_.notes.emplace_back(formatted("translated the names into those of {}", target));
   }
 
   Checkpoint& checkpoint_;
   std::vector<Parameter>& parameters_;
   Family family_;
+  bool makes_config_;
   /// transformers' own description of the model, if there is one.
   std::optional<Settings> config_;
   Architecture model_;

@@ -10,6 +10,8 @@ struct Translation {
   const Checkpoint* like = nullptr;
   /// Without padding, where nothing records it.
   std::optional<int64_t> vocabulary;
+  /// False if only the tensors are wanted, so that no setting has to be known for a config.json.
+  bool makes_config = true;
 };
 
 /// Whether it has Megatron's or Meta's names.

@@ -88,11 +88,18 @@ Rules plug_rules() {
   return rules;
 }
 
-/// The embedding's axis differs between generations, and only its reader can tell.
-Rules meta_rules() {
+/// Llama 1 and 2 cut the embedding by its columns, and Llama 3 by its rows. Only a rank's share
+/// shows which.
+Rules meta_rules(std::span<const Parameter> parameters) {
+  const Parameter* embedding = find_parameter(parameters, "tok_embeddings.weight");
+  const Parameter* norm = find_parameter(parameters, "norm.weight");
   Rules rules{columns({"output", "*.wq", "*.wk", "*.wv", "*.w1", "*.w3"}),
               replicated({"norm.weight", "*_norm.weight", "rope.freqs", "*.rope.freqs"})};
   add_rows(rules, {"*.wo", "*.w2"});
+  if (embedding != nullptr && norm != nullptr && shape_of(*embedding).size() == 2) {
+    const bool is_narrow = shape_of(*embedding)[1] < numel_of(shape_of(*norm));
+    rules.push_back({{embedding->name}, {.axis = is_narrow ? 1 : 0}});
+  }
   return rules;
 }
 
@@ -135,7 +142,7 @@ Rules family_rules(const Checkpoint& checkpoint, std::span<const Parameter> para
     case Family::kMegatronLegacy: return legacy_rules_for(checkpoint, parameters);
     case Family::kGlm: return glm_rules();
     case Family::kPlug: return plug_rules();
-    case Family::kMeta: return meta_rules();
+    case Family::kMeta: return meta_rules(parameters);
     case Family::kUnknown: break;
   }
   return {};

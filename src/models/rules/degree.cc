@@ -1,5 +1,7 @@
 #include "models/rules/degree.h"
 
+#include <algorithm>
+
 #include "core/text.h"
 #include "engine/input_file.h"
 #include "models/parameters.h"
@@ -27,20 +29,12 @@ int64_t tensor_ranks_of(std::span<const Parameter> share, int64_t files,
                         std::optional<int64_t> recorded, Checkpoint& checkpoint) {
   if (recorded) return *recorded;
   const std::optional<int64_t> by_shapes = tensor_ranks_in_shapes(share);
-  if (by_shapes && by_shapes >= files) return *by_shapes;
-  if (files == 1) {
-    checkpoint.warnings.emplace_back(
-        "nothing records the number of tensor-parallel ranks; took the one file as the whole "
-        "model");
-    return 1;
-  }
-  throw ambiguous(
-      "{}: there are files of {} tensor-parallel ranks, but neither they nor their shapes tell "
-      "whether those are all",
-      checkpoint.origin.path.string(), files)
-      .with_hint(formatted(
-          R"(if they are, pass --rules FILE with {{"version": 1, "tensor_ranks": {}, "rules": []}})",
-          files));
+  // Models that normalize each head often have heads that add up to more than the hidden size.
+  // Their shapes then give too few ranks.
+  const bool may_have_wide_heads = std::ranges::any_of(
+      share, [](const Parameter& one) { return contains(one.name, ".q_layernorm."); });
+  checkpoint.origin.may_lack_ranks = by_shapes < files || may_have_wide_heads;
+  return std::max(by_shapes.value_or(1), files);
 }
 
 std::vector<fs::path> tensor_rank_files(const fs::path& folder, int64_t ranks, int64_t found,

@@ -9,8 +9,8 @@ namespace reshard {
 /// Compares the width of a rank's attention with the hidden size. Unset if the names are unknown.
 std::optional<int64_t> tensor_ranks_in_shapes(std::span<const Parameter> share);
 
-/// `recorded` if it is set, or else by the shapes; throws if neither tells. `files` is how many
-/// ranks have one.
+/// `recorded` if it is set, or else by the shapes. `files` is how many ranks have one. If nothing
+/// else tells, that is the number, and the checkpoint is marked as one that may lack ranks.
 int64_t tensor_ranks_of(std::span<const Parameter> share, int64_t files,
                         std::optional<int64_t> recorded, Checkpoint& checkpoint);
 

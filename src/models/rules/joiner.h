@@ -18,7 +18,7 @@ class Joiner {
   std::vector<Parameter> samples() const;
 
   /// Appends them in the order in which they first came. A tensor without a rule can be read only
-  /// if all ranks have the same.
+  /// if all ranks have the same, and that is no constant.
   void join_into(Checkpoint& checkpoint, std::span<const Rule> rules);
 
  private:
@@ -34,9 +34,16 @@ class Joiner {
     std::map<std::string, std::vector<Held>> slots;
   };
 
-  Tensor join(const std::string& name, std::vector<Held> held, int64_t parts, const Rule* rule);
+  /// Tells whether equal values on all ranks prove that a parameter was not cut.
+  struct Witness {
+    std::string name;
+    /// One tensor rank's weight. Unset if there is only one such rank.
+    std::optional<Tensor> share;
+  };
+
+  Tensor join(const Witness& witness, std::vector<Held> held, int64_t parts, const Rule* rule);
   static Tensor join_by_cut(std::span<const Held> held, int64_t parts, const Cut& cut);
-  static Tensor if_all_equal(const std::string& name, std::vector<Held> held);
+  static Tensor if_all_equal(const Witness& witness, std::vector<Held> held);
 
   std::vector<Shares> shares_;
   std::unordered_map<std::string, size_t> positions_;

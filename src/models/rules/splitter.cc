@@ -32,6 +32,21 @@ void DegreeCheck::finish(std::string_view where) const {
       .with_hint(formatted("{} can be {}", flag_, join(possible, ", ")));
 }
 
+void require_joinable(const Checkpoint& model, std::span<const Rule> when_read) {
+  const Splitter splitter(model);
+  for (const Parameter& parameter : model.parameters) {
+    const Rule* rule = splitter.rule_for(parameter);
+    if (rule == nullptr || !rule->cut.axis || find_rule(when_read, parameter.name) != nullptr)
+      continue;
+    throw ambiguous(
+        "{}: the output would not show how '{}' is cut, so it could not be joined again",
+        model.origin.path.string(), parameter.name)
+        .with_hint(
+            "pass --rules FILE with what `reshard inspect CHECKPOINT --rules` prints, and keep "
+            "that file for reading the output");
+  }
+}
+
 Splitter::Splitter(const Checkpoint& checkpoint)
     : rules_(rules_for(checkpoint, checkpoint.parameters)),
       where_(checkpoint.origin.path.string()),

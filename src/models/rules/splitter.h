@@ -26,6 +26,9 @@ class DegreeCheck {
   std::string first_misfit_;
 };
 
+/// Throws unless `when_read`, the rules that a reader of the output will have, cover every tensor
+/// of the model that is cut.
+void require_joinable(const Checkpoint& model, std::span<const Rule> when_read);
 class Splitter {
  public:
   explicit Splitter(const Checkpoint& checkpoint);

@@ -1,7 +1,6 @@
 """Saves and loads an optimizer's state and parameter groups."""
 
 import contextlib
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -93,9 +92,7 @@ def load_fsdp_optimizer(
 def _read_groups(reader: Reader, kind: StateDictType) -> list[Group]:
     """As one item, since the saved groups may have settings that the live ones lack."""
     tree: dict[str, Any] = {"param_groups": None}
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "the optimizer's state is not being loaded")
-        OPTIMIZER.read(tree, reader, kind)
+    OPTIMIZER.read(tree, reader._lenient(), kind)
     return list(tree["param_groups"])
 
 

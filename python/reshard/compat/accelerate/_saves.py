@@ -9,7 +9,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.fsdp import StateDictType
 
-from reshard import _torch_file
+from reshard import _core, _torch_file
 from reshard._jobs import StrPath
 from reshard.compat.accelerate import _ranks
 from reshard.dcp import Reader, Writer
@@ -31,6 +31,7 @@ class Part:
         self, state: dict[str, Any], folder: StrPath, index: int, kind: StateDictType
     ) -> None:
         """Collective. The files are complete when it returns on any rank."""
+        _core.refuse_url(folder)
         kind = self._saved_as(kind)
         path = self._path(folder, index, kind, _ranks.rank())
         with _ranks.together():

@@ -63,7 +63,7 @@ def convert_zero_checkpoint_to_fp32_state_dict(
     """Writes those as pytorch_model.bin or model.safetensors, or as shards with an index."""
     options = _core.MergeOptions(
         _core.SourceOptions(),
-        _core.Selection([], [], [], True, None),
+        _core.Selection([], [], [], True, None, []),
         "master",
         "safetensors" if safe_serialization else "torch",
         None if max_shard_size is None else str(max_shard_size),

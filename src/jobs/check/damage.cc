@@ -1,0 +1,98 @@
+#include "jobs/check/damage.h"
+
+#include <algorithm>
+
+#include "containers/stored_files.h"
+#include "core/text.h"
+#include "engine/os.h"
+#include "jobs/check/rank_files.h"
+#include "jobs/check/steps.h"
+#include "models/adapter.h"
+
+namespace reshard {
+namespace {
+
+/// Ranks that split a model by rows each have some rows of the embedding, so its full length shows
+/// that none is missing.
+bool has_whole_vocabulary(const Checkpoint& checkpoint) {
+  const std::optional<fs::path> config = checkpoint.side_file("config.json");
+  const std::optional<int64_t> rows = embedding_rows_in(checkpoint.weights());
+  return checkpoint.origin.format == "dcp" && config && rows &&
+         Settings::from_json(*config).count("vocab_size") == rows;
+}
+
+std::optional<Error> doubt_of_ranks(const Checkpoint& checkpoint,
+                                    std::optional<int64_t> source_ranks) {
+  const Origin& origin = checkpoint.origin;
+  if (source_ranks && source_ranks != origin.ranks) {
+    return Error(source_ranks > origin.ranks ? ErrorKind::kNotFound : ErrorKind::kUsage,
+                 formatted("{}: it has the files of {}, and --source-ranks says {}",
+                           origin.path.string(), counted(origin.ranks, "rank"), *source_ranks));
+  }
+  if (source_ranks || !origin.may_lack_ranks || has_whole_vocabulary(checkpoint))
+    return std::nullopt;
+  return ambiguous("{}: it has the files of {}, and nothing in them shows that there were no more",
+                   origin.path.string(), counted(origin.ranks, "rank"))
+      .with_hint(formatted("if that is how many saved it, pass --source-ranks {}", origin.ranks));
+}
+
+std::optional<Error> mixed_steps_in(std::span<const Tensor> counters) {
+  StepCensus census;
+  for (const Tensor& counter : counters) {
+    try {
+      census.add(counter);
+    } catch (const Error&) {
+      continue;  // Whole weights can still be taken from beside a damaged optimizer.
+    }
+  }
+  const std::optional<StepCensus::Mixture> mixture = census.mixture("step");
+  return mixture && !mixture->may_be_chance ? std::optional(mixture->error) : std::nullopt;
+}
+
+/// Megatron writes this file last.
+std::optional<Error> missing_metadata(const Origin& origin) {
+  const fs::path file = origin.path / "metadata.json";
+  if (origin.format != "megatron-dist" || is_present(file)) return std::nullopt;
+  return not_found("{}: it is missing", file.string()).with_hint(kInterruptedHint);
+}
+
+}  // namespace
+
+std::vector<Error> find_damage(const Checkpoint& checkpoint, std::optional<int64_t> source_ranks) {
+  std::vector<Error> errors;
+  const auto add = [&](std::optional<Error> error) {
+    if (error) errors.push_back(std::move(*error));
+  };
+  reading(checkpoint.origin.path.string(), [&] {
+    add(missing_metadata(checkpoint.origin));
+    // Where the count is needed in any case, giving it says nothing about equal files.
+    const bool may_be_equal = source_ranks && !checkpoint.origin.may_lack_ranks;
+    std::ranges::for_each(find_misplaced_ranks(checkpoint, may_be_equal), add);
+    if (checkpoint.origin.files.size() > 1) {
+      for (const std::vector<Tensor>& counters : checkpoint.step_counters)
+        add(mixed_steps_in(counters));
+    }
+    add(doubt_of_ranks(checkpoint, source_ranks));
+  });
+  return errors;
+}
+
+void require_undamaged(const Checkpoint& checkpoint, std::optional<int64_t> source_ranks) {
+  const std::vector<Error> errors = find_damage(checkpoint, source_ranks);
+  if (!errors.empty()) throw Error(errors[0]);
+}
+
+void require_sound_copies(const Plan& plan) {
+  std::vector<fs::path> originals;
+  for (const Output& output : plan.outputs) {
+    if (may_hold_state(output.original)) originals.push_back(output.original);
+  }
+  for (const StoredFile& file : read_stored_files(originals, /*with_items=*/false)) {
+    for (const Error& problem : file.problems) {
+      if (problem.kind() == ErrorKind::kDamaged)
+        throw problem.with_hint("restore this file, or move it away to do without it");
+    }
+  }
+}
+
+}  // namespace reshard

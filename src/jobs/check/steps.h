@@ -1,0 +1,34 @@
+// Files that record different training steps, and so cannot be of one save.
+#pragma once
+
+#include <map>
+#include <set>
+
+#include "core/tensor.h"
+
+namespace reshard {
+
+/// The values that each of some files has for one counter.
+class StepCensus {
+ public:
+  struct Mixture {
+    /// Lists the files of each step.
+    Error error;
+    std::vector<std::vector<std::string>> files_by_step;
+    /// Set if too few counters differ to rule out that some layers were skipped at times.
+    bool may_be_chance = false;
+  };
+
+  void add(const std::string& file, double step);
+  /// Reads a counter that is a tensor, and adds it for the file that holds it.
+  void add(const Tensor& counter);
+
+  size_t files() const { return steps_.size(); }
+  /// Unset if the files agree, or if the counters within one file do not.
+  std::optional<Mixture> mixture(std::string_view counter) const;
+
+ private:
+  std::map<std::string, std::multiset<double>> steps_;
+};
+
+}  // namespace reshard

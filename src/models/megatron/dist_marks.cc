@@ -1,0 +1,22 @@
+#include "models/megatron/dist_marks.h"
+
+#include <algorithm>
+
+#include "core/error.h"
+#include "engine/os.h"
+
+namespace reshard {
+
+void require_megatron_metadata(const fs::path& folder, std::span<const Leaf> leaves) {
+  const auto is_common_state = [](const Leaf& leaf) {
+    return !leaf.path.empty() && leaf.path[0].text.starts_with("common_state/shard_");
+  };
+  if (is_present(folder / "metadata.json") ||
+      !(is_present(folder / "common.pt") || std::ranges::any_of(leaves, is_common_state)))
+    return;
+  throw not_found("{}: it is missing, and every finished save of Megatron has it",
+                  (folder / "metadata.json").string())
+      .with_hint(kInterruptedHint);
+}
+
+}  // namespace reshard

@@ -1,0 +1,108 @@
+#include "models/precision.h"
+
+#include <algorithm>
+#include <array>
+
+#include "core/text.h"
+
+namespace reshard {
+namespace {
+
+struct Float32Modules {
+  /// Empty for every model.
+  std::string_view model_types;
+  /// Each is one or more whole components of a name.
+  std::string_view modules;
+  /// These overflow in float16, and are fine in bfloat16.
+  bool is_only_for_float16 = false;
+};
+
+/// The first row has routers' biases, the decay of state-space layers and rotary frequencies. The
+/// others follow `_keep_in_fp32_modules` and `_keep_in_fp32_modules_strict` of transformers 5.
+constexpr auto kFloat32Modules = std::to_array<Float32Modules>({
+    {"", "e_score_correction_bias expert_bias moe_statics A_log dt_bias inv_freq"},
+    {"ernie4_5_moe ernie4_5_vl_moe", "gate.weight"},
+    {"deepseek_v4",
+     "attn_hc ffn_hc hc_head sinks position_bias q_a_norm kv_norm input_layernorm "
+     "post_attention_layernorm norm"},
+    {"hy_v4", "fn scale base hc_fn hc_scale hc_base weights_proj k_norm sinks lm_head"},
+    {"glm5_next", "conv1d"},
+    {"inkling", "attn_sconv mlp_sconv k_sconv v_sconv"},
+    {"voxtral", "embed_positions"},
+    {"kyutai_speech_to_text", "codec_model"},
+    {"openai_privacy_filter", "sinks"},
+    {"t5 mt5 umt5 udop pop2piano", "wo", true},
+    {"gpt_oss afmoe", "input_layernorm post_attention_layernorm norm", true},
+    {"afmoe", "pre_mlp_layernorm post_mlp_layernorm q_norm k_norm", true},
+    {"deepseek_v32 glm_moe_dsa axk2", "indexer.weights_proj", true},
+    {"deepseek_v4",
+     "compressor.kv_proj compressor.gate_proj indexer.kv_proj indexer.gate_proj "
+     "scorer.weights_proj",
+     true},
+    {"longcat_flash", "classifier.weight", true},
+    {"rwkv", "time_decay time_first", true},
+    {"blip-2 instructblip instructblipvideo", "query_tokens", true},
+    {"blip-2", "qformer", true},
+});
+bool is_listed(std::string_view word, std::string_view list) {
+  return contains(formatted(" {} ", list), formatted(" {} ", word));
+}
+
+std::string_view parent_name(std::string_view name) {
+  const size_t dot = name.rfind('.');
+  return name.substr(0, dot == std::string_view::npos ? 0 : dot);
+}
+
+/// The words that bitsandbytes, GPTQ, AWQ, compressed-tensors, MLX, AQLM and FP8 recipes use.
+bool names_scale_or_table(std::string_view leaf) {
+  constexpr std::array kWords{"scale",  "absmax", "amax",     "quant_map", "zero",
+                              "offset", "SCB",    "codebook", "biases"};
+  return std::ranges::any_of(kWords, [&](const char* word) { return contains(leaf, word); });
+}
+
+bool has_type_of_codes(const Tensor& tensor) {
+  const DType dtype = tensor.dtype();
+  return tensor.rank() > 0 && dtype != DType::kBool &&
+         width_of(dtype) <= (is_floating(dtype) ? 1 : 4);
+}
+
+}  // namespace
+
+bool stays_float32(std::string_view name, std::string_view model_type, DType dtype) {
+  const std::string dotted_name = formatted(".{}.", name);
+  return std::ranges::any_of(kFloat32Modules, [&](const Float32Modules& row) {
+    if (!row.model_types.empty() && !is_listed(model_type, row.model_types)) return false;
+    if (row.is_only_for_float16 && dtype == DType::kBFloat16) return false;
+    return std::ranges::any_of(split(row.modules, ' '), [&](const std::string& module) {
+      return contains(dotted_name, "." + module + ".");
+    });
+  });
+}
+
+std::unordered_map<std::string, NamedTensor> quantized_tensors(
+    std::span<const NamedTensor> weights) {
+  const auto is_scale = [](std::string_view name) {
+    return names_scale_or_table(name.substr(parent_name(name).size()));
+  };
+  // Scales lie beside their codes in one module, or below the codes' own name. The second way also
+  // finds bitsandbytes' codes when they are stored under a floating type.
+  std::unordered_multimap<std::string_view, const NamedTensor*> codes_by_owner;
+  for (const NamedTensor& weight : weights) {
+    if (is_scale(weight.name)) continue;
+    codes_by_owner.emplace(weight.name, &weight);
+    if (has_type_of_codes(weight.tensor)) codes_by_owner.emplace(parent_name(weight.name), &weight);
+  }
+  std::unordered_map<std::string, NamedTensor> quantized;
+  for (const NamedTensor& weight : weights) {
+    if (!is_scale(weight.name)) continue;
+    const auto [first, last] = codes_by_owner.equal_range(parent_name(weight.name));
+    if (first == last) continue;
+    quantized.emplace(weight.name, *first->second);
+    if (quantized.contains(first->second->name)) continue;
+    for (auto codes = first; codes != last; ++codes)
+      quantized.emplace(codes->second->name, *codes->second);
+  }
+  return quantized;
+}
+
+}  // namespace reshard

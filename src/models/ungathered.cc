@@ -1,0 +1,82 @@
+#include "models/ungathered.h"
+
+#include <algorithm>
+
+#include "core/text.h"
+#include "models/names.h"
+
+namespace reshard {
+namespace {
+
+/// Modules whose weight is a matrix in every model that uses these names.
+bool is_matrix_name(const std::string& name) {
+  const std::vector<std::string> parts = split(without_adapter_name(without_wrappers(name)), '.');
+  return parts.size() > 1 && parts.back() == "weight" &&
+         is_one_of(parts.end()[-2], {"embed_tokens",
+                                     "word_embeddings",
+                                     "wte",
+                                     "embed_in",
+                                     "embed_out",
+                                     "lm_head",
+                                     "q_proj",
+                                     "k_proj",
+                                     "v_proj",
+                                     "o_proj",
+                                     "out_proj",
+                                     "qkv_proj",
+                                     "gate_proj",
+                                     "up_proj",
+                                     "down_proj",
+                                     "gate_up_proj",
+                                     "c_attn",
+                                     "c_proj",
+                                     "c_fc",
+                                     "fc1",
+                                     "fc2",
+                                     "dense",
+                                     "query_key_value",
+                                     "dense_h_to_4h",
+                                     "dense_4h_to_h",
+                                     "to_q",
+                                     "to_k",
+                                     "to_v",
+                                     "lora_A",
+                                     "lora_B"});
+}
+
+bool is_readable_float(const Parameter& one) {
+  return one.weight && one.weight->problem() == nullptr && is_floating(one.weight->dtype());
+}
+
+/// A layer that truly has no inputs or no outputs still has two axes.
+bool is_empty_vector(const Parameter& one) {
+  return is_readable_float(one) && one.weight->shape() == Dims{0};
+}
+
+bool is_flat_matrix(const Parameter& one) {
+  return is_readable_float(one) && one.weight->rank() == 1 && is_matrix_name(one.name);
+}
+
+}  // namespace
+
+void refuse_ungathered_weights(Checkpoint& checkpoint) {
+  std::vector<Parameter>& parameters = checkpoint.parameters;
+  const int64_t empty = std::ranges::count_if(parameters, is_empty_vector);
+  const bool are_most_empty = empty > 1 && 2 * empty > std::ssize(parameters);
+  // One name could be chance, unless a config says that this is such a model.
+  const bool has_flat_pieces = std::ranges::count_if(parameters, is_flat_matrix) >
+                               (checkpoint.side_file("config.json") ? 0 : 1);
+  for (Parameter& one : parameters) {
+    const bool is_empty = is_empty_vector(one) && (are_most_empty || one.name.ends_with("weight"));
+    if (!is_empty && !(has_flat_pieces && is_flat_matrix(one))) continue;
+    one.weight = Tensor::unreadable(
+        one.weight->dtype(), one.weight->shape(),
+        damaged(
+            "{}: '{}' is {}, {}: the model was saved without gathering its weights from the ranks",
+            checkpoint.origin.path.string(), one.name, one.weight->describe(),
+            is_empty ? "which is empty" : "and should be a matrix")
+            .with_hint("use the run's sharded checkpoint, or save the gathered weights again"));
+  }
+}
+
+}  // namespace reshard

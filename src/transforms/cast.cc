@@ -1,0 +1,192 @@
+#include "transforms/cast.h"
+
+#include <algorithm>
+#include <set>
+#include <unordered_map>
+
+#include "core/text.h"
+#include "models/precision.h"
+#include "models/settings.h"
+
+namespace reshard {
+namespace {
+
+using Kind = CastPolicy::Kind;
+using Renamer = std::function<std::string(const std::string&)>;
+
+void require_floating(std::string_view flag, DType dtype) {
+  if (is_floating(dtype)) return;
+  throw usage_error("{} must be a floating type, and {} is not one that can be cast to", flag,
+                    name_of(dtype));
+}
+
+std::string model_type_of(const Checkpoint& checkpoint, const Checkpoint* base) {
+  std::optional<std::filesystem::path> config = checkpoint.side_file("config.json");
+  if (!config && base != nullptr) config = base->side_file("config.json");
+  return config ? std::string(Settings::from_json(*config).text("model_type")) : "";
+}
+
+class Caster {
+ public:
+  Caster(Checkpoint& checkpoint, const Selection& selection, const CastPolicy& policy,
+         const Renamer& new_name)
+      : checkpoint_(checkpoint), selection_(selection), kind_(policy.kind), new_name_(new_name) {
+    if (kind_ == Kind::kEverything) return;
+    model_type_ = model_type_of(checkpoint, policy.base);
+    quantized_ = quantized_tensors(checkpoint.weights());
+  }
+
+  void run() {
+    // The copy keeps the stored tensors alive, so that no new one takes the identity of an old one.
+    const std::vector<Parameter> stored = checkpoint_.parameters;
+    std::unordered_map<const void*, std::vector<Parameter*>> tied;
+    for (Parameter& parameter : checkpoint_.parameters) {
+      if (parameter.weight) tied[parameter.weight->identity()].push_back(&parameter);
+    }
+    for (Parameter& parameter : checkpoint_.parameters) {
+      if (const auto owners =
+              tied.extract(parameter.weight ? parameter.weight->identity() : nullptr))
+        cast_weight(owners.mapped());
+      if (!parameter.weight && parameter.master && kind_ == Kind::kEverything && selection_.dtype)
+        parameter.master = parameter.master->cast(*selection_.dtype);
+      for (NamedTensor& slot : parameter.slots) cast_slot(parameter.optimizer_name, slot);
+    }
+    report();
+  }
+
+ private:
+  /// The type of the first glob that matches one of the names.
+  std::optional<DType> override_for(std::span<const std::string> names) {
+    std::optional<DType> first;
+    for (const auto& [glob, dtype] : selection_.dtype_of) {
+      if (std::ranges::none_of(names, std::bind_front(matches_glob, glob))) continue;
+      matched_globs_.insert(glob);
+      first = first.value_or(dtype);
+    }
+    return first;
+  }
+
+  Tensor cast(const Tensor& tensor, DType dtype, const std::string& name) const {
+    return kind_ == Kind::kEverything ? tensor.cast(dtype) : tensor.checked_cast(dtype, name);
+  }
+
+  /// Takes all names of one weight, which stay one Tensor.
+  void cast_weight(std::span<Parameter* const> owners) {
+    std::vector<std::string> names;
+    for (const Parameter* owner : owners)
+      names.insert(names.end(), {owner->name, new_name_(owner->name)});
+    const std::optional<DType> chosen = override_for(names);
+    const std::optional<DType> dtype = chosen ? chosen : selection_.dtype;
+    const Parameter first = *owners[0];
+    const Tensor& weight = first.weight.value();
+    if (!dtype || !is_floating(weight.dtype())) return;
+    if (quantized_.contains(first.name)) {
+      if (dtype != weight.dtype()) keep_quantized(*owners[0], *dtype, chosen.has_value());
+      return;
+    }
+    if (!chosen && must_stay(first, *dtype)) return;
+
+    const auto trained =
+        std::ranges::find_if(owners, [](const Parameter* one) { return one->master.has_value(); });
+    const bool is_from_master =
+        kind_ != Kind::kEverything && trained != owners.end() && dtype != weight.dtype();
+    const Tensor result =
+        cast(is_from_master ? (*trained)->master.value() : weight, *dtype, first.name);
+    for (Parameter* owner : owners) {
+      owner->weight = result;
+      if (kind_ == Kind::kWeights) {
+        owner->master.reset();
+      } else if (kind_ == Kind::kEverything) {
+        if (owner->master) owner->master = owner->master->cast(*dtype);
+      } else if (!owner->master && !owner->optimizer_name.empty() && width_of(*dtype) < 4) {
+        owner->master = weight.cast(DType::kFloat32);
+      }
+    }
+  }
+
+  bool must_stay(const Parameter& parameter, DType dtype) {
+    if (kind_ == Kind::kMixedPrecision && parameter.kind == Parameter::Kind::kBuffer) return true;
+    if (kind_ == Kind::kEverything || width_of(dtype) >= 4 ||
+        width_of(parameter.weight.value().dtype()) < 4 ||
+        !stays_float32(parameter.name, model_type_, dtype))
+      return false;
+    kept_float32_.push_back(parameter.name);
+    return true;
+  }
+
+  /// A layer with integer codes is no floating tensor to a user, so --dtype passes it by. For any
+  /// other request the right result would be the dequantized weight.
+  void keep_quantized(Parameter& parameter, DType dtype, bool is_asked_by_name) {
+    const NamedTensor& codes = quantized_.at(parameter.name);
+    const bool is_float8 = is_floating(codes.tensor.dtype()) && width_of(codes.tensor.dtype()) == 1;
+    if (!is_asked_by_name && !(is_float8 && codes.name == parameter.name)) {
+      kept_quantized_.push_back(parameter.name);
+      return;
+    }
+    parameter.weight = Tensor::unreadable(
+        dtype, parameter.weight.value().shape(),
+        unsupported(
+            "{}: '{}' belongs to a quantized layer, whose codes and scales cannot be cast apart",
+            checkpoint_.origin.path.string(), parameter.name)
+            .with_hint(
+                "leave out --dtype, and name only layers that are not quantized in --dtype-of"));
+  }
+
+  /// Small moments would round to zero in a narrower type, and a narrow step cannot count.
+  void cast_slot(const std::string& owner, NamedTensor& slot) {
+    const DType stored = slot.tensor.dtype();
+    if (slot.name == "step" || !is_floating(stored)) return;
+    const std::string name = slot_name(owner, slot.name);
+    std::optional<DType> dtype =
+        override_for(std::array{name, slot_name(new_name_(owner), slot.name)});
+    if (!dtype && selection_.dtype && selection_.dtype != stored) {
+      const bool is_wider = width_of(*selection_.dtype) > std::max<int64_t>(width_of(stored), 2) &&
+                            width_of(stored) > 1;
+      if (is_wider || kind_ == Kind::kEverything) dtype = selection_.dtype;
+      has_kept_moments_ = has_kept_moments_ || !dtype;
+    }
+    if (dtype.value_or(stored) == stored) return;
+    slot.tensor = cast(slot.tensor, dtype.value(), name);
+    if (checkpoint_.optimizer) checkpoint_.optimizer->as_saved.clear();
+  }
+
+  void report() {
+    std::vector<Note>& notes = checkpoint_.notes;
+    if (!kept_float32_.empty())
+      notes.emplace_back("kept in float32, as the framework does (--dtype-of casts them)",
+                         kept_float32_);
+    if (!kept_quantized_.empty())
+      notes.emplace_back("did not cast what belongs to quantized layers", kept_quantized_);
+    if (has_kept_moments_)
+      notes.emplace_back(
+          "the optimizer's state keeps its type (--dtype-of 'state.*=TYPE' casts it)");
+    for (const DTypeOverride& one : selection_.dtype_of) {
+      if (!matched_globs_.contains(one.glob))
+        checkpoint_.warnings.push_back(formatted("--dtype-of '{}' matched no name", one.glob));
+    }
+  }
+
+  Checkpoint& checkpoint_;
+  const Selection& selection_;
+  Kind kind_;
+  const Renamer& new_name_;
+  std::string model_type_;
+  std::unordered_map<std::string, NamedTensor> quantized_;
+  std::set<std::string> matched_globs_;
+  std::vector<std::string> kept_float32_;
+  std::vector<std::string> kept_quantized_;
+  bool has_kept_moments_ = false;
+};
+
+}  // namespace
+
+void cast_checkpoint(Checkpoint& checkpoint, const Selection& selection, const CastPolicy& policy,
+                     const Renamer& new_name) {
+  if (!asks_for_cast(selection)) return;
+  if (selection.dtype) require_floating("--dtype", *selection.dtype);
+  for (const DTypeOverride& one : selection.dtype_of)
+    require_floating("the type in --dtype-of", one.dtype);
+  Caster(checkpoint, selection, policy, new_name).run();
+}
+
+}  // namespace reshard
