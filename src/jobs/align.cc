@@ -64,6 +64,7 @@ bool can_be_padded_like(Checkpoint& own, const Checkpoint& other) {
 
 /// Rows beyond the recorded vocabulary are padding. Without a record, only zeros are.
 void match_vocabularies(Models& models, std::optional<int64_t> given, Comparison& comparison) {
+  if (models[0].weights().empty() || models[1].weights().empty()) return;
   std::array sizes{recorded_vocabulary(models[0]), recorded_vocabulary(models[1])};
   if (given) sizes.fill(given);
   for (size_t side = 0; side < 2; ++side) {
@@ -145,6 +146,32 @@ void match_masters(Models& models, bool expects_cast, Comparison& comparison) {
   }
 }
 
+/// ZeRO keeps all of its state in float32, so it widens that of any other optimizer.
+void match_zero_state(Models& models) {
+  for (size_t side = 0; side < 2; ++side) {
+    if (models.at(1 - side).origin.format != "deepspeed") continue;
+    for (Parameter& parameter : models.at(side).parameters) {
+      for (auto& [slot, tensor] : parameter.slots) {
+        if (slot != "step" && is_narrow_float(tensor)) tensor = tensor.cast(DType::kFloat32);
+      }
+    }
+  }
+}
+
+/// When a run under mixed precision changes its type, its weights are rounded from the master
+/// weights anew. Rounding the old weights would round twice, and give other bits.
+void match_roundings(Models& models, DType dtype) {
+  if (models[0].master_weights().empty() || models[1].master_weights().empty() ||
+      main_dtype(models[0].weights()) == main_dtype(models[1].weights()))
+    return;
+  for (Checkpoint& model : models) {
+    for (Parameter& parameter : model.parameters) {
+      if (parameter.weight && parameter.master && parameter.weight->dtype() != dtype)
+        parameter.weight = parameter.master;
+    }
+  }
+}
+
 /// State under names cannot be paired with state under positions.
 void require_comparable_optimizers(Models& models, const DiffOptions& options,
                                    Comparison& comparison) {
@@ -183,6 +210,8 @@ void align(Models& models, const DiffOptions& options, Comparison& comparison) {
   match_experts(models);
   if (!options.part)
     match_masters(models, options.tolerance || asks_for_cast(options.selection), comparison);
+  match_zero_state(models);
+  if (options.selection.dtype) match_roundings(models, *options.selection.dtype);
   select(models, options.selection, comparison);
   for (size_t side = 0; side < 2; ++side) {
     take_published_names(models.at(side), models.at(1 - side));

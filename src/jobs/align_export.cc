@@ -91,7 +91,9 @@ void tie_copies(Checkpoint& own, const Checkpoint& other) {
              find_parameter(other.parameters, one.name) != nullptr &&
              are_identical(*one.weight, *copy.weight);
     });
-    if (first != own.parameters.end()) copy.weight = first->weight;
+    if (first == own.parameters.end()) continue;
+    copy.weight = first->weight;
+    copy.master = first->master;
   }
 }
 

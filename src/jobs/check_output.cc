@@ -31,16 +31,6 @@ void require_sound(const Verdict& verdict) {
   throw damaged("--verify: the output is not sound:").with_details(std::move(lines));
 }
 
-/// ZeRO keeps all of its state in float32.
-void widen_optimizer(Checkpoint& source) {
-  for (Parameter& parameter : source.parameters) {
-    if (parameter.master) parameter.master = parameter.master->cast(DType::kFloat32);
-    for (auto& [slot, tensor] : parameter.slots) {
-      if (slot != "step" && is_floating(tensor.dtype())) tensor = tensor.cast(DType::kFloat32);
-    }
-  }
-}
-
 /// ZeRO has zeros for a parameter that has never had a gradient, where PyTorch has nothing.
 void ignore_new_slots(const Checkpoint& source, Checkpoint& output) {
   std::unordered_set<std::string_view> stateless;
@@ -52,14 +42,11 @@ void ignore_new_slots(const Checkpoint& source, Checkpoint& output) {
   }
 }
 
-void require_same_model(Checkpoint source, Checkpoint output, bool is_deepspeed,
-                        const DiffOptions& options, const ScanSettings& settings) {
+void require_same_model(Checkpoint source, Checkpoint output, const DiffOptions& options,
+                        const ScanSettings& settings) {
   // A stage of a pipeline may have no weights.
   if (source.parameters.empty() && output.parameters.empty()) return;
-  if (is_deepspeed) {
-    widen_optimizer(source);
-    ignore_new_slots(source, output);
-  }
+  if (output.origin.format == "deepspeed") ignore_new_slots(source, output);
   const bool has_slots = !options.part && !source.optimizer_state().empty();
   const Comparison comparison =
       diff_models({std::move(source), std::move(output)}, options, settings);
@@ -118,16 +105,14 @@ OutputCheck check_checkpoint(std::function<Checkpoint()> open_source, const Conv
     Checkpoint output = read_checked(located, reading);
     restore_tied_head(output);
 
-    const bool is_deepspeed = format == Format::kDeepSpeed;
     DiffOptions comparing{.selection = {.keep_wrappers = true}, .vocab_size = options.vocab_size};
     if (!source.optimizer) comparing.part = Part::kModel;
     if (output.model_ranks.size() != source.model_ranks.size())
       throw damaged("--verify: the output reads back with other model-parallel ranks");
     for (size_t rank = 0; rank < source.model_ranks.size(); ++rank)
-      require_same_model(source.model_ranks[rank], output.model_ranks[rank], is_deepspeed,
-                         comparing, settings);
+      require_same_model(source.model_ranks[rank], output.model_ranks[rank], comparing, settings);
     if (source.model_ranks.empty())
-      require_same_model(std::move(source), std::move(output), is_deepspeed, comparing, settings);
+      require_same_model(std::move(source), std::move(output), comparing, settings);
   };
 }
 

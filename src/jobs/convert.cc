@@ -5,6 +5,7 @@
 #include "core/text.h"
 #include "formats/deepspeed/config.h"
 #include "formats/registry.h"
+#include "formats/side_files.h"
 #include "jobs/adapt.h"
 #include "jobs/check/damage.h"
 #include "jobs/check_output.h"
@@ -86,9 +87,10 @@ void select(Checkpoint& source, Selection selection, const WriteOptions& options
 Checkpoint open_base(const fs::path& path, bool with_optimizer) {
   if (is_folder(path) && detect_all(Folder::list(path)).empty()) {
     Checkpoint base{.side_files = side_files_in(path), .origin = {.path = path}};
-    if (base.side_file("config.json") || base.side_file("adapter_config.json") ||
-        base.side_file("tokenizer_config.json"))
-      return base;
+    const auto is_known = [](const fs::path& file) {
+      return kind_of_side_file(file) != SideFile::kUnknown;
+    };
+    if (std::ranges::any_of(base.side_files, is_known)) return base;
   }
   Checkpoint base = open_checkpoint(
       path, {}, {.optimizer = with_optimizer ? Wanted::Need::kYes : Wanted::Need::kNo});

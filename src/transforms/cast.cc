@@ -88,20 +88,26 @@ class Caster {
 
     const auto trained =
         std::ranges::find_if(owners, [](const Parameter* one) { return one->master.has_value(); });
-    const bool is_from_master =
-        kind_ != Kind::kEverything && trained != owners.end() && dtype != weight.dtype();
+    // Without its optimizer a model gets the same narrow weights, whether masters were read or not.
+    const bool follows_master = kind_ != Kind::kEverything && trained != owners.end() &&
+                                dtype != weight.dtype() &&
+                                (checkpoint_.optimizer || width_of(*dtype) >= 4);
     const Tensor result =
-        cast(is_from_master ? (*trained)->master.value() : weight, *dtype, first.name);
+        cast(follows_master ? (*trained)->master.value() : weight, *dtype, first.name);
     for (Parameter* owner : owners) {
+      owner->master = master_after_cast(*owner, *dtype);
       owner->weight = result;
-      if (kind_ == Kind::kWeights) {
-        owner->master.reset();
-      } else if (kind_ == Kind::kEverything) {
-        if (owner->master) owner->master = owner->master->cast(*dtype);
-      } else if (!owner->master && !owner->optimizer_name.empty() && width_of(*dtype) < 4) {
-        owner->master = weight.cast(DType::kFloat32);
-      }
     }
+  }
+
+  std::optional<Tensor> master_after_cast(const Parameter& one, DType dtype) const {
+    const Tensor& weight = one.weight.value();
+    if (kind_ == Kind::kEverything)
+      return one.master ? std::optional(one.master->cast(dtype)) : std::nullopt;
+    if (kind_ == Kind::kWeights || (!checkpoint_.optimizer && dtype != weight.dtype()))
+      return std::nullopt;
+    const bool needs_one = !one.master && !one.optimizer_name.empty() && width_of(dtype) < 4;
+    return needs_one ? weight.cast(DType::kFloat32) : one.master;
   }
 
   bool must_stay(const Parameter& parameter, DType dtype) {

@@ -269,7 +269,7 @@ def test_one_ranks_file_is_not_taken_for_the_model(reshard):
     for path in ("step", "step/mp_rank_00_model_states.pt"):
         reshard.refuses("merge", path, "out", saying=["2 ranks", "--source-ranks"])
         job = ("merge", path, "out", "--source-ranks", 2)
-        reshard.refuses(*job, saying=["2 tensor-parallel ranks", "--rules"])
+        reshard.refuses(*job, saying=["mp_rank_01", "--rules"])
 
 
 @pytest.mark.parametrize(

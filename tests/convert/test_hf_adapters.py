@@ -120,6 +120,8 @@ def test_embeddings_stay_with_the_adapter_once_tokens_were_added(reshard, target
     model.peft_config["default"].save_pretrained("in")
     reshard("convert", "in", "out", *TO_HF, "--like", "base", "--verify")
     want = peft.get_peft_model_state_dict(model, save_embedding_layers=True)
+    # peft forgets the grown head if the embedding is adapted, but does load it.
+    want["base_model.model.lm_head.weight"] = model.get_output_embeddings().weight
     assert_same_tensors(read_tensors("out"), want)
 
 

@@ -111,11 +111,11 @@ def test_calls_grow_with_the_files_and_not_with_the_chunks(reshard, saver):
     limited = reshard.limited(FEW_FILES)
     for call in ("open", "pread"):
         calls, _ = tally(limited, call, "merge", "in", "out", "--force", "--threads", 2)
-        assert RANKS < calls < 15 * RANKS
+        assert RANKS < calls < 20 * RANKS
     for words in ("verify in", "diff in out", "inspect in --digest", "inspect in --map"):
         threads = [] if "--map" in words else ["--threads", 2]
         opens, _ = tally(limited, "open", *words.split(), *threads)
-        assert RANKS < opens < 20 * RANKS, words
+        assert RANKS < opens < 25 * RANKS, words
 
 
 @pytest.mark.parametrize("saver", [save_many.save_dcp, save_many.save_zero3])

@@ -42,7 +42,10 @@ class Catalog(dict[str, Entry]):
             self[flat(path)] = self._entry(flat(path), leaf)
 
     def __contains__(self, key: object) -> bool:
-        return self._strict or self._anywhere.find(str(key)) is not None
+        if self._strict or self._anywhere.find(str(key)) is not None:
+            return True
+        # The planner asks for a whole dict as one item, if that has no tensors.
+        return any(own.startswith(f"{key}.") for own in self)
 
     def __getitem__(self, key: str) -> Entry:
         self.asked.setdefault(key, None)

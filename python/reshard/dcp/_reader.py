@@ -94,7 +94,9 @@ class Reader(StorageReader):
         dicts = {key: live[key] for key in self._asked if isinstance(live.get(key), MutableMapping)}
         members = [member for key, value in dicts.items() for member in _members(key, value)]
         wanted = {key: shape for key, shape in self._asked.items() if not dicts.get(key)}
-        found = self._matched(wanted | {key: None for key, _, _ in members}, optional=set(dicts))
+        in_dicts = dict.fromkeys(key for key, _, _ in members)
+        optional = set(dicts) if self._strict else {*dicts, *in_dicts}
+        found = self._matched(wanted | in_dicts, optional)
 
         # One rank compares the saved copies for all. If it fails, `dcp.load` fails on every rank.
         for key, saved in found.items():
@@ -102,7 +104,8 @@ class Reader(StorageReader):
                 saved.require_equal_replicas(key)
 
         for key, owner, name in members:
-            owner[name] = _value_of(found[key])
+            if key in found:
+                owner[name] = _value_of(found[key])
         tensors: list[tuple[ReadItem, _core.Tensor, torch.Tensor]] = []
         for item in plan.items:
             source = found.get(item.storage_index.fqn)

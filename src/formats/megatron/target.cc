@@ -56,7 +56,8 @@ class Preparation {
     const Spelling stored = spelling_of(parameters);
     const Spelling own = format == "megatron-dist" ? spelling_in(args_) : stored;
     const bool shows_spelling =
-        format == "megatron" || (format == "megatron-dist" && args_.has("num_attention_heads"));
+        format == "megatron" ||
+        (format == "megatron-dist" && (is_dist_ || args_.has("num_attention_heads")));
     if (!options_.names && (!shows_spelling || (own == Spelling::kLegacy && is_dist_))) {
       throw ambiguous(
           "{}: nothing tells which layers the Megatron job uses, and Megatron silently skips names "

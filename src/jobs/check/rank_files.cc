@@ -25,14 +25,13 @@ struct Sketch {
 };
 
 Sketch sketch_of(const fs::path& path) {
-  constexpr int64_t kSampledBytes = 4096;
   const SourcePtr file = open_file(path);
   const int64_t size = file->size_bytes();
-  const std::string head = file->read(0, std::min(size, kSampledBytes));
+  const std::string head = ZipReader::head_of(*file);
   Sketch sketch;
   // A DCP's file is many zips, end to end.
   if (head.starts_with(zip::kLocalMagic) && path.extension() != ".distcp") {
-    const ZipReader archive(file);
+    const ZipReader archive(file, head);
     std::string crcs;
     for (const ZipRecord& record : archive.records()) {
       sketch.saved_as = record.name.substr(0, record.name.find('/'));
