@@ -72,7 +72,7 @@ void match_vocabularies(Models& models, std::optional<int64_t> given, Comparison
         !can_be_padded_like(models.at(side), models.at(1 - side)))
       continue;
     sizes.at(side) = sizes.at(1 - side);
-    comparison.notes.push_back(
+    comparison.notes.emplace_back(
         formatted("rows beyond the {} tokens count as padding", *sizes.at(side)));
   }
   for (size_t side = 0; side < 2; ++side) {
@@ -141,16 +141,17 @@ void match_masters(Models& models, bool expects_cast, Comparison& comparison) {
       if (parameter.weight && parameter.master) parameter.weight = parameter.master;
       parameter.master.reset();
     }
-    comparison.notes.push_back(formatted("took the master weights of {} as its weights, as {} does",
-                                         own.origin.path.string(), other.origin.path.string()));
+    comparison.notes.emplace_back(
+        formatted("took the master weights of {} as its weights, as {} does",
+                  own.origin.path.string(), other.origin.path.string()));
   }
 }
 
 /// ZeRO keeps all of its state in float32, so it widens that of any other optimizer.
 void match_zero_state(Models& models) {
-  for (size_t side = 0; side < 2; ++side) {
-    if (models.at(1 - side).origin.format != "deepspeed") continue;
-    for (Parameter& parameter : models.at(side).parameters) {
+  if (models[0].origin.format != "deepspeed" && models[1].origin.format != "deepspeed") return;
+  for (Checkpoint& model : models) {
+    for (Parameter& parameter : model.parameters) {
       for (auto& [slot, tensor] : parameter.slots) {
         if (slot != "step" && is_narrow_float(tensor)) tensor = tensor.cast(DType::kFloat32);
       }
@@ -170,6 +171,13 @@ void match_roundings(Models& models, DType dtype) {
         parameter.weight = parameter.master;
     }
   }
+}
+
+/// What such a checkpoint stores as master weights may be only its weights, widened.
+void drop_blank_optimizer(Checkpoint& model) {
+  if (!has_blank_optimizer(model)) return;
+  model.optimizer.reset();
+  for (Parameter& parameter : model.parameters) parameter.master.reset();
 }
 
 /// State under names cannot be paired with state under positions.
@@ -196,6 +204,7 @@ void require_comparable_optimizers(Models& models, const DiffOptions& options,
 }  // namespace
 
 void align(Models& models, const DiffOptions& options, Comparison& comparison) {
+  if (!options.part) std::ranges::for_each(models, drop_blank_optimizer);
   for (size_t side = 0; side < 2; ++side) {
     take_merged_optimizer(models.at(side), models.at(1 - side));
     reduce_to_adapter(models.at(side), models.at(1 - side), comparison);

@@ -90,7 +90,10 @@ class Chooser {
       if (identity_of(found) != identity_of(chosen.found))
         chosen.passed_over.push_back(tag_of(found));
     }
-    if (options.tag == "latest") chosen.previous = step_before(chosen.found);
+    if (options.tag == "latest") {
+      require_no_later_folder(chosen.found);
+      chosen.previous = step_before(chosen.found);
+    }
     return chosen;
   }
 
@@ -105,6 +108,28 @@ class Chooser {
     const auto outer =
         pointer.empty() ? std::nullopt : step_in(pointer.parent_path().lexically_proximate(root_));
     return outer ? outer : step_in(tag_of(found));
+  }
+
+  /// A save begins by making its folder. Where a pointer file names the step, that has the last
+  /// word.
+  void require_no_later_folder(const Found& newest) const {
+    fs::path folder = root_;
+    for (const fs::path& part : fs::path(tag_of(newest))) {
+      const std::optional<RunStep> own = step_in_name(lowercase(part.native()));
+      const fs::path above = std::exchange(folder, folder / part);
+      const fs::path& pointer = newest.candidate.pointer;
+      if (!own || (!pointer.empty() && is_same_file(above, parent_of(pointer)))) continue;
+      for (const std::string& name : Folder::list(above).names) {
+        const std::optional<RunStep> other = step_in_name(lowercase(name));
+        if (!other || other->run != own->run || other->number <= own->number ||
+            !is_folder(above / name))
+          continue;
+        throw damaged("{}: it is the newest step, but only half written: it has no weights",
+                      (above / name).string())
+            .with_hint(formatted("give the path of the step that you want, such as {}",
+                                 shell_quoted(folder.native())));
+      }
+    }
   }
 
   std::optional<Found> step_before(const Found& newest) const {

@@ -65,6 +65,14 @@ Checkpoint open_for_comparing(const fs::path& path, const SourceOptions& options
   return checkpoint;
 }
 
+bool has_blank_optimizer(const Checkpoint& checkpoint) {
+  const auto has_settings = [](const OptimizerGroup& group) {
+    return !group.settings.root.fields().empty();
+  };
+  return checkpoint.optimizer && std::ranges::none_of(checkpoint.optimizer->groups, has_settings) &&
+         checkpoint.optimizer_state().empty();
+}
+
 bool has_known_qkv_order(const Checkpoint& checkpoint) {
   if (!is_whole_model_of(checkpoint, Family::kMegatronLegacy)) return true;
   const std::optional<double> version = known_qkv_version(checkpoint, checkpoint.parameters);

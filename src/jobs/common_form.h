@@ -11,6 +11,9 @@ Checkpoint open_for_comparing(const fs::path& path, const SourceOptions& options
                               std::optional<Part> part,
                               Wanted::Order order = Wanted::Order::kUnknown);
 
+/// ZeRO-3 keeps its weights in an optimizer's files even if it has no optimizer. That then reads as
+/// one without state or settings.
+bool has_blank_optimizer(const Checkpoint& checkpoint);
 /// False for an old Megatron model whose files do not tell the order of its QKV rows.
 bool has_known_qkv_order(const Checkpoint& checkpoint);
 /// Requires that it is known.

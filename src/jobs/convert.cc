@@ -9,6 +9,7 @@
 #include "jobs/adapt.h"
 #include "jobs/check/damage.h"
 #include "jobs/check_output.h"
+#include "jobs/common_form.h"
 #include "jobs/convert_options.h"
 #include "jobs/hints.h"
 #include "jobs/locate.h"
@@ -125,8 +126,9 @@ WriteOptions write_options_for(const Checkpoint& source, const ConvertOptions& o
 void keep_wanted_parts(Checkpoint& source, const ConvertOptions& options, Format format) {
   if (source.weights().empty())
     throw not_found("{}: there are no weights in it", source.origin.path.string());
-  if (format == Format::kHuggingFace || !options.with_optimizer) source.optimizer.reset();
-  // ZeRO-3 keeps the weights themselves as master weights, with or without an optimizer.
+  if (format == Format::kHuggingFace || !options.with_optimizer || has_blank_optimizer(source))
+    source.optimizer.reset();
+  // Only DeepSpeed has a place for master weights without an optimizer.
   if (source.optimizer || format == Format::kDeepSpeed) return;
   std::erase_if(source.parameters, [](const Parameter& one) { return !one.weight; });
   for (Parameter& parameter : source.parameters) {

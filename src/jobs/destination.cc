@@ -109,6 +109,28 @@ void require_export_untouched(const fs::path& folder, const Candidate& model, co
       .with_hint("write somewhere else");
 }
 
+/// The files of the training checkpoints that lie in the folders that the plan writes to.
+Names training_files_in(const fs::path& folder, const Plan& plan, int64_t model_index) {
+  const std::set<fs::path> written = folders_of(plan);
+  Names files(natural_less);
+  std::set<fs::path> parts;
+  for (const fs::path& inner : written) {
+    if (!is_folder(folder / inner)) continue;
+    for (const Candidate& old : detect_all(Folder::list(folder / inner))) {
+      if (old.standing != Candidate::Standing::kTraining || old.model_index != model_index)
+        continue;
+      for (const fs::path file : own_files(old, folder / inner)) {
+        files.insert(inner / file);
+        if (file.has_parent_path()) parts.insert(inner / *file.begin());
+      }
+    }
+  }
+  for (const fs::path& part : parts) {
+    if (!written.contains(part)) require_emptied(folder, part, files);
+  }
+  return files;
+}
+
 }  // namespace
 
 fs::path resolved_output(const fs::path& out) {
@@ -170,25 +192,11 @@ Destination export_destination(const fs::path& folder, const Plan& plan) {
 
 Destination training_destination(const fs::path& folder, const Plan& plan, int64_t model_index) {
   if (!is_folder(folder)) return {.folder = folder};
-  const std::set<fs::path> written = folders_of(plan);
-  Names stale(natural_less);
-  std::set<fs::path> parts;
-  for (const fs::path& inner : written) {
-    if (!is_folder(folder / inner)) continue;
-    for (const Candidate& old : detect_all(Folder::list(folder / inner))) {
-      if (old.standing != Candidate::Standing::kTraining) {
-        if (inner.empty() && !old.format.empty()) require_export_untouched(folder, old, plan);
-      } else if (old.model_index == model_index) {
-        for (const fs::path file : own_files(old, folder / inner)) {
-          stale.insert(inner / file);
-          if (file.has_parent_path()) parts.insert(inner / *file.begin());
-        }
-      }
-    }
+  for (const Candidate& old : detect_all(Folder::list(folder))) {
+    if (old.standing != Candidate::Standing::kTraining && !old.format.empty())
+      require_export_untouched(folder, old, plan);
   }
-  for (const fs::path& part : parts) {
-    if (!written.contains(part)) require_emptied(folder, part, stale);
-  }
+  Names stale = training_files_in(folder, plan, model_index);
   const bool has_old_run =
       !stale.empty() || std::ranges::any_of(planned_files_in(folder, plan), is_pointer_name);
   for (const std::string& name :

@@ -75,7 +75,7 @@ class Pairing {
     const char label = side == 0 ? 'A' : 'B';
     if (is_second_name) {
       if (part == Part::kModel)
-        result_.notes.push_back(
+        result_.notes.emplace_back(
             formatted("only {} has '{}', a name of a tied weight", label, name));
       return;
     }

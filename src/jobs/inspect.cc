@@ -40,9 +40,10 @@ void note_unreadable(const Inspection::Part& part, std::vector<Note>& notes) {
   const auto first = std::ranges::find_if(part.tensors, is_unreadable);
   if (first == part.tensors.end()) return;
   const Error& problem = *first->named.tensor.problem();
-  notes.push_back(formatted("{} of the {} tensors cannot be merged as they are. {}{}{}",
-                            std::ranges::count_if(part.tensors, is_unreadable), part.name,
-                            problem.message(), problem.hint().empty() ? "" : "; ", problem.hint()));
+  notes.emplace_back(formatted("{} of the {} tensors cannot be merged as they are. {}{}{}",
+                               std::ranges::count_if(part.tensors, is_unreadable), part.name,
+                               problem.message(), problem.hint().empty() ? "" : "; ",
+                               problem.hint()));
 }
 
 /// The optimizer's files are often deleted to save room, in whole or in part.

@@ -62,7 +62,7 @@ std::optional<size_t> position_of_adapter_name(const std::vector<std::string>& p
 }
 
 std::string saved_prompt_name(std::span<const std::string> parts) {
-  const std::string rest = join(parts.subspan(2), ".");
+  std::string rest = join(parts.subspan(2), ".");
   if (rest == "embedding.weight") return "prompt_embeddings";
   if (!is_one_of(rest, {"prefix_task_cols", "prefix_task_rows"}))
     refuse_method(formatted("its prompt is computed with '{}'", join(parts, ".")));

@@ -142,7 +142,7 @@ void add_optimizer_tree(Checkpoint& checkpoint, StateDict leaves, const Wanted& 
         .with_hint(phrases::kWeightsOnlyHint);
   }
   if (tree.leaves.empty()) {
-    checkpoint.notes.push_back(formatted("left out {}: not a torch.optim state dict", where));
+    checkpoint.notes.emplace_back(formatted("left out {}: not a torch.optim state dict", where));
     return;
   }
   add_step_counters(checkpoint, tree);
@@ -158,7 +158,7 @@ bool wants_master_at(Checkpoint& checkpoint, const Wanted& wanted,
 bool wants_optimizer_at(Checkpoint& checkpoint, const Wanted& wanted,
                         const std::filesystem::path& path) {
   if (wanted.optimizer != Need::kNo && !checkpoint.optimizer) return true;
-  checkpoint.notes.push_back("left out the optimizer state in " + path.filename().string());
+  checkpoint.notes.emplace_back("left out the optimizer state in " + path.filename().string());
 
   return false;
 }

@@ -53,11 +53,18 @@ std::string_view parent_name(std::string_view name) {
   return name.substr(0, dot == std::string_view::npos ? 0 : dot);
 }
 
-/// The words that bitsandbytes, GPTQ, AWQ, compressed-tensors, MLX, AQLM and FP8 recipes use.
+/// The words that bitsandbytes, GPTQ, AWQ, compressed-tensors, MLX, AQLM, SqueezeLLM, EXL3 and FP8
+/// recipes use.
 bool names_scale_or_table(std::string_view leaf) {
-  constexpr std::array kWords{"scale",  "absmax", "amax",     "quant_map", "zero",
-                              "offset", "SCB",    "codebook", "biases"};
+  constexpr std::array kWords{"scale", "absmax",   "amax",   "quant_map",    "zero", "offset",
+                              "SCB",   "codebook", "biases", "lookup_table", "suh",  "svh"};
   return std::ranges::any_of(kWords, [&](const char* word) { return contains(leaf, word); });
+}
+
+/// ModelOpt keeps a layer's scales in modules of their own, such as `weight_quantizer`.
+std::string_view owner_of_scale(std::string_view name) {
+  const std::string_view parent = parent_name(name);
+  return parent.ends_with("_quantizer") ? parent_name(parent) : parent;
 }
 
 bool has_type_of_codes(const Tensor& tensor) {
@@ -95,7 +102,7 @@ std::unordered_map<std::string, NamedTensor> quantized_tensors(
   std::unordered_map<std::string, NamedTensor> quantized;
   for (const NamedTensor& weight : weights) {
     if (!is_scale(weight.name)) continue;
-    const auto [first, last] = codes_by_owner.equal_range(parent_name(weight.name));
+    const auto [first, last] = codes_by_owner.equal_range(owner_of_scale(weight.name));
     if (first == last) continue;
     quantized.emplace(weight.name, *first->second);
     if (quantized.contains(first->second->name)) continue;

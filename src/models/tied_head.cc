@@ -85,13 +85,13 @@ void restore_tied_head(Checkpoint& checkpoint) {
   if (!reading(path->string(), [&] { return ties_a_causal_model(config.root); })) return;
 
   if (embeddings.size() > 1) {
-    checkpoint.notes.push_back(formatted(
+    checkpoint.notes.emplace_back(formatted(
         "config.json ties {} to the input embedding, but that could be '{}' or '{}': not added",
         kHead, embeddings[0].name, embeddings[1].name));
     return;
   }
   checkpoint.parameters.push_back({.name = std::string(kHead), .weight = embeddings[0].tensor});
-  checkpoint.notes.push_back(formatted(
+  checkpoint.notes.emplace_back(formatted(
       "config.json ties {} to '{}', so it is a second name for that", kHead, embeddings[0].name));
 }
 

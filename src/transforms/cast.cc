@@ -7,6 +7,7 @@
 #include "core/text.h"
 #include "models/precision.h"
 #include "models/settings.h"
+#include "models/tied_head.h"
 
 namespace reshard {
 namespace {
@@ -20,10 +21,17 @@ void require_floating(std::string_view flag, DType dtype) {
                     name_of(dtype));
 }
 
-std::string model_type_of(const Checkpoint& checkpoint, const Checkpoint* base) {
+/// Empty if neither has one.
+Settings config_of(const Checkpoint& checkpoint, const Checkpoint* base) {
   std::optional<std::filesystem::path> config = checkpoint.side_file("config.json");
   if (!config && base != nullptr) config = base->side_file("config.json");
-  return config ? std::string(Settings::from_json(*config).text("model_type")) : "";
+  return config ? Settings::from_json(*config) : Settings({}, "");
+}
+
+bool has_codes(std::span<const NamedTensor> slots) {
+  return std::ranges::any_of(slots, [](const NamedTensor& slot) {
+    return slot.tensor.rank() > 0 && width_of(slot.tensor.dtype()) == 1;
+  });
 }
 
 class Caster {
@@ -32,7 +40,15 @@ class Caster {
          const Renamer& new_name)
       : checkpoint_(checkpoint), selection_(selection), kind_(policy.kind), new_name_(new_name) {
     if (kind_ == Kind::kEverything) return;
-    model_type_ = model_type_of(checkpoint, policy.base);
+    const Settings config = config_of(checkpoint, policy.base);
+    model_types_ = {std::string(config.text("model_type")),
+                    std::string(config.section("text_config").text("model_type"))};
+    if (ties_head(config.document().root)) {
+      for (const Parameter& one : checkpoint.parameters) {
+        if (is_head(one.name) || is_input_embedding(one.name))
+          tied_by_config_.insert(tied_by_config_.end(), {one.name, new_name(one.name)});
+      }
+    }
     quantized_ = quantized_tensors(checkpoint.weights());
   }
 
@@ -49,17 +65,24 @@ class Caster {
         cast_weight(owners.mapped());
       if (!parameter.weight && parameter.master && kind_ == Kind::kEverything && selection_.dtype)
         parameter.master = parameter.master->cast(*selection_.dtype);
-      for (NamedTensor& slot : parameter.slots) cast_slot(parameter.optimizer_name, slot);
+      const bool is_quantized = kind_ != Kind::kEverything && has_codes(parameter.slots);
+      for (NamedTensor& slot : parameter.slots)
+        cast_slot(parameter.optimizer_name, slot, is_quantized);
     }
     report();
   }
 
  private:
-  /// The type of the first glob that matches one of the names.
-  std::optional<DType> override_for(std::span<const std::string> names) {
+  /// The type of the first glob that matches one of the names. A glob that picks some weights, such
+  /// as "*norm*", does not reach the state of those, whose names are `owners`.
+  std::optional<DType> override_for(std::span<const std::string> names,
+                                    std::span<const std::string> owners = {}) {
     std::optional<DType> first;
     for (const auto& [glob, dtype] : selection_.dtype_of) {
-      if (std::ranges::none_of(names, std::bind_front(matches_glob, glob))) continue;
+      const auto matches = std::bind_front(matches_glob, glob);
+      if (std::ranges::none_of(names, matches) ||
+          (glob != "*" && std::ranges::any_of(owners, matches)))
+        continue;
       matched_globs_.insert(glob);
       first = first.value_or(dtype);
     }
@@ -75,6 +98,7 @@ class Caster {
     std::vector<std::string> names;
     for (const Parameter* owner : owners)
       names.insert(names.end(), {owner->name, new_name_(owner->name)});
+    if (std::ranges::count(tied_by_config_, names[0]) > 0) names = tied_by_config_;
     const std::optional<DType> chosen = override_for(names);
     const std::optional<DType> dtype = chosen ? chosen : selection_.dtype;
     const Parameter first = *owners[0];
@@ -114,7 +138,9 @@ class Caster {
     if (kind_ == Kind::kMixedPrecision && parameter.kind == Parameter::Kind::kBuffer) return true;
     if (kind_ == Kind::kEverything || width_of(dtype) >= 4 ||
         width_of(parameter.weight.value().dtype()) < 4 ||
-        !stays_float32(parameter.name, model_type_, dtype))
+        std::ranges::none_of(model_types_, [&](const std::string& type) {
+          return stays_float32(parameter.name, type, dtype);
+        }))
       return false;
     kept_float32_.push_back(parameter.name);
     return true;
@@ -129,30 +155,36 @@ class Caster {
       kept_quantized_.push_back(parameter.name);
       return;
     }
-    parameter.weight = Tensor::unreadable(
-        dtype, parameter.weight.value().shape(),
+    parameter.weight = refused_cast(parameter.weight.value(), dtype, parameter.name);
+  }
+
+  /// The error waits until the tensor is read, so that a filter can still leave it out.
+  Tensor refused_cast(const Tensor& tensor, DType dtype, const std::string& name) const {
+    return Tensor::unreadable(
+        dtype, tensor.shape(),
         unsupported(
-            "{}: '{}' belongs to a quantized layer, whose codes and scales cannot be cast apart",
-            checkpoint_.origin.path.string(), parameter.name)
-            .with_hint(
-                "leave out --dtype, and name only layers that are not quantized in --dtype-of"));
+            "{}: '{}' belongs to a quantized tensor, whose codes and scales cannot be cast apart",
+            checkpoint_.origin.path.string(), name)
+            .with_hint("leave out --dtype, and name only what is not quantized in --dtype-of"));
   }
 
   /// Small moments would round to zero in a narrower type, and a narrow step cannot count.
-  void cast_slot(const std::string& owner, NamedTensor& slot) {
+  void cast_slot(const std::string& owner, NamedTensor& slot, bool is_quantized) {
     const DType stored = slot.tensor.dtype();
     if (slot.name == "step" || !is_floating(stored)) return;
     const std::string name = slot_name(owner, slot.name);
     std::optional<DType> dtype =
-        override_for(std::array{name, slot_name(new_name_(owner), slot.name)});
+        override_for(std::array{name, slot_name(new_name_(owner), slot.name)},
+                     std::array{owner, new_name_(owner)});
     if (!dtype && selection_.dtype && selection_.dtype != stored) {
-      const bool is_wider = width_of(*selection_.dtype) > std::max<int64_t>(width_of(stored), 2) &&
-                            width_of(stored) > 1;
+      const bool is_wider =
+          width_of(*selection_.dtype) > std::max<int64_t>(width_of(stored), 2) && !is_quantized;
       if (is_wider || kind_ == Kind::kEverything) dtype = selection_.dtype;
       has_kept_moments_ = has_kept_moments_ || !dtype;
     }
     if (dtype.value_or(stored) == stored) return;
-    slot.tensor = cast(slot.tensor, dtype.value(), name);
+    slot.tensor = is_quantized ? refused_cast(slot.tensor, dtype.value(), name)
+                               : cast(slot.tensor, dtype.value(), name);
     if (checkpoint_.optimizer) checkpoint_.optimizer->as_saved.clear();
   }
 
@@ -176,7 +208,10 @@ class Caster {
   const Selection& selection_;
   Kind kind_;
   const Renamer& new_name_;
-  std::string model_type_;
+  /// Of the model, and of the language model inside it.
+  std::array<std::string, 2> model_types_;
+  /// The names of the head and the embedding, if they are one weight that may be stored twice.
+  std::vector<std::string> tied_by_config_;
   std::unordered_map<std::string, NamedTensor> quantized_;
   std::set<std::string> matched_globs_;
   std::vector<std::string> kept_float32_;

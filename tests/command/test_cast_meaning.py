@@ -8,7 +8,8 @@ import transformers
 from safetensors.torch import save_file
 
 from checks import assert_same_tensors, read_tensors, without_steps
-from command.inputs import TRAINER, random_weights
+from command.inputs import TRAINER, random_weights, save_dcp
+from recipes.models import tiny_llama
 
 SMALL = {"vocab_size": 32, "hidden_size": 16, "num_hidden_layers": 2}
 MODELS = {
@@ -77,7 +78,40 @@ def test_moments_are_cast_only_by_name(reshard, cases, target):
     assert_same_tensors(without_steps(reshard.merged("cast", "--part", "optimizer")), want)
 
 
-@pytest.mark.parametrize("scale", ["weight_scale", "weight_scale_inv", "scale_weight"])
+def test_a_glob_for_some_weights_does_not_reach_their_moments(reshard, cases):
+    reshard("convert", cases.input(TRAINER), "out", "--dtype-of", "*norm*=fp16", "--verify")
+    assert reshard.merged("out")["model.norm.weight"].dtype == torch.float16
+    got = reshard.merged("out", "--part", "optimizer")
+    assert_same_tensors(without_steps(got), without_steps(cases.expected(TRAINER, "optimizer")))
+
+
+def test_a_cast_does_not_untie_a_head_that_is_stored_twice(reshard):
+    model = tiny_llama(tied=True)
+    save_dcp(model.state_dict(), "in")
+    model.config.save_pretrained("in")
+    reshard("convert", "in", "out", "--to", "hf", "--dtype", "bf16", "--dtype-of", "*embed*=fp32")
+    assert transformers.AutoConfig.from_pretrained("out").tie_word_embeddings
+    assert "lm_head.weight" not in read_tensors("out")
+
+
+def test_the_tables_of_an_8_bit_optimizer_are_not_cast(reshard):
+    state = {"w": {"state1": torch.ones(4, dtype=torch.uint8), "absmax1": torch.rand(1)}}
+    optimizer = {"state": state, "param_groups": [{"params": ["w"]}]}
+    torch.save({"model": {"w": torch.ones(4)}, "optimizer": optimizer}, "in.pt")
+    job = ("merge", "in.pt", "out", "--part", "optimizer", "--dtype-of", "state.*=fp16")
+    reshard.refuses(*job, saying=["absmax1", "quantized"])
+
+
+def test_zeros_moments_can_be_narrowed_for_another_framework(reshard, cases):
+    source = cases.input("deepspeed/zero3-dp2-fp32")
+    reshard("convert", source, "out", "--to", "dcp", "--dtype-of", "state.*=bf16", "--verify")
+    moments = without_steps(reshard.merged("out", "--part", "optimizer"))
+    assert {moment.dtype for moment in moments.values()} == {torch.bfloat16}
+
+
+@pytest.mark.parametrize(
+    "scale", ["weight_scale", "weight_scale_inv", "scale_weight", "weight_quantizer._scale"]
+)
 def test_float8_codes_are_not_cast_without_their_scale(reshard, scale):
     layer = {"up.weight": torch.randn(4, 4).to(torch.float8_e4m3fn), f"up.{scale}": torch.rand(1)}
     norm = torch.rand(4)
@@ -95,6 +129,7 @@ QUANTIZED = {
     "bitsandbytes-4bit": {"weight": codes(torch.uint8), "weight.absmax": torch.rand(2)},
     "bitsandbytes-under-fsdp": {"weight": codes(torch.float16), "weight.quant_map": torch.rand(16)},
     "bitsandbytes-8bit": {"weight": codes(torch.int8), "SCB": torch.rand(8)},
+    "squeezellm": {"qweight": codes(torch.int32), "lookup_table": torch.rand(8, 16).half()},
     "gptq": {"qweight": codes(torch.int32), "scales": torch.rand(1, 8).half()},
     "compressed-tensors": {"weight_packed": codes(torch.int32), "weight_scale": torch.rand(8, 1)},
 }

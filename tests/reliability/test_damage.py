@@ -49,6 +49,7 @@ def test_a_rank_file_that_was_copied_over_another_is_refused(reshard, cases, cas
         "deepspeed/zero3-dp2-fp32",
         "deepspeed/autotp-llama-tp2-dp2-zero2",
         "megatron/torch_tp2_llama",
+        "megatron/meta_llama2_mp2",
     ],
 )
 def test_rank_files_that_were_swapped_are_refused(reshard, cases, case):
@@ -116,6 +117,9 @@ def test_model_files_of_another_step_than_the_optimizer_are_refused(reshard, cas
     )
     shutil.copy(old / "mp_rank_00_model_states.pt", new)
     reshard.refuses("convert", new, "out", "--dp", 3, saying=["another step"])
+    reshard.refuses("merge", new, "out", saying=["another step"])
+    shutil.move(old, "in/global_step1234")
+    reshard("merge", "in/global_step1234", "out")
 
 
 @pytest.mark.parametrize(
@@ -148,6 +152,11 @@ def test_a_half_written_newest_step_is_refused(reshard, cases, unwritten):
     reshard("merge", "run", "out", "--tag", "checkpoint-4")
 
 
+def test_a_newest_step_that_has_only_its_folder_is_refused(reshard, cases):
+    (cases.copy(TRAINER, "run") / "checkpoint-10").mkdir()
+    reshard.refuses("merge", "run", "out", "--tag", "latest", saying=["checkpoint-10", "half"])
+
+
 @pytest.mark.parametrize("name", ["trainer_state.json", "scheduler.pt"])
 def test_a_side_file_that_is_cut_short_is_not_carried(reshard, cases, name):
     file = cases.copy(TRAINER, "run") / "checkpoint-3" / name
@@ -169,6 +178,11 @@ def test_shards_that_nothing_proves_complete_need_their_count(reshard, cases):
 def test_what_zero3_leaves_in_a_model_is_no_model(reshard):
     weights = tiny_llama(tied=False).state_dict()
     torch.save({n: w if w.ndim == 1 else w.new_empty(0) for n, w in weights.items()}, "in.bin")
+    assert_every_job_refuses(reshard, "in.bin", saying=["gather"])
+
+
+def test_stacked_experts_that_were_not_gathered_are_no_model(reshard):
+    torch.save({"norm.weight": torch.ones(4), "mlp.experts.down_proj": torch.empty(0)}, "in.bin")
     assert_every_job_refuses(reshard, "in.bin", saying=["gather"])
 
 

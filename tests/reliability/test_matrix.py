@@ -8,9 +8,11 @@ import itertools
 import json
 import os
 import random
+import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 from checks import list_cases
 
@@ -23,6 +25,7 @@ TARGETS = {
     "fsdp": ([], ["--dp", "5"]),
     "fsdp-full": ([], ["--keep-wrappers"]),
     "deepspeed": (["--zero-stage", "2", "--no-round-robin"], ["--dp", "3"]),
+    "deepspeed --zero-stage 3": ([], ["--dp", "5"]),
     "megatron": (["--names", "local"], ["--tp", "2"]),
     "megatron-dist": (["--names", "te"], ["--pp", "2"]),
     "modelscope": ([], ["--tp", "2"]),
@@ -56,7 +59,8 @@ def test_a_conversion_is_refused_or_reads_back(reshard, cases, case, target, var
     options = [*needed, *cast, *(layout if "layout" in variant else [])]
     options += ["--no-optimizer"] if "weights" in variant else []
 
-    result = reshard.run("convert", source, "out", "--to", target, *reading, *options, "--verify")
+    options += ["--to", *target.split(), "--verify"]
+    result = reshard.run("convert", source, "out", *reading, *options)
     if result.returncode != 0:
         assert result.returncode == 2
         assert ".reshard-staging" not in result.stderr, "it wrote what it could not read back"
@@ -87,5 +91,21 @@ def test_each_merged_part_reads_back(reshard, cases, case, name):
 @pytest.mark.parametrize("target", TARGETS)
 def test_no_target_passes_by_refusing_everything(reshard, cases, target):
     source = cases.input("megatron/torch_tp2_llama")
-    reshard("convert", source, "out", "--to", target, *TARGETS[target][0], "--no-optimizer")
+    reshard(
+        "convert", source, "out", "--to", *target.split(), *TARGETS[target][0], "--no-optimizer"
+    )
     reshard("diff", source, "out")
+
+
+def test_megatron_files_without_args_still_show_how_many_they_are(reshard, cases):
+    merged = reshard.merged(cases.input("megatron/torch_pp2_vpp2_qwen3"))
+    torch.save(merged, "bare.pt")
+    reshard("convert", "bare.pt", "out", "--to", "megatron", "--names", "local", "--tp", 2)
+    reshard("convert", "out", "again", "--tp", 1, "--verify")
+    shutil.rmtree("out/release/mp_rank_01")
+    reshard.refuses("merge", "out", "merged", saying=["mp_rank_01"])
+
+
+def test_a_filter_that_would_leave_expert_ranks_unequal_is_refused(reshard, cases):
+    source = cases.input("megatron/torch_ep2_mixtral")
+    reshard.refuses("convert", source, "out", "--exclude", "*experts.0.*", saying=["experts"])

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "containers/torch/file.h"
+#include "core/text.h"
 #include "formats/deepspeed/join.h"
 #include "formats/deepspeed/join_rules.h"
 #include "formats/deepspeed/read_layers.h"
@@ -65,6 +66,19 @@ void require_same_save(const Checkpoint& rank) {
       "those were from another step",
       rank.origin.path.string())
       .with_hint(kMixedHint);
+}
+
+/// A job may choose any tag, so a model file of another step than its folder's is only a suspicion.
+/// The master weights settle it, if they can be read.
+void require_own_step(const TagFolder& tag, const Folder& folder, const TorchFile& first_file) {
+  const auto named = match_numbered("global_step#", own_name(folder.path));
+  const Value recorded = first_file.root().get("global_steps");
+  if (!named || !recorded.is(Value::Kind::kInteger) || recorded.integer() == named->front()) return;
+  try {
+    require_same_save(read_model_rank(tag, 0, first_file, true));
+  } catch (const Error& error) {
+    if (error.hint() == kMixedHint) throw;
+  }
 }
 
 void take_from_ranks(std::vector<Checkpoint> ranks, const TagFolder& tag, const Wanted& wanted,
@@ -140,6 +154,8 @@ Checkpoint read_tag_folder(const Folder& folder, const ReadOptions& options) {
   if (!first.has("module") && !(tag.is_universal() && tag.layers().empty()))
     add_layer_weights(tag, tensor_ranks, ranks);
   if (reads_state && !tag.is_stage3()) std::ranges::for_each(ranks, require_same_save);
+  if (!reads_state && tag.has_optimizer_files() && !tag.is_stage3())
+    require_own_step(tag, folder, first_file);
   if (model_ranks == 1 && !tag.is_stage3() && first.has("module") && !first.has("num_experts"))
     whole.origin.tree_file = first_file.name();
   if (tag.is_universal() && reads_state) add_universal_groups(tag, ranks);

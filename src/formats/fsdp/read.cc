@@ -63,7 +63,7 @@ Checkpoint read_model_ranks(const FsdpSave& model, const std::optional<FsdpSave>
     shapes = read_shapes_file(options.shapes);
   } else if (optimizer && optimizer->form == Form::kSharded) {
     shapes = shapes_from_optimizer(read_dcp(optimizer->path()).leaves, optimizer->path());
-    checkpoint.notes.push_back(
+    checkpoint.notes.emplace_back(
         formatted("took the parameters' names and shapes from {}; unless the files or config.json "
                   "name a tied "
                   "weight twice, it has only its first name",

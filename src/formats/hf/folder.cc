@@ -164,7 +164,7 @@ class FolderWriter {
     const NamedTensor embedding =
         *std::ranges::find_if(weights_, is_input_embedding, &NamedTensor::name);
     if (are_identical(head->tensor, embedding.tensor)) {
-      result_.notes.push_back(
+      result_.notes.emplace_back(
           formatted("left out '{}', which config.json ties to '{}'", head->name, embedding.name));
       weights_.erase(head);
       return;
@@ -191,7 +191,7 @@ class FolderWriter {
     } else {
       return;
     }
-    result_.notes.push_back(formatted("wrote the tied lm_head.weight as '{}'", head.name));
+    result_.notes.emplace_back(formatted("wrote the tied lm_head.weight as '{}'", head.name));
   }
 
   void name_experts(std::string_view model_type) {

@@ -22,7 +22,8 @@ bool is_of_one_rank(std::string_view key) {
 
 void add_common_state(Checkpoint& checkpoint, const Document& saved) {
   for (const auto& [key, value] : saved.root.pairs()) {
-    if (!key.is(Value::Kind::kString) || is_one_of(key.text(), {"model", "optimizer"}) ||
+    if (!key.is(Value::Kind::kString) ||
+        is_one_of(key.text(), {"model", "optimizer", kTensorRanksKey}) ||
         match_numbered("model#", key.text())) {
       continue;
     }
@@ -56,7 +57,7 @@ Document common_state(const Checkpoint& checkpoint, const WriteOptions& options,
   }
   if (!left_out.empty()) result.notes.emplace_back("left out", top_keys(left_out));
   if (iteration_of(checkpoint)) {
-    result.notes.push_back(
+    result.notes.emplace_back(
         formatted("RNG state belongs to the old ranks: resume with --no-load-rng{}",
                   checkpoint.optimizer ? "" : " and --no-load-optim"));
   }
@@ -77,6 +78,7 @@ void finish_run_folder(const Checkpoint& checkpoint, Export& result) {
   }
   add_dependents(checkpoint, copies);
   std::vector<fs::path> used;
+  used.reserve(copies.size());
   for (Output& copy : copies)
     used.push_back(result.plan.outputs.emplace_back(std::move(copy)).original);
   if (const std::vector<std::string> others = names_left_behind(checkpoint, used); !others.empty())

@@ -5,6 +5,10 @@
 
 namespace reshard {
 
+/// A key of our own in rank files that have no `args`, so that they still show whether a rank is
+/// lost. Megatron ignores it.
+inline constexpr std::string_view kTensorRanksKey = "reshard_tensor_ranks";
+
 /// Where a checkpoint's extras keep the `_extra_state` items of torch_dist, under their keys.
 inline constexpr const char* kModuleStates = "module_states";
 

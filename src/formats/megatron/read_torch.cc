@@ -30,7 +30,8 @@ class Reader {
     const Settings args = args_of(checkpoint_);
     const bool has_args = args.has("num_attention_heads");
     grid_ = has_args ? Grid::in_args(args)
-                     : infer_grid(rank_folders_, chunks_in(first_), options_.rules, checkpoint_);
+                     : infer_grid(rank_folders_, chunks_in(first_),
+                                  with_recorded_ranks(options_.rules), checkpoint_);
     is_tied_ = has_args ? !args.is_set("untie_embeddings_and_output_weights")
                         : spelling_of(chunks_in(first_)[0]) == Spelling::kLegacy;
     if (!grid_.has_folder_for_each_rank()) {
@@ -119,6 +120,13 @@ class Reader {
       }
     }
     return chunks;
+  }
+
+  RulesFile with_recorded_ranks(RulesFile rules) const {
+    if (!rules.tensor_ranks)
+      rules.tensor_ranks =
+          Settings(first_.keep(first_.root()), first_.name()).count(kTensorRanksKey);
+    return rules;
   }
 
   RankSave open_rank(const fs::path& path) const {

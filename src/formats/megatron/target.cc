@@ -82,7 +82,7 @@ class Preparation {
     sort_as_registered(parameters);
     follow_new_names(model_);
     if (!options_.names) {
-      result_.notes.push_back(formatted(
+      result_.notes.emplace_back(formatted(
           "the names stay those of {}; --names picks others, and Megatron skips any that it does "
           "not know",
           spelling_ == Spelling::kLocal ? "--transformer-impl local" : "Transformer Engine"));
@@ -109,7 +109,7 @@ class Preparation {
       if (!is_word_embedding(parameter.name)) continue;
       editor_.set_count("padded_vocab_size", padded);
       if (padded != rows) {
-        result_.notes.push_back(formatted(
+        result_.notes.emplace_back(formatted(
             "the vocabulary has {} rows for {}, a multiple of {} × TP", padded, rows, multiple));
       }
       if (!size && !is_dist_ && model_.origin.degrees.tp != grid_.tp) {

@@ -1,6 +1,7 @@
 #include "formats/megatron/target_grid.h"
 
 #include <algorithm>
+#include <map>
 #include <numeric>
 
 #include "core/text.h"
@@ -32,6 +33,21 @@ void require_expressible(const Grid& grid, int64_t layers) {
   }
   if (grid.pp > 2 && std::count(counts.begin() + 1, counts.end() - 1, counts[1]) != grid.pp - 2)
     throw usage_error("--stage-layers: Megatron lets only the first and the last stage differ");
+}
+
+/// Expert ranks all hold the same names, so no expert may lack a tensor that another has.
+void require_every_expert(const Checkpoint& model, int64_t experts) {
+  std::map<std::string, int64_t> counts;
+  for (const Parameter& parameter : model.parameters) {
+    if (const std::optional<Numbered> expert = expert_in(parameter.name))
+      ++counts[expert->prefix + "*" + expert->suffix];
+  }
+  for (const auto& [names, count] : counts) {
+    if (count == experts) continue;
+    throw usage_error("{}: only {} of the {} experts have '{}'", model.origin.path.string(), count,
+                      experts, names)
+        .with_hint("leave a tensor out of all experts or of none");
+  }
 }
 
 }  // namespace
@@ -89,6 +105,7 @@ void require_fit(const Checkpoint& model, const Grid& grid, std::vector<std::str
   experts.must_divide(count, formatted("the {} experts", count));
   for (const DegreeCheck* check : {&dense, &own_grid, &experts})
     check->finish(model.origin.path.string());
+  if (grid.ep > 1) require_every_expert(model, count);
 }
 
 void record_in_args(const Grid& grid, const Origin& source, ArgsEditor& args) {

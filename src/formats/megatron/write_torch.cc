@@ -66,6 +66,8 @@ Export write_megatron_torch(const Checkpoint& checkpoint, const WriteOptions& op
       ArgsEditor editor(args.document());
       editor.set_count("rank", process++);
       root = arena.with(root, "args", arena.adopt(editor.finish()));
+    } else {
+      root = arena.with(root, kTensorRanksKey, arena.integer(target.grid.tp));
     }
     for (size_t i = 0; i < chunks.size(); ++i) {
       arena.insert(root, chunks.size() > 1 ? formatted("model{}", i) : "model",

@@ -74,7 +74,7 @@ bool is_layer_file(const fs::path& file) { return file.filename().native().start
 bool was_renamed(const fs::path& file, const Sketch& sketch) {
   const std::string stem = file.stem();
   if (without_numbers(stem) != without_numbers(sketch.saved_as)) return false;
-  if (is_layer_file(file)) return stem != sketch.saved_as;
+  if (is_layer_file(file) || stem.starts_with("consolidated.")) return stem != sketch.saved_as;
   return contains(stem, "rank") && !sketch.saved_as.ends_with(stem.substr(stem.find("rank")));
 }
 

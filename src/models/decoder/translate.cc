@@ -274,7 +274,7 @@ class Translator {
                         model_.source, size, kEmbeddingName, rows);
     }
     if (size == rows) return;
-    checkpoint_.notes.push_back(
+    checkpoint_.notes.emplace_back(
         formatted("cut the vocabulary from {} rows to its {} tokens", rows, size));
     for (Parameter& parameter : parameters_) {
       if (is_one_of(parameter.name, {kEmbeddingName, kHeadName}) && !shape_of(parameter).empty() &&
