@@ -113,7 +113,7 @@ WriteOptions write_options_for(const Checkpoint& source, const ConvertOptions& o
       .zero = options.zero,
       .is_cast = options.selection.dtype.has_value()};
   const bool is_for_deepspeed = format == Format::kDeepSpeed;
-  if (is_for_deepspeed && options.like.extension() == ".json") {
+  if (is_for_deepspeed && lowercase(options.like.extension().native()) == ".json") {
     write_options.job_config = deepspeed::read_config(options.like);
     write_options.is_cast = write_options.is_cast || dtype_of_job(write_options);
   } else if (!options.like.empty()) {

@@ -16,6 +16,7 @@ from recipes.models import tiny_llama
 # For each case: a glob that matches the files of its ranks.
 RANK_FILES = {
     "deepspeed/zero3-dp2-fp32": "*_optim_states.pt",
+    "deepspeed/zero3-dp4-bf16": "*_model_states.pt",
     "deepspeed/autotp-llama-tp2-dp2-zero2": "mp_rank_*_model_states.pt",
     "deepspeed/3d-pp2-tp2-dp2": "layer_01-*",
     "fsdp/tiny-fsdp2-sharded": "pytorch_model_fsdp_0/*.distcp",

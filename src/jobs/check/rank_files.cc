@@ -68,6 +68,18 @@ std::map<fs::path, Sketch> sketch_rank_files(std::span<const fs::path> files) {
   return {sketches.begin(), sketches.end()};
 }
 
+/// ZeRO-3's model files hold a rank's own data only if some parameters are frozen. Each has a
+/// record for every parameter, so looking at them for nothing would be slow.
+std::vector<fs::path> files_with_shares(const Checkpoint& checkpoint) {
+  std::vector<fs::path> files = checkpoint.origin.files;
+  if (std::ranges::count(checkpoint.parameters, Parameter::Kind::kFrozen, &Parameter::kind) > 0)
+    return files;
+  std::erase_if(files, [](const fs::path& file) {
+    return matches_glob("zero_pp_rank_*_model_states.pt", file.filename());
+  });
+  return files;
+}
+
 bool is_layer_file(const fs::path& file) { return file.filename().native().starts_with("layer_"); }
 
 /// Numbers before the word "rank" may be a model's index, which a user is free to change.
@@ -121,7 +133,7 @@ bool cannot_be_equal(const fs::path& first, const fs::path& second, const Takers
 }  // namespace
 
 std::vector<Error> find_misplaced_ranks(const Checkpoint& checkpoint, bool may_be_equal) {
-  const std::map<fs::path, Sketch> sketches = sketch_rank_files(checkpoint.origin.files);
+  const std::map<fs::path, Sketch> sketches = sketch_rank_files(files_with_shares(checkpoint));
   std::map<std::string, std::vector<fs::path>> by_signature;
   for (const auto& [file, sketch] : sketches)
     by_signature[without_numbers(file.native()) + sketch.signature].push_back(file);
