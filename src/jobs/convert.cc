@@ -84,19 +84,20 @@ void select(Checkpoint& source, Selection selection, const WriteOptions& options
                      options.like ? &*options.like : nullptr});
 }
 
-/// A folder with only a config and a tokenizer will do.
 Checkpoint open_base(const fs::path& path, bool with_optimizer) {
-  if (is_folder(path) && detect_all(Folder::list(path)).empty()) {
-    Checkpoint base{.side_files = side_files_in(path), .origin = {.path = path}};
-    const auto is_known = [](const fs::path& file) {
-      return kind_of_side_file(file) != SideFile::kUnknown;
-    };
-    if (std::ranges::any_of(base.side_files, is_known)) return base;
-  }
   Checkpoint base = open_checkpoint(
       path, {}, {.optimizer = with_optimizer ? Wanted::Need::kYes : Wanted::Need::kNo});
   restore_tied_head(base);
   return base;
+}
+
+/// Whether it is a folder with a config or a tokenizer, and no weights beside those.
+bool only_describes_model(const fs::path& path) {
+  const Folder folder = is_folder(path) ? Folder::list(path) : Folder();
+  const auto is_description = [](const std::string& name) {
+    return name == "config.json" || name == "adapter_config.json" || is_of_tokenizer(name);
+  };
+  return std::ranges::any_of(folder.names, is_description) && detect_all(folder).empty();
 }
 
 WriteOptions write_options_for(const Checkpoint& source, const ConvertOptions& options,
@@ -116,6 +117,9 @@ WriteOptions write_options_for(const Checkpoint& source, const ConvertOptions& o
   if (is_for_deepspeed && lowercase(options.like.extension().native()) == ".json") {
     write_options.job_config = deepspeed::read_config(options.like);
     write_options.is_cast = write_options.is_cast || dtype_of_job(write_options);
+  } else if (!is_for_deepspeed && only_describes_model(options.like)) {
+    write_options.like = {.side_files = side_files_in(options.like),
+                          .origin = {.path = options.like}};
   } else if (!options.like.empty()) {
     write_options.like =
         open_base(options.like, /*with_optimizer=*/is_for_deepspeed && source.optimizer);

@@ -198,7 +198,8 @@ def test_resume_keeps_the_finished_files_and_mends_the_rest(reshard, job):
 
 def test_resume_trusts_nothing_that_it_finds(reshard):
     trial = Trial(reshard, "shards", replaces=False)
-    trial.run("rename", 1, "kill")
+    # The first rename only tries out the file system.
+    trial.run("rename", 2, "kill")
     first, second, index = sorted(Path("out").rglob("*.partial"))
     first.write_bytes(first.read_bytes()[::-1])
     Path("precious").write_bytes(bytes(index.stat().st_size))
@@ -209,7 +210,7 @@ def test_resume_trusts_nothing_that_it_finds(reshard):
     assert snapshot("out") == trial.new
     assert not any(Path("precious").read_bytes())
 
-    trial.run("rename", 1, "kill")
+    trial.run("rename", 2, "kill")
     shutil.rmtree("in")
     save_input("in", seed=4)
     reshard(*trial.args, "--resume")
