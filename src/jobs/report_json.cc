@@ -176,7 +176,6 @@ std::string to_json(const JobReport& report) {
     arena.append(files, arena.dict({{"path", arena.string(path.native())},
                                     {"bytes", arena.integer(size_bytes)}}));
   }
-  const std::vector<std::string> removed(report.removed.begin(), report.removed.end());
   return to_json(arena.dict({
                      {"source", arena.string(report.source.native())},
                      {"source_format", arena.string(report.source_format)},
@@ -188,7 +187,7 @@ std::string to_json(const JobReport& report) {
                      {"unchecked_bytes", arena.integer(report.unchecked_bytes)},
                      {"verified", Arena::boolean(report.is_verified)},
                      {"kept_files", arena.integer(report.kept_files)},
-                     {"removed", arena.strings(removed)},
+                     {"removed", paths(arena, report.removed)},
                      {"overflows", arena.dict()},
                      {"notes", arena.strings(report.notes)},
                      {"warnings", arena.strings(report.warnings)},

@@ -126,8 +126,7 @@ bool cannot_be_equal(const fs::path& first, const fs::path& second, const Takers
   const std::set<const void*>& right = takers.at(second);
   if (std::ranges::any_of(left, [&](const void* tensor) { return right.contains(tensor); }))
     return true;
-  return !is_layer_file(first) && std::min(left.size(), right.size()) > 0 &&
-         std::max(left.size(), right.size()) > 1;
+  return !is_layer_file(first) && std::max(left.size(), right.size()) > 1;
 }
 
 }  // namespace
