@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 JOBS ?= $(shell nproc)
 CXX_FILES = $(shell find include src python tests examples -name '*.cc' -o -name '*.h')
 
-.PHONY: build demo test matrix sanitize fuzz lint format bench dist clean
+.PHONY: build demo test matrix previous sanitize fuzz lint format bench dist clean
 
 build:
 	@scripts/require-tools compiler cmake
@@ -37,13 +37,46 @@ build/.configured-for-tests: $(VENV)/.installed
 build-all: build/.configured-for-tests
 	cmake --build build --parallel $(JOBS)
 
-test: build-all
+# An environment's Python. DeepSpeed compiles into that environment, with the ninja that is there.
+python_in = PATH="$(CURDIR)/$(1)/bin:$$PATH" TORCH_EXTENSIONS_DIR="$(CURDIR)/$(1)/extensions" $(1)/bin/python
+pytest_in = $(call python_in,$(1)) -m pytest -q --numprocesses $(JOBS) --maxprocesses 4 --dist loadfile \
+	$(PYTEST_FLAGS)
+
+# DeepSpeed would compile its Adam on first use, which can take longer than a test waits for its ranks.
+%/.compiled: %/.installed
+	rm -rf $*/extensions
+	DS_ACCELERATOR=cpu $(call python_in,$*) -c \
+		'from deepspeed.ops.op_builder import FusedAdamBuilder; FusedAdamBuilder().load(verbose=False)'
+	touch $@
+
+test: build-all $(VENV)/.compiled
 	build/reshard_tests --gtest_brief=1
-	$(BIN)/python -m pytest -q $(PYTEST_FLAGS)
+	$(call pytest_in,$(VENV))
 
 # Every source, to every target, with each of the main options. `make test` runs a sample.
 matrix: build-all
 	RESHARD_MATRIX=all $(BIN)/python -m pytest -q tests/reliability/test_matrix.py $(PYTEST_FLAGS)
+
+# The releases before the pinned ones, which users still resume with.
+PREVIOUS_PINS := accelerate==1.13.0 deepspeed==0.19.5 peft==0.18.1 transformers==5.17.0
+PREVIOUS_MEGATRON := megatron-core==0.19.0
+PREVIOUS := build/venv-previous
+# The tests in which a real framework loads what reshard wrote.
+JUDGES := tests/model_parallel/test_megatron_loads.py tests/compat/test_save_and_load.py \
+	$(addprefix tests/zero/test_,resume.py odd_runs.py frameworks.py) \
+	$(addprefix tests/convert/test_,accelerate_*.py transformers_runs.py hf_*.py experts.py)
+
+$(PREVIOUS)/.installed: requirements-dev.txt
+	@scripts/require-tools python
+	python3 -m venv $(PREVIOUS)
+	$(PREVIOUS)/bin/pip install --quiet "$$(grep '^torch==' $<)"
+	$(PREVIOUS)/bin/pip install --quiet -r $<
+	$(PREVIOUS)/bin/pip install --quiet $(PREVIOUS_PINS)
+	$(PREVIOUS)/bin/pip install --quiet --no-deps --ignore-requires-python $(PREVIOUS_MEGATRON)
+	touch $@
+
+previous: build-all $(PREVIOUS)/.compiled
+	$(call pytest_in,$(PREVIOUS)) $(JUDGES)
 
 # GCC 12's sanitizers cannot start where the kernel randomizes many bits of an address.
 FIXED_ADDRESSES = $(shell setarch -R true 2>/dev/null && echo setarch -R)

@@ -13,6 +13,7 @@ set(dependencies
   "nlohmann/json.hpp - nlohmann-json3-dev nlohmann_json"
   "libdeflate.h deflate libdeflate-dev libdeflate"
   "xxhash.h - libxxhash-dev xxhash"
+  "yaml.h yaml libyaml-dev yaml"
   "zlib.h z zlib1g-dev zlib"
   "zstd.h zstd libzstd-dev zstd")
 if(RESHARD_TESTS)
@@ -62,7 +63,7 @@ find_package(Threads REQUIRED)
 add_library(reshard_dependencies INTERFACE)
 target_include_directories(reshard_dependencies SYSTEM INTERFACE ${include_folders})
 target_link_libraries(reshard_dependencies INTERFACE
-  "${deflate_LIBRARY}" "${z_LIBRARY}" "${zstd_LIBRARY}" Threads::Threads)
+  "${deflate_LIBRARY}" "${yaml_LIBRARY}" "${z_LIBRARY}" "${zstd_LIBRARY}" Threads::Threads)
 target_link_options(reshard_dependencies INTERFACE LINKER:--exclude-libs,ALL)
 # A shared library from conda-forge must still be found once the command is installed.
 set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)

@@ -4,6 +4,7 @@
 #include "engine/gather.h"
 #include "jobs/lazy_checkpoint.h"
 #include "jobs/option_names.h"
+#include "models/adam.h"
 #include "models/experts.h"
 #include "models/names.h"
 #include "models/training_tree.h"
@@ -68,7 +69,12 @@ nb::dict masters_by_name(const Checkpoint& checkpoint) {
 }
 
 nb::dict trees(const LazyCheckpoint& self, bool with_optimizer) {
-  const Checkpoint checkpoint = without_gil([&] { return self.whole(with_optimizer); });
+  const Checkpoint checkpoint = without_gil([&] {
+    Checkpoint whole = self.whole(with_optimizer);
+    if (whole.origin.format == "deepspeed")
+      reading(whole.origin.path.string(), [&] { count_steps_as_torch(whole); });
+    return whole;
+  });
   const TreeKeys keys = TreeKeys::of(checkpoint);
   nb::dict parts;
   parts["model_key"] = to_tuple(keys.weights);

@@ -281,7 +281,7 @@ void add_convert(CLI::App& app, Arguments& arguments) {
       .add_option_function<std::string>(
           "--like", [&](const std::string& path) { options.like = path; },
           "A base model's folder, whose names, shapes and missing side files to take; or a "
-          "DeepSpeed job's checkpoint or config")
+          "checkpoint of the new job, or its DeepSpeed config")
       ->type_name("BASE");
   add_shard_size(command, options.max_shard_bytes);
   add_selection_options(command, options.selection);

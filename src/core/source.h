@@ -11,6 +11,8 @@ namespace reshard {
 
 using Bytes = std::span<char>;
 
+struct Computation;
+
 class Source : public std::enable_shared_from_this<Source> {
  public:
   /// One thread's access to a source.
@@ -40,6 +42,9 @@ class Source : public std::enable_shared_from_this<Source> {
   virtual bool has_crc() const { return false; }
   /// Whether reading backwards means starting again, as in a compressed stream.
   virtual bool is_sequential() const { return false; }
+  /// Set if its bytes are not stored, but worked out from other tensors. It cannot be opened then.
+  virtual const Computation* computation() const { return nullptr; }
+
   /// Throws if the source is a file that is no longer the one that was opened.
   virtual void require_unchanged() const {}
 

@@ -15,6 +15,11 @@ namespace reshard {
 struct Piece;
 struct Replica;
 
+/// Works out `count` elements of a result from the same elements of each operand. All of them are
+/// packed, and none has to be aligned. It must be a pure function of each position's elements.
+using Kernel =
+    std::function<void(std::span<const char* const> operands, char* result, int64_t count)>;
+
 class Tensor {
  public:
   explicit Tensor(std::shared_ptr<const Recipe> recipe) : recipe_(std::move(recipe)) {}
@@ -36,6 +41,9 @@ class Tensor {
   /// Calls `open` when the elements are first needed, for items whose headers cost a read. If
   /// `item` says where it will read, many can be opened in the order of the disk.
   static Tensor deferred(DType dtype, Dims shape, std::function<Tensor()> open, Extent item = {});
+  /// Each element is what `kernel` makes of the operands' elements in the same place. The operands
+  /// must have one shape.
+  static Tensor computed(DType dtype, std::vector<Tensor> operands, Kernel kernel);
   /// Can be listed and left out, but asking for its elements throws `problem`.
   static Tensor unreadable(DType dtype, Dims shape, Error problem);
 
@@ -75,6 +83,8 @@ class Tensor {
   void visit_range(int64_t begin, int64_t end, int64_t target_offset,
                    const RunVisitor& visit) const;
   void visit_all(const RunVisitor& visit) const { visit_range(0, numel(), 0, visit); }
+  /// The runs of stored bytes that its elements come from. Only their sources mean anything.
+  void visit_all_stored(const std::function<void(const Run&)>& visit) const;
 
   /// Why this tensor cannot be read, or null.
   const Error* problem() const;
@@ -93,6 +103,15 @@ struct Piece {
   Box box() const { return {origin, tensor.shape()}; }
 };
 
+/// How the elements of a computed tensor are made.
+struct Computation {
+  DType dtype;
+  std::vector<Tensor> operands;
+  Kernel kernel;
+};
+
+/// Reports the stored bytes behind a run. That is the run itself, unless it is computed.
+void visit_stored(const Run& run, const std::function<void(const Run&)>& visit);
 /// A second stored copy of some elements.
 struct Replica {
   Tensor kept;

@@ -93,6 +93,21 @@ DType real_part_of(DType dtype) {
   }
 }
 
+/// Puts the saved bfloat16 in the place of the rounded one, wherever it is a tie that was rounded
+/// away from zero.
+void accept_ties(Elements wide, Elements saved, char* rounded) {
+  constexpr uint32_t kHalfway = 0x8000;
+  if (saved.bytes == std::string_view(rounded, saved.bytes.size())) return;
+  for (int64_t i = 0; i < saved.count(); ++i) {
+    uint32_t bits = 0;
+    uint16_t code = 0;
+    std::memcpy(&bits, &wide.bytes[i * sizeof(bits)], sizeof(bits));
+    std::memcpy(&code, &saved.bytes[i * sizeof(code)], sizeof(code));
+    if (bits + kHalfway == uint32_t{code} << 16U)
+      std::memcpy(rounded + (i * sizeof(code)), &code, sizeof(code));
+  }
+}
+
 }  // namespace
 
 bool is_real(DType dtype) {
@@ -153,6 +168,8 @@ Difference compare_rounded(Elements wide, Elements narrow, int64_t first_positio
     const Elements batch = batch_of(narrow, first);
     apply({Step::Kind::kCast, wide.dtype, narrow.dtype}, &batch_of(wide, first).bytes.front(),
           rounded.data(), batch.count());
+    if (wide.dtype == DType::kFloat32 && narrow.dtype == DType::kBFloat16)
+      accept_ties(batch_of(wide, first), batch, rounded.data());
     difference.add(compare({narrow.dtype, {rounded.data(), batch.bytes.size()}}, batch,
                            first_position + first, Tolerance()));
   }

@@ -46,7 +46,8 @@ struct Difference {
 Difference compare(Elements left, Elements right, int64_t first_position,
                    const std::optional<Tolerance>& tolerance = {});
 
-/// Compares `narrow` with what `wide` rounds to. Both are floating.
+/// Compares `narrow` with what `wide` rounds to. Both are floating. A float32 that lies halfway
+/// between two bfloat16 values may also go away from zero, as Transformer Engine rounds it.
 Difference compare_rounded(Elements wide, Elements narrow, int64_t first_position);
 
 struct NonFinite {

@@ -157,7 +157,36 @@ void Gatherer::sum(const Source& source, int64_t offset, int64_t size) {
   }
 }
 
+void Gatherer::compute(const Computation& computation, int64_t offset, Bytes into) {
+  if (!of_operands_) of_operands_ = std::make_unique<Gatherer>(ledger_, scratch_bytes_);
+  int64_t operand_widths = 0;
+  for (const Tensor& operand : computation.operands) operand_widths += width_of(operand.dtype());
+  const int64_t at_once = std::max<int64_t>(1, scratch_bytes_ / operand_widths);
+  const Bytes buffer = operands_.take(at_once * operand_widths);
+
+  const int64_t width = width_of(computation.dtype);
+  const int64_t numel = std::ssize(into) / width;
+  std::vector<const char*> elements;
+  for (int64_t done = 0; done < numel; done += at_once) {
+    const int64_t begin = (offset / width) + done;
+    const int64_t count = std::min(at_once, numel - done);
+    char* place = buffer.data();
+    elements.clear();
+    for (const Tensor& operand : computation.operands) {
+      of_operands_->gather_range(operand, begin, begin + count, place);
+      elements.push_back(place);
+      place += count * width_of(operand.dtype());
+    }
+    computation.kernel(elements, into.data() + (done * width), count);
+  }
+}
+
 void Gatherer::read(const Source& source, int64_t offset, Bytes into) {
+  if (const Computation* computation = source.computation()) {
+    last_crc_.reset();
+    compute(*computation, offset, into);
+    return;
+  }
   if (open_[0].source != &source) {
     std::swap(open_[0], open_[1]);
     if (open_[0].source != &source) {

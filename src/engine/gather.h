@@ -38,6 +38,7 @@ class Gatherer {
   void gather_through_scratch(Run run, size_t outer_axes, int64_t span_bytes, char* target);
   void gather_in_parts(Run run, int64_t parts, char* target);
   void read(const Source& source, int64_t offset, Bytes into);
+  void compute(const Computation& computation, int64_t offset, Bytes into);
 
   struct OpenSource {
     const Source* source = nullptr;
@@ -48,6 +49,9 @@ class Gatherer {
   int64_t scratch_bytes_;
   Buffer scratch_;
   Buffer batch_;
+  /// For computed sources: the elements of the operands, and what reads them.
+  Buffer operands_;
+  std::unique_ptr<Gatherer> of_operands_;
   /// What the last read filled, and the CRC of that if the ledger took it.
   std::string_view last_read_;
   std::optional<uint32_t> last_crc_;

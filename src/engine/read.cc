@@ -14,7 +14,8 @@ namespace {
 /// A caller may keep its tensors for hours, and their offsets mean nothing in a file saved anew.
 void require_unchanged_files(std::span<const Tiling> tilings, Crew& crew) {
   std::set<const Source*> seen;
-  for (const Tiling& tiling : tilings) seen.insert(tiling.run().source->locus().file);
+  for (const Tiling& tiling : tilings)
+    visit_stored(tiling.run(), [&](const Run& run) { seen.insert(run.source->locus().file); });
   seen.erase(nullptr);
   const std::vector<const Source*> files(seen.begin(), seen.end());
   if (files.size() == 1) {

@@ -22,22 +22,31 @@ bool is_periodic(std::string_view bytes) {
   return 2 * borders.back() >= bytes.size();
 }
 
-Difference compare_copies(const Replica& replica, Gatherer& gatherer, const Crew& crew) {
-  const DType dtype = replica.kept.dtype();
-  const int64_t width = width_of(dtype);
+using Comparison = std::function<Difference(Elements left, Elements right, int64_t first_position)>;
+
+/// Requires tensors of one shape.
+Difference compare_in_steps(const Tensor& left, const Tensor& right, const Comparison& comparison,
+                            Gatherer& gatherer) {
   Difference difference;
-  std::string kept;
-  std::string copy;
-  for (int64_t begin = 0; begin < replica.kept.numel(); begin += kElementsPerStep) {
-    crew.throw_if_stopping();
-    const int64_t count = std::min(kElementsPerStep, replica.kept.numel() - begin);
-    kept.resize(count * width);
-    copy.resize(count * width);
-    gatherer.gather_range(replica.kept, begin, begin + count, kept.data());
-    gatherer.gather_range(replica.copy, begin, begin + count, copy.data());
-    difference.add(compare({dtype, kept}, {dtype, copy}, begin));
+  std::string of_left;
+  std::string of_right;
+  for (int64_t begin = 0; begin < left.numel(); begin += kElementsPerStep) {
+    const int64_t count = std::min(kElementsPerStep, left.numel() - begin);
+    of_left.resize(count * width_of(left.dtype()));
+    of_right.resize(count * width_of(right.dtype()));
+    gatherer.gather_range(left, begin, begin + count, of_left.data());
+    gatherer.gather_range(right, begin, begin + count, of_right.data());
+    difference.add(comparison({left.dtype(), of_left}, {right.dtype(), of_right}, begin));
   }
   return difference;
+}
+
+Difference compare_copies(const Replica& replica, Gatherer& gatherer, const Crew& crew) {
+  const auto comparison = [&](Elements kept, Elements copy, int64_t first_position) {
+    crew.throw_if_stopping();
+    return compare(kept, copy, first_position);
+  };
+  return compare_in_steps(replica.kept, replica.copy, comparison, gatherer);
 }
 
 }  // namespace
@@ -48,6 +57,13 @@ bool are_identical(const Tensor& left, const Tensor& right) {
   ChecksumLedger ledger;
   Gatherer gatherer(&ledger);
   return compare_copies({left, right}, gatherer, Crew(1, nullptr)).count == 0;
+}
+
+bool is_rounding_of(const Tensor& narrow, const Tensor& wide) {
+  ChecksumLedger ledger;
+  Gatherer gatherer(&ledger);
+  return narrow.shape() == wide.shape() &&
+         compare_in_steps(wide, narrow, compare_rounded, gatherer).count == 0;
 }
 
 bool is_repetitive(const Tensor& tensor) {

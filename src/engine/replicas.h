@@ -14,6 +14,9 @@ namespace reshard {
 
 /// Whether two tensors have one dtype, one shape and the same bits.
 bool are_identical(const Tensor& left, const Tensor& right);
+/// Whether `narrow` has the shape of `wide`, and each element is the rounded one. Both are
+/// floating.
+bool is_rounding_of(const Tensor& narrow, const Tensor& wide);
 
 /// Whether a tensor is a constant or a repeated pattern, as fresh norms and biases are. Two ranks
 /// can hold the same part of such a tensor by chance. It goes by samples from both ends.

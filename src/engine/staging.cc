@@ -319,7 +319,9 @@ void Staging::discard() noexcept {
   }
   lock_.reset();  // NFS cannot remove a folder while a file in it is open.
   std::error_code ignored;
-  fs::remove_all(staging_, ignored);
+  // A job that looks for dead jobs may make the lock file anew while the folder is being emptied.
+  for (int attempt = 0; attempt < 8 && fs::exists(staging_, ignored); ++attempt)
+    fs::remove_all(staging_, ignored);
   for (const fs::path& made : std::views::reverse(made_folders_)) fs::remove(made, ignored);
 }
 

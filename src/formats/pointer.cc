@@ -6,7 +6,7 @@
 namespace reshard {
 
 bool is_pointer_name(std::string_view name) {
-  return is_one_of(name, {kTrackerName, "latest", "latest_universal"});
+  return is_one_of(name, {kTrackerName, kLatestTrainStateName, "latest", "latest_universal"});
 }
 
 void follow_pointer(const Folder& folder, std::string_view name, Candidate& candidate) {

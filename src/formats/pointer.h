@@ -6,6 +6,8 @@
 namespace reshard {
 
 inline constexpr const char* kTrackerName = "latest_checkpointed_iteration.txt";
+/// Newer releases of Megatron write this beside the tracker, and trust it more.
+inline constexpr const char* kLatestTrainStateName = "latest_train_state.pt";
 
 bool is_pointer_name(std::string_view name);
 

@@ -62,6 +62,7 @@ constexpr auto kKinds = std::to_array<std::pair<const char*, SideFile>>({
     {"scaler.pt", kTrainingState},
     {"custom_checkpoint_[0-9]*.pkl", kTrainingState},
     {"zero_to_fp32.py", kTrainingState},
+    {"zero_to_torch.py", kTrainingState},
     {"rng_state.pth", kOfOneRank},
     {"rng_state_[0-9]*.pth", kOfOneRank},
     {"random_states_[0-9]*.pkl", kOfOneRank},

@@ -3,16 +3,21 @@
 #include <algorithm>
 
 #include "core/text.h"
+#include "formats/fsdp/adapter_names.h"
 #include "formats/registry.h"
 #include "formats/side_base.h"
 #include "formats/side_files.h"
+#include "models/adam.h"
 #include "models/decoder/hf_config.h"
 #include "models/decoder/translate.h"
 #include "models/experts.h"
 #include "models/megatron/args.h"
+#include "models/megatron/run_config.h"
 #include "models/names.h"
 #include "models/parameters.h"
+#include "models/regroup.h"
 #include "models/rules/builtin.h"
+#include "models/scheduler.h"
 
 namespace reshard {
 namespace {
@@ -110,13 +115,73 @@ void adapt_to_transformers(Checkpoint& source, const Translation& translation) {
   if (translation.like != nullptr) fill_side_files(source, *translation.like);
 }
 
+bool is_pytorchs(const Origin& origin) {
+  return origin.format != "deepspeed" && !origin.format.starts_with("megatron");
+}
+
+void adapt_groups(Checkpoint& source, const std::optional<Checkpoint>& like) {
+  if (like && like->optimizer && is_pytorchs(like->origin)) {
+    take_groups_of(*like, source);
+  } else if (source.origin.format == "deepspeed" && source.side_file("trainer_state.json") &&
+             source.optimizer.value().groups.size() == 1) {
+    source.warnings.emplace_back(
+        "the optimizer has one group, and the Trainer's own has two; for that, pass --like with a "
+        "save of the new job");
+  }
+}
+
+/// A job that stays in one format keeps its optimizer. Any other has torch's, or that of --like.
+void adapt_adam(Checkpoint& source, Format format, const std::optional<AdamForm>& of_like) {
+  if (!of_like && source.origin.format == target_of(format).name) return;
+  copy_steps_from_groups(source);
+  AdamForm form = of_like.value_or(AdamForm());
+  if (!of_like && is_pytorchs(source.origin)) {
+    // It may well keep an Adam that is not torch's, so its settings are not refused.
+    form.reads_bias_correction =
+        std::ranges::any_of(source.optimizer.value().groups, [](const OptimizerGroup& group) {
+          return group.settings.root.find("bias_correction").has_value();
+        });
+  }
+  fit_adam(source, form);
+}
+
+/// Without scheduler.pt, the Trainer leaves the optimizer unloaded and does not say so.
+void adapt_scheduler_to_pytorch(Checkpoint& source, Format format) {
+  const bool needs_file = format != Format::kDcp && !source.origin.format.starts_with("fsdp");
+  if (is_pytorchs(source.origin) && (!needs_file || source.side_file("scheduler.pt"))) return;
+  const SchedulerKind kind = scheduler_kind(source);
+  const bool is_portable = kind == SchedulerKind::kTorch || kind == SchedulerKind::kOther;
+  if (kind == SchedulerKind::kDeepSpeed || (needs_file && !is_portable)) {
+    translate_scheduler(source, SchedulerKind::kTorch);
+  } else if (needs_file && source.side_file("scheduler.bin") && !source.side_file("scheduler.pt")) {
+    move_scheduler_into_tree(source);
+  }
+}
+
+void adapt_scheduler_to_deepspeed(Checkpoint& source, const WriteOptions& options) {
+  using enum SchedulerKind;
+  const bool follows_like = options.like && options.like->origin.format == "deepspeed";
+  const bool is_foreign = source.origin.format != "deepspeed";
+  if (!source.optimizer || (!follows_like && !options.job_config && !is_foreign)) return;
+  const SchedulerKind own = scheduler_kind(source);
+  SchedulerKind wanted = follows_like ? scheduler_kind(*options.like) : kNone;
+  if (options.job_config && options.job_config->has("scheduler")) wanted = kDeepSpeed;
+  // Where the job's kind is unknown, the state for torch's serves DeepSpeed's own as well.
+  if (wanted == kNone && !follows_like && (own == kDeepSpeed || (own == kMegatron && is_foreign)))
+    wanted = kTorch;
+  if (wanted != kNone) translate_scheduler(source, wanted);
+}
+
 void adapt_to_pytorch(Checkpoint& source, const Translation& translation) {
   const bool is_translated = translation.like != nullptr && has_foreign_names(source);
   if (is_translated) {
     translate_for_transformers(source, translation);
     fill_side_files(source, *translation.like);
   } else {
-    refuse_translation_options(source, translation);
+    const bool tells_adam =
+        source.optimizer && translation.like != nullptr && AdamForm::of(*translation.like);
+    refuse_translation_options(source,
+                               {tells_adam ? nullptr : translation.like, translation.vocabulary});
   }
   require_settings(source);
   take_master_weights(source);
@@ -142,7 +207,12 @@ void adapt_to_megatron(Checkpoint& source, const Translation& translation) {
       translation.like != nullptr || (!is_from_megatron && source.side_file("config.json"));
   if (!has_own_names || (can_be_described && !args_of(source).has("num_layers"))) {
     translate_for_megatron(source, translation);
-  } else {
+  } else if (args_of(source).is_set(kFromRunConfigKey) && translation.like != nullptr &&
+             translation.like->side_file("config.json")) {
+    source.notes.emplace_back(
+        "went by the run's own description of the model, and not by that of --like");
+  } else if (translation.like != nullptr &&
+             !translation.like->origin.format.starts_with("megatron")) {
     refuse_translation_options(source, {.like = translation.like});
   }
 }
@@ -154,14 +224,23 @@ void adapt_to(Format format, Checkpoint& source, const WriteOptions& options, Jo
   job.report_on(source, [&] {
     switch (target_of(format).framework) {
       case Framework::kTransformers: adapt_to_transformers(source, translation); break;
-      case Framework::kPyTorch: adapt_to_pytorch(source, translation); break;
+      case Framework::kPyTorch:
+        adapt_to_pytorch(source, follows_adapter_save(format, source, options)
+                                     ? Translation{nullptr, options.vocabulary}
+                                     : translation);
+        break;
       case Framework::kMegatron: adapt_to_megatron(source, translation); break;
       case Framework::kModelScope: adapt_to_modelscope(source); break;
       case Framework::kDeepSpeed:
         if (!options.like) require_settings(source);
         restore_adapter_names(source);
+        adapt_scheduler_to_deepspeed(source, options);
         break;
     }
+    if (target_of(format).framework != Framework::kPyTorch || !source.optimizer) return;
+    adapt_groups(source, options.like);
+    adapt_adam(source, format, options.like ? AdamForm::of(*options.like) : std::nullopt);
+    adapt_scheduler_to_pytorch(source, format);
   });
 }
 

@@ -7,6 +7,7 @@
 #include "jobs/align_export.h"
 #include "jobs/common_form.h"
 #include "jobs/select.h"
+#include "models/adam.h"
 #include "models/decoder/translate.h"
 #include "models/experts.h"
 #include "models/megatron/args.h"
@@ -25,6 +26,17 @@ bool share_most_names(const Models& models) {
   const auto is_shared = [&](const Parameter& one) { return names.contains(one.name); };
   return 2 * std::ranges::count_if(models[1].parameters, is_shared) >
          std::min(std::ssize(names), std::ssize(models[1].parameters));
+}
+
+/// A file of merged optimizer state has the names that its checkpoint saved. It has no weights to
+/// show its family, so only the other side would be renamed.
+bool is_merged_state_of(const Checkpoint& own, const Checkpoint& other) {
+  std::unordered_set<std::string_view> names;
+  for (const Parameter& parameter : other.parameters) names.insert(parameter.optimizer_name);
+  return !own.optimizer && !own.parameters.empty() &&
+         std::ranges::all_of(own.parameters, [&](const Parameter& one) {
+           return !one.weight && names.contains(one.optimizer_name);
+         });
 }
 
 /// Megatron's and Meta's names meet any others in those of transformers.
@@ -133,8 +145,9 @@ void match_masters(Models& models, bool expects_cast, Comparison& comparison) {
         return false;
       return other.optimizer || (!expects_cast && twin->weight->dtype() == one.master->dtype());
     };
-    const auto first = std::ranges::find_if(
-        own.parameters, [](const Parameter& one) { return one.weight && one.master; });
+    const auto first = std::ranges::find_if(own.parameters, [](const Parameter& one) {
+      return one.weight && one.master && one.weight->dtype() != one.master->dtype();
+    });
     if (first == own.parameters.end() || !other.master_weights().empty() || !is_like_master(*first))
       continue;
     for (Parameter& parameter : own.parameters) {
@@ -147,11 +160,50 @@ void match_masters(Models& models, bool expects_cast, Comparison& comparison) {
   }
 }
 
+/// ZeRO-3 saves no weights, so its own are always the master weights as torch rounds them. Some
+/// jobs of Megatron round theirs otherwise, and then only the master weights can be compared.
+void match_derived_weights(Models& models) {
+  for (size_t side = 0; side < 2; ++side) {
+    const Settings args = args_of(models.at(side));
+    const bool rounds_otherwise =
+        args.is_set("use_precision_aware_optimizer") || !quantizing_setting(args).empty();
+    if (!rounds_otherwise ||
+        std::ranges::none_of(models.at(1 - side).parameters, is_rounded_master))
+      continue;
+    for (Parameter& parameter : models.at(side).parameters) {
+      if (parameter.weight && parameter.master && is_floating(parameter.weight->dtype()))
+        parameter.weight = parameter.master->cast(parameter.weight->dtype());
+    }
+  }
+}
+
+/// A step is the same in any place and type in which an Adam keeps it. A file of merged state has
+/// no groups, so the step of a group counts only if the other side has steps for its parameters.
+void match_steps(Models& models) {
+  if (!models[0].optimizer || !models[1].optimizer) return;
+  const auto has_steps = [](const Checkpoint& model) {
+    return std::ranges::any_of(
+        model.parameters, [](const Parameter& one) { return find_slot(one, "step").has_value(); });
+  };
+  const auto has_groups = [](const Checkpoint& model) { return !model.optimizer->groups.empty(); };
+  if (std::ranges::none_of(models, has_steps) && !std::ranges::all_of(models, has_groups)) return;
+  const auto arena = std::make_shared<Arena>();
+  for (Checkpoint& model : models) {
+    count_steps_as_torch(model);
+    for (OptimizerGroup& group : model.optimizer.value().groups) {
+      if (group.settings.root.find("betas"))
+        group.settings = {arena, arena->without(arena->adopt(group.settings), "step")};
+    }
+  }
+}
+
 /// ZeRO keeps all of its state in float32, so it widens that of any other optimizer.
 void match_zero_state(Models& models) {
   if (models[0].origin.format != "deepspeed" && models[1].origin.format != "deepspeed") return;
   for (Checkpoint& model : models) {
     for (Parameter& parameter : model.parameters) {
+      if (parameter.master && is_narrow_float(*parameter.master))
+        parameter.master = parameter.master->cast(DType::kFloat32);
       for (auto& [slot, tensor] : parameter.slots) {
         if (slot != "step" && is_narrow_float(tensor)) tensor = tensor.cast(DType::kFloat32);
       }
@@ -210,7 +262,11 @@ void align(Models& models, const DiffOptions& options, Comparison& comparison) {
     reduce_to_adapter(models.at(side), models.at(1 - side), comparison);
   }
   require_comparable_optimizers(models, options, comparison);
-  if (!translate(models, options.vocab_size, comparison)) {
+  match_steps(models);
+  match_derived_weights(models);
+  const bool have_same_names =
+      is_merged_state_of(models[0], models[1]) || is_merged_state_of(models[1], models[0]);
+  if (!have_same_names && !translate(models, options.vocab_size, comparison)) {
     if (std::ranges::all_of(models, has_known_qkv_order))
       std::ranges::for_each(models, to_common_qkv_order);
     std::ranges::for_each(models, to_common_names);

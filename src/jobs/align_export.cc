@@ -7,6 +7,7 @@
 #include "core/text.h"
 #include "engine/replicas.h"
 #include "models/adapter.h"
+#include "models/adapter_base.h"
 #include "models/names.h"
 #include "models/parameters.h"
 #include "models/published_names.h"
@@ -43,6 +44,7 @@ void take_merged_optimizer(Checkpoint& own, const Checkpoint& other) {
 }
 
 void reduce_to_adapter(Checkpoint& own, const Checkpoint& other, Comparison& comparison) {
+  if (other.origin.format.starts_with("fsdp")) leave_out_base_model(own, other, comparison.notes);
   if (other.origin.format != "hf" || other.origin.path.stem() != "adapter_model" ||
       is_live_adapter(other))
     return;

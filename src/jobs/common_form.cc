@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/text.h"
+#include "models/adapter.h"
 #include "models/decoder/megatron.h"
 #include "models/megatron/args.h"
 #include "models/names.h"
@@ -56,6 +57,17 @@ bool is_whole_model_of(const Checkpoint& checkpoint, Family family) {
                              [](const Parameter& one) { return one.weight.has_value(); });
 }
 
+/// What `merge --part optimizer` wrote has no weights, and only the optimizer's names.
+void spell_optimizer_as_local(Checkpoint& checkpoint) {
+  std::vector<Parameter> named = checkpoint.parameters;
+  for (Parameter& parameter : named) parameter.name = parameter.optimizer_name;
+  const Family family = family_of(named);
+  if (family != Family::kMegatronCore && family != Family::kMegatronLegacy) return;
+  spell_as_local(named);
+  checkpoint.parameters = std::move(named);
+  follow_new_names(checkpoint);
+}
+
 }  // namespace
 
 Checkpoint open_for_comparing(const fs::path& path, const SourceOptions& options,
@@ -89,11 +101,16 @@ void to_common_qkv_order(Checkpoint& checkpoint) {
 
 void to_common_names(Checkpoint& checkpoint) {
   strip_module_prefix(checkpoint);
-  rename(checkpoint, [](std::string& name) {
-    if (contains(name, ".default")) name = without_adapter_name(name);
+  // With several adapters, only their names keep their weights apart.
+  const std::vector<NamedTensor> weights = checkpoint.weights();
+  const bool has_one_adapter = is_adapter(weights) && live_adapters_in(weights).size() <= 1;
+  rename(checkpoint, [&](std::string& name) {
+    if (has_one_adapter || contains(name, ".default")) name = without_adapter_name(name);
   });
-  if (is_whole_model_of(checkpoint, Family::kMegatronCore) ||
-      is_whole_model_of(checkpoint, Family::kMegatronLegacy)) {
+  if (weights.empty()) {
+    spell_optimizer_as_local(checkpoint);
+  } else if (is_whole_model_of(checkpoint, Family::kMegatronCore) ||
+             is_whole_model_of(checkpoint, Family::kMegatronLegacy)) {
     spell_as_local(checkpoint.parameters);
     follow_new_names(checkpoint);
   }

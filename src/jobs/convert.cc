@@ -4,6 +4,7 @@
 
 #include "core/text.h"
 #include "formats/deepspeed/config.h"
+#include "formats/deepspeed/job.h"
 #include "formats/registry.h"
 #include "formats/side_files.h"
 #include "jobs/adapt.h"
@@ -15,6 +16,7 @@
 #include "jobs/locate.h"
 #include "jobs/merge.h"
 #include "jobs/select.h"
+#include "models/megatron/dist_marks.h"
 #include "models/parameters.h"
 #include "models/rules/builtin.h"
 #include "models/tied_head.h"
@@ -56,13 +58,6 @@ Wanted wanted_for(const fs::path& checkpoint, const ConvertOptions& options) {
   return wanted;
 }
 
-/// The type that a DeepSpeed job runs in, if --like tells.
-std::optional<DType> dtype_of_job(const WriteOptions& options) {
-  if (options.job_config) return deepspeed::dtype_in_config(*options.job_config);
-  const bool follows_like = options.like && options.like->origin.format == "deepspeed";
-  return follows_like ? main_dtype(options.like->weights()) : std::nullopt;
-}
-
 /// Applies the user's filters and casts.
 void select(Checkpoint& source, Selection selection, const WriteOptions& options, Format format,
             Job& job) {
@@ -75,7 +70,7 @@ void select(Checkpoint& source, Selection selection, const WriteOptions& options
           ? from == "deepspeed"
           : format != Format::kHuggingFace && is_one_of(from, {"dcp", "fsdp", "fsdp-full"});
   selection.keep_wrappers = selection.keep_wrappers || stays;
-  if (format == Format::kDeepSpeed && !selection.dtype) selection.dtype = dtype_of_job(options);
+  if (format == Format::kDeepSpeed) deepspeed::add_casts_for_job(selection, source, options);
   const Framework framework = target_of(format).framework;
   const bool keeps_masters =
       framework == Framework::kDeepSpeed || (framework == Framework::kMegatron && source.optimizer);
@@ -84,11 +79,23 @@ void select(Checkpoint& source, Selection selection, const WriteOptions& options
                      options.like ? &*options.like : nullptr});
 }
 
-Checkpoint open_base(const fs::path& path, bool with_optimizer) {
-  Checkpoint base = open_checkpoint(
-      path, {}, {.optimizer = with_optimizer ? Wanted::Need::kYes : Wanted::Need::kNo});
-  restore_tied_head(base);
-  return base;
+/// A base's optimizer tells the groups and the Adam of the new job. DeepSpeed cannot do without
+/// those, but for PyTorch a base whose optimizer is in doubt can still give its names.
+Checkpoint open_base(const fs::path& path, const Checkpoint& source, Format format) {
+  const auto open = [&](Wanted::Need optimizer) {
+    Checkpoint base = open_checkpoint(path, {}, {.optimizer = optimizer});
+    restore_tied_head(base);
+    return base;
+  };
+  const bool is_for_pytorch = target_of(format).framework == Framework::kPyTorch;
+  if (!source.optimizer || (format != Format::kDeepSpeed && !is_for_pytorch))
+    return open(Wanted::Need::kNo);
+  try {
+    return open(Wanted::Need::kYes);
+  } catch (const Error& error) {
+    if (!is_for_pytorch || error.kind() != ErrorKind::kAmbiguous) throw;
+    return open(Wanted::Need::kIfClear);
+  }
 }
 
 /// Whether it is a folder with a config or a tokenizer, and no weights beside those.
@@ -116,13 +123,12 @@ WriteOptions write_options_for(const Checkpoint& source, const ConvertOptions& o
   const bool is_for_deepspeed = format == Format::kDeepSpeed;
   if (is_for_deepspeed && lowercase(options.like.extension().native()) == ".json") {
     write_options.job_config = deepspeed::read_config(options.like);
-    write_options.is_cast = write_options.is_cast || dtype_of_job(write_options);
+    write_options.is_cast = write_options.is_cast || deepspeed::dtype_of_job(write_options);
   } else if (!is_for_deepspeed && only_describes_model(options.like)) {
     write_options.like = {.side_files = side_files_in(options.like),
                           .origin = {.path = options.like}};
   } else if (!options.like.empty()) {
-    write_options.like =
-        open_base(options.like, /*with_optimizer=*/is_for_deepspeed && source.optimizer);
+    write_options.like = open_base(options.like, source, format);
   }
   return write_options;
 }
@@ -166,6 +172,7 @@ JobReport write_checkpoint(const std::function<Checkpoint()>& open, const fs::pa
   job.introduce(source);
   const Format format = target_format(options, source.origin);
   check_convert_options(options, format);
+  if (format != Format::kDcp) refuse_megatron_fsdp(source);
   keep_wanted_parts(source, options, format);
   const WriteOptions write_options = write_options_for(source, options, format);
   if (write_options.like) job.protect(*write_options.like);

@@ -205,6 +205,9 @@ Destination training_destination(const fs::path& folder, const Plan& plan, int64
     if ((kind == kOfOneRank || kind == kTrainingState) && is_file(folder / name))
       stale.insert(name);
   }
+  // Megatron would follow it to an earlier iteration, whatever the new tracker says.
+  if (writes(plan, kTrackerName) && is_present(folder / kLatestTrainStateName))
+    stale.insert(kLatestTrainStateName);
   stale.merge(planned_files_in(folder, plan));
   return own_folder_without(folder, plan, stale);
 }

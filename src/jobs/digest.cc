@@ -46,6 +46,7 @@ std::vector<PartDigest> digest(const fs::path& checkpoint, const SourceOptions& 
     select_parameters(source, {}, unheard);
     if (has_known_qkv_order(source)) to_common_qkv_order(source);
     to_common_names(source);
+
     if (const auto tokens = recorded_vocabulary(source)) trim_vocabulary(source, *tokens);
   });
 

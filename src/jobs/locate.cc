@@ -188,6 +188,9 @@ std::vector<fs::path> side_files_in(const fs::path& path) {
   if (folder->has("huggingface") && !folder->has("config.json")) {
     std::ranges::move(side_files_in(*folder / "huggingface"), std::back_inserter(files));
   }
+  // Megatron keeps its tokenizer one level down too.
+  if (folder->has("tokenizer") && folder->has("train_state.pt"))
+    std::ranges::move(side_files_in(*folder / "tokenizer"), std::back_inserter(files));
   if (const fs::path config = *folder / "lora_adapter" / "adapter_config.json";
       !folder->has("adapter_config.json") && is_file(config))
     files.push_back(config);

@@ -3,6 +3,7 @@
 #include "core/text.h"
 #include "jobs/check_output.h"
 #include "jobs/hints.h"
+#include "models/megatron/dist_marks.h"
 #include "models/tied_head.h"
 
 namespace reshard {
@@ -43,6 +44,7 @@ Checkpoint open_source(const fs::path& path, const MergeOptions& options) {
     return open_checkpoint(path, options.source, {.weights = kIfClear, .optimizer = kYes});
   Checkpoint source =
       open_checkpoint(path, options.source, {.master = options.part == Part::kMaster});
+  if (options.source.key.empty()) refuse_megatron_fsdp(source);
   restore_tied_head(source);
   return source;
 }

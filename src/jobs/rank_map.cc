@@ -46,7 +46,7 @@ using Holdings = std::unordered_map<const Source*, int64_t>;
 
 void add_holdings(const Tensor& tensor, Holdings& holdings) {
   try {
-    tensor.visit_all([&](const Run& run) {
+    tensor.visit_all_stored([&](const Run& run) {
       if (const Source* file = run.source->locus().file)
         holdings[file] += run.numel() * run.target_width();
     });

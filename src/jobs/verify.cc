@@ -14,6 +14,7 @@
 #include "jobs/check/damage.h"
 #include "jobs/verify_files.h"
 #include "jobs/verify_values.h"
+#include "models/megatron/args.h"
 #include "models/parameters.h"
 
 namespace reshard {
@@ -157,7 +158,7 @@ class Verifier {
       tensor.visit_all([](const Run&) {});
     });
     is_whole_ = is_whole_ && opens;
-    if (opens) tensor.visit_all([&](const Run& run) { mark(*run.source); });
+    if (opens) tensor.visit_all_stored([&](const Run& run) { mark(*run.source); });
     return opens;
   }
 
@@ -176,6 +177,11 @@ class Verifier {
       findings_.add(
           not_found("{}: there are no weights in it or beside it", verdict_.path.string()));
     if (is_whole_ && !model.optimizer) findings_.skip("optimizer state, as there is none");
+
+    const Settings args = args_of(model);
+    const bool has_quantized = !quantizing_setting(args).empty();
+    if (model.optimizer && has_quantized)
+      findings_.skip("whether the master weights round to the weights that the job kept quantized");
 
     scanner_.open(tensors_of(model));
     std::vector<Subject> alone;
@@ -197,7 +203,8 @@ class Verifier {
       const bool has_master = one.master && add({name, *one.master, leniency, /*is_master=*/true});
       const bool has_weight =
           one.weight && !is_rounded_master(one) && add({name, *one.weight, leniency});
-      if (has_master && has_weight && can_be_rounded(one)) {
+      if (has_master && has_weight && can_be_rounded(one) &&
+          !(has_quantized && was_quantized(args, one.name))) {
         pairs.push_back({alone.end()[-2], alone.back()});
         alone.erase(alone.end() - 2, alone.end());
       }

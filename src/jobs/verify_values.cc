@@ -46,7 +46,7 @@ void ValueChecks::report(const Subject& subject, const NonFinite& total) {
   if (!total.any()) return;
   std::vector<Item> pieces;
   std::vector<std::string> files;
-  subject.tensor.visit_all([&](const Run& run) {
+  subject.tensor.visit_all_stored([&](const Run& run) {
     if (const Source* file = run.source->locus().file) {
       pieces.push_back({Tensor::of_run(run)});
       files.push_back(file->name());

@@ -1,12 +1,10 @@
 #include "jobs/zero_checkpoint.h"
 
 #include <algorithm>
-#include <bit>
 #include <unordered_map>
 
 #include "containers/json.h"
 #include "core/text.h"
-#include "engine/gather.h"
 #include "engine/replicas.h"
 #include "formats/deepspeed/fields.h"
 #include "formats/deepspeed/files.h"
@@ -29,19 +27,6 @@ Checkpoint open_deepspeed(const fs::path& path, const SourceOptions& choice, Wan
     if (!contains(error.hint(), "--")) throw;
     throw error.with_hint("use `reshard merge --part master`, and " + error.hint());
   }
-}
-
-/// Also of masks and counters, which `cast` leaves alone.
-Tensor as_float32(const Tensor& tensor) {
-  if (is_floating(tensor.dtype())) return tensor.cast(DType::kFloat32);
-  return Tensor::deferred(DType::kFloat32, tensor.shape(), [tensor] {
-    std::string bytes;
-    for (const double number : read_numbers(tensor)) {
-      const auto element = std::bit_cast<std::array<char, 4>>(static_cast<float>(number));
-      bytes.append(element.data(), element.size());
-    }
-    return Tensor::literal(DType::kFloat32, tensor.shape(), std::move(bytes));
-  });
 }
 
 /// The order decides which shard a tensor goes into.
@@ -70,12 +55,27 @@ std::vector<NamedTensor> fp32_weights(const fs::path& checkpoint, const SourceOp
   });
   return reading(source.origin.path.string(), [&] {
     for (Parameter& parameter : source.parameters) {
-      if (parameter.kind == Kind::kBuffer && parameter.weight)
-        parameter.weight = as_float32(*parameter.weight);
+      if (parameter.kind == Kind::kBuffer && parameter.weight &&
+          is_floating(parameter.weight->dtype()))
+        parameter.weight = parameter.weight->cast(DType::kFloat32);
     }
     sort_as_deepspeed(source);
     return select_tensors(source, Part::kMaster, {.keep_wrappers = true}, job);
   });
+}
+
+/// Casts all floating tensors, frozen ones too. safetensors has no ties, so there each name counts.
+std::vector<NamedTensor> as_written(std::vector<NamedTensor> tensors, DType dtype,
+                                    WeightsFormat format) {
+  // The copy keeps the stored tensors alive, so that no new one takes the identity of an old one.
+  const std::vector<NamedTensor> stored = tensors;
+  std::unordered_map<const void*, Tensor> casts;
+  for (auto& [name, tensor] : tensors) {
+    if (is_floating(tensor.dtype()))
+      tensor = casts.try_emplace(tensor.identity(), tensor.cast(dtype)).first->second;
+    if (format == WeightsFormat::kSafetensors) tensor = tensor.untied();
+  }
+  return tensors;
 }
 
 struct Shards {
@@ -139,13 +139,15 @@ Plan plan_of(const std::vector<NamedTensor>& tensors, WeightsFormat format, int6
 }  // namespace
 
 ZeroFiles zero_files(const fs::path& checkpoint) {
-  const Origin origin = open_deepspeed(checkpoint, {}, {.kept_degrees = Degrees()}).origin;
+  const Checkpoint source = open_deepspeed(checkpoint, {}, {.kept_degrees = Degrees()});
+  const Origin& origin = source.origin;
   const deepspeed::TagFolder tag(Folder::list(origin.path));
   if (!tag.has_optimizer_files())
     throw not_found("{}: it has no zero_pp_rank_*_optim_states.pt files", origin.path.string());
-  ZeroFiles files{.pp = origin.degrees.pp.value_or(1),
-                  .tp = origin.degrees.tp.value_or(1),
-                  .dp = origin.degrees.dp.value_or(1)};
+  ZeroFiles files{
+      .pp = origin.degrees.pp.value_or(1),
+      .tp = origin.degrees.tp.value_or(1),
+      .dp = deepspeed::partition_ranks(deepspeed::template_of(source, deepspeed::kModelTemplate))};
   tag.rank_files(files.pp * files.tp, files.dp, /*with_optimizer=*/true);
   for (int64_t data_rank = 0; data_rank < files.dp; ++data_rank) {
     for (int64_t model_rank = 0; model_rank < files.pp * files.tp; ++model_rank)
@@ -167,14 +169,15 @@ JobReport zero_to_fp32(const fs::path& checkpoint, const fs::path& out, const Me
   Job job(std::move(settings));
   const fs::path folder = resolved_output(out);
   job.recover(folder);
-  const std::vector<NamedTensor> tensors =
-      fp32_weights(checkpoint, options.source, exclude_frozen, job);
   const WeightsFormat format = options.format.value_or(WeightsFormat::kTorch);
+  const std::vector<NamedTensor> tensors =
+      as_written(fp32_weights(checkpoint, options.source, exclude_frozen, job),
+                 options.selection.dtype.value_or(DType::kFloat32), format);
   const Plan plan = reading(checkpoint.string(), [&] {
     return plan_of(tensors, format, options.max_shard_bytes.value_or(INT64_MAX));
   });
 
-  // The output often goes beside the Trainer's own weights, which DeepSpeed leaves alone.
+  // The output often goes beside the Trainer's own weights, which are not ours to remove.
   const WeightsFormat other =
       format == WeightsFormat::kTorch ? WeightsFormat::kSafetensors : WeightsFormat::kTorch;
   if (const auto others = weight_files_in(folder, model_file_name(other)); !others.empty()) {

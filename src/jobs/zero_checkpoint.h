@@ -16,12 +16,13 @@ struct ZeroFiles {
 /// Throws if one is missing or too many. Needs no partition rules.
 ZeroFiles zero_files(const fs::path& checkpoint);
 
-/// Buffers as float32, frozen weights as they are stored, the master weights, then tied names.
+/// Floating buffers as float32, frozen weights as they are stored, the master weights, then tied
+/// names.
 std::vector<NamedTensor> zero_fp32_weights(const fs::path& checkpoint, const SourceOptions& choice,
                                            bool exclude_frozen);
 
 /// Writes those into the folder `out`, replacing weights of the same format. Of `options` it takes
-/// the source, the format and the size of a shard, which is unlimited if unset.
+/// the source, the dtype, the format and the size of a shard, which is unlimited if unset.
 JobReport zero_to_fp32(const fs::path& checkpoint, const fs::path& out, const MergeOptions& options,
                        bool exclude_frozen, JobSettings settings);
 

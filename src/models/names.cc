@@ -1,6 +1,7 @@
 #include "models/names.h"
 
 #include "core/text.h"
+#include "models/adapter.h"
 
 namespace reshard {
 namespace {
@@ -19,7 +20,7 @@ std::string without_wrappers(std::string_view name) {
 }
 
 std::string without_adapter_name(std::string_view name) {
-  return without_parts(name, {"default", "modules_to_save"});
+  return saved_adapter_name(name).value_or(std::string(name));
 }
 
 bool is_flat_buffer(std::string_view name) { return ends_in_component(name, "_flat_param"); }

@@ -63,14 +63,22 @@ const Dims& shape_of(const Parameter& parameter) {
   return parameter.weight->shape();
 }
 
+int64_t count_elements(std::span<const Parameter> parameters) {
+  int64_t count = 0;
+  for (const Parameter& parameter : parameters) {
+    if (parameter.weight) count = checked_add(count, parameter.weight->numel());
+  }
+  return count;
+}
+
 Tensor sample_of(const Tensor& tensor) {
   constexpr int64_t kSampledElements = 4096;
   return tensor.flatten().narrow(0, 0, std::min(tensor.numel(), kSampledElements));
 }
 
 bool rounds_to(const Tensor& master, const Tensor& weight) {
-  if (master.shape() != weight.shape() || !is_floating(weight.dtype())) return false;
-  return are_identical(sample_of(master).cast(weight.dtype()), sample_of(weight));
+  return master.shape() == weight.shape() && is_floating(master.dtype()) &&
+         is_floating(weight.dtype()) && is_rounding_of(sample_of(weight), sample_of(master));
 }
 
 bool is_rounded_master(const Parameter& parameter) {

@@ -18,6 +18,8 @@ Parameter combined(std::span<const Parameter> parts,
 /// Cuts rows off the end, or adds rows of zeros.
 Parameter with_rows(const Parameter& parameter, int64_t rows);
 
+/// In all of their weights.
+int64_t count_elements(std::span<const Parameter> parameters);
 /// The shape of its weight, which it must have.
 const Dims& shape_of(const Parameter& parameter);
 

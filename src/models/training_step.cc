@@ -38,15 +38,6 @@ MaybeStep from_extras(const Checkpoint& checkpoint) {
   return std::nullopt;
 }
 
-MaybeStep from_optimizer(const Checkpoint& checkpoint) {
-  for (const Parameter& parameter : checkpoint.parameters) {
-    for (const auto& [slot, tensor] : parameter.slots) {
-      if (slot == "step") return as_step(tensor);
-    }
-  }
-  return std::nullopt;
-}
-
 MaybeStep from_folder_name(const Checkpoint& checkpoint) {
   constexpr int kLevels = 3;
   std::filesystem::path path = std::filesystem::absolute(checkpoint.origin.path).lexically_normal();
@@ -62,9 +53,18 @@ MaybeStep from_folder_name(const Checkpoint& checkpoint) {
 
 }  // namespace
 
+std::optional<int64_t> optimizer_step(const Checkpoint& checkpoint) {
+  for (const Parameter& parameter : checkpoint.parameters) {
+    for (const auto& [slot, tensor] : parameter.slots) {
+      if (slot == "step") return as_step(tensor);
+    }
+  }
+  return std::nullopt;
+}
+
 std::optional<int64_t> training_step(const Checkpoint& checkpoint) {
   if (checkpoint.step) return checkpoint.step;
-  for (const auto find : {from_trainer_state, from_extras, from_optimizer, from_folder_name}) {
+  for (const auto find : {from_trainer_state, from_extras, optimizer_step, from_folder_name}) {
     try {
       if (const MaybeStep step =
               reading(checkpoint.origin.path.string(), [&] { return find(checkpoint); }))

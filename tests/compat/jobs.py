@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import json
 import os
 import traceback
@@ -15,16 +16,23 @@ import pytest
 import torch
 import torch.distributed as dist
 from accelerate.state import AcceleratorState
+from packaging.version import Version
+from torch.distributed.fsdp import FullyShardedDataParallel
 
 import reshard.compat.accelerate
 from checks import TIMEOUT_S, assert_same_tensors
-from recipes.answers import live_slots, live_weights
+from recipes.answers import live_slots, live_weights, without_wrappers
 from recipes.make_accelerate import fsdp_accelerator
 from recipes.models import Net
 from recipes.ranks import launch
 from recipes.training import train
 
 OURS, THEIRS = reshard.compat.accelerate, accelerate.utils
+
+HAS_1_16 = Version(accelerate.__version__) >= Version("1.16")
+needs_1_16 = pytest.mark.skipif(
+    not HAS_1_16, reason="accelerate 1.13 has no use_dcp, and cannot load a FULL adapter in FSDP2"
+)
 
 BY_BLOCK = {
     "auto_wrap_policy": "TRANSFORMER_BASED_WRAP",
@@ -35,6 +43,24 @@ small_net = partial(Net, depth=1, buffers=True)
 
 def adamw(parameters):
     return torch.optim.AdamW(parameters, lr=0.01)
+
+
+@contextlib.contextmanager
+def peft_seeing_through_fsdp1(model, kind):
+    """Shows peft the model's own names. Otherwise peft 0.22 loads nothing, and says nothing.
+
+    It looks for its prefix in `named_parameters`, where FSDP1's wrapper comes first. And it takes
+    the live names from `state_dict`, which under FULL is empty except on rank 0. That also makes
+    it fail to save `modules_to_save`.
+    """
+    parameters = [(without_wrappers(name), one) for name, one in model.named_parameters()]
+    with FullyShardedDataParallel.state_dict_type(model, kind):
+        state = model.state_dict()
+    with (
+        mock.patch.object(model, "named_parameters", lambda: iter(parameters)),
+        mock.patch.object(model, "state_dict", state.copy),
+    ):
+        yield
 
 
 @dataclass
@@ -73,40 +99,50 @@ class Job:
         return self
 
     def save_model(self, side, folder, *args, **options):
-        return side.save_fsdp_model(
-            self.plugin, self.accelerator, self.model, folder, *args, **options
-        )
+        is_full = self.plugin.state_dict_type.name == "FULL_STATE_DICT"
+        with self._mended(side, **options) if is_full else contextlib.nullcontext():
+            return side.save_fsdp_model(
+                self.plugin, self.accelerator, self.model, folder, *args, **options
+            )
 
     def load_model(self, side, folder, *args, **options):
-        # accelerate cannot load its own LOCAL files as it stands.
-        load = torch.load
-        trusting = mock.patch("torch.load", lambda file, **_: load(file, weights_only=False))
-        is_local = side is THEIRS and self.plugin.state_dict_type.name == "LOCAL_STATE_DICT"
-        with trusting if is_local else contextlib.nullcontext():
+        with self._mended(side, **options):
             return side.load_fsdp_model(
                 self.plugin, self.accelerator, self.model, folder, *args, **options
             )
 
-    def save_optimizer(self, side, folder, *args):
+    def save_optimizer(self, side, folder, *args, **options):
         return side.save_fsdp_optimizer(
-            self.plugin, self.accelerator, self.optimizer, self.model, folder, *args
+            self.plugin, self.accelerator, self.optimizer, self.model, folder, *args, **options
         )
 
-    def load_optimizer(self, side, folder, *args):
-        return side.load_fsdp_optimizer(
-            self.plugin, self.accelerator, self.optimizer, self.model, folder, *args
-        )
+    def load_optimizer(self, side, folder, *args, **options):
+        with self._mended(side, **options):
+            return side.load_fsdp_optimizer(
+                self.plugin, self.accelerator, self.optimizer, self.model, folder, *args, **options
+            )
 
-    def save(self, side, folder, index=0):
-        assert self.save_model(side, folder, index) is None
-        assert self.save_optimizer(side, folder, index) is None
+    def _mended(self, side, adapter_only=False, use_dcp=True):
+        """Under FSDP1 there are saves of its own that accelerate cannot load as it stands."""
+        if side is OURS or self.plugin.fsdp_version == 2:
+            return contextlib.nullcontext()
+        if adapter_only:
+            return peft_seeing_through_fsdp1(self.model, self.plugin.state_dict_type)
+        if use_dcp and self.plugin.state_dict_type.name != "LOCAL_STATE_DICT":
+            return contextlib.nullcontext()
+        load = torch.load
+        return mock.patch("torch.load", lambda file, **_: load(file, weights_only=False))
+
+    def save(self, side, folder, index=0, **options):
+        assert self.save_model(side, folder, index, **options) is None
+        assert self.save_optimizer(side, folder, index, **options) is None
         dist.barrier()
         return self.snapshot()
 
-    def load(self, side, folder, index=0):
-        result = self.load_model(side, folder, index)
+    def load(self, side, folder, index=0, **options):
+        result = self.load_model(side, folder, index, **options)
         assert (result.missing_keys, result.unexpected_keys) == ([], [])
-        assert self.load_optimizer(side, folder, index) is None
+        assert self.load_optimizer(side, folder, index, **options) is None
         if side is THEIRS:
             # torch makes lists of tuples when it broadcasts a FULL optimizer for FSDP2.
             for group in self.optimizer.param_groups:
@@ -132,11 +168,26 @@ class Job:
         assert got.settings == want.settings, (got.settings, want.settings)
 
 
+def named(*scenarios):
+    """Names each scenario after its function and its arguments."""
+
+    def name(scenario):
+        args = [arg for arg in scenario.args if isinstance(arg, int | str)]
+        options = [
+            option for option in scenario.keywords if option != "transformer_cls_names_to_wrap"
+        ]
+        return "-".join(map(str, [scenario.func.__name__, *args, *options]))
+
+    return {name(scenario): scenario for scenario in map(partial, scenarios)}
+
+
 def _run_all(scenarios, root):
     for number, (name, scenario) in enumerate(scenarios.items()):
         folder = Path(root, f"{dist.get_world_size()}-{number}")
         folder.mkdir(exist_ok=True)
         os.chdir(folder)
+        # Preparing a model collects garbage, which takes long among torch's own objects.
+        gc.freeze()
         try:
             scenario()
             failure = ""

@@ -23,6 +23,7 @@ STATE = "optimizer_state_dict"
 MASTER = "single_partition_of_fp32_groups"
 get_fp32 = ours.get_fp32_state_dict_from_zero_checkpoint
 write_fp32 = ours.convert_zero_checkpoint_to_fp32_state_dict
+write = ours.convert_zero_checkpoint_to_state_dict
 
 MAPPED = [
     "3d-pp2-tp2-dp2",
@@ -39,6 +40,8 @@ GETS = [
     ("zero2-dp3-round-robin", {}),
     ("zero2-dp2-two-tags", {}),
     ("zero2-dp2-two-tags", {"tag": "global_step9"}),
+    ("zero2-dp3-param-alignment", {}),
+    ("zero3-dp2-float32-kept", {}),
     ("zero3-dp4-bf16", {}),
     ("zero3-dp4-bf16", {"exclude_frozen_parameters": True}),
     ("zero3-dp3-fp16-subgroups", {}),
@@ -54,6 +57,9 @@ CONVERTS = [
     ("zero3-dp4-bf16", {"max_shard_size": "0.7kb"}),
     ("zero2-dp4-tiny-group", {"safe_serialization": True}),
     ("zero2-dp4-tiny-group", {"safe_serialization": True, "max_shard_size": "1KB"}),
+    ("zero2-dp4-bf16", {"safe_serialization": True, "max_shard_size": "2KB"}),
+    ("zero2-dp4-bf16", {"dtype": "fp16", "max_shard_size": "1KB"}),
+    ("zero3-dp4-bf16", {"dtype": "torch.bfloat16", "safe_serialization": True}),
 ]
 
 # In a process of its own, since importing DeepSpeed changes torch.
@@ -67,10 +73,11 @@ gc.freeze()  # zero_to_fp32 collects after each shard.
 gets, converts, grid = json.loads(sys.argv[1])
 get = zero_to_fp32.get_fp32_state_dict_from_zero_checkpoint
 convert = zero_to_fp32.convert_zero_checkpoint_to_fp32_state_dict
+write = zero_to_fp32.convert_zero_checkpoint_to_state_dict
 for number, (folder, options) in enumerate(gets):
     torch.save(get(folder, **options), f"get{number}.pt")
 for number, (folder, options) in enumerate(converts):
-    convert(folder, f"convert{number}", **options)
+    (write if "dtype" in options else convert)(folder, f"convert{number}", **options)
 
 printed = []
 for kind in (ZeROCheckpoint, ours.ZeROCheckpoint):
@@ -82,7 +89,7 @@ for kind in (ZeROCheckpoint, ours.ZeROCheckpoint):
 methods = dict(inspect.getmembers(ZeROCheckpoint, inspect.isfunction))
 signatures = {
     name: [[one.name, repr(one.default)] for one in inspect.signature(function).parameters.values()]
-    for name, function in (methods | {"get": get, "convert": convert}).items()
+    for name, function in (methods | {"get": get, "convert": convert, "write": write}).items()
     if name == "__init__" or not name.startswith("_")
 }
 with open("answers.json", "w") as file:
@@ -189,8 +196,8 @@ def test_deepspeeds_own_description_is_taken_and_the_printed_map_is_the_same(ups
 
 
 def test_signatures_are_deepspeeds(upstream):
-    functions = vars(ZeROCheckpoint) | {"get": get_fp32, "convert": write_fp32}
-    assert len(upstream.signatures) == 13
+    functions = vars(ZeROCheckpoint) | {"get": get_fp32, "convert": write_fp32, "write": write}
+    assert len(upstream.signatures) == 14
     for name, want in upstream.signatures.items():
         parameters = inspect.signature(functions[name]).parameters.values()
         assert [[one.name, repr(one.default).replace("()", "[]")] for one in parameters] == want
@@ -355,7 +362,7 @@ def test_fp32_state_dict_is_deepspeeds(saved, upstream, number, call):
 def test_written_files_are_deepspeeds(saved, upstream, tmp_path, number, call):
     name, options = call
     want, got = upstream.folder / f"convert{number}", tmp_path / "new" / "out"
-    assert write_fp32(saved(name), got, **options) is None
+    assert (write if "dtype" in options else write_fp32)(saved(name), got, **options) is None
     assert names_in(got) == names_in(want)
     assert (len(names_in(want)) > 2) == bool(options.get("max_shard_size"))
     for file in names_in(want):
@@ -384,11 +391,12 @@ def test_what_deepspeed_drops_or_refuses_is_read(cases, name):
     assert_same_tensors({name: got[name] for name in want}, want)
 
 
-def test_safetensors_gets_both_names_of_a_tied_weight(saved, tmp_path):
-    write_fp32(saved("zero2-dp4-bf16"), tmp_path, safe_serialization=True)
-    want = get_fp32(saved("zero2-dp4-bf16"))
-    assert len(ties_in(want)) < len(want)
-    assert_same_tensors(read_file(tmp_path / "model.safetensors"), want)
+def test_a_dtype_is_torchs_or_its_name(saved, tmp_path):
+    write(saved("zero1-dp2-fp32"), tmp_path, torch.bfloat16)
+    want = {name: one.bfloat16() for name, one in get_fp32(saved("zero1-dp2-fp32")).items()}
+    assert_same_tensors(read_file(tmp_path / "pytorch_model.bin"), want)
+    with pytest.raises(ValueError, match="float64"):
+        write(saved("zero1-dp2-fp32"), tmp_path, torch.float64)
 
 
 def test_writing_beside_the_trainers_weights_replaces_only_an_earlier_output(cases, tmp_path):

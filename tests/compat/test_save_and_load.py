@@ -8,10 +8,22 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from accelerate.optimizer import AcceleratedOptimizer
 from torch.distributed.checkpoint.api import CheckpointException
 
 from checks import assert_same_tensors, read_file
-from compat.jobs import BY_BLOCK, OURS, THEIRS, Job, Outcomes, adamw, small_net
+from compat.jobs import (
+    BY_BLOCK,
+    HAS_1_16,
+    OURS,
+    THEIRS,
+    Job,
+    Outcomes,
+    adamw,
+    named,
+    needs_1_16,
+    small_net,
+)
 from recipes.answers import live_weights
 from recipes.models import Tiny
 
@@ -33,6 +45,35 @@ def each_side_loads_the_other(version, kind, index):
     # accelerate loads only the state that an optimizer already has.
     new_job().trained(1).load(THEIRS, "ours", index).assert_is(want)
     new_job().trained(1).load(OURS, "theirs", index).assert_is(want)
+
+
+def each_side_loads_the_others_rank_files(version, kind, index):
+    new_job = partial(Job, version, kind, **BY_BLOCK)
+    job = new_job().trained()
+    want = job.save(OURS, "ours", index, use_dcp=False)
+    job.save(THEIRS, "theirs", index, use_dcp=False)
+    assert files_in("ours") == files_in("theirs")
+    assert f"optimizer_{index}_rank1.bin" in files_in("ours")
+    new_job().trained(1).load(THEIRS, "ours", index, use_dcp=False).assert_is(want)
+    new_job().load(OURS, "theirs", index, use_dcp=False).assert_is(want)
+
+
+def use_dcp_chooses_between_two_saves_in_a_folder():
+    saves = {
+        use_dcp: Job(2, "SHARDED").trained().save(OURS, "save", use_dcp=use_dcp)
+        for use_dcp in (True, False)
+    }
+    for use_dcp, want in saves.items():
+        Job(2, "SHARDED").load(OURS, "save", use_dcp=use_dcp).assert_is(want)
+
+
+def an_optimizer_with_a_scaler_is_saved_before_its_first_step():
+    job = Job(2, "SHARDED")
+    job.optimizer = AcceleratedOptimizer(
+        job.optimizer.optimizer, scaler=torch.amp.GradScaler("cpu")
+    )
+    want = job.save(OURS, "save")
+    Job(2, "SHARDED").load(OURS, "save").assert_is(want)
 
 
 def a_new_optimizer_takes_the_same_next_step(version, kind, **options):
@@ -190,16 +231,22 @@ def an_unwrapped_model_loads_on_rank_0():
             job.load_model(OURS, "save")
 
 
-def lora_net():
+def lora_net(**options):
     import peft
 
-    config = peft.LoraConfig(r=3, target_modules=["up", "down"], init_lora_weights=False)
+    config = peft.LoraConfig(r=3, target_modules=["up", "down"], init_lora_weights=False, **options)
     return peft.get_peft_model(small_net(), config)
+
+
+lora_with_whole_module = partial(lora_net, modules_to_save=["norm"])
 
 
 def only_the_adapter_is_saved_and_loaded(version, kind, pairs, **options):
     job = Job(version, kind, lora_net, **options).trained()
-    adapter = {name: one for name, one in live_weights(job.model).items() if "lora_" in name}
+    # Under FSDP2, FULL has all that is not a frozen parameter.
+    buffers = dict(job.model.named_buffers()) if (version, kind) == (2, "FULL") else {}
+    weights = live_weights(job.model)
+    adapter = {name: one for name, one in weights.items() if "lora_" in name or name in buffers}
     for number, (saver, loader) in enumerate(pairs):
         saver, loader = SIDES[saver], SIDES[loader]
         job.save_model(saver, f"save{number}", adapter_only=True)
@@ -208,11 +255,27 @@ def only_the_adapter_is_saved_and_loaded(version, kind, pairs, **options):
         other.load_model(loader, f"save{number}", adapter_only=True)
         assert_same_tensors(live_weights(other.model), base | adapter)
     if kind == "FULL":
-        saved = {name.replace(".default.", "."): one for name, one in adapter.items()}
-        assert_same_tensors(read_file("save0/pytorch_model_fsdp.bin"), saved)
+        files = (read_file(f"save{number}/pytorch_model_fsdp.bin") for number in (0, 1))
+        assert_same_tensors(*files)
     job.save_optimizer(OURS, "state")
     other.load_optimizer(OURS, "state")
     assert_same_tensors(other.snapshot().slots, job.snapshot().slots)
+
+
+def an_adapter_loads_under_either_of_its_names():
+    for saver, loader in [(2, 1), (1, 2)]:
+        options = {1: ORIGINAL, 2: {}}
+        job = Job(saver, "FULL", lora_with_whole_module, **options[saver]).trained()
+        job.save_model(OURS, f"save{saver}", adapter_only=True)
+        trained = {name: one for name, one in live_weights(job.model).items() if "default" in name}
+        other = Job(loader, "SHARDED", lora_with_whole_module, **options[loader])
+        other.load_model(OURS, f"save{saver}", adapter_only=True)
+        loaded = live_weights(other.model)
+        assert_same_tensors({name: loaded[name] for name in trained}, trained)
+    # accelerate would leave the rest of the adapter as it is, without a word.
+    Job(2, "FULL", lora_net).save_model(OURS, "less", adapter_only=True)
+    with pytest.raises(RuntimeError, match=r"norm\.modules_to_save\.default\.bias"):
+        Job(2, "FULL", lora_with_whole_module).load_model(OURS, "less", adapter_only=True)
 
 
 def trains_alone(module, recurse, nonwrapped_numel):
@@ -230,12 +293,15 @@ KEPT = {
     "local": partial(Job, 1, "LOCAL", tied_net),
     "local-by-block": partial(Job, 1, "LOCAL", tied_net, **BY_BLOCK),
     "local-original": partial(Job, 1, "LOCAL", tied_net, **BY_BLOCK, **ORIGINAL),
+    "per-rank": partial(Job, 2, "SHARDED", tied_net),
 }
 
 
 def save_for_other_worlds():
     for name, new_job in KEPT.items():
-        want = new_job().trained().save(THEIRS, f"../{name}")
+        # The other saves can then be made by a release that lacks `use_dcp`.
+        side, options = (OURS, {"use_dcp": False}) if name == "per-rank" else (THEIRS, {})
+        want = new_job().trained().save(side, f"../{name}", **options)
         if dist.get_rank() == 0:
             torch.save(want, f"../{name}/want.pt")
 
@@ -257,17 +323,6 @@ def a_missing_rank_file_is_named():
     os.remove(f"{folder}/pytorch_model_fsdp_rank1.bin")
     with pytest.raises(Exception, match=r"rank1\.bin"):
         Job(1, "LOCAL", tied_net).load_model(OURS, folder)
-
-
-def named(*scenarios):
-    def name(scenario):
-        args = [arg for arg in scenario.args if isinstance(arg, int | str)]
-        options = [
-            option for option in scenario.keywords if option != "transformer_cls_names_to_wrap"
-        ]
-        return "-".join(map(str, [scenario.func.__name__, *args, *options]))
-
-    return {name(scenario): scenario for scenario in map(partial, scenarios)}
 
 
 def for_both_versions(scenario):
@@ -302,8 +357,15 @@ ON_TWO = named(
         [("ours", "ours"), ("theirs", "ours")],
         auto_wrap_policy=trains_alone,
     ),
-    # Here accelerate saves only rank 0's shards.
-    partial(only_the_adapter_is_saved_and_loaded, 2, "FULL", [("ours", "ours")]),
+    an_adapter_loads_under_either_of_its_names,
+    use_dcp_chooses_between_two_saves_in_a_folder,
+    an_optimizer_with_a_scaler_is_saved_before_its_first_step,
+)
+ON_TWO_FROM_1_16 = named(
+    partial(only_the_adapter_is_saved_and_loaded, 2, "FULL", BOTH_WAYS),
+    partial(each_side_loads_the_others_rank_files, 1, "SHARDED", 0),
+    partial(each_side_loads_the_others_rank_files, 1, "LOCAL", 2),
+    partial(each_side_loads_the_others_rank_files, 2, "SHARDED", 0),
 )
 # On 3 ranks some shards are empty.
 ON_THREE = named(
@@ -331,7 +393,7 @@ def root(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def two_ranks(root):
-    return Outcomes(ON_TWO, 2, root)
+    return Outcomes(ON_TWO | (ON_TWO_FROM_1_16 if HAS_1_16 else {}), 2, root)
 
 
 @pytest.fixture(scope="module")
@@ -346,6 +408,12 @@ def one_rank(root, two_ranks):
 
 @pytest.mark.parametrize("scenario", ON_TWO)
 def test_on_two_ranks(two_ranks, scenario):
+    two_ranks.check(scenario)
+
+
+@needs_1_16
+@pytest.mark.parametrize("scenario", ON_TWO_FROM_1_16)
+def test_on_two_ranks_from_accelerate_1_16(two_ranks, scenario):
     two_ranks.check(scenario)
 
 

@@ -51,6 +51,9 @@ def test_torch_reads_the_live_tensors(reshard, cases, tmp_path, case, target):
     # Under mixed precision, PyTorch's optimizers work on the float32 weights.
     best = cases.expected(case.name, "master" if "master" in parts else "model")
     want = {name: best[name] for name in cases.expected(case.name)}
+    if (case.name, target) == ("fsdp/adapter-fsdp2-full", "fsdp"):
+        # An adapter has other names when it is SHARDED, so the case has that save too.
+        want, _ = read_training_state(cases.folder / case.name / "sharded", target)
     assert_same_tensors(unwrapped(weights), want)
     if "optimizer" in parts:
         slots = unwrapped(slots_of(optimizer))

@@ -140,3 +140,21 @@ def test_a_prompt_that_peft_computes_when_it_saves_is_refused(reshard):
     )
     save_checkpoint("in", adapted(tiny_llama(tied=False), config).state_dict())
     reshard.refuses("convert", "in", "out", *TO_HF, saying=["computed", "save_pretrained"])
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("method", ["POLY", "FROD", "GLORA", "PEANUT", "PSOFT", "SHADOW"])
+def test_names_inside_an_adapter_are_not_taken_for_its_name(reshard, method):
+    if method not in peft.PEFT_TYPE_TO_CONFIG_MAPPING:
+        pytest.skip(f"peft {peft.__version__} does not have this method")
+    targets = {} if method == "SHADOW" else {"target_modules": ["q_proj"]}
+    ranks = {} if method == "FROD" else {"r": 2}
+    config = peft.PEFT_TYPE_TO_CONFIG_MAPPING[method](task_type="CAUSAL_LM", **targets, **ranks)
+    model = peft.get_peft_model(tiny_llama(tied=False), config, adapter_name="mine")
+    want = peft.get_peft_model_state_dict(model, adapter_name="mine")
+    for source, weights in {"saved": want, "live": model.state_dict()}.items():
+        save_checkpoint(source, weights)
+        config.save_pretrained(source)
+        reshard("convert", source, f"{source}-out", *TO_HF)
+        got = read_tensors(f"{source}-out")
+        assert_same_tensors({name: got[name] for name in want}, want)

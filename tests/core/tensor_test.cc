@@ -12,6 +12,25 @@ namespace {
 
 using enum DType;
 
+void follow(const Run& run, std::map<int64_t, std::string>& elements);
+
+std::string element_at(const Run& run, int64_t offset) {
+  const Computation* computation = run.source->computation();
+  if (computation == nullptr) return run.source->read(offset, run.source_width());
+  const int64_t position = offset / run.source_width();
+  std::map<int64_t, std::string> elements;
+  std::vector<const char*> operands;
+  for (const Tensor& operand : computation->operands) {
+    const int64_t place = std::ssize(operands);
+    operand.visit_range(position, position + 1, place,
+                        [&](const Run& inner) { follow(inner, elements); });
+    operands.push_back(elements.at(place).data());
+  }
+  std::string element(run.source_width(), '\0');
+  computation->kernel(operands, element.data(), 1);
+  return element;
+}
+
 /// Does what a run says in the plainest way, and refuses to fill a place twice.
 void follow(const Run& run, std::map<int64_t, std::string>& elements) {
   Dims counts;
@@ -23,8 +42,7 @@ void follow(const Run& run, std::map<int64_t, std::string>& elements) {
     target_strides.push_back(axis.target_stride);
   }
   for_each_index(counts, [&](const Dims& index) {
-    std::string element =
-        run.source->read(run.source_offset + dot(index, source_strides), run.source_width());
+    std::string element = element_at(run, run.source_offset + dot(index, source_strides));
     for (const Step& step : run.steps) {
       std::string next(width_of(step.to), '\0');
       apply(step, element.data(), next.data(), 1);

@@ -15,6 +15,7 @@
 #include "containers/torch/shards.h"
 #include "containers/torch/tree.h"
 #include "containers/unpickle.h"
+#include "containers/yaml.h"
 #include "containers/zip_reader.h"
 #include "engine/gather.h"
 #include "engine/os.h"
@@ -107,7 +108,8 @@ void fuzz(std::string_view bytes) {
       {"zip", fuzz_zip},
       {"safetensors", fuzz_safetensors},
       {"metadata", fuzz_metadata},
-      {"rules", fuzz_rules}};
+      {"rules", fuzz_rules},
+      {"yaml", [](std::string_view text) { parse_yaml(text); }}};
   static const char* const name = std::getenv("FUZZ_TARGET");
   try {
     reading("input", [&] { targets.at(name != nullptr ? name : "")(bytes); });

@@ -20,6 +20,8 @@ RULES = b"""{"version": 1, "tensor_ranks": 2, "unmatched": ["a"], "rules": [
 def seeds_in(name, data):
     if name.endswith(".metadata"):
         yield "metadata", data
+    elif name.endswith(".yaml"):
+        yield "yaml", data[:LARGEST]
     elif name.endswith(".safetensors"):
         yield "safetensors", data
     elif name.endswith((".pt", ".pth", ".bin")):

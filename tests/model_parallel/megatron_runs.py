@@ -45,6 +45,14 @@ def set_args(run, **values):
     edit_ranks(run, lambda state: vars(state["args"]).update(values))
 
 
+def edit_weights(run, change):
+    """Calls `change(weights, rank)` on the model in each rank's file."""
+    for rank, file in enumerate(rank_files(run)):
+        state = read_rank(file)
+        change(state["model"], rank)
+        torch.save(state, file)
+
+
 def without_padding(tensors, vocabulary=50):
     tables = ("word_embeddings.weight", "output_layer.weight")
     return {

@@ -1,5 +1,6 @@
 """The real Megatron loads what convert wrote. A wrong stride would survive a round trip."""
 
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,9 @@ from recipes.megatron.spelling import as_local
 from recipes.megatron.worker import Worker
 
 ADAM, DISTRIBUTED = "--bf16", "--bf16 --use-distributed-optimizer"
+# A save of the installed release, which looks its buffers up under keys of its own.
+IS_OLD_RELEASE = version("megatron-core").startswith("0.19.")
+SAVE_OF_JOB = "megatron/torch_tp1_llama" if IS_OLD_RELEASE else "megatron/torch021_tp2_distopt"
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +30,7 @@ def convert(reshard, source, to, layout, *options):
 
 
 def assert_close(got, want):
-    torch.testing.assert_close(torch.from_numpy(got), want[..., :50], rtol=0, atol=1e-4)
+    torch.testing.assert_close(torch.from_numpy(got), want[..., : got.shape[-1]], rtol=0, atol=1e-4)
 
 
 def load_with_equal_logits(megatron, cases, name, run, layout, optimizer_flags=None):
@@ -83,17 +87,23 @@ def test_a_hugging_face_model_gives_the_same_logits(reshard, cases, megatron, ca
         ("torch_tp2_pp2_distopt_tied", DISTRIBUTED, "megatron-dist", Layout(dp=2)),
         ("torch_pp2_adam_groups", ADAM, "megatron", Layout(tp=2)),
         ("torch_vpp2_adam", ADAM, "megatron-dist", Layout(tp=2)),
+        ("torch021_tp2_distopt", DISTRIBUTED, "megatron", Layout(pp=2)),
+        ("dist021_shared_gate_buckets", DISTRIBUTED, "megatron", Layout(dp=2)),
+        ("dist021_buckets_remainders", DISTRIBUTED, "megatron-dist", Layout()),
+        ("dist021_tp2_without_args", DISTRIBUTED, "megatron-dist", Layout(pp=2)),
     ],
 )
 def test_the_optimizer_resumes_with_its_state(reshard, cases, megatron, case, flags, to, layout):
     name = f"megatron/{case}"
-    run = convert(reshard, cases.input(name), to, layout)
+    run = convert(reshard, cases.input(name), to, layout, "--like", cases.input(SAVE_OF_JOB))
     loaded = load_with_equal_logits(megatron, cases, name, run, layout, flags)
     for part in ("master", "optimizer"):
         got = {key: torch.from_numpy(array) for key, array in loaded[part].items()}
         want = {as_local(key): tensor for key, tensor in cases.expected(name, part).items()}
         assert_same_tensors(without_padding(got), without_padding(want))
     assert (loaded["iteration"], loaded["steps"], loaded["steps_after_one_more"]) == (2, {2}, {3})
+    # The scheduler counts the same samples, and saves its count apart.
+    assert loaded["consumed_samples"] == loaded["scheduled_samples"] >= 8
 
 
 def test_names_that_megatron_would_pass_over_fail_the_check(reshard, cases, megatron):

@@ -7,12 +7,13 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator, FullyShardedDataParallelPlugin
-from accelerate.utils import save_fsdp_model
+from accelerate.utils import save_fsdp_model, save_fsdp_optimizer
+from torch.distributed.fsdp import StateDictType
 
 from recipes.answers import flat_parameters, live_slots, live_weights, without_wrappers
 from recipes.case import Case, Saved, main
 from recipes.cpu_shims import allow_accelerate_fsdp_on_cpu
-from recipes.models import Net, Tiny, tiny_llama
+from recipes.models import Net, Tiny, adapted_net, tiny_llama
 from recipes.training import adamw, train
 
 TRAINER_STEPS = 3
@@ -137,6 +138,47 @@ def lora_by_trainer():
     return Saved(adapter, slots, path=TRAINER_CHECKPOINT, packages=packages)
 
 
+def adapter_in_both_forms():
+    accelerator = fsdp_accelerator(2, "FULL")
+    model = adapted_net()
+    optimizer = torch.optim.AdamW([one for one in model.parameters() if one.requires_grad], lr=0.01)
+    model, optimizer = accelerator.prepare(model, optimizer)
+    train(model, optimizer, model.random_batch)
+    plugin = accelerator.state.fsdp_plugin
+
+    def save(folder):
+        save_fsdp_model(plugin, accelerator, model, folder, adapter_only=True)
+        save_fsdp_optimizer(plugin, accelerator, optimizer, model, folder)
+
+    save("input")
+    plugin.state_dict_type = StateDictType.SHARDED_STATE_DICT
+    plugin.state_dict_config = plugin.optim_state_dict_config = None
+    save("sharded")
+    # torch leaves out a frozen weight only under its first name, so the tied head stays.
+    weights = {
+        name: tensor
+        for name, tensor in live_weights(model).items()
+        if ".default." in name or name.endswith("head.weight")
+    }
+    return Saved(weights, live_slots(model, optimizer.optimizer), packages=("accelerate", "peft"))
+
+
+def float8_by_torchao():
+    # Only this case needs it: pip install --no-deps torchao
+    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+    accelerator = fsdp_accelerator(2, "SHARDED")
+    config = Float8LinearConfig(enable_fsdp_float8_all_gather=True, emulate=True)
+    model = convert_to_float8_training(Tiny(), config=config)
+    model, optimizer = accelerator.prepare(model, adamw(model))
+    train(model, optimizer, partial(torch.randn, 16, 16))
+    accelerator.save_state("input")
+    slots = live_slots(model, optimizer.optimizer)
+    # An addition gives a plain tensor, where a copy would keep torchao's class.
+    weights = {name: (one + 0).full_tensor() for name, one in model.named_parameters()}
+    return Saved(weights, slots, packages=("accelerate", "torchao"))
+
+
 by_block = partial(
     by_accelerate,
     new_model=partial(Net, buffers=True),
@@ -247,6 +289,18 @@ CASES = {
         "shards empty; the optimizer's names keep the .default. that the weights' names lose.",
         lora_by_trainer,
         world=3,
+    ),
+    "adapter-fsdp2-full": Case(
+        "A DoRA adapter with modules_to_save, FSDP2, 2 ranks, saved with adapter_only as FULL, "
+        "which has the live names. sharded/ has the same state as SHARDED, with peft's names.",
+        adapter_in_both_forms,
+        world=2,
+    ),
+    "fsdp2-torchao-float8": Case(
+        "FSDP2 SHARDED, 2 ranks, trained in float8 by torchao with its float8 all-gather: each "
+        "matrix is saved inside a WeightWithDynamicFloat8CastTensor.",
+        float8_by_torchao,
+        world=2,
     ),
 }
 

@@ -61,6 +61,24 @@ class Net(nn.Module):
         return torch.stack([torch.randperm(self.vocab) for _ in range(2)])
 
 
+def adapted_net(adapter_name="default", rank=3):
+    """A `Net` with a DoRA adapter, and a norm that peft trains and saves whole.
+
+    Each of the two has its own rule for the names that peft saves.
+    """
+    # Imported here because most cases are made without it.
+    import peft
+
+    config = peft.LoraConfig(
+        r=rank,
+        target_modules=["up", "down"],
+        use_dora=True,
+        modules_to_save=["norm"],
+        init_lora_weights=False,
+    )
+    return peft.get_peft_model(Net(depth=1, tied=True), config, adapter_name)
+
+
 def tiny_llama(tied, dtype=torch.float32, **config):
     """transformers' own Llama, with two layers."""
     # Imported here because the cases for old versions of torch are made without it.

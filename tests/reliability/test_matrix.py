@@ -51,6 +51,13 @@ def rules_among(words):
     return words[words.index("--rules") :][:2] if "--rules" in words else []
 
 
+def assert_sound(reshard, *arguments):
+    verdict = json.loads(reshard.run("verify", *arguments, "--json").stdout)
+    assert verdict["tensors"] > 0
+    # Some sources have NaN and Inf on purpose.
+    assert [one for one in verdict["problems"] if one["kind"] != "not_finite"] == []
+
+
 @pytest.mark.parametrize(("case", "target", "variant"), combinations())
 def test_a_conversion_is_refused_or_reads_back(reshard, cases, case, target, variant):
     source, *reading = source_arguments(cases, case)
@@ -68,10 +75,7 @@ def test_a_conversion_is_refused_or_reads_back(reshard, cases, case, target, var
         assert not Path("out").exists()
         return
     rules = rules_among(reading)
-    verdict = json.loads(reshard.run("verify", "out", *rules, "--json").stdout)
-    assert verdict["tensors"] > 0
-    # Some sources have NaN and Inf on purpose.
-    assert [one for one in verdict["problems"] if one["kind"] != "not_finite"] == []
+    assert_sound(reshard, "out", *rules)
     reshard("diff", source, "out", *reading, *cast)
     reshard("convert", "out", "again", *rules, "--verify")
     reshard("diff", "out", "again", *rules)
@@ -84,7 +88,7 @@ def test_each_merged_part_reads_back(reshard, cases, case, name):
     for part in case.parts:
         out = Path(part, name)
         reshard("merge", source, out, "--part", part, *reading, "--verify")
-        assert reshard.json("verify", out)["tensors"] > 0
+        assert_sound(reshard, out)
         reshard("diff", source, out, "--part", part, *reading)
 
 

@@ -1,5 +1,7 @@
 #include "support/model.h"
 
+#include <array>
+
 #include "engine/crc.h"
 #include "engine/elementwise.h"
 #include "support/fake_source.h"
@@ -104,9 +106,24 @@ Model changed(Random& random, DType dtype, const Dims& shape, int depth) {
   return {base.tensor.negated(), mapped(base, Step::Kind::kNegate, dtype)};
 }
 
+/// Each byte of an element is mixed with the first byte of another operand's element.
+Model computed(Random& random, DType dtype, const Dims& shape, int depth) {
+  const Model left = make(random, dtype, shape, depth);
+  const Model right = make(random, random_float(random), shape, depth / 2);
+  const Kernel mix = [width = width_of(dtype), right_width = width_of(right.tensor.dtype())](
+                         std::span<const char* const> operands, char* result, int64_t count) {
+    for (int64_t i = 0; i < count * width; ++i)
+      result[i] = static_cast<char>(operands[0][i] ^ operands[1][i / width * right_width]);
+  };
+  std::string bytes = left.bytes;
+  mix(std::array{left.bytes.data(), right.bytes.data()}, bytes.data(), numel_of(shape));
+  return {Tensor::computed(dtype, {left.tensor, right.tensor}, mix), bytes};
+}
+
 Model make(Random& random, DType dtype, const Dims& shape, int depth) {
   if (depth-- == 0) return stored(random, dtype, shape);
-  switch (random.between(0, 5)) {
+  switch (random.between(0, 6)) {
+    case 4: return computed(random, dtype, shape, depth);
     case 0: return mosaic(random, dtype, shape, depth);
     case 1: return sliced(random, dtype, shape, depth);
     case 2: return permuted(random, dtype, shape, depth);

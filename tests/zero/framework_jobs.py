@@ -14,6 +14,7 @@ from torch.distributed.fsdp import fully_shard
 from recipes.answers import live_slots, live_weights
 from recipes.models import Net
 from recipes.zero import answers
+from recipes.zero.adams import GroupStepAdam
 from recipes.zero.engine import ds_config, parameter_groups
 from recipes.zero.models import next_token_loss
 from recipes.zero.runs import NO_DECAY, Run
@@ -22,6 +23,11 @@ from reshard.dcp import Reader
 
 GLOBAL_BATCH = (12, 9)
 RUN = Run(stage=0, dp=1, frozen=r"layers\.0\.down", groups=NO_DECAY)
+ADAMS = {
+    "torch": torch.optim.AdamW,
+    "deepspeed": deepspeed.ops.adam.FusedAdam,
+    "apex": GroupStepAdam,
+}
 
 
 def _model(is_resuming):
@@ -31,8 +37,8 @@ def _model(is_resuming):
     return model
 
 
-def _optimizer_and_scheduler(model):
-    optimizer = torch.optim.AdamW(parameter_groups(model, RUN))
+def _optimizer_and_scheduler(model, adam):
+    optimizer = ADAMS[adam](parameter_groups(model, RUN))
     return optimizer, torch.optim.lr_scheduler.StepLR(optimizer, step_size=2, gamma=0.7)
 
 
@@ -55,10 +61,12 @@ def _report(folder, **parts):
             save_file(tensors, folder / f"{part}.safetensors")
 
 
-def zero(folder, steps, stage, dtype="fp32", load=None):
-    run = RUN.changed(stage=stage, dp=dist.get_world_size(), dtype=dtype)
+def zero(folder, steps, stage, dtype="fp32", load=None, adam="torch"):
+    run = RUN.changed(
+        stage=stage, dp=dist.get_world_size(), dtype=dtype, counts_in_group=adam == "apex"
+    )
     model = _model(load)
-    optimizer, scheduler = _optimizer_and_scheduler(model)
+    optimizer, scheduler = _optimizer_and_scheduler(model, adam)
     engine, *_ = deepspeed.initialize(
         model=model, optimizer=optimizer, lr_scheduler=scheduler, config=ds_config(run)
     )
@@ -91,7 +99,7 @@ def fsdp(folder, steps, load=None, way="dcp"):
     model = _model(load)
     for module in (*model.layers, model):
         fully_shard(module)
-    optimizer, scheduler = _optimizer_and_scheduler(model)
+    optimizer, scheduler = _optimizer_and_scheduler(model, "torch")
 
     def state_dict():
         weights, slots = get_state_dict(model, optimizer)

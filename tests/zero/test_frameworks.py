@@ -56,6 +56,19 @@ def test_zero_goes_on_from_fsdp(reshard, job, assert_goes_on, from_fsdp, tmp_pat
     assert_goes_on(resumed)
 
 
+@pytest.mark.parametrize("adam", ["deepspeed", "apex"])
+def test_a_run_moves_to_another_adam_and_back(
+    reshard, job, assert_goes_on, from_fsdp, tmp_path, adam
+):
+    layout = "--zero-stage", 2, "--dp", 2, "--no-round-robin"
+    reshard("convert", from_fsdp, "there", "--to", "deepspeed", *layout)
+    assert_goes_on(job("zero", 2, steps=AFTER, stage=2, load=tmp_path / "there", adam=adam))
+    saved = job("zero", 2, steps=BEFORE, stage=2, adam=adam) / "saved"
+    reshard("convert", saved, "back", "--to", "dcp")
+    assert_goes_on(job("fsdp", 1, steps=AFTER, load=tmp_path / "back"))
+    assert_goes_on(job("fsdp", 1, steps=AFTER, load=saved, way="reader"))
+
+
 def test_like_gives_the_stage_and_the_dtype(reshard, job, from_fsdp, tmp_path):
     like = job("zero", 1, steps=range(1), stage=3, dtype="bf16") / "saved"
     reshard("convert", from_fsdp, "out", "--to", "deepspeed", "--like", like, "--dp", 2)
@@ -87,7 +100,7 @@ def test_the_master_weights_are_those_of_zero_to_fp32(reshard, cases, job):
     checkpoints = {name: cases.input(f"deepspeed/{name}") for name in names}
     folder = job("zero_to_fp32", 1, checkpoints=checkpoints)
     for name, path in checkpoints.items():
-        # It casts every buffer to float32, even integers, and leaves frozen weights as they are.
+        # It casts floating buffers to float32, and leaves frozen weights as they are.
         ours, theirs = (
             {key: tensor.float() for key, tensor in tensors.items()}
             for tensors in (

@@ -18,6 +18,7 @@ def resume_trainer(folder, case, run):
     class Check(TrainerCallback):
         def on_step_begin(self, args, state, control, **_):
             assert_state_is_the_cases(trainer.model_wrapped, run, case)
+            assert trainer.lr_scheduler.last_epoch == state.global_step
             checked_at.append(state.global_step)
 
     trainer.add_callback(Check())

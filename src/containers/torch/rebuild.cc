@@ -32,6 +32,36 @@ Call innermost(Value value) {
   return call;
 }
 
+/// Transformer Engine pickles its FP8 and FP4 tensors by functions of its own. Its older releases
+/// use a class method, which a pickle spells as a call of getattr.
+bool is_transformer_engine_tensor(Value object) {
+  const Value function = object.object().callable;
+  if (!function.is(Value::Kind::kObject))
+    return object.module_name().starts_with("transformer_engine") &&
+           object.type_name().ends_with("_in_reduce_ex");
+  const Value names = function.object().arguments;
+  return function.type_name() == "getattr" && names.is_sequence() && names.items().size() == 2 &&
+         names.at(0).module_name().starts_with("transformer_engine") &&
+         names.at(1).is_string("_make_in_reduce_ex");
+}
+
+/// For training in float8 or int8, torchao wraps each weight in a subclass that quantizes it on
+/// the way to the matrix product. The weight inside has its full precision.
+std::optional<Value> weight_inside(const WrapperTensor& wrapper) {
+  if (!wrapper.module_name.starts_with("torchao.")) return std::nullopt;
+  const std::string_view name = wrapper.class_name;
+  Value inner;
+  if (name.starts_with("WeightWith") && name.ends_with("Float8CastTensor")) {
+    inner = wrapper.state.get("_tensor");
+  } else if (name.ends_with("TrainingWeightWrapperTensor") ||
+             is_one_of(name,
+                       {"Int8MixedPrecisionTrainingLinearWeight", "BitNetTrainingLinearWeight"})) {
+    inner = wrapper.state.get("_data");
+  }
+  if (!is_tensor_call(inner) || wrapper_of(inner)) return std::nullopt;
+  return inner;
+}
+
 bool has_flag(Value flags, std::string_view name) {
   const Value flag = flags.get(name);
   return !flag.is_none() && flag.boolean();
@@ -41,6 +71,7 @@ bool has_flag(Value flags, std::string_view name) {
 
 bool is_tensor_call(Value value) {
   if (!value.is(Value::Kind::kObject)) return false;
+  if (is_transformer_engine_tensor(value)) return true;
   const std::string_view module_name = value.module_name();
   if (module_name == "torch.nn.parameter") return value.type_name() == "Parameter";
   return module_name.starts_with("torch.") && value.type_name().starts_with("_rebuild_");
@@ -62,6 +93,10 @@ std::optional<WrapperTensor> wrapper_of(Value call) {
 }
 
 Tensor TensorRebuilder::rebuild(Value call, std::string_view name) {
+  if (is_transformer_engine_tensor(call)) {
+    return unreadable(DType::kBits8, {}, name,
+                      "a quantized tensor of Transformer Engine, whose layout is not known");
+  }
   const auto [function, arguments, state] = innermost(call);
   if (is_one_of(function, {"_rebuild_tensor", "_rebuild_tensor_v2"})) {
     return view(arguments, std::nullopt, /*flags_position=*/6);
@@ -75,6 +110,10 @@ Tensor TensorRebuilder::rebuild(Value call, std::string_view name) {
                       "of the unknown dtype " + type.describe());
   }
   if (const std::optional<WrapperTensor> wrapper = wrapper_of(call)) {
+    if (const std::optional<Value> inner = weight_inside(*wrapper)) {
+      Tensor weight = rebuild(*inner, name);
+      if (weight.dtype() == wrapper->dtype && weight.shape() == wrapper->shape) return weight;
+    }
     return unreadable(wrapper->dtype, wrapper->shape, name,
                       formatted("a {}, whose layout is not known", wrapper->class_name));
   }

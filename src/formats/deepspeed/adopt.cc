@@ -8,6 +8,7 @@
 #include "core/text.h"
 #include "engine/replicas.h"
 #include "formats/deepspeed/fields.h"
+#include "models/adam.h"
 #include "models/adapter.h"
 #include "models/names.h"
 #include "models/tied_head.h"
@@ -20,10 +21,36 @@ using Kind = Parameter::Kind;
 constexpr const char* kLikeHint =
     "pass --like with a checkpoint of the job that is to resume, or --no-optimizer";
 
+/// The saved groups replace the job's, so they must have all that its Adam reads. Unset if the
+/// job is taken to have the source's optimizer.
+std::optional<AdamForm> adam_of_job(const Checkpoint& source, const WriteOptions& options) {
+  const bool is_foreign = source.origin.format != "deepspeed";
+  if (options.like && options.like->origin.format == "deepspeed") {
+    if (const std::optional<AdamForm> form = AdamForm::of(*options.like)) return form;
+  }
+  const Settings config = options.job_config.value_or(Settings({}, ""));
+  const Settings optimizer = config.section("optimizer");
+  const bool is_adam = is_one_of(lowercase(optimizer.text("type")), {"adam", "adamw"});
+  if (is_adam && optimizer.section("params").is_set("torch_adam")) return AdamForm();
+  if (is_adam)
+    return AdamForm{
+        .step_dtype = DType::kInt64, .reads_bias_correction = true, .lacks_variants = true};
+  const std::string_view offload =
+      config.section("zero_optimization").section("offload_optimizer").text("device");
+  if (!is_foreign && !options.like && is_one_of(offload, {"", "none"})) return std::nullopt;
+  // The job makes its own optimizer, so the files get what any Adam would look for.
+  return AdamForm{
+      .step_dtype = std::nullopt, .has_step_in_group = true, .reads_bias_correction = true};
+}
+
 class Adoption {
  public:
   Adoption(Checkpoint& model, const WriteOptions& options, Export& result)
-      : model_(model), like_(options.like), result_(result), where_(model.origin.path.string()) {}
+      : model_(model),
+        like_(options.like),
+        adam_(adam_of_job(model, options)),
+        result_(result),
+        where_(model.origin.path.string()) {}
 
   void run() {
     const bool is_foreign = model_.origin.format != "deepspeed";
@@ -33,13 +60,14 @@ class Adoption {
       if (!is_pipeline(template_of(model_, kModelTemplate))) mark_owners_as_trained();
     } else {
       require_named_optimizer(model_);
+      if (adam_) copy_steps_from_groups(model_);
       if (is_foreign) settle_stateless();
       if (like_) {
         follow_like(*like_);
       } else if (is_foreign) {
         check_order();
       }
-      if (is_foreign) complete_settings();
+      if (adam_) fit_adam(model_, *adam_);
     }
     settle_kinds();
   }
@@ -109,16 +137,6 @@ class Adoption {
         where_)
         .with_details(std::move(frozen))
         .with_hint(kLikeHint);
-  }
-
-  /// The saved settings replace the job's, and DeepSpeed's own Adam needs this one.
-  void complete_settings() {
-    const auto arena = std::make_shared<Arena>();
-    for (OptimizerGroup& group : groups()) {
-      const Value settings = arena->adopt(group.settings);
-      if (settings.find("betas") && !settings.find("bias_correction"))
-        group.settings = {arena, arena->with(settings, "bias_correction", Arena::boolean(true))};
-    }
   }
 
   void check_order() {
@@ -228,6 +246,7 @@ class Adoption {
 
   Checkpoint& model_;
   const std::optional<Checkpoint>& like_;
+  std::optional<AdamForm> adam_;
   Export& result_;
   std::string where_;
 };

@@ -6,6 +6,7 @@
 #include "containers/torch/save.h"
 #include "core/text.h"
 #include "formats/deepspeed/fields.h"
+#include "models/scheduler.h"
 #include "models/training_step.h"
 #include "models/training_tree.h"
 
@@ -33,6 +34,17 @@ Value without_empty_groups(std::string_view key, Value value, const Checkpoint& 
   return kept;
 }
 
+void set_field(StateDict& scheduler, const std::string& key, Value value,
+               const std::shared_ptr<Arena>& arena) {
+  if (scheduler[0].path.empty()) {
+    const Value whole = arena->adopt(scheduler[0].value());
+    scheduler[0] = Leaf::of_value({}, {arena, arena->with(whole, key, value)});
+    return;
+  }
+  std::erase_if(scheduler, [&](const Leaf& leaf) { return dotted(leaf.path) == key; });
+  scheduler.push_back(Leaf::of_value({{key}}, {arena, value}));
+}
+
 }  // namespace
 
 void fit_scheduler_file(const Checkpoint& source, Plan& plan) {
@@ -49,17 +61,31 @@ void fit_scheduler_file(const Checkpoint& source, Plan& plan) {
   output->original = file.name();
 }
 
-void adopt_client_state(Checkpoint& model) {
+void add_scheduler_file(const Checkpoint& source, const Checkpoint& model,
+                        const WriteOptions& options, Plan& plan) {
+  const bool is_for_trainer = source.side_file("trainer_state.json") ||
+                              (options.like && options.like->side_file("scheduler.pt"));
+  if (!is_for_trainer || !source.optimizer || source.side_file("scheduler.pt") ||
+      scheduler_kind(model) != SchedulerKind::kTorch)
+    return;
+  TorchSaver saver;
+  plan.outputs.push_back(
+      Output::of("scheduler.pt", saver.lay_out(saver.tree_of(saved_scheduler(model)))));
+}
+
+void adopt_client_state(Checkpoint& model, const WriteOptions& options) {
   const auto arena = std::make_shared<Arena>();
   const int64_t steps = training_step(model).value_or(0);
+  StateDict scheduler = saved_scheduler(model);
+  // DeepSpeed's own schedulers get their counter too. Only a save shows that the job has none of
+  // those, and even then a counter that an earlier conversion added must not stay behind.
+  const bool is_job_known = options.like && options.like->origin.format == "deepspeed";
+  if (scheduler_kind(model) == SchedulerKind::kTorch &&
+      (!is_job_known || has_field(scheduler, "last_batch_iteration")))
+    set_field(scheduler, "last_batch_iteration", arena->integer(last_batch_iteration(model)),
+              arena);
   model.extras = other_state(model);
-  StateDict scheduler = extract_scheduler(model.extras);
-  for (const char* name : {"scheduler.bin", "scheduler.pt"}) {
-    const std::optional<fs::path> path = model.side_file(name);
-    if (!path || !scheduler.empty()) continue;
-    const TorchFile file(*path, TorchFile::Root::kAny);
-    scheduler = {Leaf::of_value({}, file.keep(file.root()))};
-  }
+  extract_scheduler(model.extras);
   std::erase_if(model.extras, [](const Leaf& leaf) {
     return is_layout_key(leaf.path[0].text) || leaf.path[0].kind != Key::Kind::kString;
   });

@@ -6,9 +6,13 @@
 namespace reshard::deepspeed {
 
 /// Its scheduler and counters become the engine's, and the rest client state.
-void adopt_client_state(Checkpoint& model);
+void adopt_client_state(Checkpoint& model, const WriteOptions& options);
 
 /// The Trainer loads scheduler.pt, and not the engine's copy.
 void fit_scheduler_file(const Checkpoint& source, Plan& plan);
+
+/// Writes that file from `model`, which has the engine's copy, if a Trainer would miss it.
+void add_scheduler_file(const Checkpoint& source, const Checkpoint& model,
+                        const WriteOptions& options, Plan& plan);
 
 }  // namespace reshard::deepspeed

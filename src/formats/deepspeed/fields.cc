@@ -35,6 +35,20 @@ std::vector<std::vector<NamedShape>> flat_layout(const Settings& model_file) {
   return layout;
 }
 
+Settings zero_config(const Settings& model_file) {
+  return model_file.section("ds_config").section("zero_optimization");
+}
+
+bool uses_mics(const Settings& model_file) {
+  const Settings zero = zero_config(model_file);
+  return zero.number("stage") == 3 && zero.number("mics_shard_size") > 0;
+}
+
+int64_t partition_ranks(const Settings& model_file) {
+  return uses_mics(model_file) ? zero_config(model_file).required_count("mics_shard_size")
+                               : model_file.count("dp_world_size").value_or(1);
+}
+
 DType training_dtype(const Settings& model_file) {
   const Settings config = model_file.section("ds_config");
   if (config.section("bf16").is_set("enabled") || config.section("bfloat16").is_set("enabled"))
@@ -48,8 +62,7 @@ bool is_counter(std::string_view slot) {
 
 bool excludes_frozen(const Settings& model_file) {
   const std::optional<Value> fragments = model_file.document().root.find("frozen_param_fragments");
-  return fragments && fragments->is_none() &&
-         model_file.section("ds_config").section("zero_optimization").number("stage") >= 2;
+  return fragments && fragments->is_none() && zero_config(model_file).number("stage") >= 2;
 }
 
 std::optional<Numbered> moe_expert_in(std::string_view name) {

@@ -28,6 +28,14 @@ struct NamedShape {
 /// From param_shapes: the parameters in each flat tensor, in their order there.
 std::vector<std::vector<NamedShape>> flat_layout(const Settings& model_file);
 
+/// The section zero_optimization of its ds_config.
+Settings zero_config(const Settings& model_file);
+
+/// Whether the run used MiCS, which shares the state out within small groups of ranks.
+bool uses_mics(const Settings& model_file);
+/// How many ranks have a partition of their own. With MiCS only the first group saves.
+int64_t partition_ranks(const Settings& model_file);
+
 /// The type that ds_config has the model run in.
 DType training_dtype(const Settings& model_file);
 

@@ -11,14 +11,28 @@ namespace reshard::deepspeed {
 namespace {
 
 constexpr std::string_view kStage3Pattern = "zero_pp_rank_#_mp_rank_#_model_states.pt";
+constexpr std::string_view kOptimizerPattern = "zero_pp_rank_#_mp_rank_#_optim_states.pt";
 constexpr int64_t kMostFiles = int64_t{1} << 20;
 
 std::optional<std::string> optimizer_prefix_of(std::string_view name) {
   for (const char* prefix : {"", "bf16_", "fp16_"}) {
-    if (match_numbered(formatted("{}zero_pp_rank_#_mp_rank_#_optim_states.pt", prefix), name))
-      return prefix;
+    if (match_numbered(formatted("{}{}", prefix, kOptimizerPattern), name)) return prefix;
   }
   return std::nullopt;
+}
+
+/// Under tensor parallelism each data-parallel rank has every MM. Under Ulysses they take turns.
+int64_t sequence_ranks_in(std::span<const std::string> names) {
+  std::vector<std::vector<int64_t>> ranks;
+  int64_t count = 1;
+  for (const std::string& name : names) {
+    const std::optional<std::string> prefix = optimizer_prefix_of(name);
+    const auto numbers = match_numbered(
+        prefix ? formatted("{}{}", *prefix, kOptimizerPattern) : std::string(kStage3Pattern), name);
+    if (numbers) count = std::max(count, std::min(ranks.emplace_back(*numbers)[1], kMostFiles) + 1);
+  }
+  const auto takes_turn = [&](const auto& rank) { return rank[1] == rank[0] % count; };
+  return std::ranges::all_of(ranks, takes_turn) ? count : 1;
 }
 
 }  // namespace
@@ -61,7 +75,8 @@ bool is_deepspeed_file(std::string_view name) {
          is_one_of(name, {"zero", "offloaded_tensors"});
 }
 
-TagFolder::TagFolder(Folder folder) : folder_(std::move(folder)) {
+TagFolder::TagFolder(Folder folder)
+    : folder_(std::move(folder)), sequence_ranks_(sequence_ranks_in(folder_.names)) {
   if (folder_.has("offloaded_tensors")) {
     throw unsupported("{}: the optimizer was offloaded to NVMe, whose files cannot be read",
                       (folder_ / "offloaded_tensors").string())
@@ -74,13 +89,17 @@ TagFolder::TagFolder(Folder folder) : folder_(std::move(folder)) {
   }
 }
 
+RankName TagFolder::name_of(int64_t model_rank, int64_t data_rank) const {
+  return {model_rank == 0 ? data_rank % sequence_ranks_ : model_rank, data_rank};
+}
+
 fs::path TagFolder::model_file(int64_t model_rank, int64_t data_rank) const {
   return folder_ /
-         RankName{model_rank, is_stage3_ ? std::optional(data_rank) : std::nullopt}.model_file();
+         (is_stage3_ ? name_of(model_rank, data_rank) : RankName{model_rank}).model_file();
 }
 
 fs::path TagFolder::optimizer_file(int64_t model_rank, int64_t data_rank) const {
-  return folder_ / RankName{model_rank, data_rank}.optimizer_file(prefix_.value_or(""));
+  return folder_ / name_of(model_rank, data_rank).optimizer_file(prefix_.value_or(""));
 }
 
 std::vector<fs::path> TagFolder::rank_files(int64_t model_ranks, int64_t data_ranks,

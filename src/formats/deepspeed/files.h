@@ -7,6 +7,9 @@
 //   layer_LL[-model_TT]-model_states.pt                a pipeline's layer
 //   layer_L_expert_E_mp_rank_MM_model_states.pt        an expert of the L-th MoE layer
 //   zero/                                              a Universal checkpoint's optimizer
+//
+// With Ulysses, releases before 0.20 put the sequence rank in the place of MM, although R counts
+// all ranks and nothing is cut.
 #pragma once
 
 #include "formats/format.h"
@@ -55,7 +58,10 @@ class TagFolder {
                                    bool with_optimizer) const;
 
  private:
+  RankName name_of(int64_t model_rank, int64_t data_rank) const;
+
   Folder folder_;
+  int64_t sequence_ranks_ = 1;
   bool is_stage3_ = false;
   std::optional<std::string> prefix_;
   std::vector<LayerName> layers_;

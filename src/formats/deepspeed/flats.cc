@@ -35,8 +35,9 @@ Flat whole_group(size_t group, const Members& members, int64_t expert_ranks,
   }
   const Dims numels = numels_of(by_rank[0]);
   Dims gaps;
-  for (const int64_t numel : job.aligns_parameters ? numels : Dims())
-    gaps.push_back(round_up(numel, kAlignmentBytes / width_of(job.dtype)) - numel);
+  const int64_t alignment = job.aligns_parameters ? kAlignmentBytes / width_of(job.dtype) : 1;
+  for (const int64_t numel : numels) gaps.push_back(round_up(numel, alignment) - numel);
+  gaps.back() = 0;  // No parameter follows the last one.
   return {group, std::move(by_rank), gaps, Partition(numels, gaps, slices, /*is_stage3=*/false),
           slices};
 }
@@ -57,15 +58,16 @@ void add_sub_groups(size_t group, std::span<const Parameter* const> members, con
 
 }  // namespace
 
-std::vector<Flat> flats_of(const Checkpoint& rank, const ResumingJob& job) {
+std::vector<Flat> flats_of(const Checkpoint& rank, std::vector<OptimizerGroup> groups,
+                           const ResumingJob& job) {
   std::unordered_map<std::string, const Parameter*> by_name;
-  std::vector<OptimizerGroup> groups(1);
+  OptimizerGroup all;
   for (const Parameter& parameter : rank.parameters) {
     if (parameter.optimizer_name.empty() || !parameter.master) continue;
     by_name.emplace(parameter.optimizer_name, &parameter);
-    groups[0].members.push_back(parameter.optimizer_name);
+    all.members.push_back(parameter.optimizer_name);
   }
-  if (rank.optimizer) groups = rank.optimizer->groups;
+  if (groups.empty() && !rank.optimizer) groups = {all};
 
   std::vector<Flat> flats;
   for (size_t group = 0; group < groups.size(); ++group) {
@@ -79,7 +81,11 @@ std::vector<Flat> flats_of(const Checkpoint& rank, const ResumingJob& job) {
     }
     if (members.empty()) continue;
     if (job.is_stage3()) {
-      add_sub_groups(group, members, job, flats);
+      const auto wide = std::ranges::stable_partition(members, [&](const Parameter* one) {
+        return !job.float32_parameters.contains(one->name);
+      });
+      add_sub_groups(group, {members.begin(), wide.begin()}, job, flats);
+      add_sub_groups(group, wide, job, flats);
     } else {
       flats.push_back(
           whole_group(group, members, expert_ranks_of(groups[group].settings.root), job));

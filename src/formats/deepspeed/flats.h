@@ -16,7 +16,8 @@ struct Flat {
   int64_t slices = 1;
 };
 
-/// Without an optimizer, all trainable parameters form one group. `rank` must outlive them.
-std::vector<Flat> flats_of(const Checkpoint& rank, const ResumingJob& job);
+/// Without `groups`, all trainable parameters form one. `rank` must outlive the result.
+std::vector<Flat> flats_of(const Checkpoint& rank, std::vector<OptimizerGroup> groups,
+                           const ResumingJob& job);
 
 }  // namespace reshard::deepspeed

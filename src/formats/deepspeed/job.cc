@@ -4,6 +4,8 @@
 
 #include "core/text.h"
 #include "formats/deepspeed/config.h"
+#include "formats/deepspeed/float32.h"
+#include "formats/deepspeed/unknown_layout.h"
 #include "models/parameters.h"
 
 namespace reshard::deepspeed {
@@ -11,27 +13,58 @@ namespace {
 
 constexpr double kDefaultSubGroupSize = 1e9;
 /// The release whose files these are, for a source that names none.
-constexpr std::string_view kRelease = "0.19.5";
+constexpr std::string_view kRelease = "0.20.4";
 
-DType dtype_of_weights(const Checkpoint& source, const Settings& model_file, bool is_cast) {
+bool follows_like(const WriteOptions& options) {
+  return options.like && options.like->origin.format == "deepspeed";
+}
+
+/// The main type of the trained weights, other than those that are `set_apart`.
+std::optional<DType> trained_dtype(const Checkpoint& source,
+                                   const std::function<bool(const Parameter&)>& set_apart) {
   std::vector<NamedTensor> trained;
-  for (const Parameter& parameter : source.parameters) {
-    if (parameter.weight && (!source.optimizer || !parameter.optimizer_name.empty()))
-      trained.push_back({parameter.name, *parameter.weight});
+  for (const Parameter& one : source.parameters) {
+    if (one.weight && (!source.optimizer || !one.optimizer_name.empty()) && !set_apart(one))
+      trained.push_back({one.name, *one.weight});
   }
-  const DType dtype = main_dtype(trained).value_or(training_dtype(model_file));
+  return main_dtype(trained);
+}
+
+/// Float32 if no trained weight has 16 bits.
+DType narrow_dtype(const Checkpoint& source) {
+  return trained_dtype(source, [](const Parameter& one) { return !is_narrow_float(*one.weight); })
+      .value_or(DType::kFloat32);
+}
+
+DType dtype_of_weights(const Checkpoint& source, const ResumingJob& job, const Settings& model_file,
+                       bool is_cast) {
+  const DType dtype = trained_dtype(source, [&](const Parameter& one) {
+                        return job.float32_parameters.contains(one.name);
+                      }).value_or(training_dtype(model_file));
   if (dtype == DType::kFloat64)
     throw unsupported("DeepSpeed does not train in float64").with_hint("pass --dtype");
   // peft trains its adapters in float32 within a job of 16 bits.
   return dtype == DType::kFloat32 && !is_cast ? training_dtype(model_file) : dtype;
 }
 
-Settings with_config(const Settings& model_file, const std::optional<Settings>& config) {
-  if (!config) return model_file;
-  const auto arena = std::make_shared<Arena>();
-  const Value fields = arena->adopt(model_file.document());
-  return {{arena, arena->with(fields, "ds_config", arena->adopt(config->document()))},
-          config->where()};
+bool has_gaps(const Settings& saved) {
+  const Value lists = saved.get("param_alignment_paddings");
+  return !lists.is_none() && std::ranges::any_of(lists.items(), [](Value gaps) {
+    return std::ranges::any_of(gaps.dims(), [](int64_t gap) { return gap != 0; });
+  });
+}
+
+void require_supported(const Checkpoint& source, const Settings& model_file,
+                       const WriteOptions& options) {
+  if (uses_mics(model_file) && (options.job_config || follows_like(options))) {
+    throw unsupported("{}: it sets mics_shard_size, and files for MiCS cannot be written",
+                      model_file.where())
+        .with_hint("resume with plain stage 3, since DeepSpeed 0.20 has no MiCS");
+  }
+  if (const std::optional<Error> problem = zenflow_in(model_file);
+      problem &&
+      (source.optimizer || options.zero.stage == 3 || zero_config(model_file).number("stage") == 3))
+    throw Error(*problem);
 }
 
 void require_obeyed(const ResumingJob& job, const WriteOptions& options) {
@@ -54,7 +87,12 @@ Document fields_for(const ResumingJob& job, const Settings& model_file, bool is_
   const auto set = [&](std::string_view section, std::string_view key, Value value) {
     config = arena->with(config, section, arena->with(config.get(section), key, value));
   };
-  const Settings zero = model_file.section("ds_config").section("zero_optimization");
+  const Settings zero = zero_config(model_file);
+  if (zero.has("mics_shard_size")) {
+    config = arena->with(config, "zero_optimization",
+                         arena->without(arena->without(zero.document().root, "mics_shard_size"),
+                                        "mics_hierarchical_params_gather"));
+  }
   if (is_stage_given || !job.has_bf16_optimizer)
     set("zero_optimization", "stage", arena->integer(job.zero_stage));
   if (job.is_stage3())
@@ -75,13 +113,40 @@ Document fields_for(const ResumingJob& job, const Settings& model_file, bool is_
 
 }  // namespace
 
+Settings model_file_of_job(const Checkpoint& source, const WriteOptions& options) {
+  Settings model_file = template_of(follows_like(options) ? *options.like : source, kModelTemplate);
+  if (!options.job_config) return model_file;
+  const auto arena = std::make_shared<Arena>();
+  const Value fields = arena->adopt(model_file.document());
+  return {{arena, arena->with(fields, "ds_config", arena->adopt(options.job_config->document()))},
+          options.job_config->where()};
+}
+
+std::optional<DType> dtype_of_job(const WriteOptions& options) {
+  if (options.job_config) return dtype_in_config(*options.job_config);
+  if (!follows_like(options)) return std::nullopt;
+  const DType narrow = narrow_dtype(*options.like);
+  return narrow == DType::kFloat32 ? main_dtype(options.like->weights()) : narrow;
+}
+
+void add_casts_for_job(Selection& selection, const Checkpoint& source,
+                       const WriteOptions& options) {
+  if (!selection.dtype) selection.dtype = dtype_of_job(options);
+  const std::unordered_set<std::string> kept =
+      kept_in_float32(source, options, selection.dtype.value_or(narrow_dtype(source)));
+  for (const Parameter& one : source.parameters) {
+    if (kept.contains(one.name) && (selection.dtype || is_narrow_float(one.weight.value())))
+      selection.dtype_of.push_back({as_glob(one.name), DType::kFloat32});
+  }
+}
+
 ResumingJob ResumingJob::of(const Checkpoint& source, const WriteOptions& options) {
-  const bool follows_like = options.like && options.like->origin.format == "deepspeed";
-  const Checkpoint& model = follows_like ? *options.like : source;
-  const Settings model_file = with_config(template_of(model, kModelTemplate), options.job_config);
+  const Checkpoint& model = follows_like(options) ? *options.like : source;
+  const Settings model_file = model_file_of_job(source, options);
+  require_supported(source, model_file, options);
   const Settings saved =
       options.job_config ? Settings({}, "") : template_of(model, kOptimizerTemplate);
-  const Settings zero = model_file.section("ds_config").section("zero_optimization");
+  const Settings zero = zero_config(model_file);
   const ZeroOptions& asked = options.zero;
   const Degrees from = source.origin.format == "deepspeed" ? source.origin.degrees : Degrees();
 
@@ -94,10 +159,15 @@ ResumingJob ResumingJob::of(const Checkpoint& source, const WriteOptions& option
           (options.job_config ? picks_bf16_optimizer(*options.job_config)
                               : saved.has("partition_count") && !saved.has("zero_stage")),
       .is_round_robin = asked.round_robin.value_or(zero.is_set("round_robin_gradients")),
-      .aligns_parameters =
-          zero.is_set("parameter_alignment") || saved.has("param_alignment_paddings"),
-      .keeps_model_ranks = !source.model_ranks.empty(),
-      .dtype = dtype_of_weights(source, model_file, options.is_cast)};
+      .float32_parameters = kept_in_float32(source, options, narrow_dtype(source)),
+      .keeps_model_ranks = !source.model_ranks.empty()};
+  job.dtype = dtype_of_weights(source, job, model_file, options.is_cast);
+  // Without an optimizer, its files may not have been read.
+  if (!asked.stage && !saved.has("partition_count") && job.dtype == DType::kBFloat16)
+    job.has_bf16_optimizer = picks_bf16_optimizer(model_file.section("ds_config"));
+  job.aligns_parameters =
+      !job.has_bf16_optimizer && (zero.is_set("parameter_alignment") || has_gaps(saved));
+  job.lists_gaps = job.aligns_parameters || saved.has("param_alignment_paddings");
   if (!options.parallel.pp && !options.parallel.stage_layers.empty())
     job.stages = std::ssize(options.parallel.stage_layers);
   job.zero_stage = asked.stage.value_or(

@@ -2,6 +2,8 @@
 // model and its config, and copies by position, so a writer must foresee that layout.
 #pragma once
 
+#include <unordered_set>
+
 #include "formats/deepspeed/fields.h"
 #include "formats/format.h"
 
@@ -17,6 +19,11 @@ struct ResumingJob {
   int64_t sub_group_size = 0;
   bool is_round_robin = false;
   bool aligns_parameters = false;
+  /// Whether the files list the gaps after the parameters, as release 0.20 does even if all are 0.
+  /// Both it and 0.19 load files without that list.
+  bool lists_gaps = false;
+  /// The parameters that stay in float32, and so have sub-groups of their own.
+  std::unordered_set<std::string> float32_parameters;
   /// Whether each model-parallel rank is written as the source saved it.
   bool keeps_model_ranks = false;
   DType dtype = DType::kFloat32;
@@ -28,5 +35,14 @@ struct ResumingJob {
   /// What the options leave open is as in --like, if that is DeepSpeed's, or else in the source.
   static ResumingJob of(const Checkpoint& source, const WriteOptions& options);
 };
+
+/// The fields of a model file that describe the job: those of --like, or else the source's.
+Settings model_file_of_job(const Checkpoint& source, const WriteOptions& options);
+
+/// The 16-bit type that the job runs in, or float32, if --like tells.
+std::optional<DType> dtype_of_job(const WriteOptions& options);
+
+/// Adds the casts that give the weights the types that they have in the job.
+void add_casts_for_job(Selection& selection, const Checkpoint& source, const WriteOptions& options);
 
 }  // namespace reshard::deepspeed

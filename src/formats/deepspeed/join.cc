@@ -5,6 +5,7 @@
 #include <set>
 
 #include "containers/pickle.h"
+#include "formats/deepspeed/autotp.h"
 #include "formats/deepspeed/fields.h"
 #include "formats/deepspeed/join_rules.h"
 #include "models/parameters.h"
@@ -70,9 +71,17 @@ void trim_vocabulary(Checkpoint& whole) {
 void join_model_ranks(std::span<const Checkpoint> ranks, int64_t tensor_ranks, Checkpoint& whole) {
   Joiner joiner;
   std::set<std::pair<int64_t, std::string>> tied;
+  std::unordered_map<std::string, Parameter> mapped;
+  if (tensor_ranks > 1 && tensor_ranks == std::ssize(ranks))
+    mapped = join_autotp_ranks(ranks, whole.rules);
   for (int64_t rank = 0; rank < std::ssize(ranks); ++rank) {
     const int64_t tensor_rank = rank % tensor_ranks;
     for (Parameter share : ranks[rank].parameters) {
+      if (const auto joined = mapped.find(share.name); joined != mapped.end()) {
+        if (rank == 0) joiner.add(joined->second, 0, 1, ranks[0].origin.path.string());
+        whole.origin.was_joined_by_rules = true;
+        continue;
+      }
       // Later stages have a tied module whole, but train only the part of it that they use.
       if (key_in_tied_module(share.optimizer_name) &&
           !tied.emplace(tensor_rank, share.optimizer_name).second)

@@ -4,12 +4,14 @@
 
 #include "containers/torch/file.h"
 #include "core/text.h"
+#include "formats/deepspeed/float32.h"
 #include "formats/deepspeed/join.h"
 #include "formats/deepspeed/join_rules.h"
 #include "formats/deepspeed/read_layers.h"
 #include "formats/deepspeed/read_rank.h"
 #include "formats/deepspeed/read_stage0.h"
 #include "formats/deepspeed/read_universal.h"
+#include "formats/deepspeed/unknown_layout.h"
 #include "models/parameters.h"
 
 namespace reshard::deepspeed {
@@ -20,18 +22,19 @@ Degrees degrees_in(const Settings& first, const TagFolder& tag) {
   int64_t by_layers = 1;
   for (const LayerName& layer : tag.layers())
     by_layers = std::max(by_layers, layer.tensor_rank.value_or(0) + 1);
-  const int64_t tp = first.section("checkpoint_parallel_dimensions")
-                         .count("tp_degree")
-                         .value_or(first.has("module") ? model_ranks : by_layers);
+  // Before release 0.20, Ulysses records its sequence ranks as the tp_degree of one model rank.
+  const std::optional<int64_t> recorded =
+      model_ranks > 1 ? first.section("checkpoint_parallel_dimensions").count("tp_degree")
+                      : std::nullopt;
+  const int64_t tp = recorded.value_or(first.has("module") ? model_ranks : by_layers);
   if (model_ranks % tp != 0)
     throw Malformed("{} tensor ranks do not divide its mp_world_size of {}", tp, model_ranks);
   return {.dp = first.count("dp_world_size").value_or(1), .tp = tp, .pp = model_ranks / tp};
 }
 
 std::string detail_of(const Settings& first, const TagFolder& tag) {
-  const auto stage = static_cast<int>(std::clamp(
-      first.section("ds_config").section("zero_optimization").number("stage").value_or(0), 0.0,
-      3.0));
+  const auto stage =
+      static_cast<int>(std::clamp(zero_config(first).number("stage").value_or(0), 0.0, 3.0));
   if (tag.is_universal()) return "DeepSpeed, Universal";
   return stage == 0 && !tag.is_stage3()
              ? "DeepSpeed"
@@ -53,6 +56,7 @@ bool stays_apart(const Wanted& wanted, const Degrees& own, const TagFolder& tag)
 
 /// The model file and the optimizer's files have no counter in common, so only their values tell.
 void require_same_save(const Checkpoint& rank) {
+  if (unknown_key_in(rank) || zenflow_in(template_of(rank, kModelTemplate))) return;
   constexpr int kSamples = 4;
   int sampled = 0;
   for (const Parameter& one : rank.parameters) {
@@ -81,6 +85,15 @@ void require_own_step(const TagFolder& tag, const Folder& folder, const TorchFil
   }
 }
 
+/// Files with an unknown key can still be copied, by a writer that gets the ranks as they are.
+void withhold_unknown_layouts(std::span<Checkpoint> ranks, const TagFolder& tag, bool stay_apart) {
+  for (Checkpoint& rank : ranks) {
+    std::optional<Error> problem = zenflow_in(template_of(rank, kModelTemplate));
+    if (!problem && !stay_apart) problem = unknown_key_in(rank);
+    if (problem) withhold_state(rank, tag.is_stage3(), *problem);
+  }
+}
+
 void take_from_ranks(std::vector<Checkpoint> ranks, const TagFolder& tag, const Wanted& wanted,
                      Checkpoint& whole) {
   whole.templates = ranks[0].templates;
@@ -88,11 +101,17 @@ void take_from_ranks(std::vector<Checkpoint> ranks, const TagFolder& tag, const 
   for (const Checkpoint& rank : ranks)
     std::ranges::copy(rank.origin.files, std::back_inserter(whole.origin.files));
   const bool is_pipeline = !template_of(whole, kModelTemplate).has("module");
-  if (ranks.size() == 1 && !is_pipeline) {
+  const bool stay_apart = stays_apart(wanted, whole.origin.degrees, tag);
+  withhold_unknown_layouts(ranks, tag, stay_apart);
+  for (Checkpoint& rank : ranks) {
+    if (rank.optimizer)
+      restore_group_order(rank.optimizer->groups, template_of(rank, kModelTemplate));
+  }
+  if (ranks.size() == 1 && !is_pipeline && !(stay_apart && unknown_key_in(ranks[0]))) {
     whole.parameters = std::move(ranks[0].parameters);
     whole.optimizer = std::move(ranks[0].optimizer);
     std::ranges::move(join_rules(whole, whole.parameters), std::back_inserter(whole.rules));
-  } else if (stays_apart(wanted, whole.origin.degrees, tag)) {
+  } else if (stay_apart) {
     whole.parameters = ranks[0].parameters;
     whole.optimizer = ranks[0].optimizer;
     whole.model_ranks = std::move(ranks);
@@ -113,14 +132,36 @@ void tell_what_is_absent(const Settings& first, bool has_state, Checkpoint& whol
   }
 }
 
+/// Before release 0.20, Twin-Flow and SuperOffload step some sub-groups in an optimizer that they
+/// do not save.
+void tell_of_lost_moments(const Settings& first, Checkpoint& whole) {
+  const Settings offload = zero_config(first).section("offload_optimizer");
+  if (!first.is_set("global_steps") ||
+      (offload.number("ratio").value_or(1) >= 1 && !offload.is_set("super_offload")))
+    return;
+  std::vector<std::string> names;
+  for (const Parameter& one : whole.parameters) {
+    if (!one.optimizer_name.empty() && one.slots.empty()) names.push_back(one.optimizer_name);
+  }
+  if (names.empty()) return;
+  whole.warnings.push_back(
+      formatted("DeepSpeed did not save the moments that Twin-Flow or SuperOffload kept for {}",
+                abridged(names)));
+}
+
 }  // namespace
+
+bool has_stage0_optimizer(const Settings& first, const Folder& folder) {
+  return (first.has("optimizer") || folder.has("expp_rank_0_mp_rank_00_optim_states.pt")) &&
+         !first.has("param_shapes");
+}
 
 Checkpoint read_tag_folder(const Folder& folder, const ReadOptions& options) {
   const TagFolder tag(folder);
   const TorchFile first_file(tag.model_file(0));
   const Settings first(first_file.keep(first_file.root()), first_file.name());
   const Degrees degrees = degrees_in(first, tag);
-  const int64_t data_ranks = degrees.dp.value_or(1);
+  const int64_t data_ranks = partition_ranks(first);
   const int64_t tensor_ranks = degrees.tp.value_or(1);
   const int64_t model_ranks = tensor_ranks * degrees.pp.value_or(1);
   Checkpoint whole{.rules = options.rules.rules,
@@ -130,10 +171,7 @@ Checkpoint read_tag_folder(const Folder& folder, const ReadOptions& options) {
                               .degrees = degrees}};
 
   const bool has_state = tag.has_optimizer_files() || tag.is_universal();
-  const bool has_plain_state =
-      !has_state &&
-      (first.has("optimizer") || folder.has("expp_rank_0_mp_rank_00_optim_states.pt")) &&
-      !first.has("param_shapes");
+  const bool has_plain_state = !has_state && has_stage0_optimizer(first, folder);
   const bool reads_state =
       (has_state || has_plain_state) && wants_master_at(whole, options.wanted, folder.path);
   if (tag.is_stage3() && !has_state) {
@@ -161,6 +199,7 @@ Checkpoint read_tag_folder(const Folder& folder, const ReadOptions& options) {
   if (tag.is_universal() && reads_state) add_universal_groups(tag, ranks);
   take_from_ranks(std::move(ranks), tag, options.wanted, whole);
   if (tag.is_universal()) add_universal_state(tag, reads_state, whole);
+  if (tag.is_stage3() && reads_state) tell_of_lost_moments(first, whole);
   if (has_plain_state && reads_state) add_stage0_optimizer(tag, options.wanted, whole);
   if (whole.optimizer) whole.origin.degrees.ep = expert_degree_of(*whole.optimizer);
   return whole;

@@ -33,8 +33,12 @@ std::vector<Tensor> frozen_pieces_in(TorchFile& file, std::span<const Pair> shap
     saved[name.text()] = piece;
   std::vector<Tensor> pieces;
   for (const auto& [name, shape] : shapes) {
-    pieces.push_back(file.tensor(saved[name.text()], name.text())
-                         .reshape({divide_up(checked_numel(shape.dims()), ranks)}));
+    const Tensor piece = file.tensor(saved[name.text()], name.text());
+    const Dims share{divide_up(checked_numel(shape.dims()), ranks)};
+    // Codes may be padded, and are never read.
+    pieces.push_back(piece.dtype() == DType::kInt8 && piece.numel() > share[0]
+                         ? piece.flatten().narrow(0, 0, share[0])
+                         : piece.reshape(share));
   }
   return pieces;
 }
@@ -53,9 +57,11 @@ class RankReader {
 
   Checkpoint read(bool reads_state) && {
     require_same_step(file_, first_);
-    if (fields_.is_set("ds_autoep_layers"))
-      throw unsupported("{}: it was saved with AutoEP (ds_autoep_layers), which cannot be read",
-                        file_.name());
+    for (const char* key : {"ds_autoep_layers", "autoep_layers"}) {
+      if (fields_.is_set(key))
+        throw unsupported("{}: it was saved with AutoEP ({}), which cannot be read", file_.name(),
+                          key);
+    }
     rank_.extras = file_.entries_except(
         [&](std::string_view key) { return is_layout_key(key) || !fields_.has(key); });
     if (fields_.has("module")) add_weights(file_.tensors_in(fields_.get("module")));
@@ -108,7 +114,7 @@ class RankReader {
   }
 
   void add_frozen_pieces() {
-    const int64_t ranks = fields_.required_count("dp_world_size");
+    const int64_t ranks = partition_ranks(fields_);
     const std::span<const Pair> shapes = fields_.get("frozen_param_shapes").fields();
     std::vector<std::vector<Tensor>> pieces(shapes.size());
     Prefetcher<std::vector<Tensor>> of_ranks(ranks, [&](size_t data_rank) {
@@ -125,10 +131,25 @@ class RankReader {
       Parameter& frozen = find_or_add(std::string(shapes[i].key.text()));
       if (frozen.name.empty()) frozen.name = shapes[i].key.text();
       frozen.kind = Kind::kFrozen;
-      frozen.weight = Partition({numel_of(shape)}, {}, ranks, /*is_stage3=*/true)
-                          .join(pieces[i])[0]
-                          .reshape(shape);
+      const Tensor whole = Partition({numel_of(shape)}, {}, ranks, /*is_stage3=*/true)
+                               .join(pieces[i])[0]
+                               .reshape(shape);
+      frozen.weight = unless_quantized(whole, frozen);
     }
+  }
+
+  /// Before release 0.20, the saved pieces of a quantized frozen weight are its bare codes. Its
+  /// stand-in keeps the type that the model ran in.
+  Tensor unless_quantized(const Tensor& whole, const Parameter& frozen) const {
+    constexpr const char* kSetting = "zero_quantized_nontrainable_weights";
+    const bool ran_as_float = frozen.weight && is_floating(frozen.weight->dtype());
+    if (whole.dtype() != DType::kInt8 || !(ran_as_float || zero_config(fields_).is_set(kSetting)))
+      return whole;
+    return Tensor::unreadable(
+        ran_as_float ? frozen.weight->dtype() : training_dtype(fields_), whole.shape(),
+        unsupported("{}: with {}, '{}' was saved as int8 codes without their scales", file_.name(),
+                    kSetting, frozen.name)
+            .with_hint(phrases::kExcludeHint));
   }
 
   void add_trainable(bool reads_state) {
@@ -190,7 +211,8 @@ class RankReader {
       const Parameter* owner = find(owner_name.text());
       if (alias == nullptr || alias->kind != Kind::kUnknown) continue;
       if (owner != nullptr && owner->weight) {
-        tie(*alias, *owner);
+        // Stages 1 and 2 tell ties by their addresses, and all empty tensors have the same one.
+        if (tag_.is_stage3() || owner->weight->numel() > 0) tie(*alias, *owner);
       } else if (tag_.is_stage3()) {
         alias->weight.reset();  // Its owner was frozen, and left out of the save.
       }

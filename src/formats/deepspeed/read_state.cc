@@ -6,7 +6,10 @@
 #include "containers/torch/file.h"
 #include "core/phrases.h"
 #include "engine/gather.h"
+#include "formats/deepspeed/config.h"
+#include "formats/deepspeed/float32.h"
 #include "formats/deepspeed/partition.h"
+#include "formats/deepspeed/unknown_layout.h"
 #include "models/optimizer_tree.h"
 
 namespace reshard::deepspeed {
@@ -34,19 +37,24 @@ Value state_of(Value inner, size_t flat) {
   return {};
 }
 
-std::vector<FlatState> states_in(TorchFile& file, Value saved, bool is_stage3) {
+std::vector<FlatState> states_in(TorchFile& file, Value saved, bool is_stage3, bool is_zenflow) {
   std::vector<FlatState> states;
   for (const Value master :
        saved.at(is_stage3 ? "fp32_flat_groups" : "single_partition_of_fp32_groups").items()) {
     FlatState state{file.name(), {{kMaster, file.tensor(master, kMaster)}}};
     for (const auto& [key, value] : state_of(inner_optimizer(saved), states.size()).fields()) {
-      if (value.is_none()) continue;
+      // With overlap_step, ZenFlow has lists of moments. Its state is refused as a whole.
+      if (value.is_none() || (is_zenflow && value.is_sequence())) continue;
       const std::optional<Tensor> number = scalar_of(value);
       const Tensor tensor = number ? *number : file.tensor(value, key.text());
       const bool is_scalar = tensor.rank() == 0 || (key.is_string("step") && tensor.numel() == 1);
       (is_scalar ? state.scalars : state.slices)
           .push_back({std::string(key.text()), is_scalar ? tensor.reshape({}) : tensor});
     }
+    // With elastic_checkpoint, this is all that is saved of a step that the groups count.
+    const std::optional<Tensor> step = scalar_of(saved.get("base_optimizer_state_step"));
+    if (step && state.scalars.empty() && state.slices.size() > 1)
+      state.scalars.push_back({"step", *step});
     states.push_back(std::move(state));
   }
   return states;
@@ -65,6 +73,22 @@ void require_same_step(const FlatState& own, const FlatState& first) {
   }
   if (!std::ranges::equal(own.slices, first.slices, {}, &NamedTensor::name, &NamedTensor::name))
     throw damaged("{}: it has other slots than {}", own.file, first.file).with_hint(kMixedHint);
+}
+
+/// The same for an optimizer that counts in its groups.
+void require_same_group_steps(Value saved, Value first) {
+  const auto steps_in = [](Value state) {
+    Dims steps;
+    const Value groups = inner_optimizer(state).get("param_groups");
+    for (const Value group : groups.is_none() ? std::span<const Value>() : groups.items()) {
+      if (group.get("step").is(Value::Kind::kInteger)) steps.push_back(group.at("step").integer());
+    }
+    return steps;
+  };
+  if (steps_in(saved) != steps_in(first)) {
+    throw Malformed("its groups are at the steps {}, but those of the first rank at {}",
+                    to_string(steps_in(saved)), to_string(steps_in(first)));
+  }
 }
 
 std::vector<Parameter> join_flat(std::span<const NamedShape> shapes, const Dims& gaps,
@@ -158,6 +182,7 @@ Document blank_groups(size_t flats) {
 std::vector<std::vector<FlatState>> read_files(const TagFolder& tag, int64_t model_rank,
                                                int64_t ranks, size_t flats, Checkpoint& rank) {
   std::vector<std::vector<FlatState>> states;
+  const bool is_zenflow = zenflow_in(template_of(rank, kModelTemplate)).has_value();
   Prefetcher<TorchFile> files(ranks, [&](size_t data_rank) {
     return TorchFile(tag.optimizer_file(model_rank, static_cast<int64_t>(data_rank)));
   });
@@ -169,8 +194,13 @@ std::vector<std::vector<FlatState>> read_files(const TagFolder& tag, int64_t mod
         throw unsupported(
             "{}: it was saved with AutoEP (ds_zero_partition_groups), which cannot be read",
             file.name());
-      if (data_rank == 0) rank.templates[kOptimizerTemplate] = file.keep(saved);
-      if (states.emplace_back(states_in(file, saved, tag.is_stage3())).size() != flats)
+      look_for_unknown_keys(file, rank);
+      if (data_rank == 0) {
+        rank.templates[kOptimizerTemplate] = file.keep(saved);
+      } else {
+        require_same_group_steps(saved, rank.templates.at(kOptimizerTemplate).root);
+      }
+      if (states.emplace_back(states_in(file, saved, tag.is_stage3(), is_zenflow)).size() != flats)
         throw Malformed("it has {} flat tensors, but param_shapes lists {}", states.back().size(),
                         flats);
     });
@@ -178,11 +208,9 @@ std::vector<std::vector<FlatState>> read_files(const TagFolder& tag, int64_t mod
   return states;
 }
 
-}  // namespace
-
-std::vector<Parameter> read_zero_state(const TagFolder& tag, int64_t model_rank, Checkpoint& rank) {
+std::vector<Parameter> join_files(const TagFolder& tag, int64_t model_rank, Checkpoint& rank) {
   const Settings model_file = template_of(rank, kModelTemplate);
-  const int64_t ranks = model_file.required_count("dp_world_size");
+  const int64_t ranks = partition_ranks(model_file);
   const std::vector<std::vector<NamedShape>> layout = flat_layout(model_file);
   const std::vector<std::vector<FlatState>> states =
       read_files(tag, model_rank, ranks, layout.size(), rank);
@@ -221,13 +249,23 @@ std::vector<Parameter> read_zero_state(const TagFolder& tag, int64_t model_rank,
   return parameters;
 }
 
+}  // namespace
+
+std::vector<Parameter> read_zero_state(const TagFolder& tag, int64_t model_rank, Checkpoint& rank) {
+  try {
+    return reading(rank.origin.path.string(), [&] { return join_files(tag, model_rank, rank); });
+  } catch (const Error&) {
+    // What looks like damage may be the layout that the key announces.
+    if (const std::optional<Error> unknown = unknown_key_in(rank)) throw Error(*unknown);
+    throw;
+  }
+}
+
 Optimizer groups_for(const Document& param_groups, const Settings& model_file, bool is_dealt) {
   const std::vector<std::vector<NamedShape>> layout = flat_layout(model_file);
   const ExpertNumbers numbers(layout);
   const int64_t ranks = model_file.required_count("dp_world_size");
-  is_dealt =
-      is_dealt &&
-      model_file.section("ds_config").section("zero_optimization").is_set("round_robin_gradients");
+  is_dealt = is_dealt && zero_config(model_file).is_set("round_robin_gradients");
   const auto arena = std::make_shared<Arena>();
   Optimizer optimizer;
   for (const Value group : arena->adopt(param_groups).items()) {
@@ -253,6 +291,24 @@ Optimizer groups_for(const Document& param_groups, const Settings& model_file, b
     }
   }
   return optimizer;
+}
+
+std::vector<OptimizerGroup> bare_groups_of(const Checkpoint& save) {
+  const Settings model_file = template_of(save, kModelTemplate);
+  if (!model_file.has("param_shapes") || is_pipeline(model_file) || model_file.has("num_experts"))
+    return {};
+  // Below stage 3 each flat tensor is a group. Only the optimizer's file knows the sub-groups.
+  const bool is_stage3 = zero_config(model_file).number("stage") == 3;
+  const Settings inner = template_of(save, kOptimizerTemplate).section("optimizer_state_dict");
+  if (is_stage3 && !inner.has("param_groups")) return {};
+  std::vector<OptimizerGroup> groups =
+      groups_for(is_stage3 ? inner.section("param_groups").document()
+                           : blank_groups(model_file.get("param_shapes").items().size()),
+                 model_file, !is_stage3 && !picks_bf16_optimizer(model_file.section("ds_config")))
+          .groups;
+  if (restore_group_order(groups, model_file)) return {};
+  for (OptimizerGroup& group : groups) group.settings = {};
+  return groups;
 }
 
 }  // namespace reshard::deepspeed

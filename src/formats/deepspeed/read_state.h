@@ -14,4 +14,8 @@ std::vector<Parameter> read_zero_state(const TagFolder& tag, int64_t model_rank,
 /// members are in the optimizer's own order.
 Optimizer groups_for(const Document& param_groups, const Settings& model_file, bool is_dealt);
 
+/// The groups of a save whose optimizer was not read, without their settings. Empty if its model
+/// file does not tell them.
+std::vector<OptimizerGroup> bare_groups_of(const Checkpoint& save);
+
 }  // namespace reshard::deepspeed

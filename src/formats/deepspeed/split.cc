@@ -6,6 +6,7 @@
 #include <unordered_set>
 
 #include "core/text.h"
+#include "formats/deepspeed/autotp.h"
 #include "formats/deepspeed/join_rules.h"
 #include "models/megatron/args.h"
 #include "models/parameters.h"
@@ -119,6 +120,88 @@ std::optional<int64_t> pad_vocabulary(Checkpoint& whole, int64_t tensor_ranks,
   return rows;
 }
 
+void set_info(Checkpoint& whole, Value info, const std::shared_ptr<Arena>& arena) {
+  const Value fields = arena->adopt(template_of(whole, kModelTemplate).document());
+  whole.templates[kModelTemplate] = {arena, arena->with(fields, "universal_checkpoint_info", info)};
+}
+
+/// AutoTP's maps hold for one degree, and its releases cut different weights. A save of the new job
+/// tells both.
+void update_affine_maps(Checkpoint& whole, const ResumingJob& job, const WriteOptions& options) {
+  const auto info_of = [](const Checkpoint& checkpoint) {
+    return template_of(checkpoint, kModelTemplate).section("universal_checkpoint_info");
+  };
+  const auto arena = std::make_shared<Arena>();
+  if (options.like && options.like->origin.degrees.tp == job.tensor_ranks &&
+      AutoTp(template_of(*options.like, kModelTemplate), options.like->parameters).is_used()) {
+    set_info(whole, arena->adopt(info_of(*options.like).document()), arena);
+    if (info_of(whole).has("affine_map")) return;
+    whole.rules = options.rules;
+    std::ranges::move(join_rules(whole, whole.parameters), std::back_inserter(whole.rules));
+  } else if (whole.origin.degrees.tp != job.tensor_ranks && info_of(whole).has("affine_map")) {
+    const AutoTp autotp(template_of(whole, kModelTemplate), whole.parameters);
+    set_info(
+        whole,
+        autotp.info_without_maps(whole.parameters, join_rules(whole, whole.parameters), *arena),
+        arena);
+  }
+}
+
+/// Cuts each parameter by the user's rule, or else by AutoTP's map, or else by any other rule.
+class TensorSplitter {
+ public:
+  /// `as_saved` has the source's maps, which serve where the job's files hide the same layout.
+  TensorSplitter(const Checkpoint& whole, const AutoTp& as_saved, int64_t ranks,
+                 std::span<const Rule> users_rules)
+      : by_rules_(whole), ranks_(ranks) {
+    if (ranks == 1) return;
+    const AutoTp autotp(template_of(whole, kModelTemplate), whole.parameters);
+    for (const Parameter& one : whole.parameters) {
+      if (!one.weight || find_rule(users_rules, one.name) != nullptr) continue;
+      if (std::optional<AffineMap> map = autotp.map_for(one, shape_of(one), ranks)) {
+        maps_.emplace(one.name, std::move(*map));
+      } else if (autotp.hides_layout(one)) {
+        if (map = as_saved.recorded_map(one); map && map->ranks() == ranks) {
+          maps_.emplace(one.name, std::move(*map));
+          continue;
+        }
+        throw ambiguous("{}: nothing tells how AutoTP lays out the fused '{}' on {} ranks",
+                        whole.origin.path.string(), one.name, ranks)
+            .with_hint(
+                "pass --like with a checkpoint of the new job from DeepSpeed 0.20, or --rules "
+                "FILE");
+      }
+    }
+  }
+
+  void check(const Parameter& parameter, DegreeCheck& degree) const {
+    const auto map = maps_.find(parameter.name);
+    if (map == maps_.end()) {
+      by_rules_.check(parameter, ranks_, degree);
+    } else if (map->second.ranks() != ranks_) {
+      throw Malformed("the affine_map of '{}' is not for {} ranks", parameter.name, ranks_);
+    }
+  }
+
+  Parameter share_of(const Parameter& parameter, int64_t rank) {
+    if (ranks_ == 1) return parameter;
+    const auto map = maps_.find(parameter.name);
+    if (map == maps_.end()) return by_rules_.share_of(parameter, rank, ranks_);
+    return transformed(parameter, [&](const Tensor& whole) {
+      const Tensor shard = reading(formatted("'{}'", parameter.name),
+                                   [&] { return map->second.shard_of(whole, rank); });
+      return shards_.try_emplace({whole.identity(), shard.shape(), rank}, shard).first->second;
+    });
+  }
+
+ private:
+  Splitter by_rules_;
+  int64_t ranks_;
+  std::unordered_map<std::string, AffineMap> maps_;
+  /// Keeps tied names tied.
+  std::map<std::tuple<const void*, Dims, int64_t>, Tensor> shards_;
+};
+
 void update_client_state(Checkpoint& whole, const ResumingJob& job,
                          std::optional<int64_t> vocabulary_rows) {
   if (const Settings args = args_of(whole); args.has("tensor_model_parallel_size")) {
@@ -132,12 +215,10 @@ void update_client_state(Checkpoint& whole, const ResumingJob& job,
   const Value info = model_file.get("universal_checkpoint_info");
   if (!vocabulary_rows || !info.find("padded_vocab_size")) return;
   const auto arena = std::make_shared<Arena>();
-  whole.templates[kModelTemplate] = {
-      arena, arena->with(arena->adopt(model_file.document()), "universal_checkpoint_info",
-                         arena->with(info, "padded_vocab_size", arena->integer(*vocabulary_rows)))};
+  set_info(whole, arena->with(info, "padded_vocab_size", arena->integer(*vocabulary_rows)), arena);
 }
 
-void require_fit(const Checkpoint& whole, const Splitter& splitter, int64_t tensor_ranks) {
+void require_fit(const Checkpoint& whole, const TensorSplitter& splitter, int64_t tensor_ranks) {
   DegreeCheck degree("--tp", tensor_ranks);
   const std::optional<fs::path> path = whole.side_file("config.json");
   for (const Settings& settings :
@@ -147,8 +228,7 @@ void require_fit(const Checkpoint& whole, const Splitter& splitter, int64_t tens
         degree.must_divide(*heads, formatted("{}, which is {}", key, *heads));
     }
   }
-  for (const Parameter& parameter : whole.parameters)
-    splitter.check(parameter, tensor_ranks, degree);
+  for (const Parameter& parameter : whole.parameters) splitter.check(parameter, degree);
   degree.finish(whole.origin.path.string());
 }
 
@@ -193,7 +273,9 @@ std::vector<Checkpoint> split_for(const ResumingJob& job, Checkpoint whole,
     throw usage_error("{} has no effect, since no vocabulary is padded for --tp",
                       options.vocabulary ? "--vocab-size" : "--vocab-multiple");
   const Stages stages(whole, job.stages, options.parallel.stage_layers);
-  Splitter splitter(whole);
+  const AutoTp as_saved(template_of(whole, kModelTemplate), whole.parameters);
+  update_affine_maps(whole, job, options);
+  TensorSplitter splitter(whole, as_saved, job.tensor_ranks, options.rules);
   if (job.tensor_ranks > 1) {
     require_fit(whole, splitter, job.tensor_ranks);
     require_joinable(whole, rules_when_read(whole, options));
@@ -206,8 +288,7 @@ std::vector<Checkpoint> split_for(const ResumingJob& job, Checkpoint whole,
     for (const int64_t stage : stages.of(parameter)) {
       for (int64_t part = 0; part < job.tensor_ranks; ++part) {
         ranks[(stage * job.tensor_ranks) + part].parameters.push_back(
-            job.tensor_ranks > 1 ? splitter.share_of(parameter, part, job.tensor_ranks)
-                                 : parameter);
+            splitter.share_of(parameter, part));
       }
     }
   }

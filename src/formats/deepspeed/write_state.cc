@@ -4,6 +4,7 @@
 
 #include "containers/torch/save.h"
 #include "engine/gather.h"
+#include "formats/deepspeed/unknown_layout.h"
 #include "models/parameters.h"
 
 namespace reshard::deepspeed {
@@ -37,9 +38,18 @@ class StateWriter {
                   {"partition_count", counts_},
                   {"ds_version", job_.fields.get("ds_version")},
                   {"param_slice_mappings", mappings_}});
-      if (job_.aligns_parameters) put(saved, {{"param_alignment_paddings", gaps_}});
+      if (job_.lists_gaps) put(saved, {{"param_alignment_paddings", gaps_}});
       // A saved clip_grad overrides the job's, so none is made up.
       if (source_.has("clip_grad")) put(saved, {{"clip_grad", source_.get("clip_grad")}});
+      const Value info = template_of(rank_, kModelTemplate).get("universal_checkpoint_info");
+      if (source_.has("universal_checkpoint_info"))
+        put(saved, {{"universal_checkpoint_info", info}});
+    }
+    // Only a key that describes no layout gets this far. Universal files have the groups here.
+    for (const auto& [key, value] : source_.document().root.fields()) {
+      if (key.is(Value::Kind::kString) && !is_known_state_key(key.text()) &&
+          !source_.has("param_groups"))
+        arena_.insert(saved, key, value);
     }
     return saver_.lay_out(arena_.with(job_.fields.document().root, "optimizer_state_dict", saved));
   }

@@ -15,7 +15,7 @@ constexpr std::array kWeightGlobs{"*.safetensors", "*.pt", "*.pth", "*.bin", "*.
 constexpr std::array kSideGlobs{
     "optim*",     "scheduler*",         "sampler*",       "scaler*",
     "rng_state*", "random_states*",     "training_args*", "extra_state*",
-    "dl_state*",  "custom_checkpoint*", "meta.pt"};
+    "dl_state*",  "custom_checkpoint*", "meta.pt",        "latest_train_state.pt"};
 
 bool matches_any(std::span<const char* const> globs, const std::string& name) {
   return std::ranges::any_of(globs, [&](const char* glob) { return matches_glob(glob, name); });

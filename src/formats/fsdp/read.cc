@@ -7,6 +7,7 @@
 #include "containers/state_file.h"
 #include "containers/torch/rank_files.h"
 #include "engine/os.h"
+#include "formats/fsdp/bitsandbytes.h"
 #include "formats/fsdp/flat_params.h"
 
 namespace reshard {
@@ -121,6 +122,7 @@ void add_optimizer(Checkpoint& checkpoint, const FsdpSave& optimizer, const Want
     tree = read_tree(optimizer);
   }
   add_optimizer_tree(checkpoint, std::move(tree.leaves), wanted, optimizer.path().string());
+  refuse_ungathered_state(checkpoint, optimizer.path());
   std::ranges::move(tree.origin.files, std::back_inserter(checkpoint.origin.files));
   std::ranges::move(tree.notes, std::back_inserter(checkpoint.notes));
 }

@@ -5,7 +5,11 @@
 #include "containers/dcp/write.h"
 #include "containers/torch/save.h"
 #include "core/text.h"
+#include "formats/fsdp/adapter_names.h"
+#include "formats/fsdp/bitsandbytes.h"
 #include "formats/side_files.h"
+#include "models/adapter.h"
+#include "models/scheduler.h"
 #include "models/training_tree.h"
 
 namespace reshard {
@@ -25,17 +29,21 @@ void carry_other_state(const Checkpoint& checkpoint, const WriteOptions& options
   if (options.with_training_state && !checkpoint.side_file("scheduler.bin") &&
       !checkpoint.side_file("scheduler.pt")) {
     const StateDict scheduler = extract_scheduler(others);
-    for (const char* name : {"scheduler.bin", "scheduler.pt"}) {
-      if (!scheduler.empty()) result.plan.outputs.push_back(torch_file(name, scheduler, 0));
+    if (!scheduler.empty()) {
+      result.plan.outputs.push_back(
+          torch_file("scheduler.bin", counted_for_each_rank(scheduler, options.dp), 0));
+      result.plan.outputs.push_back(torch_file("scheduler.pt", scheduler, 0));
     }
   }
   if (!others.empty())
     result.notes.emplace_back("left out, as this format has no place for them", top_keys(others));
 }
 
-Export write_fsdp(const Checkpoint& checkpoint, const WriteOptions& options,
-                  std::string_view format, const TreeSaver& save) {
+Export write_fsdp(Checkpoint checkpoint, const WriteOptions& options, std::string_view format,
+                  const TreeSaver& save) {
+  if (checkpoint.origin.format != format) require_shardable_state(checkpoint);
   Export result;
+  if (is_adapter(checkpoint.weights())) name_adapter(checkpoint, options, format, result);
   carry_side_files(checkpoint, options, result);
   carry_other_state(checkpoint, options, result);
   const auto add = [&](const StateDict& leaves, std::string_view stem) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <ranges>
 
+#include "formats/megatron/masters.h"
 #include "models/megatron/names.h"
 #include "models/parameters.h"
 
@@ -14,13 +15,16 @@ constexpr std::string_view kMaster = "param";
 
 }  // namespace
 
-std::vector<FlatBuffer> FlatBuffer::of(Chunks& chunks, Scope scope, bool shares_embedding) {
+std::vector<FlatBuffer> FlatBuffer::of(Chunks& chunks, Scope scope, bool shares_embedding,
+                                       const QuantizedTest& is_quantized) {
   std::vector<FlatBuffer> buffers;
-  for (std::vector<Parameter>& chunk : chunks) {
+  for (size_t chunk = 0; chunk < chunks.size(); ++chunk) {
     std::vector<std::pair<DType, std::vector<Parameter*>>> by_dtype;
-    for (Parameter& parameter : chunk) {
+    for (Parameter& parameter : chunks[chunk]) {
       if (!parameter.weight || !is_in(scope, parameter)) continue;
-      const DType dtype = parameter.weight->dtype();
+      const DType dtype = is_quantized && is_quantized(chunk, parameter)
+                              ? DType::kUInt8
+                              : parameter.weight->dtype();
       auto same = std::ranges::find(by_dtype, dtype, [](const auto& one) { return one.first; });
       if (same == by_dtype.end()) same = by_dtype.insert(same, {dtype, {}});
       same->second.push_back(&parameter);
@@ -50,7 +54,18 @@ bool FlatBuffer::is_same_in_any_buckets() const {
   });
 }
 
-void FlatBuffer::deal(std::span<const NamedTensor> flats, const std::string& where) const {
+std::string FlatBuffer::doubt_of_places(const Settings& args) const {
+  for (const auto& [parameter, offset] : offsets_) {
+    if (!has_known_position(parameter->name))
+      return formatted("the position of '{}' is not known", parameter->name);
+  }
+  if (args.is_set("overlap_grad_reduce") && !is_same_in_any_buckets())
+    return "overlap_grad_reduce has cut it into buckets of unknown sizes";
+  return "";
+}
+
+void FlatBuffer::deal(std::span<const NamedTensor> flats, const Settings& args,
+                      const std::string& where) const {
   const auto misfit = [&](std::string_view problem) {
     return ambiguous("{}: the optimizer's buffer for '{}' and the like {}, so it cannot be placed",
                      where, offsets_[0].first->name, problem)
@@ -62,6 +77,7 @@ void FlatBuffer::deal(std::span<const NamedTensor> flats, const std::string& whe
     if (flat.shape() != Dims{numel_})
       throw misfit(formatted("is {}, where the weights need {} elements", flat.describe(), numel_));
   }
+  std::vector<Parameter*> members;
   for (const auto& [parameter, offset] : offsets_) {
     const Dims& shape = shape_of(*parameter);
     for (const auto& [slot, flat] : flats) {
@@ -73,7 +89,14 @@ void FlatBuffer::deal(std::span<const NamedTensor> flats, const std::string& whe
       }
     }
     parameter->optimizer_name = parameter->name;
-    vouch_by_master(*parameter, where);
+    members.push_back(parameter);
+  }
+
+  if (!rebuild_masters(members, args, where)) {
+    for (Parameter* member : members) vouch_by_master(*member, where, dtype_ == DType::kUInt8);
+  } else if (const std::string doubt = doubt_of_places(args); !doubt.empty()) {
+    // Any remainder fits any weight, so a wrong place would not show.
+    throw misfit("has only remainders of the master weights, and " + doubt);
   }
 }
 

@@ -2,7 +2,7 @@
 //
 // Each virtual stage has one for each dtype. Parameters lie in it from the last to the first, each
 // at a multiple of 64 elements from the start of its bucket. Buckets follow each other without a
-// gap, and an embedding that two stages share has its own.
+// gap, and an embedding that two stages share has its own. Quantized weights count as uint8.
 #pragma once
 
 #include "formats/megatron/optimizer.h"
@@ -11,8 +11,12 @@ namespace reshard {
 
 class FlatBuffer {
  public:
+  /// Whether the job kept a parameter of the chunk with this number in 8 or 4 bits.
+  using QuantizedTest = std::function<bool(size_t chunk, const Parameter&)>;
+
   /// `chunks` must outlive them.
-  static std::vector<FlatBuffer> of(Chunks& chunks, Scope scope, bool shares_embedding);
+  static std::vector<FlatBuffer> of(Chunks& chunks, Scope scope, bool shares_embedding,
+                                    const QuantizedTest& is_quantized = {});
 
   int64_t numel() const { return numel_; }
   DType dtype() const { return dtype_; }
@@ -20,12 +24,15 @@ class FlatBuffer {
   bool is_same_in_any_buckets() const;
 
   /// Gives the parameters their parts of "param", which is the master copy, and of the slots.
-  void deal(std::span<const NamedTensor> flats, const std::string& where) const;
+  void deal(std::span<const NamedTensor> flats, const Settings& args,
+            const std::string& where) const;
   /// The inverse.
   std::vector<NamedTensor> collect() const;
 
  private:
   void place(Parameter& parameter, bool has_own_bucket);
+  /// Why the place of some parameter is not certain, or nothing if all are.
+  std::string doubt_of_places(const Settings& args) const;
 
   DType dtype_ = DType::kFloat32;
   std::vector<std::pair<Parameter*, int64_t>> offsets_;

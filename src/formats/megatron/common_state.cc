@@ -1,6 +1,7 @@
 #include "formats/megatron/common_state.h"
 
 #include "core/text.h"
+#include "formats/megatron/run_files.h"
 #include "formats/pointer.h"
 #include "formats/side_dependents.h"
 #include "formats/side_files.h"
@@ -19,6 +20,11 @@ bool is_of_one_rank(std::string_view key) {
 }
 
 }  // namespace
+
+double checkpoint_version_of(const Checkpoint& checkpoint) {
+  const std::optional<Document> version = checkpoint.extra("checkpoint_version");
+  return version ? version->root.real() : 0;
+}
 
 void add_common_state(Checkpoint& checkpoint, const Document& saved) {
   for (const auto& [key, value] : saved.root.pairs()) {
@@ -55,6 +61,9 @@ Document common_state(const Checkpoint& checkpoint, const WriteOptions& options,
       left_out.push_back(leaf);
     }
   }
+  // --use-checkpoint-args reads it even of a release.
+  if (!root.find("iteration"))
+    arena->insert(root, "iteration", arena->integer(iteration_of(checkpoint).value_or(0)));
   if (!left_out.empty()) result.notes.emplace_back("left out", top_keys(left_out));
   if (iteration_of(checkpoint)) {
     result.notes.emplace_back(
@@ -84,6 +93,17 @@ void finish_run_folder(const Checkpoint& checkpoint, Export& result) {
   if (const std::vector<std::string> others = names_left_behind(checkpoint, used); !others.empty())
     result.notes.emplace_back("left out the files beside it", others);
   const std::optional<int64_t> iteration = iteration_of(checkpoint);
+  for (const fs::path& file : checkpoint.origin.unread_files) {
+    if (file.filename() == kRunConfigName) {
+      result.notes.emplace_back(
+          formatted("left out {}, which describes the old ranks; args describe the new ones",
+                    kRunConfigName));
+    } else if (file.filename() == kTrainStateName && iteration &&
+               checkpoint.templates.contains(kTrainStateName)) {
+      Output& copy = result.plan.outputs.emplace_back(copy_of(file));
+      copy.name = fs::path(iteration_folder(checkpoint)) / kTrainStateName;
+    }
+  }
   result.plan.outputs.push_back(
       Output::of_text(kTrackerName, iteration ? std::to_string(*iteration) : "release"));
 }

@@ -12,6 +12,10 @@ inline constexpr std::string_view kTensorRanksKey = "reshard_tensor_ranks";
 /// Where a checkpoint's extras keep the `_extra_state` items of torch_dist, under their keys.
 inline constexpr const char* kModuleStates = "module_states";
 
+/// The `checkpoint_version` of release 0.20 and later, whose buffers have texts for keys.
+inline constexpr double kTextKeysVersion = 3.1;
+/// Zero if it has none.
+double checkpoint_version_of(const Checkpoint& checkpoint);
 /// Takes `args`, the iteration, the scheduler and the like from a saved dict.
 void add_common_state(Checkpoint& checkpoint, const Document& saved);
 

@@ -8,6 +8,7 @@
 #include "formats/megatron/grid.h"
 #include "formats/megatron/read_dist.h"
 #include "formats/megatron/read_torch.h"
+#include "formats/megatron/run_files.h"
 #include "formats/pointer.h"
 
 namespace reshard {
@@ -57,6 +58,9 @@ std::vector<Candidate> detect_megatron(const Folder& folder) {
         std::bind_front(read_megatron_torch, folder.path, std::vector<std::string>{""});
   } else {
     return {};
+  }
+  for (const char* name : {kTrainStateName, kRunConfigName}) {
+    if (folder.has(name)) candidate.members.emplace_back(name);
   }
   follow_pointer(folder, kTrackerName, candidate);
   return {candidate};

@@ -10,12 +10,18 @@ namespace {
 class BufferReader {
  public:
   BufferReader(Checkpoint& checkpoint, const std::map<std::string, Leaf>& items)
-      : checkpoint_(checkpoint), items_(items), where_(checkpoint.origin.path.string()) {}
+      : checkpoint_(checkpoint),
+        items_(items),
+        args_(args_of(checkpoint)),
+        where_(checkpoint.origin.path.string()) {}
 
   void read(const Checkpoint& live) {
-    Grid grid = Grid::in_args(args_of(checkpoint_));
+    Grid grid = Grid::in_args(args_);
     if (grid.stage_layers.empty()) {
-      throw unsupported("{}: its args do not tell which layers each stage's optimizer had", where_)
+      throw unsupported("{}: {}, so nothing tells which layers each stage's optimizer had", where_,
+                        args_.has("num_layers")
+                            ? "its pipeline_model_parallel_layout cannot be read"
+                            : "it has neither args nor run_config.yaml")
           .with_hint(kOptimizerHint);
     }
     const bool is_chain = items_.begin()->first.starts_with("chained_");
@@ -27,12 +33,18 @@ class BufferReader {
     const bool has_expert_chain = !items_below(prefix_of(Scope::kExperts, 0)).empty() && is_chain;
     const Scope first_scope = has_expert_chain ? Scope::kDense : Scope::kAll;
 
+    const bool has_quantized = !quantizing_setting(args_).empty();
     Dealer dealer(live, grid);
     std::vector<RankShare> shares;
     for (const Grid::Rank& rank : grid.saving_ranks()) {
       RankShare& share = shares.emplace_back(RankShare{rank, where_, dealer.share_of(rank)});
+      const auto is_quantized = [&](size_t chunk, const Parameter& parameter) {
+        return has_quantized &&
+               was_quantized(args_, parameter.name, dealer.first_layer_of(rank, chunk));
+      };
+
       const auto deal = [&](Scope scope, int64_t number) {
-        deal_buffers(FlatBuffer::of(share.chunks, scope, dealer.repeats_embedding()),
+        deal_buffers(FlatBuffer::of(share.chunks, scope, dealer.repeats_embedding(), is_quantized),
                      prefix_of(scope, number));
       };
       if (rank.is_first_with_dense) deal(first_scope, (rank.stage * grid.tp) + rank.tensor);
@@ -69,7 +81,7 @@ class BufferReader {
         for (const auto& [number, bucket] : by_number) in_order.push_back(bucket);
         flats.push_back({slot, Tensor::concatenate(in_order, 0)});
       }
-      buffers[i].deal(flats, where_);
+      buffers[i].deal(flats, args_, where_);
     }
   }
 
@@ -107,6 +119,7 @@ class BufferReader {
 
   Checkpoint& checkpoint_;
   const std::map<std::string, Leaf>& items_;
+  Settings args_;
   std::string where_;
 };
 

@@ -8,6 +8,9 @@ namespace reshard {
 
 inline constexpr const char* kRankFileName = "model_optim_rng.pt";
 inline constexpr const char* kBuffersFileName = "distrib_optim.pt";
+/// The template with the number of elements in a source's weights. It shows whether a job has left
+/// any out or padded any.
+inline constexpr const char* kElementsTemplate = "elements";
 
 struct Grid {
   /// The ranks of a stage form one grid for the experts, and another for all else.

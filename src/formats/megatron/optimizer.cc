@@ -4,9 +4,7 @@
 #include <array>
 #include <bit>
 
-#include "core/phrases.h"
 #include "core/text.h"
-#include "engine/replicas.h"
 #include "models/megatron/args.h"
 #include "models/megatron/names.h"
 #include "models/parameters.h"
@@ -30,6 +28,15 @@ bool should_decay(const Parameter& parameter, const Settings& args) {
   if (contains(name, ".q_layernorm.") || contains(name, ".k_layernorm."))
     return args.is_set("apply_wd_to_qk_layernorm");
   return shape_of(parameter).size() != 1 && !name.ends_with(".bias");
+}
+
+bool has_wanted_decay(const Parameter& parameter, std::span<const Value> groups, size_t position,
+                      const Settings& args) {
+  constexpr std::string_view kForNorms = "rmsnorm_weight_decay_mult";
+  if (contains(parameter.name, "norm") && parameter.name.ends_with("weight") &&
+      args.has(kForNorms) && args.text("normalization") == "RMSNorm")
+    return groups[position].at("wd_mult").real() == args.number(kForNorms);
+  return decays(groups, position) == should_decay(parameter, args);
 }
 
 /// Release 0.19 leaves the flag false, and marks each group that overrides the learning rate.
@@ -81,40 +88,20 @@ std::optional<size_t> group_for(const Parameter& parameter, std::span<const Valu
     return has_trait(groups[position]) == (is_wanted && std::ranges::any_of(groups, has_trait));
   };
   const auto is_for_experts = [](Value group) { return has_flag(group, "is_expert_parallel"); };
+  const auto is_for_indexer = [](Value group) { return has_flag(group, "is_dsa_indexer"); };
+
   const auto is_for_vocabulary = [&](Value group) { return has_decoupled_rate(group, args); };
   const std::string& name = parameter.name;
   for (size_t i = 0; i < groups.size(); ++i) {
     if (groups.size() == 1 ||
-        (decays(groups, i) == should_decay(parameter, args) &&
+        (has_wanted_decay(parameter, groups, i, args) &&
+         fits(i, is_for_indexer, contains(name, ".indexer.")) &&
          fits(i, is_for_experts, is_of_experts(name)) &&
          fits(i, is_for_vocabulary, is_word_embedding(name) || is_output_layer(name)))) {
       return i;
     }
   }
   return std::nullopt;
-}
-
-void vouch_by_master(Parameter& parameter, const std::string& where) {
-  if (!parameter.weight || !parameter.master) return;
-  const Tensor checked = Tensor::deferred(
-      parameter.master->dtype(), parameter.master->shape(),
-      [weight = *parameter.weight, master = *parameter.master, name = parameter.name, where] {
-        if (are_identical(weight, master.cast(weight.dtype()))) return master;
-        throw ambiguous(
-            "{}: the master weights in the place of '{}' {} it, so the optimizer's "
-            "state, which has no names, cannot be placed",
-            where, name, phrases::kMastersDiffer)
-            .with_hint(kOptimizerHint);
-      });
-  parameter.master = checked;
-  for (NamedTensor& slot : parameter.slots) {
-    if (slot.tensor.rank() == 0) continue;
-    slot.tensor =
-        Tensor::deferred(slot.tensor.dtype(), slot.tensor.shape(), [checked, tensor = slot.tensor] {
-          checked.visit_range(0, 1, 0, [](const Run&) {});
-          return tensor;
-        });
-  }
 }
 
 void add_groups(Checkpoint& checkpoint, std::span<const ChainLink> links,

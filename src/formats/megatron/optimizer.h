@@ -31,10 +31,6 @@ std::vector<ChainLink> links_in(Value saved);
 std::optional<size_t> group_for(const Parameter& parameter, std::span<const Value> groups,
                                 const Settings& args);
 
-/// State that was placed by position is right only if the master copy rounds to the weight. This
-/// makes reading any of it check that first.
-void vouch_by_master(Parameter& parameter, const std::string& where);
-
 /// Gives the checkpoint the groups and the loss scale, once its parameters have their state.
 void add_groups(Checkpoint& checkpoint, std::span<const ChainLink> links,
                 const std::shared_ptr<const Arena>& owner);

@@ -5,6 +5,8 @@
 #include <unordered_set>
 
 #include "core/text.h"
+#include "formats/megatron/common_state.h"
+#include "formats/megatron/masters.h"
 #include "models/megatron/args.h"
 #include "models/optimizer_tree.h"
 #include "models/parameters.h"
@@ -138,8 +140,18 @@ Value one_or_list(Arena& arena, std::span<const Value> chain) {
   return chain.size() == 1 ? chain[0] : arena.list(chain);
 }
 
-Value buffer_value(const FlatBuffer& buffer, const Settings& args, TorchSaver& saver) {
-  if (args.is_set("overlap_grad_reduce") && !buffer.is_same_in_any_buckets()) {
+Value key_of(const FlatBuffer& buffer, const Checkpoint& checkpoint, Arena& arena) {
+  if (checkpoint_version_of(checkpoint) >= kTextKeysVersion)
+    return arena.string(formatted("param_torch:{}", name_of(buffer.dtype())));
+  const DType gradients = args_of(checkpoint).is_set("accumulate_allreduce_grads_in_fp32")
+                              ? DType::kFloat32
+                              : buffer.dtype();
+  return arena.tuple(
+      {arena.global("torch", name_of(buffer.dtype())), arena.global("torch", name_of(gradients))});
+}
+
+Value buffer_value(const FlatBuffer& buffer, const Checkpoint& checkpoint, TorchSaver& saver) {
+  if (args_of(checkpoint).is_set("overlap_grad_reduce") && !buffer.is_same_in_any_buckets()) {
     throw ambiguous("with overlap_grad_reduce, the optimizer's layout depends on the new job")
         .with_hint("pass --to megatron-dist, or --no-optimizer");
   }
@@ -148,13 +160,8 @@ Value buffer_value(const FlatBuffer& buffer, const Settings& args, TorchSaver& s
   for (const auto& [slot, flat] : buffer.collect())
     arena.insert(flats, slot, saver.value_of(flat, slot));
   arena.insert(flats, "numel_unpadded", arena.integer(buffer.numel()));
-  const DType gradients =
-      args.is_set("accumulate_allreduce_grads_in_fp32") ? DType::kFloat32 : buffer.dtype();
   const Value by_dtype = arena.dict();
-  arena.insert(by_dtype,
-               arena.tuple({arena.global("torch", name_of(buffer.dtype())),
-                            arena.global("torch", name_of(gradients))}),
-               flats);
+  arena.insert(by_dtype, key_of(buffer, checkpoint, arena), flats);
   return by_dtype;
 }
 
@@ -165,7 +172,12 @@ void read_plain_optimizer(TorchFile& file, const Settings& args, Chunks& chunks)
     PlainReader(file, link, args).read(chunks);
 }
 
-void read_buffers(TorchFile& file, bool shares_embedding, Chunks& chunks) {
+void read_buffers(TorchFile& file, const Settings& args, bool shares_embedding, Chunks& chunks) {
+  if (!quantizing_setting(args).empty()) {
+    throw unsupported("{}: the buffers of a job with {} can be read only from torch_dist",
+                      file.name(), quantizing_setting(args))
+        .with_hint(kOptimizerHint);
+  }
   for (const ChainLink& link : links_in(file.root())) {
     std::vector<Value> saved;
     for (const auto& [key, by_dtype] : link.saved.pairs()) {
@@ -179,7 +191,7 @@ void read_buffers(TorchFile& file, bool shares_embedding, Chunks& chunks) {
           .with_hint(kOptimizerHint);
     }
     for (size_t i = 0; i < saved.size(); ++i)
-      buffers[i].deal(file.tensors_in(saved[i]), file.name());
+      buffers[i].deal(file.tensors_in(saved[i]), args, file.name());
   }
 }
 
@@ -209,8 +221,7 @@ Value buffers_value(const Checkpoint& checkpoint, const Grid::Rank& rank, bool s
     saved = arena.dict({{"buckets_coalesced", Arena::boolean(true)}});
     int64_t number = 0;
     for (const FlatBuffer& buffer : FlatBuffer::of(chunks, scope, shares_embedding))
-      arena.insert(saved, arena.integer(number++),
-                   buffer_value(buffer, args_of(checkpoint), saver));
+      arena.insert(saved, arena.integer(number++), buffer_value(buffer, checkpoint, saver));
   }
   return one_or_list(arena, chain);
 }

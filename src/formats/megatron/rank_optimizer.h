@@ -3,7 +3,10 @@
 //   plain:        optimizer: {optimizer: {state, param_groups}, fp32_from_fp16_params}, or in
 //                 float32 only the inner dict
 //   distributed:  optimizer: {optimizer: {param_groups}}, and distrib_optim.pt with
-//                 {<buffer>: {(dtype, gradients' dtype): {param, <slots>, numel_unpadded}}}
+//                 {<buffer>: {<key>: {param, <slots>, numel_unpadded}}}
+//
+// That key is (dtype, gradients' dtype) up to checkpoint_version 3.0, and from 3.1 on a text such
+// as "param_torch:bfloat16".
 #pragma once
 
 #include "containers/torch/file.h"
@@ -14,7 +17,7 @@ namespace reshard {
 
 /// Each gives the parameters in `chunks` their state.
 void read_plain_optimizer(TorchFile& file, const Settings& args, Chunks& chunks);
-void read_buffers(TorchFile& file, bool shares_embedding, Chunks& chunks);
+void read_buffers(TorchFile& file, const Settings& args, bool shares_embedding, Chunks& chunks);
 
 /// The value of a rank's "optimizer" key.
 Value optimizer_value(const Checkpoint& checkpoint, const Chunks& chunks, TorchSaver& saver);

@@ -9,7 +9,12 @@
 #include "engine/os.h"
 #include "formats/megatron/common_state.h"
 #include "formats/megatron/dist_buffers.h"
+#include "formats/megatron/layout_settings.h"
+#include "formats/megatron/masters.h"
 #include "formats/megatron/optimizer.h"
+#include "formats/megatron/optimizer_keys.h"
+#include "formats/megatron/run_files.h"
+#include "formats/megatron/sections.h"
 #include "formats/megatron/stacks.h"
 #include "models/megatron/args.h"
 #include "models/megatron/dist_marks.h"
@@ -54,15 +59,20 @@ class Reader {
   Checkpoint read() && {
     const Document common = read_common_state();
     add_common_state(checkpoint_, common);
-    Grid::in_args(args_of(checkpoint_)).record_in(checkpoint_.origin);
+    add_run_files(checkpoint_, options_.wanted);
+    require_known_layout(common.root);
     const bool reads_optimizer =
         !of_optimizer_.empty() && wants_master_at(checkpoint_, options_.wanted, folder_);
     const bool has_buffers = std::ranges::any_of(of_optimizer_, [](const auto& entry) {
       return contains(entry.first, "optimizer.distributed.");
     });
+    if (reads_optimizer) require_known_optimizer(common.root);
     if (reads_optimizer && !has_buffers) add_named_state();
 
+    strip_wrapper();
     for (const Parameter& stored : stacked_) unstack(stored, checkpoint_.parameters);
+    join_sections(checkpoint_);
+    remember_stacking(stacked_, checkpoint_);
     for (Parameter& parameter : checkpoint_.parameters) {
       if (!parameter.optimizer_name.empty()) parameter.optimizer_name = parameter.name;
     }
@@ -90,6 +100,42 @@ class Reader {
       checkpoint_.extras.push_back(
           {{{key.substr(0, key.find('/'))}, {key}}, std::move(leaf.content)});
     }
+  }
+
+  void require_known_layout(Value common) {
+    const Settings args = args_of(checkpoint_);
+    const Grid grid = Grid::in_args(args);
+    grid.record_in(checkpoint_.origin);
+    require_known_weight_layout(args, grid);
+    if (Settings({{}, common}, "").section("content_metadata").is_set("singleton_local_shards")) {
+      throw unsupported("{}: it was saved with singleton_local_shards, whose keys are not known",
+                        folder_.string());
+    }
+  }
+
+  /// The state is always written anew, so no unknown key could be carried.
+  void require_known_optimizer(Value common) {
+    require_known_optimizer_layout(args_of(checkpoint_));
+    const std::string where = folder_.string();
+    UnknownKeys keys;
+    keys.look_in_metadata(common.get("content_metadata"), where);
+    if (common.find("optimizer")) keys.look_in_optimizer(common.at("optimizer"), where);
+    for (const auto& [key, item] : of_optimizer_) {
+      if (contains(key, ".dp_group_idx_")) keys.look_at_item(key, item, where);
+    }
+    if (keys.refusal()) throw Error(*keys.refusal());
+    keys.apply_to(checkpoint_);
+  }
+
+  /// NeMo saves the model inside a wrapper, whose name is in every key.
+  void strip_wrapper() {
+    constexpr std::string_view kWrapper = "module.";
+    if (!std::ranges::all_of(stacked_,
+                             [&](const Parameter& one) { return one.name.starts_with(kWrapper); }))
+      return;
+    for (Parameter& parameter : stacked_) parameter.name.erase(0, kWrapper.size());
+    if (!stacked_.empty())
+      checkpoint_.notes.emplace_back(formatted("took '{}' off the names", kWrapper));
   }
 
   Document read_common_state() {
@@ -143,6 +189,10 @@ class Reader {
       }
       parameter.optimizer_name = parameter.name;
     }
+    std::vector<Parameter*> all;
+    all.reserve(stacked_.size());
+    for (Parameter& parameter : stacked_) all.push_back(&parameter);
+    rebuild_masters(all, args_of(checkpoint_), folder_.string());
   }
 
   void add_steps_and_groups(const Document& common) {

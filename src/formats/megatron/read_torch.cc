@@ -8,9 +8,13 @@
 #include "engine/input_file.h"
 #include "formats/megatron/common_state.h"
 #include "formats/megatron/infer_grid.h"
+#include "formats/megatron/layout_settings.h"
+#include "formats/megatron/optimizer_keys.h"
 #include "formats/megatron/rank_optimizer.h"
+#include "formats/megatron/run_files.h"
 #include "models/megatron/args.h"
 #include "models/megatron/names.h"
+#include "models/parameters.h"
 
 namespace reshard {
 namespace {
@@ -27,6 +31,7 @@ class Reader {
 
   Checkpoint read() && {
     add_common_state(checkpoint_, first_.keep(first_.root()));
+    add_run_files(checkpoint_, options_.wanted);
     const Settings args = args_of(checkpoint_);
     const bool has_args = args.has("num_attention_heads");
     grid_ = has_args ? Grid::in_args(args)
@@ -34,6 +39,7 @@ class Reader {
                                   with_recorded_ranks(options_.rules), checkpoint_);
     is_tied_ = has_args ? !args.is_set("untie_embeddings_and_output_weights")
                         : spelling_of(chunks_in(first_)[0]) == Spelling::kLegacy;
+    require_known_weight_layout(args, grid_);
     if (!grid_.has_folder_for_each_rank()) {
       throw damaged(
           "{}: it was saved with TP {} and expert TP {}, so ranks with different parts of the "
@@ -51,11 +57,17 @@ class Reader {
     for (const Grid::Rank& rank : ranks) {
       RankSave save = saves.next();
       shares.push_back(reading(save.file.name(), [&] { return read_rank(rank, save); }));
+      if (unknown_keys_.refusal()) keep_as_saved(rank, save);
     }
     require_ranks_in_order();
     join_shares(std::move(shares), is_tied_, grid_, checkpoint_);
     require_whole_model(args);
     if (groups_) add_groups(checkpoint_, links_in(groups_->root), groups_->arena);
+    unknown_keys_.apply_to(checkpoint_);
+    const auto arena = std::make_shared<Arena>();
+    checkpoint_.templates[kElementsTemplate] = {
+        arena, arena->integer(count_elements(checkpoint_.parameters))};
+
     if (has_module_state_)
       checkpoint_.notes.emplace_back("left out the modules' _extra_state, such as FP8 scales");
     grid_.record_in(checkpoint_.origin);
@@ -95,6 +107,7 @@ class Reader {
     if (first_.root().get("optimizer").is_none() ||
         !wants_master_at(checkpoint_, options_.wanted, folder_))
       return;
+    require_known_optimizer_layout(args_of(checkpoint_));
     groups_ = Document();
     reads_buffers_ = args_of(checkpoint_).is_set("use_distributed_optimizer");
   }
@@ -111,11 +124,19 @@ class Reader {
     Chunks chunks;
     for (const auto& [number, model] : models) {
       std::vector<Parameter>& chunk = chunks.emplace_back();
-      for (auto& [name, tensor] : file.tensors_in(model)) {
-        if (!contains(name, "_extra_state")) {
-          chunk.push_back({.name = std::move(name), .weight = tensor});
-        } else if (tensor.numel() > 0) {
-          has_module_state_ = true;
+      for (const Leaf& leaf : file.leaves_in(model)) {
+        std::string name = dotted(leaf.path);
+        const Tensor* tensor = leaf.tensor();
+        if (contains(name, "_extra_state")) {
+          has_module_state_ = has_module_state_ || (tensor != nullptr && tensor->numel() > 0);
+        } else if (tensor != nullptr) {
+          chunk.push_back({.name = std::move(name), .weight = *tensor});
+        } else if (const Value value = leaf.value().root;
+                   value.is(Value::Kind::kObject) && !value.is_mapping()) {
+          throw unsupported(
+              "{}: '{}' is saved as {} and not as a plain tensor, as happens with fp8_param_gather",
+              file.name(), name, value.describe())
+              .with_hint("save the run with --ckpt-format torch_dist, which stores plain weights");
         }
       }
     }
@@ -147,16 +168,30 @@ class Reader {
     if (!groups_) return share;
 
     const Value optimizer = file.root().at("optimizer");
+    unknown_keys_.look_in_optimizer(optimizer, file.name());
+
     if (count_groups(optimizer) > count_groups(groups_->root)) groups_ = file.keep(optimizer);
-    if (!reads_buffers_) {
-      read_plain_optimizer(file, args_of(checkpoint_), share.chunks);
-    } else if (rank.is_first_with_dense || is_present(buffers) || grid_.ep > 1) {
+    if (reads_buffers_) {
+      if (!rank.is_first_with_dense && !is_present(buffers) && grid_.ep == 1) return share;
       require_files({&buffers, 1}, folder_.string());
       if (!save.buffers) save.buffers.emplace(buffers, TorchFile::Root::kAny);
       checkpoint_.origin.files.push_back(buffers);
-      read_buffers(*save.buffers, is_tied_ && grid_.pp > 1, share.chunks);
+      unknown_keys_.look_in_buffers(save.buffers->root(), save.buffers->name());
     }
+    unknown_keys_.place_state([&] {
+      const Settings args = args_of(checkpoint_);
+      reads_buffers_ ? read_buffers(*save.buffers, args, is_tied_ && grid_.pp > 1, share.chunks)
+                     : read_plain_optimizer(file, args, share.chunks);
+    });
     return share;
+  }
+
+  /// An optimizer that cannot be laid out anew can still go to the same ranks as it is.
+  void keep_as_saved(const Grid::Rank& rank, const RankSave& save) {
+    const fs::path folder = grid_.folder_of(rank);
+    checkpoint_.templates[folder / kRankFileName] = save.file.keep(save.file.root());
+    if (save.buffers)
+      checkpoint_.templates[folder / kBuffersFileName] = save.buffers->keep(save.buffers->root());
   }
 
   /// Older releases leave out the groups for which a stage has no parameters.
@@ -216,6 +251,7 @@ class Reader {
   Dims savers_;
   /// Set if the optimizer is to be read.
   std::optional<Document> groups_;
+  UnknownKeys unknown_keys_;
 };
 
 }  // namespace

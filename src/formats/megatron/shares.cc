@@ -5,6 +5,7 @@
 #include "core/text.h"
 #include "models/megatron/args.h"
 #include "models/megatron/names.h"
+#include "models/parameters.h"
 #include "models/rules/builtin.h"
 #include "models/rules/joiner.h"
 
@@ -36,9 +37,9 @@ class ShareJoiner {
     const int64_t first_expert = rank.expert * count_experts(share.chunks[chunk]);
     for (Parameter parameter : share.chunks[chunk]) {
       std::string where = share.file;
-      if (is_word_embedding(parameter.name)) embedding_ = parameter.name;
-      if (is_tied_ && !embedding_.empty() && is_output_layer(parameter.name))
-        where += formatted(" (as '{}')", std::exchange(parameter.name, embedding_));
+      if (is_word_embedding(parameter.name)) embedding_ = parameter;
+      if (repeats_embedding(parameter))
+        where += formatted(" (as '{}')", std::exchange(parameter.name, embedding_.name));
       parameter.name = shifted(parameter.name, first_layer, first_expert);
       if (!parameter.optimizer_name.empty()) parameter.optimizer_name = parameter.name;
       const bool is_expert = is_of_experts(parameter.name);
@@ -54,9 +55,15 @@ class ShareJoiner {
   }
 
  private:
+  /// A critic's head has another shape, even if the args of its base model tie the two.
+  bool repeats_embedding(const Parameter& head) const {
+    return is_tied_ && embedding_.weight && is_output_layer(head.name) &&
+           shape_of(head) == shape_of(embedding_);
+  }
+
   const Grid& grid_;
   bool is_tied_;
-  std::string embedding_;
+  Parameter embedding_;
   Joiner joiner_;
 };
 
@@ -108,7 +115,8 @@ size_t Dealer::virtual_stage_of(const std::string& name) const {
   if (!name.starts_with("mtp.") && (is_final_norm(name) || contains(name, "output_layer.")))
     return on_virtual_stages_.size() - 1;
   throw unsupported("nothing says which pipeline stage has '{}'", name)
-      .with_hint("pass --pp 1 or --to megatron-dist, or leave it out with --exclude");
+      .with_hint(formatted("pass --pp 1{}, or leave it out with --exclude",
+                           has_known_spellings(name) ? " or --to megatron-dist" : ""));
 }
 
 Chunks Dealer::share_of(const Grid::Rank& rank) {

@@ -28,6 +28,10 @@ class Dealer {
   /// Each keeps its `optimizer_name`.
   Chunks share_of(const Grid::Rank& rank);
   bool repeats_embedding() const { return tied_embedding_ != nullptr; }
+  /// The number in the whole model of the layer that a rank's chunk counts as zero.
+  int64_t first_layer_of(const Grid::Rank& rank, size_t chunk) const {
+    return first_layers_[(chunk * grid_.pp) + rank.stage];
+  }
 
  private:
   size_t virtual_stage_of(const std::string& name) const;

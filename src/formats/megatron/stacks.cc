@@ -11,6 +11,7 @@
 namespace reshard {
 namespace {
 
+constexpr const char* kStackingTemplate = "stacks_layers";
 constexpr std::string_view kLayers = "layers.";
 constexpr std::string_view kStackedExperts = ".experts.experts.";
 
@@ -86,6 +87,18 @@ void unstack(const Parameter& stored, std::vector<Parameter>& parameters) {
     member.name = name->with(i);
     unstack(member, parameters);
   }
+}
+
+void remember_stacking(std::span<const Parameter> stored, Checkpoint& checkpoint) {
+  const bool has_numbers = std::ranges::any_of(
+      stored, [](const Parameter& one) { return layer_in(one.name).has_value(); });
+  checkpoint.templates[kStackingTemplate] = {.root = Arena::boolean(!has_numbers)};
+}
+
+std::optional<bool> had_stacked_layers(const Checkpoint& checkpoint) {
+  const auto found = checkpoint.templates.find(kStackingTemplate);
+  return found != checkpoint.templates.end() ? std::optional(found->second.root.boolean())
+                                             : std::nullopt;
 }
 
 std::vector<Stack> stack(std::span<const Parameter> parameters, bool stacks_layers) {

@@ -11,6 +11,10 @@ namespace reshard {
 
 void unstack(const Parameter& stored, std::vector<Parameter>& parameters);
 
+/// Records in the checkpoint whether the layers among its `stored` tensors were stacked.
+void remember_stacking(std::span<const Parameter> stored, Checkpoint& checkpoint);
+/// Unset unless it was read from torch_dist.
+std::optional<bool> had_stacked_layers(const Checkpoint& checkpoint);
 struct Stack {
   Parameter parameter;
   /// The lengths of the axes that stacking added.

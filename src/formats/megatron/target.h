@@ -11,10 +11,12 @@ struct MegatronTarget {
   Checkpoint model;
   Grid grid;
   Spelling spelling = Spelling::kLocal;
+  /// Whether each rank has just the tensors that it had in a source of the same format and release.
+  bool has_saved_layout = false;
 };
 
 /// Throws for degrees that do not divide the model, and for an optimizer that Megatron could not
-/// resume. For torch_dist the names are left in the local spelling.
+/// resume. The names are those that the format stores.
 MegatronTarget prepare_for_megatron(Checkpoint source, const WriteOptions& options, bool is_dist,
                                     Export& result);
 

@@ -79,7 +79,8 @@ Grid target_grid(const Checkpoint& source, const ModelParallel& asked) {
   return grid;
 }
 
-void require_fit(const Checkpoint& model, const Grid& grid, std::vector<std::string>& warnings) {
+void require_fit(const Checkpoint& model, const Grid& grid, bool is_cut,
+                 std::vector<std::string>& warnings) {
   const Settings args = args_of(model);
   DegreeCheck dense("--tp", grid.tp);
   DegreeCheck own_grid("--etp", grid.etp);
@@ -97,6 +98,7 @@ void require_fit(const Checkpoint& model, const Grid& grid, std::vector<std::str
   for (const Parameter& parameter : model.parameters) {
     const Rule* rule = splitter.rule_for(parameter);
     if (rule != nullptr && rule->is_vocabulary) continue;  // It is padded to fit.
+    if (rule == nullptr && !is_cut) continue;
     const bool is_expert = is_of_experts(parameter.name);
     splitter.check(parameter, is_expert ? grid.etp : grid.tp, is_expert ? of_experts : dense);
   }

@@ -11,7 +11,9 @@ namespace reshard {
 Grid target_grid(const Checkpoint& source, const ModelParallel& asked);
 
 /// Throws, with the degrees that would do, unless the grid's divide the model.
-void require_fit(const Checkpoint& model, const Grid& grid, std::vector<std::string>& warnings);
+/// Only tensors that are to be cut, as `is_cut` says, need a rule.
+void require_fit(const Checkpoint& model, const Grid& grid, bool is_cut,
+                 std::vector<std::string>& warnings);
 
 void record_in_args(const Grid& grid, const Origin& source, ArgsEditor& args);
 

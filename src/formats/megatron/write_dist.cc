@@ -7,6 +7,7 @@
 #include "core/text.h"
 #include "formats/megatron/common_state.h"
 #include "formats/megatron/optimizer.h"
+#include "formats/megatron/sections.h"
 #include "formats/megatron/stacks.h"
 #include "formats/megatron/target.h"
 #include "formats/megatron/write.h"
@@ -21,9 +22,16 @@ constexpr const char* kMetadataJson =
     R"("common_backend": "torch", "common_backend_version": 1})";
 constexpr std::string_view kShardingType = "fully_reshardable";
 
-/// Megatron goes by its arguments, and not by whether the layers do differ.
-bool stacks_layers(const Checkpoint& model) {
+/// Megatron goes by its arguments, and not by whether the layers do differ. It loads only the form
+/// that it would save.
+bool stacks_layers(const Checkpoint& model, const WriteOptions& options) {
+  if (const auto of_job = options.like ? had_stacked_layers(*options.like) : std::nullopt)
+    return *of_job;
+  if (const std::optional<bool> own = had_stacked_layers(model)) return *own;
   const Settings args = args_of(model);
+  if (args.is_set("hetereogenous_dist_checkpoint") ||
+      args.is_set("heterogeneous_layers_config_path"))
+    return false;
   if (args.has("moe_layer_freq"))
     return args.get("moe_layer_freq").is(Value::Kind::kInteger) &&
            args.count("moe_layer_freq") == 1;
@@ -118,10 +126,10 @@ Value common_value(const Checkpoint& model, const Document& common, TorchSaver& 
 
 Export write_megatron_dist(const Checkpoint& checkpoint, const WriteOptions& options) {
   Export result;
-  MegatronTarget target = prepare_for_megatron(checkpoint, options, /*is_dist=*/true, result);
-  Checkpoint& model = target.model;
-  spell_as_stored(target.spelling, model.parameters);
-  const std::vector<Stack> stacks = stack(model.parameters, stacks_layers(model));
+  const MegatronTarget target = prepare_for_megatron(checkpoint, options, /*is_dist=*/true, result);
+  const Checkpoint& model = target.model;
+  const std::vector<Stack> stacks =
+      stack(with_sections_apart(model), stacks_layers(model, options));
   StateDict leaves;
   for (const Stack& entry : stacks)
     add_tensors(entry.parameter, args_of(model).is_set("use_distributed_optimizer"), leaves);

@@ -39,6 +39,15 @@ Value model_value(std::span<const Parameter> chunk, Spelling spelling, TorchSave
   return saver.tree_of(leaves);
 }
 
+/// A rank's file as the source saved it, if the reader kept that and the rank's share is the same.
+/// The reader keeps it only for an optimizer with unknown keys.
+std::optional<Document> as_saved(const MegatronTarget& target, const Grid::Rank& rank,
+                                 const char* file) {
+  const auto saved = target.model.templates.find(fs::path(target.grid.folder_of(rank)) / file);
+  if (!target.has_saved_layout || saved == target.model.templates.end()) return std::nullopt;
+  return saved->second;
+}
+
 }  // namespace
 
 Export write_megatron_torch(const Checkpoint& checkpoint, const WriteOptions& options) {
@@ -73,10 +82,18 @@ Export write_megatron_torch(const Checkpoint& checkpoint, const WriteOptions& op
       arena.insert(root, chunks.size() > 1 ? formatted("model{}", i) : "model",
                    model_value(chunks[i], target.spelling, saver));
     }
-    if (model.optimizer) arena.insert(root, "optimizer", optimizer_value(model, chunks, saver));
+    if (model.optimizer) {
+      const std::optional<Document> saved = as_saved(target, rank, kRankFileName);
+      arena.insert(
+          root, "optimizer",
+          saved ? arena.adopt(*saved).at("optimizer") : optimizer_value(model, chunks, saver));
+    }
     result.plan.outputs.push_back(Output::of(folder / kRankFileName, saver.lay_out(root)));
     if (!has_buffers) continue;
-    const Value buffers = buffers_value(model, rank, dealer.repeats_embedding(), chunks, saver);
+    const std::optional<Document> saved = as_saved(target, rank, kBuffersFileName);
+    const Value buffers =
+        saved ? arena.adopt(*saved)
+              : buffers_value(model, rank, dealer.repeats_embedding(), chunks, saver);
     result.plan.outputs.push_back(Output::of(folder / kBuffersFileName, saver.lay_out(buffers)));
   }
   finish_run_folder(model, result);

@@ -10,6 +10,7 @@
 #include "engine/crc.h"
 #include "engine/input_file.h"
 #include "engine/replicas.h"
+#include "models/parameters.h"
 
 namespace reshard {
 namespace {
@@ -98,12 +99,30 @@ void add_tensors(const Checkpoint& checkpoint, std::map<const void*, Tensor>& te
   for (const Checkpoint& share : checkpoint.model_ranks) add_tensors(share, tensors);
 }
 
+/// A ZeRO slice may hold only parameters that tensor parallelism does not cut, and is then the same
+/// on all tensor ranks. The weights tell which those are, if they come from other files.
+void remove_replicated_state(const Checkpoint& checkpoint, std::map<const void*, Tensor>& tensors) {
+  std::map<std::string, Tensor> first_weights;
+  for (const Checkpoint& share : checkpoint.model_ranks) {
+    for (const Parameter& one : share.parameters) {
+      if (!one.weight || !one.master || is_rounded_master(one)) continue;
+      const auto [first, is_new] = first_weights.emplace(one.name, *one.weight);
+      if (is_new || !one.weight->has_type_of(first->second) ||
+          !are_identical(sample_of(*one.weight), sample_of(first->second)))
+        continue;
+      tensors.erase(one.master->identity());
+      for (const NamedTensor& slot : one.slots) tensors.erase(slot.tensor.identity());
+    }
+  }
+}
+
 /// For each of some files, the tensors that take varied elements from it.
 using Takers = std::map<std::string, std::set<const void*>>;
 
 void find_takers(const Checkpoint& checkpoint, Takers& takers) {
   std::map<const void*, Tensor> tensors;
   add_tensors(checkpoint, tensors);
+  remove_replicated_state(checkpoint, tensors);
   for (const auto& entry : tensors) {
     try {
       entry.second.visit_all([&](const Run& run) {

@@ -26,6 +26,8 @@ struct Architecture {
   std::optional<double> rope_base;
   /// The factor of Llama 3's scaling, which is 1 for none.
   std::optional<double> rope_scaling;
+  /// Another factor that the run was given, and that its release does not pass on to the model.
+  std::optional<double> ignored_rope_scaling;
   /// How many tokens attention sees; zero for all.
   std::optional<int64_t> window;
   std::optional<bool> has_tanh_gelu;

@@ -40,6 +40,8 @@ void from_meta(std::vector<Parameter>& parameters, const Architecture& architect
       {"layers.#.feed_forward.w2.@", "model.layers.#.mlp.down_proj.@"},
   };
   for (Parameter& parameter : parameters) {
+    // torchtitan keeps these three projections in a module of their own.
+    parameter.name = replaced(parameter.name, ".attention.qkv_linear.", ".attention.");
     parameter.name = names.forward(parameter.name).value_or(parameter.name);
     const bool is_query = contains(parameter.name, ".q_proj.");
     if (!is_query && !contains(parameter.name, ".k_proj.")) continue;

@@ -87,6 +87,13 @@ class Translator {
     to_megatron(parameters_, model_);
     sort_as_registered(parameters_);
     checkpoint_.set_extra("args", args_for(model_, anatomy_));
+    if (const double factor = model_.rope_scaling.value_or(1);
+        factor != 1 && factor != kDefaultRopeScaling) {
+      checkpoint_.warnings.push_back(
+          formatted("the job needs --rope-scaling-factor {}, which Megatron's own script ignores "
+                    "up to release 0.19",
+                    factor));
+    }
     finish("Megatron's GPT model");
   }
 
@@ -146,6 +153,7 @@ class Translator {
       std::erase_if(checkpoint_.side_files,
                     [](const auto& file) { return file.filename() == "config.json"; });
     }
+    if (recorded && makes_config_) require_settled_rope_scaling(*recorded);
     if (config_) {
       model_ = architecture_in_config(*config_);
       if (recorded) reconcile_with(*recorded);
@@ -160,6 +168,21 @@ class Translator {
     throw unsupported("{}: these settings change what the weights mean, and cannot be translated:",
                       recorded && !recorded->obstacles.empty() ? recorded->source : model_.source)
         .with_details(model_.obstacles);
+  }
+
+  /// A fork may pass the factor on, so the files alone do not tell which one ran.
+  void require_settled_rope_scaling(const Architecture& recorded) const {
+    if (!recorded.ignored_rope_scaling ||
+        (config_ && architecture_in_config(*config_).rope_scaling == recorded.rope_scaling))
+      return;
+    const double usual = recorded.rope_scaling.value_or(0);
+    throw ambiguous(
+        "{}: rope_scaling_factor is {}, but up to release 0.19 Megatron ignores that and runs with "
+        "{}",
+        recorded.source, *recorded.ignored_rope_scaling, usual)
+        .with_hint(formatted("pass --like with a config.json whose factor is {}; if your training "
+                             "script did use {}, set that in the output's config.json afterwards",
+                             usual, *recorded.ignored_rope_scaling));
   }
 
   std::optional<Settings> config_beside() const {

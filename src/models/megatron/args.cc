@@ -38,25 +38,64 @@ constexpr auto kObstaclesIfSet =
                                      "moe_shared_expert_intermediate_size",
                                      "moe_latent_size",
                                      "use_alibi_position_embeddings",
-                                     "parallel_attention"});
+                                     "parallel_attention",
+                                     "attn_logit_softcapping",
+                                     "activation_func_tanh_clamp_scale",
+                                     "activation_func_tanh_clamp_scale_linear",
+                                     "moe_router_topk_limited_devices",
+                                     "moe_router_force_load_balancing",
+                                     "moe_router_force_biased",
+                                     "moe_shortcut_connection",
+                                     "moe_num_hash_layers",
+                                     "enable_mhc_connections",
+                                     "wide_residual",
+                                     "wide_residual_num_streams",
+                                     "hybrid_layer_pattern",
+                                     "heterogeneous_layers_config_path"});
 
 /// These are harmless with this value, or with none.
 constexpr auto kUsualTexts = std::to_array<std::pair<std::string_view, std::string_view>>(
-    {{"moe_router_score_function", "softmax"}, {"softmax_type", "vanilla"}, {"rope_type", "rope"}});
+    {{"moe_router_score_function", "softmax"},
+     {"softmax_type", "vanilla"},
+     {"rope_type", "rope"},
+     {"activation_func", ""},
+     {"model_class", ""}});
 
-std::vector<std::string> obstacles_in(const Settings& args, bool is_gpt2) {
+constexpr auto kUsualNumbers =
+    std::to_array<std::pair<std::string_view, double>>({{"rotary_percent", 1},
+                                                        {"moe_router_topk_scaling_factor", 1},
+                                                        {"mup_embedding_mult", 1},
+                                                        {"mup_output_mult", 1},
+                                                        {"low_freq_factor", 1},
+                                                        {"high_freq_factor", 4},
+                                                        {"old_context_len", 8192}});
+
+/// These routers choose other experts than the top scores give.
+void add_balancing_obstacles(const Settings& args, std::vector<std::string>& found) {
+  constexpr std::string_view kKey = "moe_router_load_balancing_type";
+  const Value given = args.get(kKey);
+  for (const Value type : given.is_sequence() ? given.items() : std::span(&given, 1)) {
+    if (type.is_string("sinkhorn") || type.is_string("quantile_balancing"))
+      found.push_back(formatted("{} = {}", kKey, type.text()));
+  }
+}
+
+std::vector<std::string> obstacles_in(const Settings& args, bool is_gpt2, int64_t head_size) {
   std::vector<std::string> found;
   for (const std::string_view key : kObstaclesIfSet) {
     if (args.is_set(key)) found.emplace_back(key);
   }
   for (const auto& [key, usual] : kUsualTexts) {
-    if (args.has(key) && args.text(key) != usual)
+    if (!args.text(key).empty() && args.text(key) != usual)
       found.push_back(formatted("{} = {}", key, args.text(key)));
   }
-  for (const std::string_view key : {"rotary_percent", "moe_router_topk_scaling_factor"}) {
-    if (const double value = args.number(key).value_or(1); value != 1)
+  for (const auto& [key, usual] : kUsualNumbers) {
+    if (const double value = args.number(key).value_or(usual); value != usual)
       found.push_back(formatted("{} = {}", key, value));
   }
+  if (const std::optional<double> scale = args.number("softmax_scale");
+      scale && std::abs((*scale * std::sqrt(head_size)) - 1) > 1e-9)
+    found.push_back(formatted("softmax_scale = {}", *scale));
   const std::string_view positions = args.text("position_embedding_type");
   if (args.has("position_embedding_type") && !is_one_of(positions, {"learned_absolute", "rope"}))
     found.push_back(formatted("position_embedding_type = {}", positions));
@@ -65,9 +104,19 @@ std::vector<std::string> obstacles_in(const Settings& args, bool is_gpt2) {
     found.push_back(formatted("normalization = {}, with {}", args.text("normalization"), beside));
   if (args.is_set("swiglu") == is_gpt2)
     found.push_back(formatted("swiglu = {}, with {}", is_gpt2, beside));
-  if (args.text("moe_router_load_balancing_type") == "sinkhorn")
-    found.emplace_back("moe_router_load_balancing_type = sinkhorn");
+  add_balancing_obstacles(args, found);
   return found;
+}
+
+/// Up to release 0.19, Megatron's training script records --rope-scaling-factor but never gives it
+/// to the model. Only a training run has a seed among its args.
+void read_rope_scaling(const Settings& args, Architecture& model) {
+  model.rope_scaling = 1;
+  if (!args.is_set("use_rope_scaling")) return;
+  model.rope_scaling = args.number("rope_scaling_factor").value_or(kDefaultRopeScaling);
+  if (args.has("seed") && !args.is_set(kRopeFactorRanKey) &&
+      model.rope_scaling != kDefaultRopeScaling)
+    model.ignored_rope_scaling = std::exchange(model.rope_scaling, kDefaultRopeScaling);
 }
 
 /// Megatron counts the tokens to the left and to the right of the current one.
@@ -148,6 +197,26 @@ std::optional<int64_t> vocabulary_in(const Settings& args) {
   return *size <= *padded && *padded - *size < *multiple * ranks ? size : std::nullopt;
 }
 
+std::string_view quantizing_setting(const Settings& args) {
+  for (const std::string_view key : {"fp8_param_gather", "fp4_param_gather"}) {
+    if (args.is_set(key)) return key;
+  }
+  return {};
+}
+
+bool was_quantized(const Settings& args, const std::string& name, int64_t first_layer) {
+  // The linear layers of Transformer Engine are those of the blocks, without the routers.
+  const bool is_matrix = name.substr(name.rfind('.') + 1).starts_with("weight") &&
+                         (contains(name, ".linear_") || contains(name, "_proj."));
+  if (!is_matrix || quantizing_setting(args).empty()) return false;
+  const std::optional<Numbered> layer = layer_in(name);
+  if (!layer || !args.is_set("first_last_layers_bf16")) return true;
+  const auto number = static_cast<double>(first_layer + layer->number);
+  return number >= args.number("num_layers_at_start_in_bf16").value_or(1) &&
+         number < args.number("num_layers").value_or(0) -
+                      args.number("num_layers_at_end_in_bf16").value_or(1);
+}
+
 Architecture architecture_in_args(const Settings& args) {
   Architecture model{
       .is_gpt2 = args.text("position_embedding_type") != "rope" &&
@@ -163,16 +232,16 @@ Architecture architecture_in_args(const Settings& args) {
       .is_tied = !args.is_set("untie_embeddings_and_output_weights"),
       .source = args.where()};
   model.head_size = args.count("kv_channels").value_or(model.hidden_size / model.heads);
-  model.obstacles = obstacles_in(args, model.is_gpt2);
+  model.obstacles = obstacles_in(args, model.is_gpt2, model.head_size);
   if (model.is_gpt2) {
     model.has_tanh_gelu = args.is_set("bias_gelu_fusion") || args.is_set("openai_gelu");
     if (args.is_set("window_size")) model.obstacles.emplace_back("window_size");
     return model;
   }
-  model.rope_base =
-      args.number(args.has("rope_theta") ? "rope_theta" : "rotary_base").value_or(1e4);
-  model.rope_scaling =
-      args.is_set("use_rope_scaling") ? args.number("rope_scaling_factor").value_or(8) : 1;
+  model.rope_base = args.number(args.has("rope_theta") ? "rope_theta" : "rotary_base");
+  // Releases from before that setting had a fixed base.
+  if (!model.rope_base && !args.document().root.find("rotary_base")) model.rope_base = 1e4;
+  read_rope_scaling(args, model);
   read_window(args, model);
   if (args.is_set("num_experts")) {
     model.experts_per_token = args.count("moe_router_topk");

@@ -7,6 +7,10 @@
 
 namespace reshard {
 
+/// The factor of Llama 3's scaling that Megatron's model uses unless it is given another.
+inline constexpr double kDefaultRopeScaling = 8;
+/// A flag of our own among the args. It says that the model did get their `rope_scaling_factor`.
+inline constexpr std::string_view kRopeFactorRanKey = "reshard_rope_scaling_factor_ran";
 /// Empty if the checkpoint has none that are Megatron's.
 Settings args_of(const Checkpoint& checkpoint);
 
@@ -20,6 +24,11 @@ Spelling spelling_in(const Settings& args);
 /// is read from a file overrules it.
 std::optional<int64_t> vocabulary_in(const Settings& args);
 
+/// The setting under which the job kept weights in 8 or 4 bits, or nothing if it did not.
+std::string_view quantizing_setting(const Settings& args);
+/// Whether the job kept this weight so. What it saved is then a much coarser copy of the master
+/// weights. `first_layer` is added to the number in the name.
+bool was_quantized(const Settings& args, const std::string& name, int64_t first_layer = 0);
 Architecture architecture_in_args(const Settings& args);
 
 /// What Megatron checks on loading, and what --use-checkpoint-args needs to build the model.

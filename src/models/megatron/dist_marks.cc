@@ -4,6 +4,7 @@
 
 #include "core/error.h"
 #include "engine/os.h"
+#include "models/megatron/args.h"
 
 namespace reshard {
 
@@ -17,6 +18,17 @@ void require_megatron_metadata(const fs::path& folder, std::span<const Leaf> lea
   throw not_found("{}: it is missing, and every finished save of Megatron has it",
                   (folder / "metadata.json").string())
       .with_hint(kInterruptedHint);
+}
+
+void refuse_megatron_fsdp(const Checkpoint& checkpoint) {
+  if (checkpoint.origin.format != "dcp" ||
+      args_of(checkpoint).text("ckpt_format") != "fsdp_dtensor")
+    return;
+  throw unsupported(
+      "{}: it is in Megatron's fsdp_dtensor format, whose tensors are not named and fused as the "
+      "model's are",
+      checkpoint.origin.path.string())
+      .with_hint("`reshard merge --key model` writes them as they are saved");
 }
 
 }  // namespace reshard

@@ -80,10 +80,12 @@ void fuse_norms(std::vector<Parameter>& parameters, const NameMap& map, std::str
   }
 }
 
-/// The modules of a layer, in the order in which it makes them.
+/// The modules of a layer, in the order in which it makes them. A module's own parameters come
+/// before those of the modules in it.
 constexpr auto kLayerOrder = std::to_array<std::string_view>(
-    {".input_layernorm.", ".linear_proj.", ".linear_qkv.", ".q_layernorm.", ".k_layernorm.",
-     ".pre_mlp_layernorm.", ".router.", ".experts.", ".shared_experts.", ".mlp."});
+    {".input_layernorm.", ".core_attention.", ".linear_proj.", ".linear_qkv.", ".q_layernorm.",
+     ".k_layernorm.", ".pre_mlp_layernorm.", ".router.", ".experts.", ".shared_experts.gate_weight",
+     ".shared_experts.", ".mlp."});
 
 std::array<int64_t, 7> registration_key(const std::string& name) {
   const int64_t is_bias = contains(name.substr(name.rfind('.') + 1), "bias") ? 1 : 0;
@@ -202,6 +204,26 @@ std::vector<std::string> modules_with_state(const std::string& name, Spelling sp
     return {module, replaced(module, "linear_qkv", "core_attention")};
   return is_linear || module.ends_with("layernorm") ? std::vector{module}
                                                     : std::vector<std::string>();
+}
+
+bool has_known_position(const std::string& name) {
+  if (!layer_in(name)) {
+    return name.starts_with("embedding.") || name.starts_with("output_layer.") ||
+           name.starts_with("decoder.final_");
+  }
+  const std::vector<std::string> parts = split(name, '.');
+  return is_one_of(
+      parts.end()[-2],
+      {"input_layernorm", "core_attention", "linear_proj", "linear_qkv", "q_layernorm",
+       "k_layernorm", "pre_mlp_layernorm", "router", "shared_experts", "linear_fc1", "linear_fc2"});
+}
+
+bool has_known_spellings(const std::string& name) {
+  if (!contains(name, ".layers.")) return true;
+  constexpr auto kOtherBlocks = std::to_array<std::string_view>(
+      {".mixer.", ".in_proj.", ".linear_kv_down_proj.", ".linear_kv_up_proj."});
+  return name.starts_with("decoder.layers.") &&
+         std::ranges::none_of(kOtherBlocks, std::bind_front(contains, name));
 }
 
 void sort_as_registered(std::vector<Parameter>& parameters) {

@@ -47,6 +47,11 @@ void spell_as_stored(Spelling spelling, std::vector<Parameter>& parameters);
 /// The modules that save an `_extra_state` and are made together with this parameter.
 std::vector<std::string> modules_with_state(const std::string& name, Spelling spelling);
 
+/// Whether `sort_as_registered` knows where a parameter belongs.
+bool has_known_position(const std::string& name);
+/// Whether the functions above know every spelling of a parameter. Mamba, the delta net, latent
+/// attention, multi-token prediction and the towers of a multimodal model have rules of their own.
+bool has_known_spellings(const std::string& name);
 /// Into the order of named_parameters(), which an optimizer without names goes by.
 void sort_as_registered(std::vector<Parameter>& parameters);
 

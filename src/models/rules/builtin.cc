@@ -1,8 +1,11 @@
 #include "models/rules/builtin.h"
 
 #include <algorithm>
+#include <map>
+#include <unordered_map>
 
 #include "core/text.h"
+#include "models/megatron/names.h"
 #include "models/parameters.h"
 
 namespace reshard {
@@ -38,7 +41,7 @@ void add_rows(Rules& rules, const Globs& modules) {
 /// Experts that share one tensor have no rule, as they are cut in ways of their own.
 Rules megatron_core_rules(size_t mlp_sections) {
   Rules rules{
-      vocabulary({"*word_embeddings.weight", "*output_layer.weight", "*output_layer.bias"}),
+
       columns({"*.linear_qkv"}),
       columns({"*mlp.linear_fc1", "*.local_experts.*.linear_fc1", "*.shared_experts.linear_fc1"},
               mlp_sections),
@@ -56,8 +59,7 @@ Rules megatron_core_rules(size_t mlp_sections) {
 
 Rules megatron_legacy_rules(size_t qkv_sections, size_t mlp_sections) {
   Rules rules{
-      vocabulary(
-          {"*word_embeddings.weight", "*word_embeddings_for_head.weight", "*output_layer.weight"}),
+
       columns({"*.query_key_value"}, qkv_sections), columns({"*.dense_h_to_4h"}, mlp_sections),
       replicated({"*layernorm.*", "*.input_norm.*", "*.post_attention_norm.*", "*.final_norm.*",
                   "*position_embeddings.weight", "*tokentype_embeddings.weight", "*.inv_freq"})};
@@ -93,7 +95,7 @@ Rules plug_rules() {
 Rules meta_rules(std::span<const Parameter> parameters) {
   const Parameter* embedding = find_parameter(parameters, "tok_embeddings.weight");
   const Parameter* norm = find_parameter(parameters, "norm.weight");
-  Rules rules{columns({"output", "*.wq", "*.wk", "*.wv", "*.w1", "*.w3"}),
+  Rules rules{columns({"output", "lm_head", "*.wq", "*.wk", "*.wv", "*.w1", "*.w3"}),
               replicated({"norm.weight", "*_norm.weight", "rope.freqs", "*.rope.freqs"})};
   add_rows(rules, {"*.wo", "*.w2"});
   if (embedding != nullptr && norm != nullptr && shape_of(*embedding).size() == 2) {
@@ -108,37 +110,96 @@ bool has_name(std::span<const Parameter> parameters, const std::string& glob) {
                              [&](const Parameter& one) { return matches_glob(glob, one.name); });
 }
 
-/// Two if a Megatron MLP's first matrix holds a gate as well, which only its second one shows.
-size_t mlp_sections_of(std::span<const Parameter> parameters) {
+/// The names of the MLPs' first matrices, by the number of their sections. That is two if the
+/// matrix holds a gate as well, which only the second matrix shows.
+std::map<size_t, Globs> mlps_by_sections(std::span<const Parameter> parameters) {
+  std::unordered_map<std::string_view, const Dims*> matrices;
+  for (const Parameter& one : parameters) {
+    if (one.weight && one.weight->rank() == 2) matrices.emplace(one.name, &one.weight->shape());
+  }
+  std::map<size_t, Globs> mlps;
   for (const Parameter& first : parameters) {
     const std::string name =
         replaced(replaced(first.name, "linear_fc1.weight", "linear_fc2.weight"),
                  "dense_h_to_4h.weight", "dense_4h_to_h.weight");
-    const Parameter* second = name == first.name ? nullptr : find_parameter(parameters, name);
-    if (second != nullptr && first.weight && second->weight && shape_of(first).size() == 2 &&
-        shape_of(*second).size() == 2)
-      return shape_of(first)[0] - shape_of(*second)[1] == shape_of(*second)[1] ? 2 : 1;
+    if (name == first.name || !matrices.contains(name) || !matrices.contains(first.name)) continue;
+    const int64_t width = matrices.at(name)->at(1);
+    mlps[shape_of(first)[0] - width == width ? 2 : 1].push_back(first.name);
   }
-  return kUnknownSections;
+  return mlps;
 }
 
-Rules without_guesses(Rules rules) {
-  std::erase_if(rules,
-                [](const Rule& rule) { return rule.cut.sections.size() == kUnknownSections; });
+/// A model may have both kinds of MLP, as one with a vision tower does. The rules of the family are
+/// for the commoner kind, and the others are listed by name in `exceptions`.
+size_t usual_mlp_sections(std::span<const Parameter> parameters, Rules& exceptions) {
+  const std::map<size_t, Globs> mlps = mlps_by_sections(parameters);
+  if (mlps.empty()) return kUnknownSections;
+  const size_t usual = std::ranges::max_element(mlps, {}, [](const auto& kind) {
+                         return kind.second.size();
+                       })->first;
+  for (const auto& [sections, weights] : mlps) {
+    if (sections == usual) continue;
+    Rule& rule = exceptions.emplace_back(Rule{.cut = {0, Dims(sections, 1)}});
+    for (const std::string& weight : weights) {
+      const size_t leaf = weight.rfind('.');
+      rule.patterns.push_back(as_glob(weight));
+      rule.patterns.push_back(
+          as_glob(weight.substr(0, leaf) + replaced(weight.substr(leaf), "weight", "bias")));
+    }
+  }
+  return usual;
+}
+
+/// A critic or a classifier has a plain linear layer in the place of the output layer. A single row
+/// cannot have been cut. More rows get no rule, so the ranks must show that each holds all of them.
+Rules head_rules(const Checkpoint& checkpoint, std::span<const Parameter> parameters,
+                 Globs tables) {
+  const auto shape_of_first = [&](bool (*is_wanted)(std::string_view)) {
+    const auto found = std::ranges::find_if(parameters, is_wanted, &Parameter::name);
+    return found != parameters.end() && found->weight ? found->weight->shape() : Dims();
+  };
+  const Dims embedding = shape_of_first(is_word_embedding);
+  const Dims head = shape_of_first(is_output_layer);
+  if (!head.empty() && head[0] == 1 && head != embedding)
+    return {vocabulary(std::move(tables)),
+            replicated({"*output_layer.weight", "*output_layer.bias"})};
+  // If the embedding was left out, the rules of the whole model have already decided.
+  const bool is_vocabulary = embedding.empty()
+                                 ? std::ranges::none_of(checkpoint.rules, &Rule::is_vocabulary)
+                                 : head.empty() || head == embedding;
+  if (!is_vocabulary) return {vocabulary(std::move(tables)), replicated({"*output_layer.bias"})};
+  tables.insert(tables.end(), {"*output_layer.weight", "*output_layer.bias"});
+  return {vocabulary(std::move(tables))};
+}
+
+/// Adds those of `more` that do not rest on an unknown number of sections.
+void add_certain(Rules& rules, const Rules& more) {
+  std::ranges::copy_if(more, std::back_inserter(rules), [](const Rule& rule) {
+    return rule.cut.sections.size() != kUnknownSections;
+  });
+}
+
+Rules core_rules_for(const Checkpoint& checkpoint, std::span<const Parameter> parameters) {
+  Rules rules = head_rules(checkpoint, parameters, {"*word_embeddings.weight"});
+  const size_t mlp_sections = usual_mlp_sections(parameters, rules);
+  add_certain(rules, megatron_core_rules(mlp_sections));
   return rules;
 }
 
 Rules legacy_rules_for(const Checkpoint& checkpoint, std::span<const Parameter> parameters) {
   const std::optional<double> version = known_qkv_version(checkpoint, parameters);
   const size_t qkv_sections = version == 0 ? 3 : 1;
-  return without_guesses(megatron_legacy_rules(version ? qkv_sections : kUnknownSections,
-                                               mlp_sections_of(parameters)));
+  Rules rules = head_rules(checkpoint, parameters,
+                           {"*word_embeddings.weight", "*word_embeddings_for_head.weight"});
+  const size_t mlp_sections = usual_mlp_sections(parameters, rules);
+  add_certain(rules,
+              megatron_legacy_rules(version ? qkv_sections : kUnknownSections, mlp_sections));
+  return rules;
 }
 
 Rules family_rules(const Checkpoint& checkpoint, std::span<const Parameter> parameters) {
   switch (family_of(parameters)) {
-    case Family::kMegatronCore:
-      return without_guesses(megatron_core_rules(mlp_sections_of(parameters)));
+    case Family::kMegatronCore: return core_rules_for(checkpoint, parameters);
     case Family::kMegatronLegacy: return legacy_rules_for(checkpoint, parameters);
     case Family::kGlm: return glm_rules();
     case Family::kPlug: return plug_rules();
@@ -160,7 +221,8 @@ Family family_of(std::span<const Parameter> parameters) {
   if (has("word_embeddings.weight") && has("transformer.layers.0.attention.query_key_value.weight"))
     return Family::kGlm;
   if (has("*bert.encoder.layer.0.attention.self.query_key_value.weight")) return Family::kPlug;
-  if (has("layers.0.attention.wq.weight")) return Family::kMeta;
+  if (has("layers.0.attention.wq.weight") || has("layers.0.attention.qkv_linear.wq.weight"))
+    return Family::kMeta;
   return Family::kUnknown;
 }
 

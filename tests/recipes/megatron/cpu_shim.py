@@ -21,6 +21,18 @@ import torch.distributed as dist
 import torch.utils._device
 import typing_extensions
 
+# Packages that may be missing, and the modules that need them. None of those runs on a CPU.
+_UNUSED_IMPORTERS = {
+    "six": ["six"],
+    "triton": [
+        "megatron.core.ssm.ops.common.causal_conv1d_varlen",
+        "megatron.core.ssm.ops.mamba2.batch_invariant_decode",
+        "megatron.core.ssm.ops.mamba2.batch_invariant_decode_rows",
+        "megatron.core.ssm.ops.mamba2.ssd_combined",
+        "megatron.core.transformer.moe.ops.paged_stash",
+    ],
+}
+
 
 class _Idle(contextlib.nullcontext):
     """A stream or an event with nothing to wait for."""
@@ -40,10 +52,9 @@ def _fill_in_missing_imports():
     if not hasattr(typing, "override"):
         typing.override = typing_extensions.override
     np.product = np.prod  # For Megatron 0.12.
-    unused = {"triton": "megatron.core.transformer.moe.ops.paged_stash", "six": "six"}
-    for package, importer in unused.items():
+    for package, importers in _UNUSED_IMPORTERS.items():
         if find_spec(package) is None:
-            sys.modules[importer] = MagicMock()
+            sys.modules.update({importer: MagicMock() for importer in importers})
 
 
 def _pretend_to_have_a_gpu():
@@ -124,7 +135,8 @@ os.environ.update(
     # `args` is an object, so load only checkpoints that you trust.
     TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD="1",
 )
-warnings.simplefilter("ignore")
+# Not a filter, since Megatron passes a keyword that Python 3.11 does not know.
+warnings.warn = _returning(None)
 _fill_in_missing_imports()
 _pretend_to_have_a_gpu()
 _report_cuda_types_to_megatron()

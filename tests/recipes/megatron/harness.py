@@ -17,6 +17,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.distributed import finalize_model_grads
 from megatron.core.enums import ModelType
+from megatron.core.models.common.embeddings import rotary_pos_embedding
 from megatron.core.models.gpt import GPTModel, gpt_layer_specs
 from megatron.core.optimizer import distrib_optimizer
 from megatron.core.pipeline_parallel import get_forward_backward_func
@@ -27,6 +28,8 @@ from megatron.training import arguments, checkpointing, get_args, global_vars, i
 from recipes import ranks
 
 RELEASE = ".".join(megatron.core.__version__.split(".")[:2])
+# Newer releases keep the settings and the counters of a job in objects beside `args`.
+HAS_RUN_CONFIG = hasattr(global_vars, "get_run_config")
 SEQUENCE = 8
 MICRO_BATCH = 2
 MICRO_BATCHES = 2
@@ -76,6 +79,45 @@ def _allow_release_012():
     distrib_optimizer.quantize_param_shard = lambda *_: None
 
 
+def _keep_rotary_cache_on_cpu():
+    class TorchWithoutDevices:
+        def __getattr__(self, name):
+            return (lambda *_: torch.device("cpu")) if name == "device" else getattr(torch, name)
+
+    rotary_pos_embedding.torch = TorchWithoutDevices()
+
+
+def _set_globals(args):
+    if not HAS_RUN_CONFIG:
+        global_vars.set_global_variables(args)
+        return
+    from megatron.training import argument_utils
+
+    model = argument_utils.gpt_config_from_args(args)
+    config = argument_utils.pretrain_cfg_container_from_args(args, model)
+    global_vars.set_global_variables(args, config)
+    if global_vars.get_train_state() is None:
+        global_vars._set_train_state()
+    args.padded_vocab_size = config.tokenizer.padded_vocab_size
+
+
+def counters():
+    """The object that has the job's `consumed_train_samples`."""
+    return global_vars.get_train_state() if HAS_RUN_CONFIG else get_args()
+
+
+def load_checkpoint(folder, model, optimizer=None, scheduler=None):
+    """Megatron's own loader. Without an optimizer it takes only the weights."""
+    has_state = optimizer is not None
+    if HAS_RUN_CONFIG:
+        options = {"load_dir": folder, "restore_training_state": has_state}
+    else:
+        args, options = get_args(), {}
+        args.load, args.no_load_optim, args.consumed_train_samples = folder, not has_state, 0
+    iteration, _ = checkpointing.load_checkpoint(model, optimizer, scheduler, **options)
+    return iteration
+
+
 def _run_quietly(job):
     cpu_shim.enter_rank()
     logging.disable(logging.WARNING)
@@ -100,7 +142,7 @@ def start(flags, layout):
     args = arguments.parse_args()
     args.sequence_parallel = layout.tp > 1 and args.num_experts is not None
     arguments.validate_args(args)
-    global_vars.set_global_variables(args)
+    _set_globals(args)
     args.batch_p2p_sync = False
     parallel_state.initialize_model_parallel(
         layout.tp,
@@ -163,8 +205,9 @@ def build_for_training():
 
 def build_in_float32():
     """This rank's bare chunks, in a precision that lets logits be compared closely."""
-    args = get_args()
-    args.params_dtype, args.bf16, args.fp16 = torch.float32, False, False
+    configs = [global_vars.get_run_config().model.transformer] if HAS_RUN_CONFIG else []
+    for settings in (get_args(), *configs):
+        settings.params_dtype, settings.bf16, settings.fp16 = torch.float32, False, False
     return training.get_model(_chunk, ModelType.encoder_or_decoder, wrap_with_ddp=False)
 
 
@@ -228,5 +271,6 @@ def logits_of(chunks, tokens):
 
 
 _allow_sequence_parallel_norms()
+_keep_rotary_cache_on_cpu()
 if RELEASE == "0.12":
     _allow_release_012()

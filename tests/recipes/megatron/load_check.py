@@ -16,7 +16,6 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
-from megatron.training import checkpointing
 from safetensors.numpy import load_file
 
 from recipes.megatron.answers import live_optimizer, names_of
@@ -47,8 +46,9 @@ def _resume(args, checkpoint):
     model, optimizer, scheduler = harness.build_for_training()
     # torch's Adam has nothing to load into before its first step.
     harness.train(model, optimizer, scheduler, steps=1)
-    args.load = checkpoint
-    iteration, _ = checkpointing.load_checkpoint(model, optimizer, scheduler)
+    scheduler.num_steps = 0  # Loading adds to it.
+    iteration = harness.load_checkpoint(checkpoint, model, optimizer, scheduler)
+    scheduled_samples = scheduler.num_steps
     if args.use_distributed_optimizer:
         _unshare_steps(optimizer)
     names = names_of(model)
@@ -56,6 +56,8 @@ def _resume(args, checkpoint):
     harness.train(model, optimizer, scheduler, steps=1)
     return {
         "iteration": iteration,
+        "consumed_samples": harness.counters().consumed_train_samples,
+        "scheduled_samples": scheduled_samples,
         "master": {name: tensor.numpy() for name, tensor in master.items()},
         "optimizer": {name: tensor.numpy() for name, tensor in slots.items()},
         "steps": steps,
@@ -64,14 +66,12 @@ def _resume(args, checkpoint):
 
 
 def _logits(args, checkpoint, tokens):
-    args.load, args.no_load_optim = checkpoint, True
-    args.consumed_train_samples = 0
     chunks = harness.build_in_float32()
     names = names_of(chunks)
     # When a strict load fails, Megatron loads what it can and goes on.
     for parameter in names:
         parameter.data.fill_(torch.nan)
-    checkpointing.load_checkpoint(chunks, None, None)
+    harness.load_checkpoint(checkpoint, chunks)
     untouched = [name for parameter, name in names.items() if parameter.isnan().any()]
     assert not untouched, f"Megatron did not load {untouched}"
     return harness.logits_of(chunks, torch.tensor(tokens))[..., : args.vocab_size].numpy()

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from megatron.training import checkpointing
 
-from recipes.megatron import answers, folders, hf_answers
+from recipes.megatron import answers, folders, hf_answers, imitations
 from recipes.megatron.layout import Layout
 from recipes.megatron.spelling import as_in_torch_dist, as_local
 
@@ -28,6 +28,7 @@ class Run:
     release: str = "0.19"
     # Most tokenizers know the size themselves, and leave args.vocab_size at None.
     hides_vocabulary: bool = False
+    imitation: imitations.Imitation | None = None
 
 
 def gpt2(layers, hidden=16, heads=4, width=32, vocabulary=50):
@@ -63,6 +64,8 @@ WEIGHTS = f"{TORCH} --bf16 {BARE}"
 ADAM = "--bf16 --no-save-rng"
 ZERO = "--bf16 --use-distributed-optimizer"
 QK_NORM, LEGACY = "--qk-layernorm", "--use-legacy-models"
+SCALED_ROPE = "--use-rope-scaling --rope-scaling-factor 32"
+SHARED_GATE = "--moe-shared-expert-intermediate-size 8 --moe-shared-expert-gate"
 
 CASES = {
     "torch_tp1_llama": Run("One rank.", Layout(), llama(4), WEIGHTS, "llama"),
@@ -212,6 +215,60 @@ CASES = {
         f"{DIST} {ZERO} --dist-ckpt-optim-fully-reshardable",
         "qwen3",
     ),
+    "torch021_tp2_distopt": Run(
+        "Texts for the keys of the buffers, and train_state.pt.",
+        Layout(tp=2),
+        small(2, SCALED_ROPE, width=12),
+        f"{TORCH} {ZERO} --no-save-rng",
+        release="0.21",
+    ),
+    "dist021_pp2_optim_buckets": Run(
+        "Flat buckets, train_state.pt and a weight decay of its own for norms.",
+        Layout(pp=2),
+        small(2, "--add-qkv-bias --rmsnorm-weight-decay-mult 0.5", width=12),
+        f"{DIST} {ZERO} --no-save-rng",
+        "qwen2",
+        "0.21",
+    ),
+    "dist021_shared_gate_buckets": Run(
+        "A shared expert whose gate comes before its matrices in the buffers.",
+        Layout(),
+        small(1, experts(), SHARED_GATE, width=4),
+        f"{DIST} {ZERO} --no-save-rng",
+        release="0.21",
+    ),
+    "dist021_tp2_without_args": Run(
+        "Only run_config.yaml describes it, as in Megatron-Bridge.",
+        Layout(tp=2),
+        small(2, "--rotary-base 500000", width=12),
+        f"{DIST} {ZERO} --no-save-rng",
+        "llama",
+        "0.21",
+        imitation=imitations.WithoutArgs(),
+    ),
+    "dist021_pp2_fp8_buckets": Run(
+        "A buffer of its own for the weights that are kept in FP8.",
+        Layout(pp=2),
+        small(2, width=12),
+        f"{DIST} {ZERO} --no-save-rng",
+        release="0.21",
+        imitation=imitations.Fp8Parameters(),
+    ),
+    **{
+        f"{name}_remainders": Run(
+            f"Remainders for master weights, {how}.",
+            Layout(tp=2),
+            small(1, width=12),
+            f"{saving} {ZERO} --no-save-rng",
+            release="0.21",
+            imitation=imitations.Remainders(),
+        )
+        for name, saving, how in [
+            ("dist021_buckets", DIST, "as int16"),
+            ("dist021_named", f"{DIST} --dist-ckpt-optim-fully-reshardable", "as float32"),
+            ("torch021", TORCH, "as float32 in flat buffers"),
+        ]
+    },
     "dist012_tp2_pp2_gpt2": Run(
         "With common.pt.", Layout(tp=2, pp=2), gpt2(2), f"{DIST} --no-save-optim", "gpt2", "0.12"
     ),
@@ -239,6 +296,8 @@ CASES = {
 
 def _train_and_save(run):
     args = harness.start(f"{run.model} {run.saving} --save input", run.layout)
+    imitation = run.imitation or imitations.Imitation()
+    imitation.before_building()
     model, optimizer, scheduler = harness.build_for_training()
     names = answers.names_of(model)
     # Norms and biases start out constant, and experts alike, which would hide a mix-up.
@@ -248,7 +307,8 @@ def _train_and_save(run):
             parameter.data += 0.2 * folders.noise(parameter.shape, name, piece)
     optimizer.reload_model_params()
     harness.train(model, optimizer, scheduler, STEPS)
-    args.consumed_train_samples = STEPS * args.global_batch_size
+    harness.counters().consumed_train_samples = STEPS * args.global_batch_size
+    imitation.before_saving(names, optimizer)
     if run.hides_vocabulary:
         args.vocab_size = None
     checkpointing.save_checkpoint(STEPS, model, optimizer, scheduler, 0)
@@ -294,7 +354,7 @@ def make(run):
     folders.describe(
         about=run.about,
         made_with=f"Megatron core {run.release}, torch {torch.__version__}",
-        real=True,
+        real=run.imitation is None,
         needs="The size of the vocabulary." if run.hides_vocabulary else None,
         megatron_flags=run.model,
     )

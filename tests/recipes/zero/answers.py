@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from recipes.answers import whole
 from recipes.zero.models import cut_axis
+from recipes.zero.places import put_in_place
 from recipes.zero.shims import deepspeed
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -77,6 +78,8 @@ def _own_state(engine, run, with_optimizer):
             state["master"] |= {name: whole(master) for name in names[parameter]}
         for slot, tensor in zip(MOMENTS, moments, strict=True):
             state["optimizer"][f"state.{names[parameter][0]}.{slot}"] = whole(tensor)
+    if run.has_fused_weights:
+        return {part: put_in_place(tensors, engine.places) for part, tensors in state.items()}
     return state
 
 
@@ -95,7 +98,7 @@ def _whole_tensors(by_rank, run):
             assert name == "running" or torch.equal(first, tensor), f"copies of {name} differ"
     tensors = {}
     for name, pieces in shares.items():
-        if (axis := cut_axis(name)) is None:
+        if (axis := None if run.has_fused_weights else cut_axis(name)) is None:
             assert all(torch.equal(pieces[0], one) for one in pieces.values()), name
         tensors[name] = pieces[0] if axis is None else torch.cat(list(pieces.values()), axis)
     return tensors

@@ -6,6 +6,8 @@ import torch
 import torch.distributed as dist
 
 from recipes.zero import models
+from recipes.zero.adams import GroupStepAdam
+from recipes.zero.places import make_distinct, places_in
 from recipes.zero.shims import allow_trainer_on_cpu, deepspeed
 
 BATCH = (8, 12)
@@ -24,9 +26,15 @@ def ds_config(run):
     if run.model == "pipeline":
         config["pipeline"] = {"pipe_partitioned": False, "grad_partitioned": False}
     if run.model == "autotp":
-        config["tensor_parallel"] = {"autotp_size": run.tp}
         config["optimizer"] = {"type": "AdamW", "params": {"lr": 0.01, "torch_adam": True}}
-    return config | run.config
+    if run.counts_in_group:
+        config["zero_allow_untested_optimizer"] = True
+    if run.sequence_ranks > 1:
+        config["sequence_parallel_size"] = run.sequence_ranks
+    config |= run.config
+    if run.model == "autotp":
+        config["tensor_parallel"] = config.get("tensor_parallel", {}) | {"autotp_size": run.tp}
+    return config
 
 
 def parameter_groups(model, run):
@@ -57,6 +65,12 @@ def build_engine(run, seed=1, model=None):
         model = models.pipeline(run, models.Grid(run.tp))
     elif model is None:
         model = models.causal_lm(run) if run.hf else models.Net(run)
+    if run.sequence_ranks > 1:
+        from deepspeed.runtime.sequence_parallel import parallel_state_sp
+
+        parallel_state_sp.initialize_sequence_parallel(run.sequence_ranks)
+        options["mpu"] = parallel_state_sp
+    wholes = make_distinct(model) if run.has_fused_weights else {}
 
     if run.model == "autotp":
         # A generator, since the engine swaps the layers before it reads this.
@@ -64,8 +78,11 @@ def build_engine(run, seed=1, model=None):
     elif "optimizer" in run.config:
         options["model_parameters"] = parameter_groups(model, run)
     else:
-        options["optimizer"] = torch.optim.AdamW(parameter_groups(model, run))
-    return deepspeed.initialize(model=model, **options)[0]
+        adam = GroupStepAdam if run.counts_in_group else torch.optim.AdamW
+        options["optimizer"] = adam(parameter_groups(model, run))
+    engine = deepspeed.initialize(model=model, **options)[0]
+    engine.places = places_in(wholes, engine.module)
+    return engine
 
 
 def train_step(engine, run):
@@ -75,7 +92,11 @@ def train_step(engine, run):
     tokens = torch.randint(vocab, BATCH, generator=generator)
     if run.model == "pipeline":
         return engine.train_batch(iter([(tokens, tokens)]))
-    loss = engine(input_ids=tokens, labels=tokens).loss if run.hf else engine(tokens)
+    if run.has_fused_weights:
+        # AutoTP cuts some models that it cannot run, and its copies drift apart in others.
+        loss = sum(parameter.sin().sum() for parameter in engine.parameters())
+    else:
+        loss = engine(input_ids=tokens, labels=tokens).loss if run.hf else engine(tokens)
     engine.backward(loss)
     engine.step()
     return loss.detach()

@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from recipes.zero.answers import live_state
 from recipes.zero.engine import build_engine, build_trainer, train_step
 from recipes.zero.launcher import fork_ranks
-from recipes.zero.runs import RUNS, UNIVERSAL
+from recipes.zero.runs import RULES, RUNS, UNIVERSAL, Run
 
 MAPPED = ("3d-pp2-tp2-dp2", "mpu-tp2-dp2-zero1", "pipe-pp2-dp2-zero1", "zero2-dp11")
 # For get_state_for_rank: the target's degrees, the rank, and whether to strip the padding.
@@ -21,6 +21,22 @@ STATES = {
     "3d-pp2-tp2-dp2": [((2, 2, 2), (1, 0, 1), True)],
     "zero2-dp4-fused-adam": [((1, 1, 2), (0, 0, 1), True), ((1, 1, 1), (0, 0, 0), False)],
 }
+
+
+def _cuts_of(run: Run) -> dict:
+    """What Megatron-DeepSpeed adds to the client state."""
+    embedding = ["tied_modules.embed.word_embeddings.weight"]
+    whole = [r"\d+.post_attention_layernorm", r"\d+.mlp.dense_4h_to_h.bias", r"\d+.(weight|bias)"]
+    info = {
+        "universal_checkpoint_version": 0.2,
+        "vocabulary_parameter_patterns": embedding,
+        "pipeline_replicated_parameter_patterns": embedding,
+        "tp_replicated_parameter_patterns": whole,
+        "parameter_with_row_parallelism_patterns": [r"\d+.mlp.dense_4h_to_h.weight"],
+        "original_vocab_size": run.sizes[0],
+        "padded_vocab_size": run.sizes[0],
+    }
+    return {"universal_checkpoint_info": info}
 
 
 def _train_and_save(run, out):
@@ -33,7 +49,8 @@ def _train_and_save(run, out):
         train_step(engine, run)
         if engine.global_steps in run.saves:
             options = {} if run.saves_frozen else {"exclude_frozen_parameters": True}
-            engine.save_checkpoint(str(out), run.tag, dict(run.client_state), **options)
+            client_state = run.client_state | (_cuts_of(run) if run.like_megatron else {})
+            engine.save_checkpoint(str(out), run.tag, client_state, **options)
     return engine
 
 
@@ -126,6 +143,13 @@ def make_case(folder):
         "real": True,
         "made_with": ", ".join(f"{one} {version(one)}" for one in ("deepspeed", "torch")),
     }
+    if name in RULES:
+        answers = (folder / "expected").rename(folder / "with-rules")
+        (answers / "rules.json").write_text(json.dumps({"version": 1, "rules": RULES[name]}) + "\n")
+        shutil.move(answers, folder / "expected" / answers.name)
+        description["refuse"] = ["_proj.weight", "affine_map", "--rules"]
+    for script in folder.rglob("zero_to_*.py"):
+        script.unlink()
     described.write_text(json.dumps(description, indent=2) + "\n")
 
 

@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 from recipes.models import Block
+from recipes.zero.runs import Run
 from recipes.zero.shims import deepspeed
 
 _CUTS = {
@@ -30,6 +31,7 @@ class Net(nn.Module):
         super().__init__()
         vocab, dim, hidden = run.sizes
         self.oddities = run.oddities
+        self._keep_in_fp32_modules_strict = list(run.float32)
         self.embed = nn.Embedding(vocab, dim)
         self.blocks = nn.Sequential(*(Block(dim, hidden) for _ in range(run.depth)))
         self.head = nn.Linear(dim, vocab)
@@ -43,6 +45,9 @@ class Net(nn.Module):
             self.register_buffer("seen", torch.randint(2**40, 2**41, ()))
             self.register_buffer("mask", torch.rand(3, 5) < 0.5)
             self.register_buffer("scratch", torch.rand(4), persistent=False)
+        if run.float32:
+            for layer in (self.embed, *(block.up for block in self.blocks)):
+                _compute_in_float32(layer, run)
         self.moe = nn.ModuleList(_moe_layer(run) for _ in range(2 if run.experts else 0))
 
     def forward(self, tokens):
@@ -54,6 +59,17 @@ class Net(nn.Module):
         for layer in self.moe:
             x = x + layer(x)[0]
         return next_token_loss(self.head(x), tokens)
+
+
+def _compute_in_float32(layer: nn.Module, run: Run) -> None:
+    """Lets a layer have parameters of two types."""
+
+    def forward(x: torch.Tensor) -> torch.Tensor:
+        weight = layer.weight.float()
+        y = x.float() @ weight.T + layer.bias.float() if x.is_floating_point() else weight[x]
+        return y.to({"bf16": torch.bfloat16, "fp16": torch.float16}[run.dtype])
+
+    layer.forward = forward
 
 
 def _moe_layer(run):

@@ -26,7 +26,10 @@ def assert_state_is_the_cases(engine, run, case, with_optimizer=True):
         answer = Path(case, "expected", f"{part}.safetensors")
         if part == "master" and run.dtype == "fp32" and not answer.exists():
             answer = answer.with_stem("model")
-        assert_same_tensors(tensors, load_file(answer))
+        want = load_file(answer)
+        if part == "model" and run.float32 and run.stage < 3:
+            want = {name: tensor.to(tensors[name].dtype) for name, tensor in want.items()}
+        assert_same_tensors(tensors, want)
 
 
 def _decays(engine):
@@ -45,7 +48,9 @@ def check(checkpoint, case, run, with_optimizer=True, save_to=None):
     if with_optimizer:
         assert engine.global_steps == steps
         # Some optimizers take a step without gradients, to allocate their state.
-        counts = {int(state["step"]) for state in inner_optimizer(engine).state.values()}
+        inner = inner_optimizer(engine)
+        counters = inner.param_groups if run.counts_in_group else inner.state.values()
+        counts = {int(counter["step"]) for counter in counters}
         assert counts in ({steps}, {steps + 1}), counts
         assert _decays(engine) == decays
         assert {key: client_state.get(key) for key in run.client_state} == run.client_state
@@ -60,7 +65,9 @@ def check(checkpoint, case, run, with_optimizer=True, save_to=None):
     before = load_file(Path(case, "expected", "model.safetensors"))
     for name, tensor in live_state(engine, run, with_optimizer=False)["model"].items():
         if name != "running":
-            torch.testing.assert_close(tensor, before[name], atol=0.05, rtol=0.02, msg=name)
+            torch.testing.assert_close(
+                tensor, before[name], atol=0.05, rtol=0.02, check_dtype=False, msg=name
+            )
 
 
 def main():

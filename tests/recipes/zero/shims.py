@@ -1,4 +1,4 @@
-"""Imports DeepSpeed so that it runs without a GPU or a compiler. Saving and loading stay as is."""
+"""Imports DeepSpeed so that it runs without a GPU. Saving and loading stay as is."""
 
 import os
 import sys

@@ -6,16 +6,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.optimizer import AcceleratedOptimizer
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
-from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType
+from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.optim import Optimizer
 
 from reshard._core import without_wrappers
 from reshard._errors import UsageError
 from reshard._jobs import StrPath
 from reshard.compat.accelerate import _modes, _ranks
-from reshard.compat.accelerate._saves import OPTIMIZER
+from reshard.compat.accelerate._saves import OPTIMIZER, Form
 from reshard.compat.accelerate._slots import with_all_slots
 from reshard.dcp import Reader
 
@@ -31,14 +32,16 @@ def save_fsdp_optimizer(
     model: nn.Module,
     output_dir: StrPath,
     optimizer_index: int = 0,
+    use_dcp: bool = True,
 ) -> None:
-    """Saves one file under FULL, and else a DCP. Call it on every rank."""
+    """Saves one file under FULL, and else a DCP or a file for each rank. Call it on every rank."""
     if fsdp_plugin.fsdp_version == 1:
         with _modes.fsdp1_saving(fsdp_plugin, accelerator, model):
             state = FullyShardedDataParallel.optim_state_dict(model, optimizer)
     else:
-        state = get_optimizer_state_dict(model, optimizer, options=_modes.fsdp2_saving(fsdp_plugin))
-    OPTIMIZER.write(state, output_dir, optimizer_index, fsdp_plugin.state_dict_type)
+        options = _modes.fsdp2_saving(fsdp_plugin)
+        state = get_optimizer_state_dict(model, _unwrapped(optimizer), options=options)
+    OPTIMIZER.write(state, output_dir, optimizer_index, OPTIMIZER.form_for(fsdp_plugin, use_dcp))
 
 
 def load_fsdp_optimizer(
@@ -49,19 +52,19 @@ def load_fsdp_optimizer(
     input_dir: StrPath,
     optimizer_index: int = 0,
     adapter_only: bool = False,
+    use_dcp: bool = True,
 ) -> None:
     """Loads a save of any type and world size, also before the first step. Call it on every rank.
 
     As in accelerate, `adapter_only` makes no difference.
     """
     accelerator.wait_for_everyone()
-    kind, is_fsdp1 = fsdp_plugin.state_dict_type, fsdp_plugin.fsdp_version == 1
-    # accelerate's wrapper skips steps while it accumulates gradients.
-    inner: Optimizer = getattr(optimizer, "optimizer", optimizer)
+    form, is_fsdp1 = OPTIMIZER.form_for(fsdp_plugin, use_dcp), fsdp_plugin.fsdp_version == 1
+    inner = _unwrapped(optimizer)
     with _ranks.together():
-        path = OPTIMIZER.find(input_dir, optimizer_index, kind)
+        path = OPTIMIZER.find(input_dir, optimizer_index, form)
         reader = Reader(path, optimizer_key=OPTIMIZER.key)
-    saved_groups, saved_slots = _read_groups(reader, kind), _list_slots(reader)
+    saved_groups, saved_slots = _read_groups(reader, form), _list_slots(reader)
 
     mode = _modes.fsdp1_loading(model) if is_fsdp1 else contextlib.nullcontext()
     with mode, with_all_slots(inner):
@@ -82,17 +85,28 @@ def load_fsdp_optimizer(
         }
         _refuse(path, *_flat_buffer_problems(model, state) if is_fsdp1 else ())
         groups = list(map(_with_settings, live["param_groups"], saved_groups))
-        loaded = {"state": _read_state(state, reader, kind), "param_groups": groups}
+        loaded = {"state": _read_state(state, reader, form), "param_groups": groups}
         if is_fsdp1:
             loaded = FullyShardedDataParallel.optim_state_dict_to_load(model, inner, loaded)
         # The groups list their members in the live order, so names serve as well as positions.
         optimizer.load_state_dict(loaded)
 
 
-def _read_groups(reader: Reader, kind: StateDictType) -> list[Group]:
+def _unwrapped(optimizer: Optimizer) -> Optimizer:
+    """The slots of a new optimizer are made by a step.
+
+    accelerate's wrapper would skip that step while it accumulates gradients, and would also step
+    the GradScaler.
+    """
+    while isinstance(optimizer, AcceleratedOptimizer):
+        optimizer = optimizer.optimizer
+    return optimizer
+
+
+def _read_groups(reader: Reader, form: Form) -> list[Group]:
     """As one item, since the saved groups may have settings that the live ones lack."""
     tree: dict[str, Any] = {"param_groups": None}
-    OPTIMIZER.read(tree, reader._lenient(), kind)
+    OPTIMIZER.read(tree, reader._lenient(), form)
     return list(tree["param_groups"])
 
 
@@ -104,7 +118,7 @@ def _list_slots(reader: Reader) -> dict[str, list[str]]:
     return slots
 
 
-def _read_state(state: State, reader: Reader, kind: StateDictType) -> State:
+def _read_state(state: State, reader: Reader, form: Form) -> State:
     def target(value: Any) -> Any:
         # The reader offers a plain number as a tensor.
         if isinstance(value, int | float):
@@ -117,7 +131,7 @@ def _read_state(state: State, reader: Reader, kind: StateDictType) -> State:
         for name, slots in state.items()
     }
     if any(targets.values()):
-        OPTIMIZER.read({"state": targets}, reader, kind)
+        OPTIMIZER.read({"state": targets}, reader, form)
     return {
         name: {
             slot: type(value)(targets[name][slot])

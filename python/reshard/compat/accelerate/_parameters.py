@@ -15,6 +15,7 @@ class Original:
     #: More than one if the weight is tied.
     names: list[str]
     shape: list[int]
+    trains: bool
 
 
 def originals(model: nn.Module) -> list[Original]:
@@ -24,11 +25,16 @@ def originals(model: nn.Module) -> list[Original]:
     """
     flattened: dict[nn.Module, dict[str, Hashable]] = defaultdict(dict)
     shapes: dict[Hashable, list[int]] = {}
+    trained: set[Hashable] = set()
     handles = [unit._handle for unit in FullyShardedDataParallel.fsdp_modules(model)]
     for flat in (handle.flat_param for handle in handles if handle):
-        for own, shape in zip(flat._param_infos, flat._shapes, strict=True):
+        # Without use_orig_params, a flat buffer is trained or frozen as a whole.
+        tensors = flat._params or [flat] * len(flat._shapes)
+        for own, shape, tensor in zip(flat._param_infos, flat._shapes, tensors, strict=True):
             flattened[own.module][own.param_name] = own.module, own.param_name
             shapes[own.module, own.param_name] = list(shape)
+            if tensor.requires_grad:
+                trained.add((own.module, own.param_name))
         for tie in flat._shared_param_infos:
             flattened[tie.module][tie.param_name] = tie.prim_module, tie.prim_param_name
 
@@ -39,6 +45,8 @@ def originals(model: nn.Module) -> list[Original]:
             if parameter is not None and name != "_flat_param" and name not in identities:
                 identities[name] = id(parameter)
                 shapes[id(parameter)] = list(parameter.shape)
+                if parameter.requires_grad:
+                    trained.add(id(parameter))
         for name, identity in identities.items():
             names[identity].append(_core.without_wrappers(f"{path}.{name}" if path else name))
-    return [Original(names[identity], shapes[identity]) for identity in names]
+    return [Original(names[identity], shapes[identity], identity in trained) for identity in names]

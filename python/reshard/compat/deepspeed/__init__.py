@@ -6,6 +6,7 @@ They need no DeepSpeed, and run no pickle. Only those that return tensors need t
 from reshard.compat.deepspeed._checkpoint import ZeROCheckpoint
 from reshard.compat.deepspeed._fp32 import (
     convert_zero_checkpoint_to_fp32_state_dict,
+    convert_zero_checkpoint_to_state_dict,
     get_fp32_state_dict_from_zero_checkpoint,
 )
 from reshard.compat.deepspeed._grid import model_3d_desc
@@ -15,6 +16,7 @@ __all__ = [
     "SavedObject",
     "ZeROCheckpoint",
     "convert_zero_checkpoint_to_fp32_state_dict",
+    "convert_zero_checkpoint_to_state_dict",
     "get_fp32_state_dict_from_zero_checkpoint",
     "model_3d_desc",
 ]

@@ -7,7 +7,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from reshard import _arrays, _core
-from reshard._errors import NotFoundError
+from reshard._errors import NotFoundError, UsageError
 from reshard._jobs import StrPath, report_from
 
 if TYPE_CHECKING:
@@ -16,6 +16,17 @@ if TYPE_CHECKING:
 
 class NoFolderError(NotFoundError, FileNotFoundError):
     """DeepSpeed's callers catch FileNotFoundError."""
+
+
+class _Float32:
+    """Stands for torch.float32 as a default, since writing files needs no torch."""
+
+    def __repr__(self) -> str:
+        return "torch.float32"
+
+
+_FLOAT32 = _Float32()
+_OUTPUT_DTYPES = ("float32", "fp32", "float16", "fp16", "bfloat16", "bf16")
 
 
 class UnreadTensor:
@@ -39,7 +50,7 @@ def get_fp32_state_dict_from_zero_checkpoint(
     exclude_frozen_parameters: bool = False,
     lazy_mode: bool = False,
 ) -> dict[str, Any]:
-    """The master weights, the buffers as float32, and the frozen weights in their own dtype.
+    """The master weights, floating buffers as float32, and all else in its own dtype.
 
     The names of a tied weight share one tensor. With `lazy_mode`, `.contiguous()` reads a value.
     """
@@ -52,6 +63,33 @@ def get_fp32_state_dict_from_zero_checkpoint(
     return {name: made[tensor] for name, tensor in weights.items()}
 
 
+def convert_zero_checkpoint_to_state_dict(
+    checkpoint_dir: StrPath,
+    output_dir: StrPath,
+    dtype: torch.dtype | str | _Float32 = _FLOAT32,
+    max_shard_size: int | str | None = "5GB",
+    safe_serialization: bool = False,
+    tag: str | None = None,
+    exclude_frozen_parameters: bool = False,
+) -> None:
+    """Writes those as pytorch_model.bin or model.safetensors, or as shards with an index.
+
+    Every floating tensor is cast to `dtype`.
+    """
+    name = str(dtype).removeprefix("torch.").lower()
+    if name not in _OUTPUT_DTYPES:
+        raise UsageError(f"dtype must be one of {', '.join(_OUTPUT_DTYPES)}, not {dtype!r}")
+    options = _core.MergeOptions(
+        _core.SourceOptions(),
+        _core.Selection([], [], [], True, name, []),
+        "master",
+        "safetensors" if safe_serialization else "torch",
+        None if max_shard_size is None else str(max_shard_size),
+    )
+    folder = _tag_folder(checkpoint_dir, tag)
+    report_from(_core.zero_to_fp32(folder, output_dir, options, bool(exclude_frozen_parameters)))
+
+
 def convert_zero_checkpoint_to_fp32_state_dict(
     checkpoint_dir: StrPath,
     output_dir: StrPath,
@@ -60,16 +98,16 @@ def convert_zero_checkpoint_to_fp32_state_dict(
     tag: str | None = None,
     exclude_frozen_parameters: bool = False,
 ) -> None:
-    """Writes those as pytorch_model.bin or model.safetensors, or as shards with an index."""
-    options = _core.MergeOptions(
-        _core.SourceOptions(),
-        _core.Selection([], [], [], True, None, []),
-        "master",
-        "safetensors" if safe_serialization else "torch",
-        None if max_shard_size is None else str(max_shard_size),
+    """The same in float32."""
+    convert_zero_checkpoint_to_state_dict(
+        checkpoint_dir,
+        output_dir,
+        _FLOAT32,
+        max_shard_size,
+        safe_serialization,
+        tag,
+        exclude_frozen_parameters,
     )
-    folder = _tag_folder(checkpoint_dir, tag)
-    report_from(_core.zero_to_fp32(folder, output_dir, options, bool(exclude_frozen_parameters)))
 
 
 def _tag_folder(checkpoint_dir: StrPath, tag: str | None) -> str:

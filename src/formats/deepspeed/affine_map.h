@@ -1,0 +1,47 @@
+// Where each tensor-parallel rank's elements lie in a whole parameter. From release 0.20 on, AutoTP
+// saves such a map for each parameter in universal_checkpoint_info:
+//
+//   {"logical_shape": [...],
+//    "ranks": {0: {"shard_shape": [...],
+//                  "pieces": [{"shape": [...],
+//                              "source": [offset, strides],     in the whole parameter
+//                              "dest": [offset, strides]}]}}}   in the rank's shard
+//
+// Offsets and strides count elements. Ranks that list the same piece hold copies of it.
+#pragma once
+
+#include "core/partition.h"
+#include "core/value.h"
+
+namespace reshard::deepspeed {
+
+class AffineMap {
+ public:
+  struct Block {
+    /// Its place in the whole parameter.
+    Box box;
+    Dims origin_in_shard;
+  };
+  struct Shard {
+    Dims shape;
+    std::vector<Block> blocks;
+  };
+
+  /// Throws Malformed unless the blocks fill each shard and the whole exactly.
+  AffineMap(Dims shape, std::vector<Shard> shards);
+  static AffineMap parse(Value entry);
+
+  int64_t ranks() const { return std::ssize(shards_); }
+  /// Whether `cut` puts the blocks in the same order, and so describes other degrees too.
+  bool agrees_with(const Cut& cut) const;
+
+  /// Takes each rank's tensor, and the file that it is from.
+  Tensor join(std::span<const Tensor> shards, std::span<const std::string> files) const;
+  Tensor shard_of(const Tensor& whole, int64_t rank) const;
+
+ private:
+  Dims shape_;
+  std::vector<Shard> shards_;
+};
+
+}  // namespace reshard::deepspeed

@@ -1,0 +1,151 @@
+#include "formats/deepspeed/float32.h"
+
+#include <algorithm>
+
+#include "containers/torch/rebuild.h"
+#include "core/text.h"
+#include "formats/deepspeed/job.h"
+#include "formats/deepspeed/patterns.h"
+#include "models/names.h"
+#include "models/parameters.h"
+#include "models/precision.h"
+
+namespace reshard::deepspeed {
+namespace {
+
+using Names = std::unordered_set<std::string>;
+
+bool is_stage3_save(const Checkpoint& checkpoint) {
+  return zero_config(template_of(checkpoint, kModelTemplate)).number("stage") == 3;
+}
+
+/// If all trained parameters are float32, as peft's adapters can be, none is set apart.
+Names set_apart_in(const Checkpoint& saved) {
+  if (training_dtype(template_of(saved, kModelTemplate)) == DType::kFloat32) return {};
+  const bool trains_narrow = std::ranges::any_of(saved.parameters, [](const Parameter& one) {
+    return one.weight && !one.optimizer_name.empty() && is_narrow_float(*one.weight);
+  });
+  Names names;
+  for (const Parameter& one : saved.parameters) {
+    if (one.weight && one.weight->dtype() == DType::kFloat32 &&
+        (trains_narrow || one.kind == Parameter::Kind::kFrozen))
+      names.insert(without_wrappers(one.name));
+  }
+  return names;
+}
+
+/// In keep_in_fp32_modules a star stands for any text, and a pattern may match anywhere.
+Patterns patterns_in(Value list) {
+  Patterns patterns;
+  for (const Value pattern : list.items())
+    patterns.add(".*(" + join(split(pattern.text(), '*'), ".*") + ")");
+  return patterns;
+}
+
+bool is_before_release_20(const Settings& model_file) {
+  const std::vector<std::string> numbers = split(model_file.text("ds_version"), '.');
+  return numbers.size() > 1 && numbers[0] == "0" && parse_count(numbers[1]) < 20;
+}
+
+/// Tells by a parameter's name whether the job keeps it in float32.
+std::function<bool(const std::string&)> chooser(const Checkpoint& source,
+                                                const WriteOptions& options, DType dtype) {
+  const auto among = [](Names names) {
+    return [names = std::move(names)](const std::string& name) { return names.contains(name); };
+  };
+  if (options.like && is_stage3_save(*options.like)) return among(set_apart_in(*options.like));
+  const Settings job = model_file_of_job(source, options);
+  const Value listed = job.section("ds_config").section("data_types").get("keep_in_fp32_modules");
+  if (listed.is_sequence()) return std::bind_front(&Patterns::match, patterns_in(listed));
+
+  Names saved = set_apart_in(source);
+  const std::optional<fs::path> config = source.side_file("config.json");
+  const bool shows_them =
+      is_stage3_save(source) && training_dtype(template_of(source, kModelTemplate)) == dtype;
+  if (!config || shows_them || is_before_release_20(job)) return among(std::move(saved));
+
+  return [saved = std::move(saved), dtype,
+          type = std::string(Settings::from_json(*config).text("model_type"))](
+             const std::string& name) {
+    return saved.contains(name) || is_listed_as_float32(name, type, dtype);
+  };
+}
+
+/// What the stand-ins in a stage 3 model file tell of the weights, however those are cast later.
+class StandIns {
+ public:
+  explicit StandIns(const Settings& model_file) {
+    TensorRebuilder rebuilder(model_file.where());
+    for (const auto& [key, saved] : model_file.get("module").fields()) {
+      if (!key.is(Value::Kind::kString) || !is_tensor_call(saved)) continue;
+      const std::string name = without_wrappers(key.text());
+      positions_.emplace(name, positions_.size());
+      if (rebuilder.rebuild(saved, name).dtype() == DType::kFloat32) float32_.insert(name);
+    }
+  }
+
+  size_t position_of(const std::string& name) const {
+    const auto found = positions_.find(without_wrappers(name));
+    return found == positions_.end() ? positions_.size() : found->second;
+  }
+  bool is_float32(const std::string& name) const {
+    return float32_.contains(without_wrappers(name));
+  }
+
+ private:
+  std::unordered_map<std::string, size_t> positions_;
+  Names float32_;
+};
+
+}  // namespace
+
+Names kept_in_float32(const Checkpoint& source, const WriteOptions& options, DType dtype) {
+  const Settings zero = zero_config(model_file_of_job(source, options));
+  const bool is_stage3 = options.zero.stage ? options.zero.stage == 3 : zero.number("stage") == 3;
+  const std::string_view offload = zero.section("offload_param").text("device");
+  if (width_of(dtype) != 2 || !is_stage3 || !is_one_of(offload, {"", "none"})) return {};
+  const auto is_kept = chooser(source, options, dtype);
+  Names names;
+  for (const Parameter& one : source.parameters) {
+    if (one.weight && is_floating(one.weight->dtype()) && one.kind != Parameter::Kind::kBuffer &&
+        is_kept(without_wrappers(one.name)))
+      names.insert(one.name);
+  }
+  return names;
+}
+
+std::optional<std::string> restore_group_order(std::span<OptimizerGroup> groups,
+                                               const Settings& model_file) {
+  if (groups.empty() || zero_config(model_file).number("stage") != 3) return std::nullopt;
+  const StandIns stand_ins(model_file);
+  const auto position = std::bind_front(&StandIns::position_of, &stand_ins);
+  const auto is_float32 = std::bind_front(&StandIns::is_float32, &stand_ins);
+  std::optional<std::string> unplaced;
+  for (OptimizerGroup& group : groups) {
+    std::vector<std::string>& names = group.members;
+    const auto wide = std::ranges::find_if(names, is_float32);
+    if (wide == names.begin() || wide == names.end() || !std::all_of(wide, names.end(), is_float32))
+      continue;
+    if (std::ranges::is_sorted(names.begin(), wide, {}, position) &&
+        std::ranges::is_sorted(wide, names.end(), {}, position)) {
+      std::ranges::inplace_merge(names, wide, {}, position);
+    } else {
+      unplaced = *wide;
+    }
+  }
+  return unplaced;
+}
+
+void require_group_order(const Checkpoint& source) {
+  if (!source.optimizer) return;
+  std::vector<OptimizerGroup> groups = source.optimizer->groups;
+  const auto unplaced = restore_group_order(groups, template_of(source, kModelTemplate));
+  if (!unplaced) return;
+  throw ambiguous(
+      "{}: stage 3 moved the float32 '{}' to the end of a group that is not in the model's order, "
+      "so its place there is unknown",
+      source.origin.path.string(), *unplaced)
+      .with_hint("pass --like with a checkpoint of the job that is to resume");
+}
+
+}  // namespace reshard::deepspeed

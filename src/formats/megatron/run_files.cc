@@ -1,0 +1,83 @@
+#include "formats/megatron/run_files.h"
+
+#include "containers/torch/file.h"
+#include "containers/yaml.h"
+#include "engine/gather.h"
+#include "engine/os.h"
+#include "formats/format.h"
+#include "formats/megatron/common_state.h"
+#include "models/megatron/args.h"
+#include "models/megatron/run_config.h"
+
+namespace reshard {
+namespace {
+
+void add_run_config(Checkpoint& checkpoint, const fs::path& path) {
+  const Settings config(read_yaml(path), path.string());
+  if (!config.document().root.is_mapping())
+    throw damaged("{}: it is not a YAML mapping", path.string());
+
+  if (const std::optional<Document> args = args_from_run_config(config))
+    checkpoint.set_extra("args", *args);
+}
+
+int64_t count_in(TorchFile& file, std::string_view key) {
+  const std::vector<double> numbers = read_numbers(file.tensor(file.root().at(key), key));
+  constexpr auto kLargestCount = static_cast<double>(int64_t{1} << 53);
+  const bool is_count = numbers.size() == 1 && numbers[0] >= 0 && numbers[0] <= kLargestCount;
+  if (!is_count) throw Malformed("{} is no count", key);
+  return static_cast<int64_t>(numbers[0]);
+}
+
+void add_train_state(Checkpoint& checkpoint, TorchFile file) {
+  const int64_t step = count_in(file, "step");
+  if (checkpoint.step.value_or(step) != step) {
+    throw damaged("{}: it is of step {}, but the tensors beside it are of step {}", file.name(),
+                  step, *checkpoint.step)
+        .with_hint(kMixedHint);
+  }
+  checkpoint.step = step;
+  checkpoint.templates[kTrainStateName] = file.keep(file.root());
+  const Settings args = args_of(checkpoint);
+  if (!args.has("num_attention_heads")) return;
+  ArgsEditor editor(args.document());
+  for (const char* key :
+       {"consumed_train_samples", "skipped_train_samples", "consumed_valid_samples"})
+    if (file.root().find(key)) editor.set_count(key, count_in(file, key));
+  checkpoint.set_extra("args", editor.finish());
+}
+
+/// The releases that write this version also give --rope-scaling-factor to the model.
+void confirm_rope_scaling(Checkpoint& checkpoint) {
+  const Settings args = args_of(checkpoint);
+  if (!args.is_set("use_rope_scaling") || checkpoint_version_of(checkpoint) < kTextKeysVersion ||
+      args.has(kRopeFactorRanKey))
+    return;
+  ArgsEditor editor(args.document());
+  editor.set_flag(kRopeFactorRanKey, true);
+  checkpoint.set_extra("args", editor.finish());
+}
+
+}  // namespace
+
+void add_run_files(Checkpoint& checkpoint, const Wanted& wanted) {
+  const fs::path folder = checkpoint.origin.path;
+  // NeMo 2 has the tensors in weights/, and their description in context/ beside that.
+  const fs::path config = own_name(folder) == "weights"
+                              ? parent_of(folder) / "context" / "model.yaml"
+                              : folder / kRunConfigName;
+  if (!args_of(checkpoint).has("num_attention_heads") && is_file(config))
+    add_run_config(checkpoint, config);
+  try {
+    const fs::path path = folder / kTrainStateName;
+    if (is_present(path))
+      reading(path.string(), [&] { add_train_state(checkpoint, TorchFile(path)); });
+  } catch (const Error& error) {
+    // The weights do not depend on it.
+    if (wanted.optimizer == Wanted::Need::kYes || error.kind() == ErrorKind::kSystem) throw;
+    checkpoint.notes.push_back(Note::of(error, "left out the count of samples: "));
+  }
+  confirm_rope_scaling(checkpoint);
+}
+
+}  // namespace reshard
