@@ -4,6 +4,7 @@ project(reshard VERSION 0.1.0 LANGUAGES CXX)
 option(RESHARD_TESTS "Build the C++ tests" OFF)
 option(RESHARD_PYTHON "Build the Python module" OFF)
 option(RESHARD_FUZZ "Add the fuzzer, which needs Clang" OFF)
+option(RESHARD_UNITY "Compile each folder as one unit, with precompiled headers" ON)
 option(RESHARD_WERROR "Treat warnings as errors" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -18,11 +19,15 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 # -O3 doubles the build time, and pays only in the loops over elements.
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
-set_source_files_properties(src/engine/compare.cc src/engine/elementwise.cc src/engine/strided_copy.cc
-  PROPERTIES COMPILE_OPTIONS -O3)
+set_source_files_properties(src/kernels/compare.cc src/kernels/elementwise.cc src/kernels/strided_copy.cc
+  PROPERTIES COMPILE_OPTIONS -O3 SKIP_PRECOMPILE_HEADERS ON)
+# It must be the first to include fmt.
+set_source_files_properties(src/base/formatted.cc
+  PROPERTIES SKIP_PRECOMPILE_HEADERS ON SKIP_UNITY_BUILD_INCLUSION ON)
 
 include(GNUInstallDirs)
 include(cmake/dependencies.cmake)
+include(cmake/compile.cmake)
 
 add_compile_options(-Wall -Wextra -Wpedantic -Wshadow -Wconversion -Wno-sign-conversion
   -Wno-missing-field-initializers $<$<BOOL:${RESHARD_WERROR}>:-Werror>)
@@ -41,6 +46,7 @@ set_source_files_properties(src/formats/registry.cc
 add_library(reshard_objects OBJECT ${library_sources})
 target_include_directories(reshard_objects PUBLIC include src)
 target_link_libraries(reshard_objects PUBLIC reshard_dependencies)
+compile_by_folder(reshard_objects ${common_headers})
 
 # The command, the tests and the Python module take all of the code, and so need no shared library.
 add_library(reshard_library STATIC)
@@ -51,6 +57,7 @@ list(FILTER command_sources EXCLUDE REGEX "/main.cc$")
 add_library(reshard_command STATIC ${command_sources})
 target_compile_definitions(reshard_command PUBLIC RESHARD_VERSION="${PROJECT_VERSION}")
 target_link_libraries(reshard_command PUBLIC reshard_library)
+compile_by_folder(reshard_command)
 add_executable(reshard src/cli/main.cc)
 target_link_libraries(reshard PRIVATE reshard_command)
 

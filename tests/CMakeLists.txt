@@ -5,6 +5,7 @@ target_link_libraries(reshard_tests PRIVATE reshard_library "${gtest_LIBRARY}")
 set_target_properties(reshard_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
 # Optimizing GoogleTest's macros takes longer than the tests run.
 target_compile_options(reshard_tests PRIVATE -O0)
+compile_by_folder(reshard_tests ${common_headers} <gtest/gtest.h>)
 
 add_library(faults MODULE reliability/faults.cc)
 target_link_libraries(faults PRIVATE ${CMAKE_DL_LIBS})

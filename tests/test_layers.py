@@ -4,7 +4,23 @@ import re
 
 from checks import REPOSITORY
 
-LAYERS = ["core", "engine", "containers", "models", "transforms", "formats", "jobs", "api", "cli"]
+LAYERS = [
+    "base",
+    "core",
+    "storage",
+    "kernels",
+    "engine",
+    "containers",
+    "state",
+    "models",
+    "transforms",
+    "formats",
+    "jobs",
+    "compat",
+    "options",
+    "api",
+    "cli",
+]
 
 
 def includes():

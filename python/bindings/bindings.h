@@ -21,7 +21,7 @@ namespace nb = nanobind;
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 void bind_options(nb::module_& module);
-void bind_team(nb::module_& module);
+void bind_process_group(nb::module_& module);
 void bind_jobs(nb::module_& module);
 void bind_tensors(nb::module_& module);
 void bind_checkpoint(nb::module_& module);

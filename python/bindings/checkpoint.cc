@@ -1,13 +1,13 @@
 #include "bindings.h"
 #include "containers/dcp/write.h"
 #include "containers/torch/save.h"
-#include "engine/gather.h"
+#include "engine/read/gather.h"
 #include "jobs/lazy_checkpoint.h"
-#include "jobs/option_names.h"
-#include "models/adam.h"
 #include "models/experts.h"
-#include "models/names.h"
-#include "models/training_tree.h"
+#include "options/names.h"
+#include "state/adam.h"
+#include "state/names.h"
+#include "state/training_tree.h"
 
 namespace reshard::python {
 namespace {

@@ -2,9 +2,9 @@
 #include <unordered_map>
 
 #include "bindings.h"
+#include "compat/zero_checkpoint.h"
 #include "containers/torch/file.h"
 #include "jobs/report_json.h"
-#include "jobs/zero_checkpoint.h"
 
 namespace reshard::python {
 namespace {

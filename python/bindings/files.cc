@@ -1,9 +1,9 @@
 #include "bindings.h"
 #include "containers/dcp/write.h"
 #include "containers/torch/save.h"
-#include "engine/executor.h"
-#include "engine/gather.h"
-#include "engine/staging.h"
+#include "engine/read/gather.h"
+#include "engine/write/executor.h"
+#include "storage/staging.h"
 
 namespace reshard::python {
 namespace {

@@ -1,8 +1,8 @@
 #include "bindings.h"
-#include "jobs/convert.h"
-#include "jobs/merge.h"
-#include "jobs/merge_weights.h"
-#include "jobs/modelscope_rank.h"
+#include "compat/merge_weights.h"
+#include "compat/modelscope_rank.h"
+#include "jobs/convert/convert.h"
+#include "jobs/convert/merge.h"
 #include "jobs/report_json.h"
 #include "reshard/reshard.h"
 
@@ -10,9 +10,9 @@ namespace reshard::python {
 namespace {
 
 template <typename Run>
-std::string together(const Team& team, const Run& run) {
+std::string together(const ProcessGroup& processes, const Run& run) {
   std::string result;
-  team.run([&] { result = to_json(run()); });
+  processes.run([&] { result = to_json(run()); });
   return result;
 }
 
@@ -23,16 +23,17 @@ void bind_jobs(nb::module_& module) {
   module.def(
       "merge",
       [](const fs::path& checkpoint, const fs::path& out, const MergeOptions& options,
-         const JobSettings& settings, const Team& team) {
-        return together(team, [&] { return merge(checkpoint, out, options, Job(settings, team)); });
+         const JobSettings& settings, const ProcessGroup& processes) {
+        return together(processes,
+                        [&] { return merge(checkpoint, out, options, Job(settings, processes)); });
       },
       WithoutGil());
   module.def(
       "convert",
       [](const fs::path& checkpoint, const fs::path& out, const ConvertOptions& options,
-         const JobSettings& settings, const Team& team) {
-        return together(team,
-                        [&] { return convert(checkpoint, out, options, Job(settings, team)); });
+         const JobSettings& settings, const ProcessGroup& processes) {
+        return together(
+            processes, [&] { return convert(checkpoint, out, options, Job(settings, processes)); });
       },
       WithoutGil());
   module.def(
@@ -69,10 +70,10 @@ void bind_jobs(nb::module_& module) {
   module.def(
       "verify",
       [](const fs::path& checkpoint, const SourceOptions& options, bool is_quick,
-         const JobSettings& settings, const Team& team) {
-        return together(team, [&] {
+         const JobSettings& settings, const ProcessGroup& processes) {
+        return together(processes, [&] {
           return verify(checkpoint, options, is_quick, {settings.threads, settings.on_progress},
-                        team);
+                        processes);
         });
       },
       WithoutGil());

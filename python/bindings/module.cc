@@ -41,7 +41,7 @@ NB_MODULE(_core, module) {
   nb::register_exception_translator(translate);
   module.attr("__version__") = RESHARD_VERSION;
   bind_options(module);
-  bind_team(module);
+  bind_process_group(module);
   bind_jobs(module);
   bind_tensors(module);
   bind_checkpoint(module);

@@ -1,8 +1,8 @@
+#include "base/text.h"
 #include "bindings.h"
-#include "core/text.h"
 #include "formats/registry.h"
-#include "jobs/diff.h"
-#include "jobs/option_names.h"
+#include "jobs/diff/diff.h"
+#include "options/names.h"
 
 namespace reshard::python {
 namespace {

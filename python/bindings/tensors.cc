@@ -1,8 +1,8 @@
 #include <bit>
 
 #include "bindings.h"
-#include "engine/read.h"
-#include "engine/replicas.h"
+#include "engine/read/read_into.h"
+#include "engine/read/replicas.h"
 
 namespace reshard::python {
 namespace {

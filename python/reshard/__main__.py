@@ -6,7 +6,7 @@ import sys
 import threading
 
 from reshard import _core
-from reshard._team import team
+from reshard._process_group import process_group
 
 _ERROR_STATUS = 2
 _PATIENCE_S = 30
@@ -22,7 +22,7 @@ def main() -> int:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     words = [b"reshard", *map(os.fsencode, sys.argv[1:])]
     if not _is_one_of_several():
-        return _core.run_command(words, _core.Team())
+        return _core.run_command(words, _core.ProcessGroup())
 
     # A process that a training job starts inherits these variables, and would wait in vain.
     note = f"note: waiting for {os.environ['WORLD_SIZE']} ranks; to run alone, set WORLD_SIZE=1"
@@ -37,7 +37,7 @@ def main() -> int:
         return _ERROR_STATUS
     finally:
         reminder.cancel()
-    with team(distributed=True) as ranks:
+    with process_group(distributed=True) as ranks:
         status = _core.run_command(words, ranks)
     dist.destroy_process_group()
     return status

@@ -101,7 +101,7 @@ class ConvertOptions:
         zero: ZeroOptions,
     ) -> None: ...
 
-class Team:
+class ProcessGroup:
     @overload
     def __init__(self) -> None: ...
     @overload
@@ -110,12 +110,22 @@ class Team:
     ) -> None: ...
     def give_up(self, reason: str, /) -> None: ...
 
-def run_command(words: Sequence[bytes], team: Team, /) -> int: ...
+def run_command(words: Sequence[bytes], process_group: ProcessGroup, /) -> int: ...
 def merge(
-    checkpoint: _Path, out: _Path, options: MergeOptions, settings: JobSettings, team: Team, /
+    checkpoint: _Path,
+    out: _Path,
+    options: MergeOptions,
+    settings: JobSettings,
+    process_group: ProcessGroup,
+    /,
 ) -> str: ...
 def convert(
-    checkpoint: _Path, out: _Path, options: ConvertOptions, settings: JobSettings, team: Team, /
+    checkpoint: _Path,
+    out: _Path,
+    options: ConvertOptions,
+    settings: JobSettings,
+    process_group: ProcessGroup,
+    /,
 ) -> str: ...
 def merge_weights(checkpoint: _Path, out: _Path, safe: bool, remove: bool, /) -> str: ...
 def write_modelscope_rank(
@@ -138,7 +148,12 @@ def inspect(
     /,
 ) -> str: ...
 def verify(
-    checkpoint: _Path, options: SourceOptions, is_quick: bool, settings: JobSettings, team: Team, /
+    checkpoint: _Path,
+    options: SourceOptions,
+    is_quick: bool,
+    settings: JobSettings,
+    process_group: ProcessGroup,
+    /,
 ) -> str: ...
 def diff(a: _Path, b: _Path, options: DiffOptions, settings: JobSettings, /) -> str: ...
 

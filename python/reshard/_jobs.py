@@ -8,7 +8,7 @@ from typing import Literal
 
 from reshard import _core
 from reshard._results import Comparison, Inspection, Report, Verdict
-from reshard._team import team
+from reshard._process_group import process_group
 
 StrPath = str | os.PathLike[str]
 Patterns = str | Iterable[str]
@@ -60,7 +60,7 @@ def merge(
     With `distributed`, every rank of the default process group makes the same call, and they share
     the work. All return the report, or all raise.
     """
-    with team(distributed) as ranks:
+    with process_group(distributed) as ranks:
         options = _core.MergeOptions(
             _core.SourceOptions(
                 tag, model_index, key, shapes, rules, source_ranks, optimizer_order
@@ -122,7 +122,7 @@ def convert(
     distributed: bool = False,
 ) -> Report:
     """Writes a checkpoint in another format, or for another number of ranks. See `merge`."""
-    with team(distributed) as ranks:
+    with process_group(distributed) as ranks:
         options = _core.ConvertOptions(
             _core.SourceOptions(
                 tag, model_index, key, shapes, rules, source_ranks, optimizer_order
@@ -188,7 +188,7 @@ def verify(
     distributed: bool = False,
 ) -> Verdict:
     """Lists all that is wrong with a checkpoint. Damage raises nothing: look at `["ok"]`."""
-    with team(distributed) as ranks:
+    with process_group(distributed) as ranks:
         source = _core.SourceOptions(
             tag, model_index, key, shapes, rules, source_ranks, optimizer_order
         )

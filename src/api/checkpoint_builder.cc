@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <unordered_map>
 
-#include "jobs/convert.h"
+#include "jobs/convert/convert.h"
 
 namespace reshard {
 namespace {

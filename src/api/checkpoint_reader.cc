@@ -1,4 +1,4 @@
-#include "engine/read.h"
+#include "engine/read/read_into.h"
 #include "jobs/lazy_checkpoint.h"
 #include "reshard/reshard.h"
 

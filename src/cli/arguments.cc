@@ -3,10 +3,10 @@
 #include <CLI/CLI.hpp>
 #include <algorithm>
 
+#include "base/text.h"
 #include "cli/examples.h"
-#include "core/text.h"
 #include "formats/registry.h"
-#include "jobs/option_names.h"
+#include "options/names.h"
 
 namespace reshard::cli {
 namespace {

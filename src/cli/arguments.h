@@ -3,9 +3,9 @@
 
 #include <string>
 
-#include "jobs/diff.h"
-#include "jobs/merge.h"
-#include "jobs/merge_weights.h"
+#include "compat/merge_weights.h"
+#include "jobs/convert/merge.h"
+#include "jobs/diff/diff.h"
 
 namespace reshard::cli {
 

@@ -5,12 +5,12 @@
 #include <cstdio>
 #include <set>
 
+#include "base/text.h"
 #include "cli/arguments.h"
 #include "cli/interrupts.h"
 #include "cli/progress.h"
 #include "cli/summaries.h"
-#include "core/text.h"
-#include "jobs/convert.h"
+#include "jobs/convert/convert.h"
 #include "jobs/report_json.h"
 
 namespace reshard::cli {
@@ -61,11 +61,11 @@ int print_findings(const Result& result, bool has_any, const Arguments& argument
   return has_any ? kFindingStatus : 0;
 }
 
-int run_verify(const Arguments& arguments, const Team& team) {
+int run_verify(const Arguments& arguments, const ProcessGroup& processes) {
   const Verdict verdict = with_progress(arguments, [&](const ScanSettings& settings) {
-    return verify(arguments.checkpoint, arguments.source, arguments.quick, settings, team);
+    return verify(arguments.checkpoint, arguments.source, arguments.quick, settings, processes);
   });
-  if (!team.is_leader()) return verdict.problems.empty() ? 0 : kFindingStatus;
+  if (!processes.is_leader()) return verdict.problems.empty() ? 0 : kFindingStatus;
   return print_findings(verdict, !verdict.problems.empty(), arguments);
 }
 
@@ -93,29 +93,30 @@ void run_inspect(const Arguments& arguments) {
                               : summary_of(inspection, arguments.list_tensors));
 }
 
-JobReport run_job(const Arguments& arguments, const Team& team) {
+JobReport run_job(const Arguments& arguments, const ProcessGroup& processes) {
   Progress progress(arguments.quiet);
   JobSettings settings = arguments.settings;
   settings.on_note = [&](const std::string& note) { progress.note(note); };
   settings.on_progress = [&](int64_t done_bytes, int64_t total_bytes) {
-    // A team has nothing to clean up, and a rank that dies at once keeps no other waiting.
-    if (team.is_alone()) throw_if_interrupted();
+    // A process group has nothing to clean up, and a rank that dies at once keeps no other waiting.
+    if (processes.is_alone()) throw_if_interrupted();
     progress.update(done_bytes, total_bytes);
   };
   if (arguments.verb == Verb::kMergeWeights) {
     return merge_weights(arguments.checkpoint, arguments.out, arguments.merge_weights, settings);
   }
   if (arguments.verb == Verb::kConvert) {
-    return convert(arguments.checkpoint, arguments.out, arguments.convert, Job(settings, team));
+    return convert(arguments.checkpoint, arguments.out, arguments.convert,
+                   Job(settings, processes));
   }
-  return merge(arguments.checkpoint, arguments.out, arguments.merge, Job(settings, team));
+  return merge(arguments.checkpoint, arguments.out, arguments.merge, Job(settings, processes));
 }
 
-int run(const Arguments& arguments, const Team& team) {
-  if (arguments.verb == Verb::kVerify) return run_verify(arguments, team);
-  if (!team.is_leader()) {
+int run(const Arguments& arguments, const ProcessGroup& processes) {
+  if (arguments.verb == Verb::kVerify) return run_verify(arguments, processes);
+  if (!processes.is_leader()) {
     if (arguments.verb == Verb::kMerge || arguments.verb == Verb::kConvert)
-      run_job(arguments, team);
+      run_job(arguments, processes);
     return 0;
   }
   if (arguments.verb == Verb::kDiff) return run_diff(arguments);
@@ -124,7 +125,7 @@ int run(const Arguments& arguments, const Team& team) {
   } else if (arguments.verb == Verb::kInspect) {
     run_inspect(arguments);
   } else {
-    const JobReport report = run_job(arguments, team);
+    const JobReport report = run_job(arguments, processes);
     print_warnings(report.warnings);
     if (arguments.json || !arguments.quiet)
       print_result(arguments.json ? to_json(report) : summary_of(report));
@@ -140,24 +141,24 @@ void print_failure(const Error& error, const Arguments& arguments) {
 
 }  // namespace
 
-int run_command(int argc, const char* const* argv, const Team& team) {
+int run_command(int argc, const char* const* argv, const ProcessGroup& processes) {
   // Both then come back as errors from the call that caused them.
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);
   Arguments arguments;
   const auto failed = [&](const Error& error) {
-    arguments.json = arguments.json && team.is_leader();
+    arguments.json = arguments.json && processes.is_leader();
     // First, since the others may not listen for hours.
     print_failure(error, arguments);
     die_if_interrupted();
-    team.give_up(error);
+    processes.give_up(error);
     return kErrorStatus;
   };
   try {
     parse_arguments(argc, argv, arguments);
-    arguments.quiet = arguments.quiet || !team.is_leader();
-    const int status = run(arguments, team);
-    team.finish();
+    arguments.quiet = arguments.quiet || !processes.is_leader();
+    const int status = run(arguments, processes);
+    processes.finish();
     return status;
   } catch (const Error& error) {
     return failed(error);

@@ -4,7 +4,7 @@
 #include <filesystem>
 #include <numeric>
 
-#include "core/text.h"
+#include "base/text.h"
 
 namespace reshard::cli {
 namespace {

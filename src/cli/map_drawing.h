@@ -1,6 +1,6 @@
 #pragma once
 
-#include "jobs/rank_map.h"
+#include "jobs/inspect/rank_map.h"
 
 namespace reshard::cli {
 

@@ -7,8 +7,8 @@
 #include <cstdio>
 #include <cstdlib>
 
-#include "core/formatted.h"
-#include "core/text.h"
+#include "base/formatted.h"
+#include "base/text.h"
 
 namespace reshard::cli {
 namespace {

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
+#include "base/text.h"
 #include "cli/map_drawing.h"
-#include "core/text.h"
-#include "jobs/common_form.h"
 #include "jobs/report_json.h"
+#include "transforms/common_form.h"
 
 namespace reshard::cli {
 namespace {

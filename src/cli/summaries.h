@@ -1,10 +1,10 @@
 // The results of jobs as text for people, safe to print.
 #pragma once
 
-#include "jobs/diff.h"
-#include "jobs/inspect.h"
-#include "jobs/job.h"
-#include "jobs/verify.h"
+#include "jobs/diff/diff.h"
+#include "jobs/inspect/inspect.h"
+#include "jobs/output/job.h"
+#include "jobs/verify/verify.h"
 
 namespace reshard::cli {
 

@@ -8,7 +8,7 @@
 #include <bit>
 #include <climits>
 
-#include "core/error.h"
+#include "base/error.h"
 
 namespace reshard {
 namespace {

@@ -6,7 +6,7 @@
 #include <limits>
 #include <nlohmann/json.hpp>
 
-#include "engine/input_file.h"
+#include "storage/input_file.h"
 
 namespace reshard {
 namespace {

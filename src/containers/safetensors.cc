@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <unordered_set>
 
+#include "base/phrases.h"
+#include "base/text.h"
 #include "containers/binary.h"
 #include "containers/json.h"
-#include "core/phrases.h"
-#include "core/text.h"
 
 namespace reshard {
 namespace {

@@ -3,12 +3,12 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "base/text.h"
 #include "containers/dcp/items.h"
 #include "containers/safetensors.h"
 #include "containers/torch/load.h"
 #include "containers/torch/rank_files.h"
-#include "core/text.h"
-#include "engine/input_file.h"
+#include "storage/input_file.h"
 
 namespace reshard {
 namespace {

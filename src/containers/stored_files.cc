@@ -2,18 +2,18 @@
 
 #include <algorithm>
 
+#include "base/text.h"
+#include "base/worker_pool.h"
 #include "containers/dcp/read.h"
 #include "containers/json.h"
+#include "containers/pickle/unpickle.h"
 #include "containers/safetensors.h"
 #include "containers/state_file.h"
 #include "containers/torch/file.h"
 #include "containers/torch/load.h"
-#include "containers/unpickle.h"
-#include "containers/zip_format.h"
-#include "containers/zip_reader.h"
-#include "core/text.h"
-#include "engine/crew.h"
-#include "engine/input_file.h"
+#include "containers/zip/format.h"
+#include "containers/zip/reader.h"
+#include "storage/input_file.h"
 
 namespace reshard {
 namespace {
@@ -44,9 +44,9 @@ void add_torch_file(const SourcePtr& file, std::string_view head, StoredFile& st
 }
 
 void add_file(StoredFile& stored) {
-  constexpr int64_t kSniffedBytes = 32;
+  constexpr int64_t kHeadBytes = 32;
   const SourcePtr file = open_file(stored.path);
-  const std::string head = file->read(0, std::min(kSniffedBytes, file->size_bytes()));
+  const std::string head = file->read(0, std::min(kHeadBytes, file->size_bytes()));
   const std::string extension = stored.path.extension();
   if (extension == ".json") {
     check_json(stored.path);
@@ -101,11 +101,11 @@ std::vector<StoredFile> read_stored_files(std::span<const fs::path> paths, bool 
   for (const fs::path& path : paths) {
     if (may_hold_state(path) || (paths.size() == 1 && dcp_folders.empty())) all.push_back({path});
   }
-  Crew(0, [] {}).run({std::ssize(all), [&](int64_t i, int /*worker*/) {
-                        const bool is_dcp = i < std::ssize(dcp_folders);
-                        attempt(all[i],
-                                [&] { is_dcp ? add_dcp(all[i], with_items) : add_file(all[i]); });
-                      }});
+  WorkerPool(0, [] {}).run(
+      {std::ssize(all), [&](int64_t i, int /*worker*/) {
+         const bool is_dcp = i < std::ssize(dcp_folders);
+         attempt(all[i], [&] { is_dcp ? add_dcp(all[i], with_items) : add_file(all[i]); });
+       }});
   return all;
 }
 

@@ -6,14 +6,14 @@
 #include <limits>
 #include <map>
 
-#include "core/text.h"
-#include "engine/input_file.h"
+#include "base/text.h"
+#include "storage/input_file.h"
 
 namespace reshard {
 namespace {
 
-constexpr int kDeepestNesting = 200;
-constexpr int64_t kLargestFile = int64_t{16} << 20;
+constexpr int kDeepestYaml = 200;
+constexpr int64_t kLargestYaml = int64_t{16} << 20;
 
 template <typename Number>
 std::optional<Number> parse_number(std::string_view text) {
@@ -77,8 +77,7 @@ class Parser {
 
   /// The node that starts with the current event.
   Value node(int depth) {
-    if (depth > kDeepestNesting)
-      throw Malformed("YAML is nested more than {} deep", kDeepestNesting);
+    if (depth > kDeepestYaml) throw Malformed("YAML is nested more than {} deep", kDeepestYaml);
     if (event_.type == YAML_ALIAS_EVENT) return anchored(text_of(event_.data.alias.anchor));
     if (event_.type == YAML_SCALAR_EVENT)
       return remember(text_of(event_.data.scalar.anchor), scalar());
@@ -126,7 +125,7 @@ Document parse_yaml(std::string_view text) {
 }
 
 Document read_yaml(const std::filesystem::path& path) {
-  return reading(path.string(), [&] { return parse_yaml(read_text_file(path, kLargestFile)); });
+  return reading(path.string(), [&] { return parse_yaml(read_text_file(path, kLargestYaml)); });
 }
 
 }  // namespace reshard

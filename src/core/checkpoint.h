@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "core/note.h"
+#include "base/note.h"
 #include "core/partition.h"
 #include "core/state_dict.h"
 

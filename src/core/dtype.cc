@@ -3,42 +3,39 @@
 #include <array>
 #include <utility>
 
-#include "core/text.h"
+#include "base/text.h"
 
 namespace reshard {
 namespace {
 
-using enum DType;
-using enum Arithmetic;
-
 constexpr auto kDTypes = std::to_array<DTypeInfo>({
-    {kFloat64, 8, kFloat, "float64", "F64", "DoubleStorage"},
-    {kFloat32, 4, kFloat, "float32", "F32", "FloatStorage"},
-    {kFloat16, 2, kFloat, "float16", "F16", "HalfStorage"},
-    {kBFloat16, 2, kFloat, "bfloat16", "BF16", "BFloat16Storage"},
-    {kFloat8E4M3, 1, kFloat, "float8_e4m3fn", "F8_E4M3", ""},
-    {kFloat8E5M2, 1, kFloat, "float8_e5m2", "F8_E5M2", ""},
-    {kFloat8E4M3Fnuz, 1, kFloat, "float8_e4m3fnuz", "F8_E4M3FNUZ", ""},
-    {kFloat8E5M2Fnuz, 1, kFloat, "float8_e5m2fnuz", "F8_E5M2FNUZ", ""},
-    {kFloat8E8M0, 1, kFloat, "float8_e8m0fnu", "F8_E8M0", ""},
-    {kFloat4E2M1x2, 1, kOpaque, "float4_e2m1fn_x2", "F4", ""},
-    {kInt64, 8, kInteger, "int64", "I64", "LongStorage"},
-    {kInt32, 4, kInteger, "int32", "I32", "IntStorage"},
-    {kInt16, 2, kInteger, "int16", "I16", "ShortStorage"},
-    {kInt8, 1, kInteger, "int8", "I8", "CharStorage"},
-    {kUInt64, 8, kInteger, "uint64", "U64", ""},
-    {kUInt32, 4, kInteger, "uint32", "U32", ""},
-    {kUInt16, 2, kInteger, "uint16", "U16", ""},
-    {kUInt8, 1, kInteger, "uint8", "U8", "ByteStorage"},
-    {kBool, 1, kOpaque, "bool", "BOOL", "BoolStorage"},
-    {kComplex128, 16, kComplex, "complex128", "", "ComplexDoubleStorage"},
-    {kComplex64, 8, kComplex, "complex64", "C64", "ComplexFloatStorage"},
-    {kComplex32, 4, kComplex, "complex32", "", ""},
-    {kBits16, 2, kOpaque, "bits16", "", ""},
-    {kBits8, 1, kOpaque, "bits8", "", ""},
-    {kBits4x2, 1, kOpaque, "bits4x2", "", ""},
-    {kBits2x4, 1, kOpaque, "bits2x4", "", ""},
-    {kBits1x8, 1, kOpaque, "bits1x8", "", ""},
+    {DType::kFloat64, 8, Arithmetic::kFloat, "float64", "F64", "DoubleStorage"},
+    {DType::kFloat32, 4, Arithmetic::kFloat, "float32", "F32", "FloatStorage"},
+    {DType::kFloat16, 2, Arithmetic::kFloat, "float16", "F16", "HalfStorage"},
+    {DType::kBFloat16, 2, Arithmetic::kFloat, "bfloat16", "BF16", "BFloat16Storage"},
+    {DType::kFloat8E4M3, 1, Arithmetic::kFloat, "float8_e4m3fn", "F8_E4M3", ""},
+    {DType::kFloat8E5M2, 1, Arithmetic::kFloat, "float8_e5m2", "F8_E5M2", ""},
+    {DType::kFloat8E4M3Fnuz, 1, Arithmetic::kFloat, "float8_e4m3fnuz", "F8_E4M3FNUZ", ""},
+    {DType::kFloat8E5M2Fnuz, 1, Arithmetic::kFloat, "float8_e5m2fnuz", "F8_E5M2FNUZ", ""},
+    {DType::kFloat8E8M0, 1, Arithmetic::kFloat, "float8_e8m0fnu", "F8_E8M0", ""},
+    {DType::kFloat4E2M1x2, 1, Arithmetic::kOpaque, "float4_e2m1fn_x2", "F4", ""},
+    {DType::kInt64, 8, Arithmetic::kInteger, "int64", "I64", "LongStorage"},
+    {DType::kInt32, 4, Arithmetic::kInteger, "int32", "I32", "IntStorage"},
+    {DType::kInt16, 2, Arithmetic::kInteger, "int16", "I16", "ShortStorage"},
+    {DType::kInt8, 1, Arithmetic::kInteger, "int8", "I8", "CharStorage"},
+    {DType::kUInt64, 8, Arithmetic::kInteger, "uint64", "U64", ""},
+    {DType::kUInt32, 4, Arithmetic::kInteger, "uint32", "U32", ""},
+    {DType::kUInt16, 2, Arithmetic::kInteger, "uint16", "U16", ""},
+    {DType::kUInt8, 1, Arithmetic::kInteger, "uint8", "U8", "ByteStorage"},
+    {DType::kBool, 1, Arithmetic::kOpaque, "bool", "BOOL", "BoolStorage"},
+    {DType::kComplex128, 16, Arithmetic::kComplex, "complex128", "", "ComplexDoubleStorage"},
+    {DType::kComplex64, 8, Arithmetic::kComplex, "complex64", "C64", "ComplexFloatStorage"},
+    {DType::kComplex32, 4, Arithmetic::kComplex, "complex32", "", ""},
+    {DType::kBits16, 2, Arithmetic::kOpaque, "bits16", "", ""},
+    {DType::kBits8, 1, Arithmetic::kOpaque, "bits8", "", ""},
+    {DType::kBits4x2, 1, Arithmetic::kOpaque, "bits4x2", "", ""},
+    {DType::kBits2x4, 1, Arithmetic::kOpaque, "bits2x4", "", ""},
+    {DType::kBits1x8, 1, Arithmetic::kOpaque, "bits1x8", "", ""},
 });
 
 constexpr bool is_in_enum_order() {
@@ -50,16 +47,16 @@ constexpr bool is_in_enum_order() {
 static_assert(is_in_enum_order());
 
 constexpr auto kShortNames = std::to_array<std::pair<std::string_view, DType>>({
-    {"fp64", kFloat64},
-    {"f64", kFloat64},
-    {"double", kFloat64},
-    {"fp32", kFloat32},
-    {"f32", kFloat32},
-    {"float", kFloat32},
-    {"fp16", kFloat16},
-    {"f16", kFloat16},
-    {"half", kFloat16},
-    {"bf16", kBFloat16},
+    {"fp64", DType::kFloat64},
+    {"f64", DType::kFloat64},
+    {"double", DType::kFloat64},
+    {"fp32", DType::kFloat32},
+    {"f32", DType::kFloat32},
+    {"float", DType::kFloat32},
+    {"fp16", DType::kFloat16},
+    {"f16", DType::kFloat16},
+    {"half", DType::kFloat16},
+    {"bf16", DType::kBFloat16},
 });
 
 }  // namespace

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "core/error.h"
+#include "base/error.h"
 
 namespace reshard {
 namespace {
@@ -44,7 +44,9 @@ class RangeSource final : public Source {
   }
   std::string name() const override { return formatted("{}: {}", whole_->name(), label_); }
   int64_t size_bytes() const override { return size_; }
-  Locus locus() const override { return {whole_->locus().file, whole_->locus().offset + offset_}; }
+  FilePosition file_position() const override {
+    return {whole_->file_position().file, whole_->file_position().offset + offset_};
+  }
   bool is_sequential() const override { return whole_->is_sequential(); }
 
  private:

@@ -26,10 +26,10 @@ class Source : public std::enable_shared_from_this<Source> {
   };
 
   /// Where the bytes lie, so that reads can be put in disk order.
-  struct Locus {
+  struct FilePosition {
     const Source* file = nullptr;  ///< Null for memory.
     int64_t offset = 0;
-    auto operator<=>(const Locus&) const = default;
+    auto operator<=>(const FilePosition&) const = default;
   };
 
   virtual ~Source() = default;
@@ -38,7 +38,7 @@ class Source : public std::enable_shared_from_this<Source> {
   /// For messages: the file, and the place in it.
   virtual std::string name() const = 0;
   virtual int64_t size_bytes() const = 0;
-  virtual Locus locus() const { return {}; }
+  virtual FilePosition file_position() const { return {}; }
   virtual bool has_crc() const { return false; }
   /// Whether reading backwards means starting again, as in a compressed stream.
   virtual bool is_sequential() const { return false; }

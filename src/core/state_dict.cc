@@ -4,7 +4,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
-#include "core/text.h"
+#include "base/text.h"
 
 namespace reshard {
 namespace {

@@ -16,7 +16,7 @@ class Stored final : public Recipe {
                       to_string(this->shape()));
     }
     // An empty view may start anywhere, even past the end.
-    if (numel_of(this->shape()) > 0) adopt_strides(strides);
+    if (numel_of(this->shape()) > 0) set_strides(strides);
   }
 
   void visit_runs(const Box& box, const Placement& placement,
@@ -34,7 +34,7 @@ class Stored final : public Recipe {
   }
 
  private:
-  void adopt_strides(const Dims& strides) {
+  void set_strides(const Dims& strides) {
     const int64_t width = width_of(dtype());
     int64_t end = checked_add(offset_bytes_, width);
     for (size_t axis = 0; axis < strides.size(); ++axis) {

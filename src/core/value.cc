@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "core/text.h"
+#include "base/text.h"
 #include "core/value_nodes.h"
 
 namespace reshard {

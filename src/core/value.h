@@ -173,7 +173,7 @@ class Arena {
   /// Keeps another arena alive, so that values here may refer to its values.
   void keep(std::shared_ptr<const Arena> other) { kept_.push_back(std::move(other)); }
   /// The same, and gives the document's root.
-  Value adopt(const Document& document);
+  Value retain(const Document& document);
 
  private:
   template <typename T>

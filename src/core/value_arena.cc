@@ -180,7 +180,7 @@ Value Arena::without(Value mapping, std::string_view key) {
   return copy;
 }
 
-Value Arena::adopt(const Document& document) {
+Value Arena::retain(const Document& document) {
   if (document.arena.get() != this) keep(document.arena);
   return document.root;
 }

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <set>
 
-#include "core/text.h"
-#include "engine/os.h"
+#include "base/text.h"
+#include "storage/files.h"
 
 namespace reshard {
 

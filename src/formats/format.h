@@ -9,10 +9,10 @@
 #include <vector>
 
 #include "core/plan.h"
-#include "models/assemble.h"
 #include "models/rules/file.h"
-#include "models/settings.h"
 #include "reshard/options.h"
+#include "state/assemble.h"
+#include "state/settings.h"
 
 namespace reshard {
 
@@ -35,7 +35,7 @@ fs::path parent_of(const fs::path& path);
 std::string own_name(const fs::path& path);
 
 struct ReadOptions {
-  Wanted wanted;
+  PartsToRead parts;
   /// The names and shapes in flat FSDP buffers.
   fs::path shapes;
   RulesFile rules;
@@ -46,7 +46,7 @@ struct ReadOptions {
 /// Something in a folder that could be the checkpoint that the user means.
 struct Candidate {
   /// From the least to the most preferred.
-  enum class Standing : uint8_t {
+  enum class Priority : uint8_t {
     kLooseFile,
     kSecondaryExport,  ///< What transformers loads only if there are no safetensors.
     kExport,
@@ -56,7 +56,7 @@ struct Candidate {
   fs::path path;
   std::string format;
   std::string detail;
-  Standing standing = Standing::kLooseFile;
+  Priority priority = Priority::kLooseFile;
   /// Where accelerate saved several models.
   int64_t model_index = 0;
   /// The names in the folder that hold its weights: pointing at one means this checkpoint.
@@ -98,14 +98,14 @@ struct WriteOptions {
 };
 
 /// What a writer makes of a checkpoint.
-struct Export {
+struct WritePlan {
   Plan plan;
   int64_t tensors = 0;
   std::vector<Note> notes;
   std::vector<std::string> warnings;
 };
 
-using Writer = Export (*)(const Checkpoint&, const WriteOptions&);
+using Writer = WritePlan (*)(const Checkpoint&, const WriteOptions&);
 using Detector = std::vector<Candidate> (*)(const Folder&);
 
 /// Whose models load a format, which decides the names and the optimizer that its writer is given.
@@ -122,7 +122,7 @@ struct Target {
 };
 
 /// What a format's folder gives to the registry.
-struct Support {
+struct FormatDriver {
   Detector detect;
   std::vector<Target> targets;
 };

@@ -1,7 +1,7 @@
 #include "formats/pointer.h"
 
-#include "core/text.h"
-#include "engine/input_file.h"
+#include "base/text.h"
+#include "storage/input_file.h"
 
 namespace reshard {
 

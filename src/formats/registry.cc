@@ -10,8 +10,8 @@ namespace reshard {
 namespace {
 
 /// An earlier format has the first claim on a file.
-const std::vector<Support>& all_formats() {
-  static const std::vector<Support> formats{
+const std::vector<FormatDriver>& all_formats() {
+  static const std::vector<FormatDriver> formats{
       deepspeed_support(),   //
       modelscope_support(),  //
       megatron_support(),    //
@@ -29,7 +29,7 @@ const std::vector<Support>& all_formats() {
 std::span<const Target> all_targets() {
   static const std::vector<Target> targets = [] {
     std::vector<Target> all;
-    for (const Support& format : all_formats())
+    for (const FormatDriver& format : all_formats())
       all.insert(all.end(), format.targets.begin(), format.targets.end());
     std::ranges::sort(all, {}, &Target::format);
     return all;
@@ -59,7 +59,7 @@ std::optional<Format> parse_format(std::string_view name) {
 std::vector<Candidate> detect_all(const Folder& folder) {
   std::vector<Candidate> all;
   std::unordered_set<std::string> claimed;
-  for (const Support& format : all_formats()) {
+  for (const FormatDriver& format : all_formats()) {
     std::vector<Candidate> found = format.detect(folder);
     std::erase_if(found, [&](const Candidate& candidate) {
       return std::ranges::any_of(candidate.members,

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
+#include "base/text.h"
 #include "containers/json.h"
-#include "core/text.h"
-#include "engine/input_file.h"
 #include "formats/side_files.h"
+#include "storage/input_file.h"
 
 namespace reshard {
 namespace {

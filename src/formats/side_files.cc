@@ -4,9 +4,9 @@
 #include <array>
 #include <set>
 
-#include "core/text.h"
-#include "engine/input_file.h"
+#include "base/text.h"
 #include "formats/side_dependents.h"
+#include "storage/input_file.h"
 
 namespace reshard {
 namespace {
@@ -119,7 +119,8 @@ std::vector<std::string> names_left_behind(const Checkpoint& checkpoint,
   return names;
 }
 
-void carry_side_files(const Checkpoint& checkpoint, const WriteOptions& options, Export& result) {
+void carry_side_files(const Checkpoint& checkpoint, const WriteOptions& options,
+                      WritePlan& result) {
   std::vector<Output>& outputs = result.plan.outputs;
   std::vector<std::string> per_rank;
   std::vector<std::string> unwanted;

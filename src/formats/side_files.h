@@ -37,6 +37,6 @@ std::vector<std::string> names_left_behind(const Checkpoint& checkpoint,
 
 /// Adds what a job needs beside its tensors to resume, and notes what stays behind. A file whose
 /// name is already in the plan is not added again.
-void carry_side_files(const Checkpoint& checkpoint, const WriteOptions& options, Export& result);
+void carry_side_files(const Checkpoint& checkpoint, const WriteOptions& options, WritePlan& result);
 
 }  // namespace reshard

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
-#include "engine/replicas.h"
-#include "jobs/select.h"
-#include "models/parameters.h"
-#include "models/tied_head.h"
+#include "engine/read/replicas.h"
+#include "state/parameters.h"
+#include "state/tied_head.h"
+#include "transforms/select.h"
 
 namespace reshard {
 namespace {
@@ -25,15 +25,15 @@ std::vector<NamedTensor> master_of(const Checkpoint& checkpoint) {
 LazyCheckpoint::LazyCheckpoint(const fs::path& path, const SourceOptions& options)
     : located_(locate(lasting_path(path), options)), options_(read_options(options, {})) {
   if (!options_.shapes.empty()) options_.shapes = lasting_path(options_.shapes);
-  checkpoint_ = open(Wanted::Need::kNo);
+  checkpoint_ = open(PartsToRead::Need::kNo);
   watch_.add(checkpoint_.origin.files);
 }
 
-Checkpoint LazyCheckpoint::open(Wanted::Need optimizer, bool with_masters) const {
+Checkpoint LazyCheckpoint::open(PartsToRead::Need optimizer, bool with_masters) const {
   watch_.require_unchanged();
   ReadOptions options = options_;
-  options.wanted.optimizer = optimizer;
-  options.wanted.master = with_masters;
+  options.parts.optimizer = optimizer;
+  options.parts.master = with_masters;
   Checkpoint checkpoint = read_checked(located_, options);
   restore_tied_head(checkpoint);
   Job silent({});
@@ -42,7 +42,7 @@ Checkpoint LazyCheckpoint::open(Wanted::Need optimizer, bool with_masters) const
 }
 
 Checkpoint LazyCheckpoint::whole(bool with_optimizer) const {
-  return with_optimizer ? open(Wanted::Need::kYes) : checkpoint_;
+  return with_optimizer ? open(PartsToRead::Need::kYes) : checkpoint_;
 }
 
 const LazyCheckpoint::Tensors& LazyCheckpoint::tensors(Part part) {
@@ -53,7 +53,7 @@ const LazyCheckpoint::Tensors& LazyCheckpoint::tensors(Part part) {
   switch (part) {
     case Part::kModel: tensors.in_order = checkpoint_.weights(); break;
     case Part::kMaster:
-      tensors.in_order = master_of(open(Wanted::Need::kNo, /*with_masters=*/true));
+      tensors.in_order = master_of(open(PartsToRead::Need::kNo, /*with_masters=*/true));
       break;
     case Part::kOptimizer:
       tensors.in_order = whole(/*with_optimizer=*/true).optimizer_state();

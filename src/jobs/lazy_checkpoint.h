@@ -5,8 +5,8 @@
 #include <mutex>
 #include <unordered_map>
 
-#include "engine/input_file.h"
-#include "jobs/locate.h"
+#include "jobs/locate/locate.h"
+#include "storage/input_file.h"
 
 namespace reshard {
 
@@ -27,7 +27,7 @@ class LazyCheckpoint {
   Checkpoint whole(bool with_optimizer) const;
 
  private:
-  Checkpoint open(Wanted::Need optimizer, bool with_masters = false) const;
+  Checkpoint open(PartsToRead::Need optimizer, bool with_masters = false) const;
 
   Located located_;
   ReadOptions options_;

@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "containers/json.h"
-#include "jobs/common_form.h"
+#include "transforms/common_form.h"
 
 namespace reshard {
 namespace {

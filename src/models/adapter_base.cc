@@ -4,12 +4,12 @@
 #include <functional>
 #include <unordered_set>
 
-#include "core/text.h"
-#include "engine/replicas.h"
-#include "models/adapter.h"
-#include "models/names.h"
-#include "models/parameters.h"
-#include "models/tied_head.h"
+#include "base/text.h"
+#include "engine/read/replicas.h"
+#include "state/adapter.h"
+#include "state/names.h"
+#include "state/parameters.h"
+#include "state/tied_head.h"
 
 namespace reshard {
 namespace {

@@ -5,10 +5,10 @@
 #include <map>
 #include <set>
 
+#include "base/text.h"
 #include "containers/json.h"
-#include "core/text.h"
 #include "models/name_map.h"
-#include "models/parameters.h"
+#include "state/parameters.h"
 
 namespace reshard {
 namespace {

@@ -1,6 +1,6 @@
 #include "models/name_map.h"
 
-#include "core/text.h"
+#include "base/text.h"
 
 namespace reshard {
 namespace {

@@ -4,10 +4,10 @@
 #include <set>
 #include <unordered_map>
 
-#include "core/text.h"
+#include "base/text.h"
 #include "models/precision.h"
-#include "models/settings.h"
-#include "models/tied_head.h"
+#include "state/settings.h"
+#include "state/tied_head.h"
 
 namespace reshard {
 namespace {

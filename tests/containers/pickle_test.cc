@@ -1,9 +1,9 @@
-#include "containers/pickle.h"
+#include "containers/pickle/pickle.h"
 
 #include <algorithm>
 
-#include "containers/unpickle.h"
-#include "core/text.h"
+#include "base/text.h"
+#include "containers/pickle/unpickle.h"
 #include "support/failures.h"
 
 namespace reshard {

@@ -1,14 +1,12 @@
 #include "containers/safetensors.h"
 
 #include "containers/binary.h"
-#include "engine/gather.h"
+#include "engine/read/gather.h"
 #include "support/failures.h"
 #include "support/files.h"
 
 namespace reshard {
 namespace {
-
-using enum DType;
 
 std::string file_of(const std::string& header, const std::string& data) {
   std::string length;
@@ -31,9 +29,9 @@ TEST(Safetensors, IsWrittenAlignedWithTheWidestTypesFirst) {
                              R"("empty":{"dtype":"BF16","shape":[0,2],"data_offsets":[4,4]},)"
                              R"("pairs":{"dtype":"F4","shape":[6],"data_offsets":[4,7]}})";
   const std::string bytes =
-      written(lay_out_safetensors({{"pairs", Tensor::literal(kFloat4E2M1x2, {3}, "xyz")},
-                                   {"empty", Tensor::zeros(kBFloat16, {0, 2})},
-                                   {"scalar", Tensor::literal(kFloat32, {}, "abcd")}}));
+      written(lay_out_safetensors({{"pairs", Tensor::literal(DType::kFloat4E2M1x2, {3}, "xyz")},
+                                   {"empty", Tensor::zeros(DType::kBFloat16, {0, 2})},
+                                   {"scalar", Tensor::literal(DType::kFloat32, {}, "abcd")}}));
   EXPECT_EQ(bytes, file_of(header + std::string(-header.size() % 8, ' '), "abcdxyz"));
   EXPECT_TRUE(starts_like_safetensors(bytes));
 
@@ -45,10 +43,10 @@ TEST(Safetensors, IsWrittenAlignedWithTheWidestTypesFirst) {
 }
 
 TEST(Safetensors, RefusesWhatItCannotHold) {
-  const Tensor plain = Tensor::zeros(kFloat32, {1});
+  const Tensor plain = Tensor::zeros(DType::kFloat32, {1});
   for (const NamedTensor& named :
-       {NamedTensor{"wide", Tensor::zeros(kComplex128, {1})}, NamedTensor{"__metadata__", plain},
-        NamedTensor{"\xFF", plain}}) {
+       {NamedTensor{"wide", Tensor::zeros(DType::kComplex128, {1})},
+        NamedTensor{"__metadata__", plain}, NamedTensor{"\xFF", plain}}) {
     EXPECT_TRUE(fails(ErrorKind::kUnsupported, "--exclude", [&] { lay_out_safetensors({named}); }));
   }
 }

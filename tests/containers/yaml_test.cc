@@ -2,8 +2,8 @@
 
 #include <gtest/gtest.h>
 
+#include "base/error.h"
 #include "containers/json.h"
-#include "core/error.h"
 
 namespace reshard {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <numeric>
 
-#include "engine/gather.h"
+#include "engine/read/gather.h"
 #include "support/failures.h"
 #include "support/model.h"
 

@@ -2,8 +2,8 @@
 
 #include <map>
 
-#include "engine/elementwise.h"
-#include "engine/gather.h"
+#include "engine/read/gather.h"
+#include "kernels/elementwise.h"
 #include "support/failures.h"
 #include "support/model.h"
 
@@ -106,8 +106,8 @@ TEST(Tensor, AnyRangeIsGatheredWhateverTheScratchSize) {
     const int64_t begin = random.between(0, model.tensor.numel());
     const int64_t end = random.between(begin, model.tensor.numel());
     std::string bytes((end - begin) * width, '\0');
-    ChecksumLedger ledger;
-    Gatherer(&ledger, random.pick({16, 17, 100, 4096}))
+    ChecksumTracker tracker;
+    Gatherer(&tracker, random.pick({16, 17, 100, 4096}))
         .gather_range(model.tensor, begin, end, bytes.data());
     ASSERT_EQ(bytes, model.bytes.substr(begin * width, bytes.size())) << "seed " << seed;
   }

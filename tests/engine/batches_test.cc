@@ -1,10 +1,10 @@
-#include "engine/batches.h"
+#include "engine/read/batches.h"
 
 #include <algorithm>
 
-#include "engine/input_file.h"
-#include "engine/prefetcher.h"
-#include "engine/scanner.h"
+#include "base/prefetcher.h"
+#include "engine/read/scanner.h"
+#include "storage/input_file.h"
 #include "support/failures.h"
 #include "support/files.h"
 #include "support/random.h"

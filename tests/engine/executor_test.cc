@@ -1,12 +1,12 @@
-#include "engine/executor.h"
+#include "engine/write/executor.h"
 
 #include <bit>
 
 #include "containers/binary.h"
-#include "engine/crc.h"
-#include "engine/input_file.h"
-#include "engine/output_file.h"
-#include "engine/tiling.h"
+#include "engine/read/tiling.h"
+#include "engine/write/output_file.h"
+#include "kernels/crc.h"
+#include "storage/input_file.h"
 #include "support/failures.h"
 #include "support/fake_source.h"
 #include "support/files.h"

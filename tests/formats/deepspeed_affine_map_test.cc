@@ -1,6 +1,6 @@
 #include <numeric>
 
-#include "engine/gather.h"
+#include "engine/read/gather.h"
 #include "formats/deepspeed/affine_map.h"
 #include "support/failures.h"
 #include "support/random.h"

@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "engine/gather.h"
+#include "engine/read/gather.h"
 #include "formats/deepspeed/partition.h"
 #include "support/failures.h"
 #include "support/random.h"

@@ -7,19 +7,19 @@
 
 #include "containers/dcp/metadata.h"
 #include "containers/held_pieces.h"
-#include "containers/pickle.h"
+#include "containers/pickle/pickle.h"
+#include "containers/pickle/unpickle.h"
 #include "containers/safetensors.h"
 #include "containers/state_file.h"
 #include "containers/torch/load.h"
 #include "containers/torch/rebuild.h"
 #include "containers/torch/shards.h"
 #include "containers/torch/tree.h"
-#include "containers/unpickle.h"
 #include "containers/yaml.h"
-#include "containers/zip_reader.h"
-#include "engine/gather.h"
-#include "engine/os.h"
+#include "containers/zip/reader.h"
+#include "engine/read/gather.h"
 #include "models/rules/file.h"
+#include "storage/files.h"
 
 namespace reshard {
 namespace {
@@ -36,8 +36,8 @@ void read_start_of(const Tensor& tensor) {
   if (tensor.problem() != nullptr) return;
   const int64_t count = std::min(tensor.numel(), kMostBytesRead / width_of(tensor.dtype()));
   std::string bytes(count * width_of(tensor.dtype()), '\0');
-  ChecksumLedger ledger;
-  Gatherer(&ledger, 4096).gather_range(tensor, 0, count, bytes.data());
+  ChecksumTracker tracker;
+  Gatherer(&tracker, 4096).gather_range(tensor, 0, count, bytes.data());
 }
 
 /// Without the zip around it, whose CRC would turn nearly every change away.

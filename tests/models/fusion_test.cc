@@ -1,6 +1,6 @@
 #include "models/decoder/fusion.h"
 
-#include "engine/gather.h"
+#include "engine/read/gather.h"
 #include "support/failures.h"
 #include "support/random.h"
 

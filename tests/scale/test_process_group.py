@@ -6,7 +6,7 @@ import torch
 import reshard
 from checks import REPOSITORY
 from recipes.ranks import launch
-from scale import team_jobs
+from scale import group_jobs
 
 
 @pytest.fixture
@@ -39,14 +39,14 @@ def test_every_format_comes_out_as_from_one_process(folder, cases, ranks):
         ("convert", zero, {"dp": 4, "zero_stage": 3}),
         ("convert", zero, {"to": "fsdp-full"}),
     ]
-    launch(team_jobs.run_in, ranks, folder=folder, job=team_jobs.share_jobs, jobs=jobs)
+    launch(group_jobs.run_in, ranks, folder=folder, job=group_jobs.share_jobs, jobs=jobs)
 
 
 @pytest.mark.parametrize(
     "job", ["balance_by_bytes", "check_records_that_no_rank_reads_whole", "fail_together"]
 )
 def test_three_ranks(folder, job):
-    launch(team_jobs.run_in, 3, folder=folder, job=getattr(team_jobs, job))
+    launch(group_jobs.run_in, 3, folder=folder, job=getattr(group_jobs, job))
 
 
 def test_it_needs_a_process_group(folder):

@@ -3,7 +3,7 @@
 #include <zlib.h>
 
 #include "containers/binary.h"
-#include "engine/crc.h"
+#include "kernels/crc.h"
 
 namespace reshard {
 namespace {

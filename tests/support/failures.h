@@ -4,7 +4,7 @@
 
 #include <functional>
 
-#include "core/error.h"
+#include "base/error.h"
 
 namespace reshard {
 

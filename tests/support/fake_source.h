@@ -21,7 +21,7 @@ class FakeSource final : public Source {
   std::unique_ptr<Reader> open() const override { return std::make_unique<FakeReader>(*this); }
   std::string name() const override { return "fake.pt"; }
   int64_t size_bytes() const override { return std::ssize(bytes_); }
-  Locus locus() const override { return {this, 0}; }
+  FilePosition file_position() const override { return {this, 0}; }
   bool has_crc() const override { return traits_.crc.has_value(); }
   bool is_sequential() const override { return traits_.is_sequential; }
 

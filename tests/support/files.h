@@ -3,7 +3,7 @@
 #include <map>
 #include <string>
 
-#include "engine/executor.h"
+#include "engine/write/executor.h"
 
 namespace reshard {
 

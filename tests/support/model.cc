@@ -2,8 +2,8 @@
 
 #include <array>
 
-#include "engine/crc.h"
-#include "engine/elementwise.h"
+#include "kernels/crc.h"
+#include "kernels/elementwise.h"
 #include "support/fake_source.h"
 
 namespace reshard {

@@ -4,10 +4,10 @@
 #include <array>
 #include <unordered_map>
 
+#include "base/worker_pool.h"
+#include "containers/pickle/unpickle.h"
 #include "containers/torch/rebuild.h"
-#include "containers/unpickle.h"
-#include "engine/crew.h"
-#include "engine/input_file.h"
+#include "storage/input_file.h"
 
 namespace reshard {
 namespace {
@@ -146,7 +146,7 @@ class Parser {
       }
     };
     // Where each rank has metadata of its own, those files are read side by side already.
-    Crew(result_.files.size() > 1 ? 0 : 1, [] {}).run({std::ssize(entries), fill_one});
+    WorkerPool(result_.files.size() > 1 ? 0 : 1, [] {}).run({std::ssize(entries), fill_one});
     for (const std::optional<Error>& error : errors) {
       if (!error) continue;
       if (gaps_ == nullptr) throw Error(*error);

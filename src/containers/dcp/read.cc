@@ -4,12 +4,12 @@
 #include <set>
 #include <unordered_map>
 
+#include "base/prefetcher.h"
+#include "base/text.h"
 #include "containers/dcp/chunks.h"
 #include "containers/dcp/safetensors_shards.h"
-#include "core/text.h"
-#include "engine/batches.h"
-#include "engine/input_file.h"
-#include "engine/prefetcher.h"
+#include "engine/read/batches.h"
+#include "storage/input_file.h"
 
 namespace reshard {
 namespace {
@@ -203,8 +203,8 @@ class Reader {
       all.push_back(entry.dtype ? chunks_->pieces_of(entry) : std::vector<HeldPiece>());
       for (const HeldPiece& held : all.back()) tensors.push_back(held.piece.tensor);
     }
-    Crew crew(0, [] {});
-    open_items(tensors, crew, [&](const Error& error) { problems_->push_back(error); });
+    WorkerPool pool(0, [] {});
+    open_items(tensors, pool, [&](const Error& error) { problems_->push_back(error); });
     for (std::vector<HeldPiece>& pieces : all) {
       for (HeldPiece& held : pieces) {
         Tensor& tensor = held.piece.tensor;

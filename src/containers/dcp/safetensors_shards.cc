@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "base/prefetcher.h"
+#include "base/text.h"
 #include "containers/dcp/items.h"
 #include "containers/held_pieces.h"
-#include "core/text.h"
-#include "engine/input_file.h"
-#include "engine/prefetcher.h"
+#include "storage/input_file.h"
 
 namespace reshard {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <map>
 
-#include "containers/pickle.h"
-#include "core/text.h"
+#include "base/text.h"
+#include "containers/pickle/pickle.h"
 
 namespace reshard {
 namespace {

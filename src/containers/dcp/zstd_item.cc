@@ -3,15 +3,15 @@
 // descriptors, and the pickle says how long the storage is.
 #include "containers/dcp/zstd_item.h"
 
+#include "base/phrases.h"
+#include "base/text.h"
 #include "containers/binary.h"
 #include "containers/compressed.h"
+#include "containers/pickle/unpickle.h"
 #include "containers/torch/load.h"
-#include "containers/unpickle.h"
-#include "containers/zip_format.h"
-#include "containers/zip_reader.h"
-#include "core/phrases.h"
-#include "core/text.h"
-#include "engine/crc.h"
+#include "containers/zip/format.h"
+#include "containers/zip/reader.h"
+#include "kernels/crc.h"
 
 namespace reshard {
 namespace {
@@ -30,7 +30,7 @@ class StreamedRecord final : public Source {
   std::unique_ptr<Reader> open() const override { return std::make_unique<RecordReader>(*this); }
   std::string name() const override { return frame_->name(); }
   int64_t size_bytes() const override { return size_bytes_; }
-  Locus locus() const override { return frame_->locus(); }
+  FilePosition file_position() const override { return frame_->file_position(); }
   bool has_crc() const override { return has_crc_; }
   bool is_sequential() const override { return true; }
 

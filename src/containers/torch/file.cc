@@ -2,7 +2,7 @@
 
 #include "containers/torch/load.h"
 #include "containers/torch/tree.h"
-#include "engine/input_file.h"
+#include "storage/input_file.h"
 
 namespace reshard {
 

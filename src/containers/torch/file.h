@@ -3,9 +3,9 @@
 
 #include <filesystem>
 
+#include "base/prefetcher.h"
 #include "containers/torch/rebuild.h"
 #include "core/state_dict.h"
-#include "engine/prefetcher.h"
 
 namespace reshard {
 

@@ -2,11 +2,11 @@
 
 #include <algorithm>
 
+#include "base/text.h"
 #include "containers/binary.h"
-#include "containers/unpickle.h"
-#include "containers/zip_format.h"
-#include "containers/zip_reader.h"
-#include "core/text.h"
+#include "containers/pickle/unpickle.h"
+#include "containers/zip/format.h"
+#include "containers/zip/reader.h"
 
 namespace reshard {
 namespace {
@@ -71,7 +71,7 @@ Document load_legacy_from(const SourcePtr& source, std::string_view head) {
   for (const Value key : keys.items()) {
     const auto found = storages.by_key().find(key.text());
     if (found == storages.by_key().end()) throw Malformed("the storage {} is unused", key.text());
-    const StorageTable::Wanted& wanted = found->second;
+    const StorageTable::Entry& wanted = found->second;
     const auto count = field_at<int64_t>(source->read(offset, sizeof(int64_t)), 0);
     if (count != wanted.size_bytes / wanted.width) {
       throw Malformed("the storage {} should have {} elements, but has {}", key.text(),
@@ -126,20 +126,20 @@ Value StorageTable::operator()(Value id) {
     throw Malformed("it has a view of a storage, which only torch before 0.4 wrote");
   }
   const std::string_view key = id.at(2).text();
-  if (const auto known = wanted_.find(key); known != wanted_.end()) return known->second.storage;
+  if (const auto known = entries_.find(key); known != entries_.end()) return known->second.storage;
 
   const std::string_view class_name = id.at(1).type_name();
   const std::optional<DType> dtype = find_dtype(&DTypeInfo::storage_class, class_name);
   const bool is_untyped = class_name.ends_with("UntypedStorage");
   const int64_t quantized_width = class_name == "QInt32Storage" ? 4 : 1;
-  Wanted wanted{.storage = arena_.storage(dtype.value_or(DType::kUInt8), is_untyped),
-                .width = dtype ? width_of(*dtype) : quantized_width,
-                .is_readable = dtype || is_untyped};
+  Entry wanted{.storage = arena_.storage(dtype.value_or(DType::kUInt8), is_untyped),
+               .width = dtype ? width_of(*dtype) : quantized_width,
+               .is_readable = dtype || is_untyped};
   wanted.size_bytes = checked_numel({id.at(4).integer()}) * wanted.width;
-  return wanted_.emplace(key, wanted).first->second.storage;
+  return entries_.emplace(key, wanted).first->second.storage;
 }
 
-void StorageTable::attach(const Wanted& wanted, SourcePtr source) {
+void StorageTable::attach(const Entry& wanted, SourcePtr source) {
   Storage& storage = wanted.storage.storage();
   if (wanted.is_readable) {
     storage.elements = Tensor::dense(source, storage.dtype, {wanted.size_bytes / wanted.width});

@@ -21,7 +21,7 @@ Document load_torch(const SourcePtr& source);
 /// The storages that a pickle refers to. Views may address one only after `attach`.
 class StorageTable {
  public:
-  struct Wanted {
+  struct Entry {
     Value storage;
     int64_t width = 1;
     int64_t size_bytes = 0;
@@ -33,12 +33,12 @@ class StorageTable {
   /// The persistent loader: `id` is ("storage", class, key, device, number of elements).
   Value operator()(Value id);
 
-  const std::map<std::string, Wanted, std::less<>>& by_key() const { return wanted_; }
-  static void attach(const Wanted& wanted, SourcePtr source);
+  const std::map<std::string, Entry, std::less<>>& by_key() const { return entries_; }
+  static void attach(const Entry& wanted, SourcePtr source);
 
  private:
   Arena& arena_;
-  std::map<std::string, Wanted, std::less<>> wanted_;
+  std::map<std::string, Entry, std::less<>> entries_;
 };
 
 }  // namespace reshard

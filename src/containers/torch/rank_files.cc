@@ -1,8 +1,8 @@
 #include "containers/torch/rank_files.h"
 
+#include "base/prefetcher.h"
 #include "containers/torch/load.h"
-#include "engine/input_file.h"
-#include "engine/prefetcher.h"
+#include "storage/input_file.h"
 
 namespace reshard {
 namespace {

@@ -1,7 +1,7 @@
 #include "containers/torch/rebuild.h"
 
-#include "core/phrases.h"
-#include "core/text.h"
+#include "base/phrases.h"
+#include "base/text.h"
 
 namespace reshard {
 namespace {

@@ -1,7 +1,7 @@
 #include "containers/torch/save.h"
 
-#include "containers/pickle.h"
-#include "containers/zip_writer.h"
+#include "containers/pickle/pickle.h"
+#include "containers/zip/writer.h"
 
 namespace reshard {
 

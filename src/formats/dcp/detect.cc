@@ -11,7 +11,7 @@ std::vector<Candidate> detect_dcp(const Folder& folder) {
   Candidate candidate{.path = folder.path,
                       .format = "dcp",
                       .detail = "PyTorch distributed checkpoint",
-                      .standing = Candidate::Standing::kTraining,
+                      .priority = Candidate::Priority::kTraining,
                       .takes_key = true};
   std::ranges::copy_if(folder.names, std::back_inserter(candidate.members), is_dcp_file);
   if (candidate.members.empty()) return {};
@@ -19,7 +19,7 @@ std::vector<Candidate> detect_dcp(const Folder& folder) {
     DcpContents contents = read_dcp(path);
     require_megatron_metadata(path, contents.leaves);
     Checkpoint checkpoint{.origin = std::move(contents.origin), .notes = std::move(contents.notes)};
-    add_model_tree(checkpoint, std::move(contents.leaves), options.wanted, path.string());
+    add_model_tree(checkpoint, std::move(contents.leaves), options.parts, path.string());
     return checkpoint;
   };
   return {candidate};

@@ -5,7 +5,7 @@
 
 namespace reshard {
 
-inline Support dcp_support() {
+inline FormatDriver dcp_support() {
   return {
       detect_dcp,
       {{Format::kDcp, "dcp", Framework::kPyTorch, write_dcp, {"--dp", "--vocab-size", "--like"}}}};

@@ -2,21 +2,21 @@
 
 #include <algorithm>
 
+#include "base/text.h"
 #include "containers/dcp/write.h"
-#include "core/text.h"
 #include "formats/side_files.h"
-#include "models/training_tree.h"
+#include "state/training_tree.h"
 
 namespace reshard {
 
-Export write_dcp(const Checkpoint& checkpoint, const WriteOptions& options) {
+WritePlan write_dcp(const Checkpoint& checkpoint, const WriteOptions& options) {
   const TreeKeys keys = TreeKeys::of(checkpoint);
   StateDict leaves = model_tree(checkpoint, keys.weights);
   if (checkpoint.optimizer) {
     std::ranges::move(resumable_optimizer_tree(checkpoint, keys.optimizer, "dcp"),
                       std::back_inserter(leaves));
   }
-  Export result;
+  WritePlan result;
   StateDict others = other_state(checkpoint);
   if (const std::vector<std::string> names = top_keys(others); !names.empty()) {
     result.notes.emplace_back(

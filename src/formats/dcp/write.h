@@ -5,6 +5,6 @@
 namespace reshard {
 
 /// One DCP of the model, the optimizer and all else that was saved with them.
-Export write_dcp(const Checkpoint& checkpoint, const WriteOptions& options);
+WritePlan write_dcp(const Checkpoint& checkpoint, const WriteOptions& options);
 
 }  // namespace reshard

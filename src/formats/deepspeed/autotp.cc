@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <map>
 
-#include "core/text.h"
-#include "models/parameters.h"
+#include "base/text.h"
+#include "state/parameters.h"
 
 namespace reshard::deepspeed {
 namespace {
@@ -135,7 +135,7 @@ std::optional<AffineMap> AutoTp::map_for(const Parameter& parameter, const Dims&
 
 Value AutoTp::info_without_maps(std::span<const Parameter> parameters, std::span<const Rule> rules,
                                 Arena& arena) const {
-  const Value saved = arena.adopt(info_.document());
+  const Value saved = arena.retain(info_.document());
   if (maps_.is_none()) return saved;
   const Value marked = arena.without(saved.get(kUnsupportedKey), "");
   for (const Parameter& parameter : parameters) {

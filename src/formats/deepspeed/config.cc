@@ -1,6 +1,6 @@
 #include "formats/deepspeed/config.h"
 
-#include "core/error.h"
+#include "base/error.h"
 
 namespace reshard::deepspeed {
 namespace {
@@ -23,7 +23,7 @@ Settings read_config(const std::filesystem::path& path) {
         "{}: it is no DeepSpeed config, since it has neither zero_optimization nor a batch size",
         path.string());
   const auto arena = std::make_shared<Arena>();
-  return {{arena, without_auto(arena->adopt(file.document()), *arena)}, file.where()};
+  return {{arena, without_auto(arena->retain(file.document()), *arena)}, file.where()};
 }
 
 std::optional<DType> dtype_in_config(const Settings& config) {

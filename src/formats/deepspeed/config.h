@@ -4,7 +4,7 @@
 #include <filesystem>
 
 #include "core/dtype.h"
-#include "models/settings.h"
+#include "state/settings.h"
 
 namespace reshard::deepspeed {
 

@@ -2,12 +2,12 @@
 
 #include <algorithm>
 
+#include "base/text.h"
 #include "containers/torch/file.h"
-#include "core/text.h"
-#include "engine/os.h"
 #include "formats/deepspeed/files.h"
-#include "formats/deepspeed/read.h"
+#include "formats/deepspeed/read/tag_folder.h"
 #include "formats/pointer.h"
+#include "storage/files.h"
 
 namespace reshard {
 namespace {
@@ -35,7 +35,7 @@ std::vector<Candidate> detect_deepspeed(const Folder& folder) {
   Candidate candidate{.path = folder.path,
                       .format = "deepspeed",
                       .detail = "DeepSpeed",
-                      .standing = Candidate::Standing::kTraining};
+                      .priority = Candidate::Priority::kTraining};
   std::ranges::copy_if(folder.names, std::back_inserter(candidate.members),
                        deepspeed::is_deepspeed_file);
   if (!is_deepspeeds(folder, candidate.members)) return {};

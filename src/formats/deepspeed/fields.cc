@@ -1,6 +1,6 @@
 #include "formats/deepspeed/fields.h"
 
-#include "core/text.h"
+#include "base/text.h"
 
 namespace reshard::deepspeed {
 

@@ -4,8 +4,8 @@
 #include <array>
 #include <set>
 
-#include "core/text.h"
-#include "engine/input_file.h"
+#include "base/text.h"
+#include "storage/input_file.h"
 
 namespace reshard::deepspeed {
 namespace {

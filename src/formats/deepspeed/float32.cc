@@ -2,13 +2,13 @@
 
 #include <algorithm>
 
+#include "base/text.h"
 #include "containers/torch/rebuild.h"
-#include "core/text.h"
 #include "formats/deepspeed/job.h"
 #include "formats/deepspeed/patterns.h"
-#include "models/names.h"
-#include "models/parameters.h"
 #include "models/precision.h"
+#include "state/names.h"
+#include "state/parameters.h"
 
 namespace reshard::deepspeed {
 namespace {

@@ -2,11 +2,11 @@
 
 #include <algorithm>
 
-#include "core/text.h"
+#include "base/text.h"
 #include "formats/deepspeed/config.h"
 #include "formats/deepspeed/float32.h"
 #include "formats/deepspeed/unknown_layout.h"
-#include "models/parameters.h"
+#include "state/parameters.h"
 
 namespace reshard::deepspeed {
 namespace {
@@ -81,7 +81,7 @@ void require_obeyed(const ResumingJob& job, const WriteOptions& options) {
 
 Document fields_for(const ResumingJob& job, const Settings& model_file, bool is_stage_given) {
   const auto arena = std::make_shared<Arena>();
-  arena->adopt(model_file.document());
+  arena->retain(model_file.document());
   Value config =
       model_file.get("ds_config").is_mapping() ? model_file.get("ds_config") : arena->dict();
   const auto set = [&](std::string_view section, std::string_view key, Value value) {
@@ -117,8 +117,8 @@ Settings model_file_of_job(const Checkpoint& source, const WriteOptions& options
   Settings model_file = template_of(follows_like(options) ? *options.like : source, kModelTemplate);
   if (!options.job_config) return model_file;
   const auto arena = std::make_shared<Arena>();
-  const Value fields = arena->adopt(model_file.document());
-  return {{arena, arena->with(fields, "ds_config", arena->adopt(options.job_config->document()))},
+  const Value fields = arena->retain(model_file.document());
+  return {{arena, arena->with(fields, "ds_config", arena->retain(options.job_config->document()))},
           options.job_config->where()};
 }
 

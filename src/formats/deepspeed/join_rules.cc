@@ -4,7 +4,7 @@
 #include <map>
 #include <set>
 
-#include "core/text.h"
+#include "base/text.h"
 #include "formats/deepspeed/autotp.h"
 #include "formats/deepspeed/fields.h"
 #include "models/rules/builtin.h"

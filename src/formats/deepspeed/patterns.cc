@@ -2,7 +2,7 @@
 
 #include <cctype>
 
-#include "core/text.h"
+#include "base/text.h"
 
 namespace reshard::deepspeed {
 namespace {

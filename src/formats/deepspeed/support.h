@@ -1,11 +1,11 @@
 #pragma once
 
 #include "formats/deepspeed/detect.h"
-#include "formats/deepspeed/write.h"
+#include "formats/deepspeed/write/write.h"
 
 namespace reshard {
 
-inline Support deepspeed_support() {
+inline FormatDriver deepspeed_support() {
   const std::vector<std::string_view> options{
       "--dp",         "--tp",   "--pp",         "--stage-layers",   "--vocab-multiple",
       "--vocab-size", "--like", "--zero-stage", "--sub-group-size", "--round-robin"};

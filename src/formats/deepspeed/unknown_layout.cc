@@ -1,8 +1,8 @@
 #include "formats/deepspeed/unknown_layout.h"
 
-#include "core/phrases.h"
-#include "core/text.h"
-#include "models/unknown_keys.h"
+#include "base/phrases.h"
+#include "base/text.h"
+#include "state/unknown_keys.h"
 
 namespace reshard::deepspeed {
 namespace {

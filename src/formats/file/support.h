@@ -1,9 +1,9 @@
 #pragma once
 
-#include "formats/file/detect.h"
+#include "formats/lone_file.h"
 
 namespace reshard {
 
-inline Support file_support() { return {detect_files}; }
+inline FormatDriver file_support() { return {detect_files}; }
 
 }  // namespace reshard

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <map>
 
-#include "core/text.h"
-#include "models/adapter.h"
+#include "base/text.h"
 #include "models/adapter_base.h"
-#include "models/names.h"
+#include "state/adapter.h"
+#include "state/names.h"
 
 namespace reshard {
 namespace {
@@ -106,7 +106,7 @@ void give_optimizer_live_names(Checkpoint& checkpoint, const std::optional<Check
     std::ranges::for_each(group.members, rename);
 }
 
-void tell_who_loads_full(const Checkpoint& checkpoint, Export& result) {
+void tell_who_loads_full(const Checkpoint& checkpoint, WritePlan& result) {
   if (has_live_names(checkpoint)) {
     result.warnings.emplace_back(
         "the adapter has the names that FSDP2 loads from accelerate 1.16 on, and that peft skips "
@@ -127,7 +127,7 @@ bool follows_adapter_save(Format format, const Checkpoint& source, const WriteOp
 }
 
 void name_adapter(Checkpoint& checkpoint, const WriteOptions& options, std::string_view format,
-                  Export& result) {
+                  WritePlan& result) {
   const std::optional<Checkpoint>& job = options.like;
   // A save of the other type still shows which tensors the job has, but not their names in this.
   const bool job_has_names =

@@ -19,6 +19,6 @@ bool follows_adapter_save(Format format, const Checkpoint& source, const WriteOp
 
 /// Gives a peft model's weights and optimizer the names that a job loads from `format`.
 void name_adapter(Checkpoint& checkpoint, const WriteOptions& options, std::string_view format,
-                  Export& result);
+                  WritePlan& result);
 
 }  // namespace reshard

@@ -41,7 +41,7 @@ std::vector<Candidate> detect_fsdp(const Folder& folder) {
         {.path = model.path(),
          .format = format,
          .detail = detail,
-         .standing = Candidate::Standing::kTraining,
+         .priority = Candidate::Priority::kTraining,
          .model_index = model.index,
          .members = model.names,
          .companions = optimizer ? optimizer->names : std::vector<std::string>(),

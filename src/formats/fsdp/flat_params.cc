@@ -5,8 +5,8 @@
 #include <set>
 #include <unordered_map>
 
-#include "core/text.h"
-#include "models/names.h"
+#include "base/text.h"
+#include "state/names.h"
 
 namespace reshard {
 namespace {

@@ -3,9 +3,9 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "base/text.h"
 #include "containers/json.h"
-#include "core/text.h"
-#include "models/optimizer_tree.h"
+#include "state/optimizer_tree.h"
 
 namespace reshard {
 

@@ -6,9 +6,9 @@
 #include "containers/dcp/read.h"
 #include "containers/state_file.h"
 #include "containers/torch/rank_files.h"
-#include "engine/os.h"
 #include "formats/fsdp/bitsandbytes.h"
 #include "formats/fsdp/flat_params.h"
+#include "storage/files.h"
 
 namespace reshard {
 namespace {
@@ -52,7 +52,7 @@ Checkpoint read_model_ranks(const FsdpSave& model, const std::optional<FsdpSave>
   Checkpoint checkpoint{.origin = origin_of(ranks)};
   if (!has_flat_params(ranks)) {
     checkpoint.origin.has_model_order = true;
-    add_model_tree(checkpoint, ranks.join_all(), options.wanted, model.path().string());
+    add_model_tree(checkpoint, ranks.join_all(), options.parts, model.path().string());
     mark_buffers(checkpoint, ranks);
     return checkpoint;
   }
@@ -70,15 +70,14 @@ Checkpoint read_model_ranks(const FsdpSave& model, const std::optional<FsdpSave>
                   "weight twice, it has only its first name",
                   shapes.source));
   }
-  add_model_tree(checkpoint, unflatten_params(ranks, shapes), options.wanted,
-                 model.path().string());
+  add_model_tree(checkpoint, unflatten_params(ranks, shapes), options.parts, model.path().string());
   return checkpoint;
 }
 
 Checkpoint read_model(const FsdpSave& model, const ReadOptions& options) {
   DcpContents tree = read_tree(model);
   Checkpoint checkpoint{.origin = std::move(tree.origin), .notes = std::move(tree.notes)};
-  add_model_tree(checkpoint, std::move(tree.leaves), options.wanted, model.path().string());
+  add_model_tree(checkpoint, std::move(tree.leaves), options.parts, model.path().string());
   return checkpoint;
 }
 
@@ -112,7 +111,7 @@ void add_verl_extras(Checkpoint& checkpoint, const FsdpSave& model) {
   }
 }
 
-void add_optimizer(Checkpoint& checkpoint, const FsdpSave& optimizer, const Wanted& wanted) {
+void add_optimizer(Checkpoint& checkpoint, const FsdpSave& optimizer, const PartsToRead& wanted) {
   DcpContents tree;
   if (optimizer.form == Form::kPerRank) {
     RankFiles ranks = open_ranks(optimizer);
@@ -133,14 +132,14 @@ Checkpoint read_fsdp(const FsdpSave& model, const std::optional<FsdpSave>& optim
                      const ReadOptions& options) {
   Checkpoint checkpoint = model.form == Form::kPerRank ? read_model_ranks(model, optimizer, options)
                                                        : read_model(model, options);
-  if (optimizer && wants_optimizer_at(checkpoint, options.wanted, optimizer->path())) {
-    Wanted wanted = options.wanted;
+  if (optimizer && wants_optimizer_at(checkpoint, options.parts, optimizer->path())) {
+    PartsToRead wanted = options.parts;
     // verl always makes its optimizer from model.parameters().
-    if (model.is_verl && wanted.order == Wanted::Order::kUnknown)
-      wanted.order = Wanted::Order::kModelIfItFits;
+    if (model.is_verl && wanted.order == PartsToRead::Order::kUnknown)
+      wanted.order = PartsToRead::Order::kModelIfItFits;
     add_optimizer(checkpoint, *optimizer, wanted);
   }
-  if (model.is_verl && options.wanted.optimizer != Wanted::Need::kNo)
+  if (model.is_verl && options.parts.optimizer != PartsToRead::Need::kNo)
     add_verl_extras(checkpoint, model);
   return checkpoint;
 }

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "core/text.h"
-#include "engine/os.h"
+#include "base/text.h"
+#include "storage/files.h"
 
 namespace reshard {
 namespace {

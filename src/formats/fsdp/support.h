@@ -5,7 +5,7 @@
 
 namespace reshard {
 
-inline Support fsdp_support() {
+inline FormatDriver fsdp_support() {
   const std::vector<std::string_view> options{"--dp", "--vocab-size", "--like"};
   return {detect_fsdp,
           {{Format::kFsdp, "fsdp", Framework::kPyTorch, write_fsdp_sharded, options},

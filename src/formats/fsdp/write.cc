@@ -2,15 +2,15 @@
 
 #include <algorithm>
 
+#include "base/text.h"
 #include "containers/dcp/write.h"
 #include "containers/torch/save.h"
-#include "core/text.h"
 #include "formats/fsdp/adapter_names.h"
 #include "formats/fsdp/bitsandbytes.h"
 #include "formats/side_files.h"
-#include "models/adapter.h"
-#include "models/scheduler.h"
-#include "models/training_tree.h"
+#include "state/adapter.h"
+#include "state/scheduler.h"
+#include "state/training_tree.h"
 
 namespace reshard {
 namespace {
@@ -24,7 +24,8 @@ Output torch_file(std::string name, std::span<const Leaf> leaves, size_t skipped
 }
 
 /// Other formats keep the scheduler in their tree. accelerate and the Trainer each look for a file.
-void carry_other_state(const Checkpoint& checkpoint, const WriteOptions& options, Export& result) {
+void carry_other_state(const Checkpoint& checkpoint, const WriteOptions& options,
+                       WritePlan& result) {
   StateDict others = other_state(checkpoint);
   if (options.with_training_state && !checkpoint.side_file("scheduler.bin") &&
       !checkpoint.side_file("scheduler.pt")) {
@@ -39,10 +40,10 @@ void carry_other_state(const Checkpoint& checkpoint, const WriteOptions& options
     result.notes.emplace_back("left out, as this format has no place for them", top_keys(others));
 }
 
-Export write_fsdp(Checkpoint checkpoint, const WriteOptions& options, std::string_view format,
-                  const TreeSaver& save) {
+WritePlan write_fsdp(Checkpoint checkpoint, const WriteOptions& options, std::string_view format,
+                     const TreeSaver& save) {
   if (checkpoint.origin.format != format) require_shardable_state(checkpoint);
-  Export result;
+  WritePlan result;
   if (is_adapter(checkpoint.weights())) name_adapter(checkpoint, options, format, result);
   carry_side_files(checkpoint, options, result);
   carry_other_state(checkpoint, options, result);
@@ -59,7 +60,7 @@ Export write_fsdp(Checkpoint checkpoint, const WriteOptions& options, std::strin
 
 }  // namespace
 
-Export write_fsdp_sharded(const Checkpoint& checkpoint, const WriteOptions& options) {
+WritePlan write_fsdp_sharded(const Checkpoint& checkpoint, const WriteOptions& options) {
   return write_fsdp(checkpoint, options, "fsdp",
                     [&](const StateDict& leaves, std::string_view stem) {
                       // Some ranks of FSDP1 ask for the groups as one item, and any rank can take
@@ -69,7 +70,7 @@ Export write_fsdp_sharded(const Checkpoint& checkpoint, const WriteOptions& opti
                     });
 }
 
-Export write_fsdp_full(const Checkpoint& checkpoint, const WriteOptions& options) {
+WritePlan write_fsdp_full(const Checkpoint& checkpoint, const WriteOptions& options) {
   const int64_t index = checkpoint.origin.model_index;
   const std::string suffix = index == 0 ? ".bin" : formatted("_{}.bin", index);
   return write_fsdp(

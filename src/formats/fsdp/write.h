@@ -5,7 +5,7 @@
 
 namespace reshard {
 
-Export write_fsdp_sharded(const Checkpoint& checkpoint, const WriteOptions& options);
-Export write_fsdp_full(const Checkpoint& checkpoint, const WriteOptions& options);
+WritePlan write_fsdp_sharded(const Checkpoint& checkpoint, const WriteOptions& options);
+WritePlan write_fsdp_full(const Checkpoint& checkpoint, const WriteOptions& options);
 
 }  // namespace reshard

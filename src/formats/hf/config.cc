@@ -1,8 +1,8 @@
 #include "formats/hf/config.h"
 
 #include "containers/json.h"
-#include "engine/input_file.h"
 #include "formats/side_files.h"
+#include "storage/input_file.h"
 
 namespace reshard {
 

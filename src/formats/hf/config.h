@@ -13,7 +13,7 @@ class ModelConfig {
   explicit ModelConfig(std::filesystem::path path);
   /// `original` is the file that it was made from, or empty.
   ModelConfig(const Document& generated, std::filesystem::path original)
-      : path_(std::move(original)), root_(arena_->adopt(generated)) {}
+      : path_(std::move(original)), root_(arena_->retain(generated)) {}
 
   Value root() const { return root_; }
   /// Empty if it is absent or no string.

@@ -3,13 +3,13 @@
 #include <algorithm>
 #include <map>
 
+#include "base/text.h"
+#include "containers/shard_names.h"
 #include "containers/state_file.h"
-#include "core/text.h"
-#include "engine/os.h"
 #include "formats/hf/read.h"
-#include "formats/hf/shard_names.h"
 #include "formats/hf/torchtune.h"
 #include "formats/side_files.h"
+#include "storage/files.h"
 
 namespace reshard {
 namespace {
@@ -46,20 +46,20 @@ Candidate candidate_for(const Folder& folder, const std::string& whole,
       .path = folder / members.back(),
       .format = "hf",
       .detail = formatted("Hugging Face {}", is_safetensors ? "safetensors" : "torch.save files"),
-      .standing =
-          is_safetensors ? Candidate::Standing::kExport : Candidate::Standing::kSecondaryExport,
+      .priority =
+          is_safetensors ? Candidate::Priority::kExport : Candidate::Priority::kSecondaryExport,
       .model_index = model_index_of(whole).value_or(0),
       .members = std::move(members),
       .takes_key = true};
-  if (is_merged_optimizer_name(whole)) candidate.standing = Candidate::Standing::kLooseFile;
+  if (is_merged_optimizer_name(whole)) candidate.priority = Candidate::Priority::kLooseFile;
   candidate.companions = optimizer_beside(folder, candidate.model_index);
   std::optional<fs::path> optimizer;
   if (!candidate.companions.empty()) optimizer = folder / candidate.companions[0];
   candidate.read = [read_map, optimizer, path = candidate.path](const ReadOptions& options) {
-    Checkpoint checkpoint = read_weight_files(read_map(), path, options.wanted);
+    Checkpoint checkpoint = read_weight_files(read_map(), path, options.parts);
     if (checkpoint.origin.files[0] != path) checkpoint.origin.files.push_back(path);
-    if (optimizer && wants_optimizer_at(checkpoint, options.wanted, *optimizer)) {
-      add_optimizer_tree(checkpoint, read_state_file(*optimizer).leaves, options.wanted,
+    if (optimizer && wants_optimizer_at(checkpoint, options.parts, *optimizer)) {
+      add_optimizer_tree(checkpoint, read_state_file(*optimizer).leaves, options.parts,
                          optimizer->string());
       checkpoint.origin.files.push_back(*optimizer);
     }

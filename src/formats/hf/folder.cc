@@ -3,18 +3,18 @@
 #include <algorithm>
 #include <map>
 
-#include "core/text.h"
-#include "engine/input_file.h"
-#include "engine/replicas.h"
+#include "base/text.h"
+#include "containers/weight_files.h"
+#include "engine/read/replicas.h"
 #include "formats/hf/config.h"
 #include "formats/hf/like.h"
-#include "formats/hf/write.h"
 #include "formats/side_dependents.h"
 #include "formats/side_files.h"
-#include "models/adapter.h"
 #include "models/experts.h"
-#include "models/parameters.h"
-#include "models/tied_head.h"
+#include "state/adapter.h"
+#include "state/parameters.h"
+#include "state/tied_head.h"
+#include "storage/input_file.h"
 
 namespace reshard {
 namespace {
@@ -52,7 +52,7 @@ class FolderWriter {
   FolderWriter(const Checkpoint& checkpoint, const WriteOptions& options)
       : checkpoint_(checkpoint), options_(options), weights_(checkpoint.weights()) {}
 
-  Export write() && {
+  WritePlan write() && {
     if (strip_module_prefix(weights_))
       result_.notes.push_back(Note::routine("removed module. from the names"));
     const bool as_adapter = is_adapter(weights_) ||
@@ -248,12 +248,12 @@ class FolderWriter {
   const WriteOptions& options_;
   std::vector<NamedTensor> weights_;
   std::vector<fs::path> used_;
-  Export result_;
+  WritePlan result_;
 };
 
 }  // namespace
 
-Export write_hf_folder(const Checkpoint& checkpoint, const WriteOptions& options) {
+WritePlan write_hf_folder(const Checkpoint& checkpoint, const WriteOptions& options) {
   return FolderWriter(checkpoint, options).write();
 }
 

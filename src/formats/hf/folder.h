@@ -5,6 +5,6 @@
 namespace reshard {
 
 /// A folder that transformers and vLLM load as it is: a model, or a PEFT adapter.
-Export write_hf_folder(const Checkpoint& checkpoint, const WriteOptions& options);
+WritePlan write_hf_folder(const Checkpoint& checkpoint, const WriteOptions& options);
 
 }  // namespace reshard

@@ -4,11 +4,11 @@
 #include <array>
 #include <map>
 
-#include "core/text.h"
-#include "engine/replicas.h"
-#include "models/adapter.h"
+#include "base/text.h"
+#include "engine/read/replicas.h"
 #include "models/published_names.h"
-#include "models/tied_head.h"
+#include "state/adapter.h"
+#include "state/tied_head.h"
 
 namespace reshard {
 namespace {

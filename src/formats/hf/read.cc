@@ -4,11 +4,11 @@
 #include <map>
 #include <unordered_map>
 
+#include "base/prefetcher.h"
+#include "base/text.h"
 #include "containers/json.h"
 #include "containers/state_file.h"
-#include "core/text.h"
-#include "engine/input_file.h"
-#include "engine/prefetcher.h"
+#include "storage/input_file.h"
 
 namespace reshard {
 
@@ -31,7 +31,8 @@ WeightMap read_weight_map(const fs::path& index) {
   });
 }
 
-Checkpoint read_weight_files(const WeightMap& map, const fs::path& where, const Wanted& wanted) {
+Checkpoint read_weight_files(const WeightMap& map, const fs::path& where,
+                             const PartsToRead& wanted) {
   require_files(map.files, where.string());
   Checkpoint checkpoint;
   checkpoint.origin.files = map.files;

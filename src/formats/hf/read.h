@@ -13,6 +13,7 @@ struct WeightMap {
 WeightMap read_weight_map(const fs::path& index);
 
 /// Without a `file_of_tensor`, all that the files hold is taken.
-Checkpoint read_weight_files(const WeightMap& map, const fs::path& where, const Wanted& wanted);
+Checkpoint read_weight_files(const WeightMap& map, const fs::path& where,
+                             const PartsToRead& wanted);
 
 }  // namespace reshard

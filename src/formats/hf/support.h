@@ -5,7 +5,7 @@
 
 namespace reshard {
 
-inline Support hf_support() {
+inline FormatDriver hf_support() {
   return {detect_hf,
           {{Format::kHuggingFace,
             "hf",

@@ -2,9 +2,9 @@
 
 #include <map>
 
-#include "core/text.h"
+#include "base/text.h"
 #include "formats/hf/read.h"
-#include "models/parameters.h"
+#include "state/parameters.h"
 
 namespace reshard {
 namespace {
@@ -22,7 +22,7 @@ Checkpoint read(const Folder& folder, int64_t epoch, int64_t files, const ReadOp
   WeightMap map;
   for (int64_t number = 1; number <= files; ++number)
     map.files.push_back(folder / formatted("hf_model_{:04}_{}.pt", number, epoch));
-  Checkpoint model = read_weight_files(map, map.files.back(), options.wanted);
+  Checkpoint model = read_weight_files(map, map.files.back(), options.parts);
   require_last_file(model, map.files.back());
   return model;
 }
@@ -39,7 +39,7 @@ std::vector<Candidate> detect_torchtune(const Folder& folder) {
     candidate.path = folder / name;
     candidate.format = "hf";
     candidate.detail = "torchtune";
-    candidate.standing = Candidate::Standing::kTraining;
+    candidate.priority = Candidate::Priority::kTraining;
     candidate.members.push_back(name);
     candidate.takes_key = true;
     candidate.read = std::bind_front(read, folder, numbers->back(), numbers->front());

@@ -5,7 +5,7 @@
 
 #include "formats/megatron/masters.h"
 #include "models/megatron/names.h"
-#include "models/parameters.h"
+#include "state/parameters.h"
 
 namespace reshard {
 namespace {

@@ -1,6 +1,6 @@
 #include "formats/megatron/common_state.h"
 
-#include "core/text.h"
+#include "base/text.h"
 #include "formats/megatron/run_files.h"
 #include "formats/pointer.h"
 #include "formats/side_dependents.h"
@@ -43,7 +43,8 @@ void add_common_state(Checkpoint& checkpoint, const Document& saved) {
   }
 }
 
-Document common_state(const Checkpoint& checkpoint, const WriteOptions& options, Export& result) {
+Document common_state(const Checkpoint& checkpoint, const WriteOptions& options,
+                      WritePlan& result) {
   const auto arena = std::make_shared<Arena>();
   const Value root = arena->dict();
   const bool is_same_run = checkpoint.origin.format.starts_with("megatron");
@@ -56,7 +57,7 @@ Document common_state(const Checkpoint& checkpoint, const WriteOptions& options,
                            (is_same_run && !is_of_one_rank(key) &&
                             (options.with_training_state || !contains(key, "scheduler")));
     if (is_wanted && leaf.path.size() == 1 && leaf.tensor() == nullptr) {
-      arena->insert(root, key, arena->adopt(leaf.value()));
+      arena->insert(root, key, arena->retain(leaf.value()));
     } else {
       left_out.push_back(leaf);
     }
@@ -78,7 +79,7 @@ std::string iteration_folder(const Checkpoint& checkpoint) {
   return iteration ? formatted("iter_{:07}", *iteration) : "release";
 }
 
-void finish_run_folder(const Checkpoint& checkpoint, Export& result) {
+void finish_run_folder(const Checkpoint& checkpoint, WritePlan& result) {
   std::vector<Output> copies;
   for (const fs::path& file : checkpoint.side_files) {
     const SideFile kind = kind_of_side_file(file);

@@ -20,12 +20,12 @@ double checkpoint_version_of(const Checkpoint& checkpoint);
 void add_common_state(Checkpoint& checkpoint, const Document& saved);
 
 /// The same as a dict to save, with notes on what does not fit another set of ranks.
-Document common_state(const Checkpoint& checkpoint, const WriteOptions& options, Export& result);
+Document common_state(const Checkpoint& checkpoint, const WriteOptions& options, WritePlan& result);
 
 /// "iter_0000100", or "release" for weights that are not from a Megatron run.
 std::string iteration_folder(const Checkpoint& checkpoint);
 
 /// Adds the model's config and tokenizer, and then the tracker file, which makes the rest count.
-void finish_run_folder(const Checkpoint& checkpoint, Export& result);
+void finish_run_folder(const Checkpoint& checkpoint, WritePlan& result);
 
 }  // namespace reshard

@@ -2,14 +2,14 @@
 
 #include <algorithm>
 
+#include "base/text.h"
 #include "containers/dcp/read.h"
-#include "core/text.h"
-#include "engine/input_file.h"
 #include "formats/megatron/grid.h"
-#include "formats/megatron/read_dist.h"
-#include "formats/megatron/read_torch.h"
+#include "formats/megatron/read/dist.h"
+#include "formats/megatron/read/torch.h"
 #include "formats/megatron/run_files.h"
 #include "formats/pointer.h"
+#include "storage/input_file.h"
 
 namespace reshard {
 namespace {
@@ -36,7 +36,7 @@ std::vector<Candidate> detect_megatron(const Folder& folder) {
   Candidate candidate{.path = folder.path,
                       .format = "megatron",
                       .detail = "Megatron, torch format",
-                      .standing = Candidate::Standing::kTraining};
+                      .priority = Candidate::Priority::kTraining};
   std::vector<std::string> ranks;
   std::ranges::copy_if(folder.names, std::back_inserter(ranks), is_rank_folder);
   if (is_torch_dist(folder)) {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/checkpoint.h"
-#include "models/settings.h"
+#include "state/settings.h"
 
 namespace reshard {
 

@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "core/text.h"
+#include "base/text.h"
 #include "formats/megatron/optimizer.h"
 
 namespace reshard {

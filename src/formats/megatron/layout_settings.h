@@ -3,7 +3,7 @@
 #pragma once
 
 #include "formats/megatron/grid.h"
-#include "models/settings.h"
+#include "state/settings.h"
 
 namespace reshard {
 

@@ -4,12 +4,12 @@
 #include <cmath>
 #include <cstring>
 
-#include "core/phrases.h"
-#include "engine/gather.h"
-#include "engine/replicas.h"
+#include "base/phrases.h"
+#include "engine/read/gather.h"
+#include "engine/read/replicas.h"
 #include "formats/megatron/optimizer.h"
 #include "models/megatron/args.h"
-#include "models/parameters.h"
+#include "state/parameters.h"
 
 namespace reshard {
 namespace {

@@ -12,7 +12,7 @@
 #include <string>
 
 #include "core/checkpoint.h"
-#include "models/settings.h"
+#include "state/settings.h"
 
 namespace reshard {
 

@@ -4,10 +4,10 @@
 #include <array>
 #include <bit>
 
-#include "core/text.h"
+#include "base/text.h"
 #include "models/megatron/args.h"
 #include "models/megatron/names.h"
-#include "models/parameters.h"
+#include "state/parameters.h"
 
 namespace reshard {
 namespace {
@@ -144,7 +144,7 @@ std::vector<std::pair<Scope, std::vector<const OptimizerGroup*>>> chain_of(
 Value groups_value(const Checkpoint& checkpoint, std::span<const OptimizerGroup* const> groups,
                    Arena& arena) {
   const Value list = arena.list();
-  for (const OptimizerGroup* group : groups) arena.append(list, arena.adopt(group->settings));
+  for (const OptimizerGroup* group : groups) arena.append(list, arena.retain(group->settings));
   const Value optimizer = arena.dict({{"optimizer", arena.dict({{"param_groups", list}})}});
   add_grad_scaler(checkpoint, arena, optimizer);
   return optimizer;
@@ -152,7 +152,7 @@ Value groups_value(const Checkpoint& checkpoint, std::span<const OptimizerGroup*
 
 void add_grad_scaler(const Checkpoint& checkpoint, Arena& arena, Value optimizer) {
   if (const std::optional<Document> scaler = checkpoint.extra("grad_scaler"))
-    arena.insert(optimizer, "grad_scaler", arena.adopt(*scaler));
+    arena.insert(optimizer, "grad_scaler", arena.retain(*scaler));
 }
 
 }  // namespace reshard

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "formats/megatron/shares.h"
-#include "models/assemble.h"
+#include "state/assemble.h"
 
 namespace reshard {
 

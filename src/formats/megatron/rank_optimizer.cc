@@ -4,12 +4,12 @@
 #include <map>
 #include <unordered_set>
 
-#include "core/text.h"
+#include "base/text.h"
 #include "formats/megatron/common_state.h"
 #include "formats/megatron/masters.h"
 #include "models/megatron/args.h"
-#include "models/optimizer_tree.h"
-#include "models/parameters.h"
+#include "state/optimizer_tree.h"
+#include "state/parameters.h"
 
 namespace reshard {
 namespace {
@@ -91,7 +91,7 @@ class PlainWriter {
 
   void add(const OptimizerGroup& group, const Chunks& chunks) {
     const std::unordered_set<std::string> names(group.members.begin(), group.members.end());
-    const Value settings = arena_.adopt(group.settings);
+    const Value settings = arena_.retain(group.settings);
     const Value numbers = arena_.list();
     const Value masters = arena_.list();
     for (const std::vector<Parameter>& chunk : chunks) {

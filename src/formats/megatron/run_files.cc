@@ -2,12 +2,12 @@
 
 #include "containers/torch/file.h"
 #include "containers/yaml.h"
-#include "engine/gather.h"
-#include "engine/os.h"
+#include "engine/read/gather.h"
 #include "formats/format.h"
 #include "formats/megatron/common_state.h"
 #include "models/megatron/args.h"
 #include "models/megatron/run_config.h"
+#include "storage/files.h"
 
 namespace reshard {
 namespace {
@@ -60,7 +60,7 @@ void confirm_rope_scaling(Checkpoint& checkpoint) {
 
 }  // namespace
 
-void add_run_files(Checkpoint& checkpoint, const Wanted& wanted) {
+void add_run_files(Checkpoint& checkpoint, const PartsToRead& wanted) {
   const fs::path folder = checkpoint.origin.path;
   // NeMo 2 has the tensors in weights/, and their description in context/ beside that.
   const fs::path config = own_name(folder) == "weights"
@@ -74,7 +74,7 @@ void add_run_files(Checkpoint& checkpoint, const Wanted& wanted) {
       reading(path.string(), [&] { add_train_state(checkpoint, TorchFile(path)); });
   } catch (const Error& error) {
     // The weights do not depend on it.
-    if (wanted.optimizer == Wanted::Need::kYes || error.kind() == ErrorKind::kSystem) throw;
+    if (wanted.optimizer == PartsToRead::Need::kYes || error.kind() == ErrorKind::kSystem) throw;
     checkpoint.notes.push_back(Note::of(error, "left out the count of samples: "));
   }
   confirm_rope_scaling(checkpoint);

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "core/checkpoint.h"
-#include "models/assemble.h"
+#include "state/assemble.h"
 
 namespace reshard {
 
@@ -15,6 +15,6 @@ inline constexpr const char* kRunConfigName = "run_config.yaml";
 
 /// Brings what these files say into the checkpoint's `args`, and makes those if it has none. Call
 /// it once the common state is in.
-void add_run_files(Checkpoint& checkpoint, const Wanted& wanted);
+void add_run_files(Checkpoint& checkpoint, const PartsToRead& wanted);
 
 }  // namespace reshard

@@ -5,8 +5,8 @@
 #include <numeric>
 #include <ranges>
 
-#include "core/text.h"
-#include "models/parameters.h"
+#include "base/text.h"
+#include "state/parameters.h"
 
 namespace reshard {
 namespace {

@@ -2,12 +2,12 @@
 
 #include <algorithm>
 
-#include "core/text.h"
+#include "base/text.h"
 #include "models/megatron/args.h"
 #include "models/megatron/names.h"
-#include "models/parameters.h"
 #include "models/rules/builtin.h"
 #include "models/rules/joiner.h"
+#include "state/parameters.h"
 
 namespace reshard {
 namespace {
@@ -90,7 +90,7 @@ void join_shares(std::vector<RankShare> shares, bool is_tied, Grid& grid, Checkp
   joiner.finish(checkpoint);
 }
 
-Dealer::Dealer(const Checkpoint& checkpoint, Grid grid)
+RankSplitter::RankSplitter(const Checkpoint& checkpoint, Grid grid)
     : grid_(std::move(grid)),
       splitter_(checkpoint),
       experts_on_each_(count_experts(checkpoint.parameters) / grid_.ep),
@@ -107,7 +107,7 @@ Dealer::Dealer(const Checkpoint& checkpoint, Grid grid)
     tied_embedding_ = nullptr;
 }
 
-size_t Dealer::virtual_stage_of(const std::string& name) const {
+size_t RankSplitter::virtual_stage_of(const std::string& name) const {
   if (on_virtual_stages_.size() == 1) return 0;
   if (const std::optional<Numbered> layer = layer_in(name))
     return std::ranges::upper_bound(first_layers_, layer->number) - first_layers_.begin() - 1;
@@ -119,7 +119,7 @@ size_t Dealer::virtual_stage_of(const std::string& name) const {
                            has_known_spellings(name) ? " or --to megatron-dist" : ""));
 }
 
-Chunks Dealer::share_of(const Grid::Rank& rank) {
+Chunks RankSplitter::share_of(const Grid::Rank& rank) {
   Chunks chunks(grid_.vpp);
   for (int64_t chunk = 0; chunk < grid_.vpp; ++chunk) {
     const size_t stage = (chunk * grid_.pp) + rank.stage;

@@ -20,10 +20,10 @@ struct RankShare {
 /// of the grid's ranks.
 void join_shares(std::vector<RankShare> shares, bool is_tied, Grid& grid, Checkpoint& checkpoint);
 
-class Dealer {
+class RankSplitter {
  public:
   /// The grid's stages must have the model's layers, and its degrees divide the model.
-  Dealer(const Checkpoint& checkpoint, Grid grid);
+  RankSplitter(const Checkpoint& checkpoint, Grid grid);
 
   /// Each keeps its `optimizer_name`.
   Chunks share_of(const Grid::Rank& rank);

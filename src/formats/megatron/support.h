@@ -1,11 +1,11 @@
 #pragma once
 
 #include "formats/megatron/detect.h"
-#include "formats/megatron/write.h"
+#include "formats/megatron/write/write.h"
 
 namespace reshard {
 
-inline Support megatron_support() {
+inline FormatDriver megatron_support() {
   const std::vector<std::string_view> options{"--dp",           "--tp",    "--pp",
                                               "--vpp",          "--ep",    "--etp",
                                               "--stage-layers", "--names", "--vocab-multiple",

@@ -2,14 +2,14 @@
 
 #include <algorithm>
 
+#include "base/text.h"
 #include "containers/torch/file.h"
-#include "core/text.h"
-#include "engine/os.h"
-#include "models/parameters.h"
 #include "models/rules/builtin.h"
 #include "models/rules/degree.h"
 #include "models/rules/joiner.h"
-#include "models/settings.h"
+#include "state/parameters.h"
+#include "state/settings.h"
+#include "storage/files.h"
 
 namespace reshard {
 namespace {
@@ -86,7 +86,7 @@ std::vector<Candidate> detect_meta(const Folder& folder) {
   Candidate candidate{.path = folder.path,
                       .format = "meta",
                       .detail = "Meta",
-                      .standing = Candidate::Standing::kSecondaryExport};
+                      .priority = Candidate::Priority::kSecondaryExport};
   std::ranges::copy_if(folder.names, std::back_inserter(candidate.members),
                        [](const std::string& name) { return rank_of(name).has_value(); });
   if (candidate.members.empty()) return {};

@@ -4,6 +4,6 @@
 
 namespace reshard {
 
-inline Support meta_support() { return {detect_meta}; }
+inline FormatDriver meta_support() { return {detect_meta}; }
 
 }  // namespace reshard

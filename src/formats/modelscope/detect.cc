@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
-#include "core/text.h"
-#include "engine/os.h"
+#include "base/text.h"
 #include "formats/modelscope/read.h"
 #include "formats/pointer.h"
+#include "storage/files.h"
 
 namespace reshard {
 namespace {
@@ -28,7 +28,7 @@ std::vector<Candidate> detect_modelscope(const Folder& folder) {
   Candidate candidate{.path = folder.path,
                       .format = "modelscope",
                       .detail = "ModelScope",
-                      .standing = Candidate::Standing::kTraining};
+                      .priority = Candidate::Priority::kTraining};
   for (const std::string& name : folder.names) {
     if (is_expert_file(name)) return {refused_moe(folder, candidate)};
     if (modelscope_rank_of(name)) candidate.members.push_back(name);

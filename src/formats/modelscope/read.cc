@@ -2,13 +2,13 @@
 
 #include <algorithm>
 
-#include "core/phrases.h"
-#include "core/text.h"
-#include "engine/input_file.h"
+#include "base/phrases.h"
+#include "base/text.h"
 #include "models/rules/builtin.h"
 #include "models/rules/degree.h"
 #include "models/rules/joiner.h"
-#include "models/settings.h"
+#include "state/settings.h"
+#include "storage/input_file.h"
 
 namespace reshard {
 namespace {
@@ -52,7 +52,7 @@ void add_trainer_fields(const TorchFile& first, const ReadOptions& options,
   checkpoint.extras = first.entries_except([&](std::string_view key) {
     return key == weights_key || (has_optimizer && key == "optimizer");
   });
-  if (has_optimizer && wants_master_at(checkpoint, options.wanted, first.name())) {
+  if (has_optimizer && wants_master_at(checkpoint, options.parts, first.name())) {
     throw unsupported("{}: its optimizer's state has no names, and cannot be placed", first.name())
         .with_hint(phrases::kWeightsOnlyHint);
   }

@@ -5,7 +5,7 @@
 
 namespace reshard {
 
-inline Support modelscope_support() {
+inline FormatDriver modelscope_support() {
   return {
       detect_modelscope,
       {{Format::kModelScope, "modelscope", Framework::kModelScope, write_modelscope, {"--tp"}}}};

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
+#include "base/text.h"
 #include "containers/json.h"
 #include "containers/torch/save.h"
-#include "core/text.h"
 #include "formats/modelscope/read.h"
 #include "formats/pointer.h"
 #include "formats/side_files.h"
@@ -70,7 +70,7 @@ bool is_plain(Value value, int depth = 0) {
 }
 
 /// The trainer's fields, with the state dict still to be added.
-Value fields_of(const Checkpoint& checkpoint, int64_t ranks, Arena& arena, Export& result) {
+Value fields_of(const Checkpoint& checkpoint, int64_t ranks, Arena& arena, WritePlan& result) {
   const Value fields = arena.dict();
   StateDict left_out;
   for (const Leaf& leaf : checkpoint.extras) {
@@ -78,7 +78,7 @@ Value fields_of(const Checkpoint& checkpoint, int64_t ranks, Arena& arena, Expor
     if (is_own && leaf.path[0].text == "mp_world_size") {
       arena.insert(fields, "mp_world_size", arena.integer(ranks));
     } else if (is_own && !contains(leaf.path[0].text, "rng") && is_plain(leaf.value().root)) {
-      arena.insert(fields, leaf.path[0].text, arena.adopt(leaf.value()));
+      arena.insert(fields, leaf.path[0].text, arena.retain(leaf.value()));
     } else {
       left_out.push_back(leaf);
     }
@@ -120,13 +120,13 @@ std::vector<NamedTensor> modelscope_rank_weights(const Checkpoint& checkpoint, i
   return weights_of(checkpoint, splitter, rank, ranks);
 }
 
-Export write_modelscope(const Checkpoint& checkpoint, const WriteOptions& options) {
+WritePlan write_modelscope(const Checkpoint& checkpoint, const WriteOptions& options) {
   const Origin& origin = checkpoint.origin;
   const bool is_same_format = origin.format == "modelscope";
   const int64_t ranks = options.parallel.tp.value_or(is_same_format ? origin.ranks : 1);
   Splitter splitter(checkpoint);
   require_fit(checkpoint, splitter, ranks);
-  Export result{.tensors = std::ssize(checkpoint.parameters)};
+  WritePlan result{.tensors = std::ssize(checkpoint.parameters)};
   if (ranks > 1 && !count_heads(checkpoint))
     result.warnings.emplace_back(
         "the number of attention heads is not recorded, and --tp must divide it");

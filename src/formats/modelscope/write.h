@@ -5,7 +5,7 @@
 namespace reshard {
 
 /// Keeps the form of a ModelScope source; any other gets bare state dicts in model/.
-Export write_modelscope(const Checkpoint& checkpoint, const WriteOptions& options);
+WritePlan write_modelscope(const Checkpoint& checkpoint, const WriteOptions& options);
 
 /// One rank's state dict. Throws unless `ranks` divides the model.
 std::vector<NamedTensor> modelscope_rank_weights(const Checkpoint& checkpoint, int64_t rank,

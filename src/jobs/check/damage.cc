@@ -2,12 +2,12 @@
 
 #include <algorithm>
 
+#include "base/text.h"
 #include "containers/stored_files.h"
-#include "core/text.h"
-#include "engine/os.h"
 #include "jobs/check/rank_files.h"
 #include "jobs/check/steps.h"
-#include "models/adapter.h"
+#include "state/adapter.h"
+#include "storage/files.h"
 
 namespace reshard {
 namespace {
@@ -37,15 +37,15 @@ std::optional<Error> doubt_of_ranks(const Checkpoint& checkpoint,
 }
 
 std::optional<Error> mixed_steps_in(std::span<const Tensor> counters) {
-  StepCensus census;
+  StepCounts counts;
   for (const Tensor& counter : counters) {
     try {
-      census.add(counter);
+      counts.add(counter);
     } catch (const Error&) {
       continue;  // Whole weights can still be taken from beside a damaged optimizer.
     }
   }
-  const std::optional<StepCensus::Mixture> mixture = census.mixture("step");
+  const std::optional<StepCounts::Mixture> mixture = counts.mixture("step");
   return mixture && !mixture->may_be_chance ? std::optional(mixture->error) : std::nullopt;
 }
 

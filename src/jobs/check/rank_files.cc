@@ -4,19 +4,19 @@
 #include <map>
 #include <set>
 
-#include "containers/zip_format.h"
-#include "containers/zip_reader.h"
-#include "core/text.h"
-#include "engine/crc.h"
-#include "engine/input_file.h"
-#include "engine/replicas.h"
-#include "models/parameters.h"
+#include "base/text.h"
+#include "containers/zip/format.h"
+#include "containers/zip/reader.h"
+#include "engine/read/replicas.h"
+#include "kernels/crc.h"
+#include "state/parameters.h"
+#include "storage/input_file.h"
 
 namespace reshard {
 namespace {
 
 /// What a look at both ends of a file tells.
-struct Sketch {
+struct FileSummary {
   /// Equal for files with the same data.
   std::string signature;
   /// Whether the signature covers all of the data, as the CRCs in a zip's directory do.
@@ -25,48 +25,48 @@ struct Sketch {
   std::string saved_as;
 };
 
-Sketch sketch_of(const fs::path& path) {
+FileSummary summary_of(const fs::path& path) {
   const SourcePtr file = open_file(path);
   const int64_t size = file->size_bytes();
   const std::string head = ZipReader::head_of(*file);
-  Sketch sketch;
+  FileSummary summary;
   // A DCP's file is many zips, end to end.
   if (head.starts_with(zip::kLocalMagic) && path.extension() != ".distcp") {
     const ZipReader archive(file, head);
     std::string crcs;
     for (const ZipRecord& record : archive.records()) {
-      sketch.saved_as = record.name.substr(0, record.name.find('/'));
+      summary.saved_as = record.name.substr(0, record.name.find('/'));
       if (contains(record.name, "/data/") && record.crc != 0)
         crcs += formatted("{:x} ", record.crc);
     }
-    sketch.is_conclusive = !crcs.empty();
-    sketch.signature = formatted("{} {}", crcs.size(), crc_of(crcs));
+    summary.is_conclusive = !crcs.empty();
+    summary.signature = formatted("{} {}", crcs.size(), crc_of(crcs));
   }
-  if (!sketch.is_conclusive)
-    sketch.signature = formatted("{} {} {}", size, crc_of(head),
-                                 crc_of(file->read(size - std::ssize(head), std::ssize(head))));
-  return sketch;
+  if (!summary.is_conclusive)
+    summary.signature = formatted("{} {} {}", size, crc_of(head),
+                                  crc_of(file->read(size - std::ssize(head), std::ssize(head))));
+  return summary;
 }
 
-/// Sketches each file whose name differs from another's only in its numbers.
-std::map<fs::path, Sketch> sketch_rank_files(std::span<const fs::path> files) {
+/// Summarizes each file whose name differs from another's only in its numbers.
+std::map<fs::path, FileSummary> summarize_rank_files(std::span<const fs::path> files) {
   std::map<std::string, std::set<fs::path>> by_role;
   for (const fs::path& file : files) by_role[without_numbers(file.native())].insert(file);
-  std::vector<std::pair<fs::path, Sketch>> sketches;
+  std::vector<std::pair<fs::path, FileSummary>> summaries;
   for (const auto& [role, alike] : by_role) {
     if (alike.size() < 2) continue;
-    for (const fs::path& file : alike) sketches.emplace_back(file, Sketch());
+    for (const fs::path& file : alike) summaries.emplace_back(file, FileSummary());
   }
-  Crew(0, [] {}).run({std::ssize(sketches), [&](int64_t i, int /*worker*/) {
-                        auto& [file, sketch] = sketches[i];
-                        try {
-                          reading(file.string(), [&] { sketch = sketch_of(file); });
-                        } catch (const Error&) {
-                          sketch.signature =
-                              file;  // Whoever reads from the file will say what is wrong with it.
-                        }
-                      }});
-  return {sketches.begin(), sketches.end()};
+  WorkerPool(0, [] {}).run(
+      {std::ssize(summaries), [&](int64_t i, int /*worker*/) {
+         auto& [file, summary] = summaries[i];
+         try {
+           reading(file.string(), [&] { summary = summary_of(file); });
+         } catch (const Error&) {
+           summary.signature = file;  // Whoever reads from the file will say what is wrong with it.
+         }
+       }});
+  return {summaries.begin(), summaries.end()};
 }
 
 /// ZeRO-3's model files hold a rank's own data only if some parameters are frozen. Each has a
@@ -84,11 +84,11 @@ std::vector<fs::path> files_with_shares(const Checkpoint& checkpoint) {
 bool is_layer_file(const fs::path& file) { return file.filename().native().starts_with("layer_"); }
 
 /// Numbers before the word "rank" may be a model's index, which a user is free to change.
-bool was_renamed(const fs::path& file, const Sketch& sketch) {
+bool was_renamed(const fs::path& file, const FileSummary& summary) {
   const std::string stem = file.stem();
-  if (without_numbers(stem) != without_numbers(sketch.saved_as)) return false;
-  if (is_layer_file(file) || stem.starts_with("consolidated.")) return stem != sketch.saved_as;
-  return contains(stem, "rank") && !sketch.saved_as.ends_with(stem.substr(stem.find("rank")));
+  if (without_numbers(stem) != without_numbers(summary.saved_as)) return false;
+  if (is_layer_file(file) || stem.starts_with("consolidated.")) return stem != summary.saved_as;
+  return contains(stem, "rank") && !summary.saved_as.ends_with(stem.substr(stem.find("rank")));
 }
 
 void add_tensors(const Checkpoint& checkpoint, std::map<const void*, Tensor>& tensors) {
@@ -117,18 +117,18 @@ void remove_replicated_state(const Checkpoint& checkpoint, std::map<const void*,
 }
 
 /// For each of some files, the tensors that take varied elements from it.
-using Takers = std::map<std::string, std::set<const void*>>;
+using TensorsByFile = std::map<std::string, std::set<const void*>>;
 
-void find_takers(const Checkpoint& checkpoint, Takers& takers) {
+void find_tensors_from(const Checkpoint& checkpoint, TensorsByFile& tensors_from) {
   std::map<const void*, Tensor> tensors;
   add_tensors(checkpoint, tensors);
   remove_replicated_state(checkpoint, tensors);
   for (const auto& entry : tensors) {
     try {
       entry.second.visit_all([&](const Run& run) {
-        const Source* file = run.source->locus().file;
-        const auto suspect = file != nullptr ? takers.find(file->name()) : takers.end();
-        if (suspect != takers.end() && !suspect->second.contains(entry.first) &&
+        const Source* file = run.source->file_position().file;
+        const auto suspect = file != nullptr ? tensors_from.find(file->name()) : tensors_from.end();
+        if (suspect != tensors_from.end() && !suspect->second.contains(entry.first) &&
             !is_repetitive(Tensor::of_run(run)))
           suspect->second.insert(entry.first);
       });
@@ -140,9 +140,10 @@ void find_takers(const Checkpoint& checkpoint, Takers& takers) {
 
 /// Two whole tensors may well be equal, and so may two whole layers. Two halves of one tensor are
 /// not, and neither are two ranks' shares of a model.
-bool cannot_be_equal(const fs::path& first, const fs::path& second, const Takers& takers) {
-  const std::set<const void*>& left = takers.at(first);
-  const std::set<const void*>& right = takers.at(second);
+bool cannot_be_equal(const fs::path& first, const fs::path& second,
+                     const TensorsByFile& tensors_from) {
+  const std::set<const void*>& left = tensors_from.at(first);
+  const std::set<const void*>& right = tensors_from.at(second);
   if (std::ranges::any_of(left, [&](const void* tensor) { return right.contains(tensor); }))
     return true;
   return !is_layer_file(first) && std::max(left.size(), right.size()) > 1;
@@ -151,28 +152,29 @@ bool cannot_be_equal(const fs::path& first, const fs::path& second, const Takers
 }  // namespace
 
 std::vector<Error> find_misplaced_ranks(const Checkpoint& checkpoint, bool may_be_equal) {
-  const std::map<fs::path, Sketch> sketches = sketch_rank_files(files_with_shares(checkpoint));
+  const std::map<fs::path, FileSummary> summaries =
+      summarize_rank_files(files_with_shares(checkpoint));
   std::map<std::string, std::vector<fs::path>> by_signature;
-  for (const auto& [file, sketch] : sketches)
-    by_signature[without_numbers(file.native()) + sketch.signature].push_back(file);
+  for (const auto& [file, summary] : summaries)
+    by_signature[without_numbers(file.native()) + summary.signature].push_back(file);
   std::erase_if(by_signature,
                 [&](const auto& entry) { return may_be_equal || entry.second.size() < 2; });
-  Takers takers;
+  TensorsByFile tensors_from;
   for (const auto& [signature, twins] : by_signature) {
-    for (const fs::path& file : twins) takers[file];
+    for (const fs::path& file : twins) tensors_from[file];
   }
-  for (const auto& [file, sketch] : sketches) {
-    if (was_renamed(file, sketch)) takers[file];
+  for (const auto& [file, summary] : summaries) {
+    if (was_renamed(file, summary)) tensors_from[file];
   }
-  if (!takers.empty()) find_takers(checkpoint, takers);
+  if (!tensors_from.empty()) find_tensors_from(checkpoint, tensors_from);
 
   std::vector<Error> errors;
   std::set<fs::path> copies;
   for (auto& [signature, twins] : by_signature) {
-    std::erase_if(twins, [&](const fs::path& file) { return takers.at(file).empty(); });
+    std::erase_if(twins, [&](const fs::path& file) { return tensors_from.at(file).empty(); });
     for (size_t i = 1; i < twins.size(); ++i) {
-      if (!cannot_be_equal(twins[0], twins[i], takers)) continue;
-      if (!sketches.at(twins[i]).is_conclusive &&
+      if (!cannot_be_equal(twins[0], twins[i], tensors_from)) continue;
+      if (!summaries.at(twins[i]).is_conclusive &&
           !are_identical(Tensor::bytes_of(open_file(twins[0])),
                          Tensor::bytes_of(open_file(twins[i]))))
         continue;
@@ -182,10 +184,11 @@ std::vector<Error> find_misplaced_ranks(const Checkpoint& checkpoint, bool may_b
       copies.insert({twins[0], twins[i]});
     }
   }
-  for (const auto& [file, sketch] : sketches) {
-    if (copies.contains(file) || !was_renamed(file, sketch) || takers.at(file).empty()) continue;
+  for (const auto& [file, summary] : summaries) {
+    if (copies.contains(file) || !was_renamed(file, summary) || tensors_from.at(file).empty())
+      continue;
     errors.push_back(damaged("{}: it was saved as {}{}, and has that file's tensors", file.string(),
-                             sketch.saved_as, file.extension().string())
+                             summary.saved_as, file.extension().string())
                          .with_hint(kMixedHint));
   }
   return errors;

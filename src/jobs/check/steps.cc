@@ -2,24 +2,25 @@
 
 #include <cmath>
 
-#include "core/text.h"
-#include "engine/compare.h"
-#include "engine/gather.h"
+#include "base/text.h"
+#include "engine/read/gather.h"
+#include "kernels/compare.h"
 
 namespace reshard {
 
-void StepCensus::add(const std::string& file, double step) {
+void StepCounts::add(const std::string& file, double step) {
   if (std::isfinite(step)) steps_[file].insert(step);
 }
 
-void StepCensus::add(const Tensor& counter) {
+void StepCounts::add(const Tensor& counter) {
   if (counter.numel() != 1 || counter.problem() != nullptr || !is_real(counter.dtype())) return;
   counter.visit_all([&](const Run& run) {
-    if (const Source* file = run.source->locus().file) add(file->name(), read_numbers(counter)[0]);
+    if (const Source* file = run.source->file_position().file)
+      add(file->name(), read_numbers(counter)[0]);
   });
 }
 
-std::optional<StepCensus::Mixture> StepCensus::mixture(std::string_view counter) const {
+std::optional<StepCounts::Mixture> StepCounts::mixture(std::string_view counter) const {
   constexpr size_t kFewestCounters = 3;
   std::map<double, std::vector<std::string>> files_by_step;
   bool may_be_chance = false;

@@ -9,7 +9,7 @@
 namespace reshard {
 
 /// The values that each of some files has for one counter.
-class StepCensus {
+class StepCounts {
  public:
   struct Mixture {
     /// Lists the files of each step.

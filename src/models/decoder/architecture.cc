@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <map>
 
-#include "core/text.h"
-#include "models/parameters.h"
+#include "base/text.h"
+#include "state/parameters.h"
 
 namespace reshard {
 namespace {

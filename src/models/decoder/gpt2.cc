@@ -1,14 +1,14 @@
 #include "models/decoder/gpt2.h"
 
-#include "core/text.h"
+#include "base/text.h"
 #include "models/decoder/fusion.h"
 #include "models/name_map.h"
-#include "models/parameters.h"
+#include "state/parameters.h"
 
 namespace reshard {
 namespace {
 
-const NameMap& names() {
+const NameMap& gpt2_names() {
   static const NameMap map{
       {"transformer.wte.@", "model.embed_tokens.@"},
       {"transformer.wpe.@", "model.embed_positions.@"},
@@ -38,7 +38,7 @@ void from_gpt2(std::vector<Parameter>& parameters) {
   for (Parameter& parameter : parameters) {
     // The published files lack the prefix.
     const std::string full = "transformer." + replaced(parameter.name, "transformer.", "");
-    parameter.name = names().forward(full).value_or(parameter.name);
+    parameter.name = gpt2_names().forward(full).value_or(parameter.name);
   }
   transpose_layers(parameters);
   qkv().take_apart(parameters);
@@ -48,7 +48,7 @@ void to_gpt2(std::vector<Parameter>& parameters) {
   qkv().put_together(parameters);
   transpose_layers(parameters);
   for (Parameter& parameter : parameters)
-    parameter.name = names().backward(parameter.name).value_or(parameter.name);
+    parameter.name = gpt2_names().backward(parameter.name).value_or(parameter.name);
 }
 
 }  // namespace reshard

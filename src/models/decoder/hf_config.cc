@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <array>
 
-#include "core/text.h"
-#include "models/tied_head.h"
+#include "base/text.h"
+#include "state/tied_head.h"
 
 namespace reshard {
 namespace {

@@ -1,9 +1,9 @@
 #include "models/decoder/megatron.h"
 
-#include "core/text.h"
+#include "base/text.h"
 #include "models/decoder/fusion.h"
 #include "models/name_map.h"
-#include "models/parameters.h"
+#include "state/parameters.h"
 
 namespace reshard {
 namespace {

@@ -1,6 +1,6 @@
 #include "models/decoder/meta.h"
 
-#include "core/text.h"
+#include "base/text.h"
 #include "models/decoder/fusion.h"
 #include "models/name_map.h"
 

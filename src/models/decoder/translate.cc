@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "core/text.h"
-#include "engine/replicas.h"
+#include "base/text.h"
+#include "engine/read/replicas.h"
 #include "models/decoder/gpt2.h"
 #include "models/decoder/hf_config.h"
 #include "models/decoder/megatron.h"
@@ -11,8 +11,8 @@
 #include "models/experts.h"
 #include "models/megatron/args.h"
 #include "models/megatron/names.h"
-#include "models/parameters.h"
 #include "models/rules/builtin.h"
+#include "state/parameters.h"
 
 namespace reshard {
 namespace {
@@ -109,7 +109,7 @@ class Translator {
       return;
     }
     const auto arena = std::make_shared<Arena>();
-    const Value given = arena->adopt(config_->document());
+    const Value given = arena->retain(config_->document());
     Value config = given;
     if (model_.vocabulary != anatomy_.vocabulary_rows)
       config = arena->with(config, "vocab_size", arena->integer(anatomy_.vocabulary_rows));

@@ -4,7 +4,7 @@
 #include <array>
 #include <cmath>
 
-#include "core/text.h"
+#include "base/text.h"
 
 namespace reshard {
 namespace {

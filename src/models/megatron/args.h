@@ -3,7 +3,7 @@
 
 #include "models/decoder/architecture.h"
 #include "models/megatron/names.h"
-#include "models/settings.h"
+#include "state/settings.h"
 
 namespace reshard {
 

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "core/error.h"
-#include "engine/os.h"
+#include "base/error.h"
 #include "models/megatron/args.h"
+#include "storage/files.h"
 
 namespace reshard {
 

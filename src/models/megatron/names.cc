@@ -4,7 +4,7 @@
 #include <array>
 #include <set>
 
-#include "core/text.h"
+#include "base/text.h"
 #include "models/name_map.h"
 
 namespace reshard {

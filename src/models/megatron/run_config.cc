@@ -4,7 +4,7 @@
 #include <array>
 #include <set>
 
-#include "core/text.h"
+#include "base/text.h"
 #include "models/megatron/args.h"
 
 namespace reshard {

@@ -7,7 +7,7 @@
 
 #include <optional>
 
-#include "models/settings.h"
+#include "state/settings.h"
 
 namespace reshard {
 

@@ -4,9 +4,9 @@
 #include <map>
 #include <unordered_map>
 
-#include "core/text.h"
+#include "base/text.h"
 #include "models/megatron/names.h"
-#include "models/parameters.h"
+#include "state/parameters.h"
 
 namespace reshard {
 namespace {

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "core/text.h"
-#include "engine/input_file.h"
-#include "models/parameters.h"
+#include "base/text.h"
+#include "state/parameters.h"
+#include "storage/input_file.h"
 
 namespace reshard {
 

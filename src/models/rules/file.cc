@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <set>
 
+#include "base/text.h"
 #include "containers/json.h"
-#include "core/text.h"
 
 namespace reshard {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "core/text.h"
-#include "engine/replicas.h"
+#include "base/text.h"
+#include "engine/read/replicas.h"
 
 namespace reshard {
 
@@ -31,11 +31,11 @@ void Joiner::join_into(Checkpoint& checkpoint, std::span<const Rule> rules) {
     const Rule* rule = find_rule(rules, whole.name);
     if (shares.parts > 1) checkpoint.origin.was_joined_by_rules = true;
     // A weight speaks for its slots, which may well be all zeros.
-    const Witness witness{
+    const ReplicaEvidence evidence{
         whole.name, shares.parts > 1 ? (whole.weight ? whole.weight : whole.master) : std::nullopt};
     const auto joined = [&](std::vector<Held>& held) {
       return reading(formatted("{}: '{}'", checkpoint.origin.path.string(), whole.name),
-                     [&] { return join(witness, std::move(held), shares.parts, rule); });
+                     [&] { return join(evidence, std::move(held), shares.parts, rule); });
     };
     if (!shares.weights.empty()) whole.weight = joined(shares.weights);
     if (!shares.masters.empty()) whole.master = joined(shares.masters);
@@ -44,7 +44,7 @@ void Joiner::join_into(Checkpoint& checkpoint, std::span<const Rule> rules) {
   }
 }
 
-Tensor Joiner::join(const Witness& witness, std::vector<Held> held, int64_t parts,
+Tensor Joiner::join(const ReplicaEvidence& evidence, std::vector<Held> held, int64_t parts,
                     const Rule* rule) {
   std::vector<const void*> identities;
   identities.reserve(held.size());
@@ -55,7 +55,7 @@ Tensor Joiner::join(const Witness& witness, std::vector<Held> held, int64_t part
   std::ranges::stable_sort(held, {}, &Held::part);
   const bool is_scalar = held[0].tensor.rank() == 0;
   const Tensor whole = rule == nullptr && !is_scalar
-                           ? if_all_equal(witness, std::move(held))
+                           ? if_all_equal(evidence, std::move(held))
                            : join_by_cut(held, parts, is_scalar ? Cut() : rule->cut);
   return joined_.emplace(std::move(key), whole).first->second;
 }
@@ -78,24 +78,24 @@ Tensor Joiner::join_by_cut(std::span<const Held> held, int64_t parts, const Cut&
 }
 
 /// Unlike copies that drifted, these are not the user's to wave through.
-Tensor Joiner::if_all_equal(const Witness& witness, std::vector<Held> held) {
+Tensor Joiner::if_all_equal(const ReplicaEvidence& evidence, std::vector<Held> held) {
   constexpr const char* kHint =
       "pass --rules FILE, starting from what `reshard inspect CHECKPOINT --rules` prints, or leave "
       "it out with --exclude";
   Tensor first = held[0].tensor;
   if (held.size() == 1) return first;
-  return Tensor::deferred(first.dtype(), first.shape(), [witness, all = std::move(held)] {
+  return Tensor::deferred(first.dtype(), first.shape(), [evidence, all = std::move(held)] {
     for (const Held& other : all) {
       if (are_identical(all[0].tensor, other.tensor)) continue;
       throw ambiguous("'{}' differs between {} and {}, and no rule says how its parts join",
-                      witness.name, all[0].where, other.where)
+                      evidence.name, all[0].where, other.where)
           .with_hint(kHint);
     }
-    if (witness.share && is_repetitive(*witness.share)) {
+    if (evidence.share && is_repetitive(*evidence.share)) {
       throw ambiguous(
           "{}: all ranks have the same constant for '{}', and no rule says whether that is all of "
           "it or a part",
-          all[0].where, witness.name)
+          all[0].where, evidence.name)
           .with_hint(kHint);
     }
     return all[0].tensor;

@@ -35,15 +35,16 @@ class Joiner {
   };
 
   /// Tells whether equal values on all ranks prove that a parameter was not cut.
-  struct Witness {
+  struct ReplicaEvidence {
     std::string name;
     /// One tensor rank's weight. Unset if there is only one such rank.
     std::optional<Tensor> share;
   };
 
-  Tensor join(const Witness& witness, std::vector<Held> held, int64_t parts, const Rule* rule);
+  Tensor join(const ReplicaEvidence& evidence, std::vector<Held> held, int64_t parts,
+              const Rule* rule);
   static Tensor join_by_cut(std::span<const Held> held, int64_t parts, const Cut& cut);
-  static Tensor if_all_equal(const Witness& witness, std::vector<Held> held);
+  static Tensor if_all_equal(const ReplicaEvidence& evidence, std::vector<Held> held);
 
   std::vector<Shares> shares_;
   std::unordered_map<std::string, size_t> positions_;

@@ -2,9 +2,9 @@
 
 #include <numeric>
 
-#include "core/text.h"
-#include "models/parameters.h"
+#include "base/text.h"
 #include "models/rules/builtin.h"
+#include "state/parameters.h"
 
 namespace reshard {
 

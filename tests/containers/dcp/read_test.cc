@@ -6,7 +6,7 @@
 #include "containers/dcp/zstd_item.h"
 #include "containers/json.h"
 #include "containers/torch/rebuild.h"
-#include "engine/gather.h"
+#include "engine/read/gather.h"
 #include "support/archives.h"
 #include "support/failures.h"
 #include "support/files.h"

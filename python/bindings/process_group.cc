@@ -1,0 +1,55 @@
+#include "engine/ranks/process_group.h"
+
+#include "bindings.h"
+#include "cli/command.h"
+
+namespace reshard::python {
+namespace {
+
+using namespace nb::literals;
+
+/// Teams are copied without the GIL, so they get a handle; Python keeps it alive.
+ProcessGroup::AllGather all_gather_by(nb::handle function) {
+  return [function](const std::string& message) {
+    const nb::gil_scoped_acquire gil;
+    std::vector<std::string> messages;
+    try {
+      const nb::object gathered = function(nb::bytes(message.data(), message.size()));
+      for (const nb::handle one : gathered) {
+        const auto bytes = nb::cast<nb::bytes>(one);
+        messages.emplace_back(bytes.c_str(), bytes.size());
+      }
+    } catch (const nb::python_error& error) {
+      if (!error.matches(PyExc_Exception)) throw;
+      throw Error(ErrorKind::kSystem,
+                  formatted("another rank was lost: {}", nb::str(error.value()).c_str()))
+          .with_hint("run the job again; with --resume it keeps what was written");
+    }
+    return messages;
+  };
+}
+
+}  // namespace
+
+void bind_process_group(nb::module_& module) {
+  nb::class_<ProcessGroup>(module, "ProcessGroup")
+      .def(nb::init<>())
+      .def(
+          "__init__",
+          [](ProcessGroup* self, int rank, int size, const nb::object& all_gather) {
+            new (self) ProcessGroup(rank, size, all_gather_by(all_gather));
+          },
+          "rank"_a, "size"_a, "all_gather"_a, nb::keep_alive<1, 4>())
+      .def("give_up", [](const ProcessGroup& processes, const std::string& reason) {
+        processes.give_up({ErrorKind::kUsage, reason});
+      });
+  module.def("run_command", [](const std::vector<nb::bytes>& words, const ProcessGroup& processes) {
+    std::vector<const char*> argv;
+    argv.reserve(words.size());
+    for (const nb::bytes& word : words) argv.push_back(word.c_str());
+    const nb::gil_scoped_release released;
+    return cli::run_command(static_cast<int>(argv.size()), argv.data(), processes);
+  });
+}
+
+}  // namespace reshard::python

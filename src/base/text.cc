@@ -1,0 +1,250 @@
+#include "base/text.h"
+
+#include <fnmatch.h>
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+
+#include "base/formatted.h"
+
+namespace reshard {
+namespace {
+
+constexpr std::string_view kDigits = "0123456789";
+
+struct CodePoint {
+  char32_t value = 0;
+  size_t length = 0;  ///< Zero if the bytes are not UTF-8.
+};
+
+CodePoint first_code_point(std::string_view text) {
+  const auto lead = static_cast<uint8_t>(text[0]);
+  if (lead < 0x80) return {lead, 1};
+  if (lead < 0xC0 || lead > 0xF4) return {};
+  const size_t length = size_t{2} + (lead >= 0xE0) + (lead >= 0xF0);
+  if (text.size() < length) return {};
+  char32_t value = lead & (0x7F >> length);
+  for (const char byte : text.substr(1, length - 1)) {
+    if ((byte & 0xC0) != 0x80) return {};
+    value = value << 6 | (byte & 0x3F);
+  }
+  constexpr std::array<char32_t, 5> kSmallest{0, 0, 0x80, 0x800, 0x10000};
+  const bool is_surrogate = value >= 0xD800 && value <= 0xDFFF;
+  if (value < kSmallest[length] || value > 0x10FFFF || is_surrogate) return {};
+  return {value, length};
+}
+
+bool steers_a_terminal(char32_t value) {
+  return value < 0x20 || (value >= 0x7F && value <= 0x9F) || (value >= 0x2028 && value <= 0x202E) ||
+         (value >= 0x2066 && value <= 0x2069);
+}
+
+std::string_view leading_digits(std::string_view text) {
+  return text.substr(0, text.find_first_not_of(kDigits));
+}
+
+}  // namespace
+
+bool is_utf8(std::string_view text) {
+  while (!text.empty()) {
+    const size_t length = first_code_point(text).length;
+    if (length == 0) return false;
+    text.remove_prefix(length);
+  }
+  return true;
+}
+
+std::optional<std::string> from_utf16(std::string_view bytes) {
+  const bool is_big_endian = bytes.starts_with("\xFE\xFF");
+  if (!is_big_endian && !bytes.starts_with("\xFF\xFE")) return std::nullopt;
+  const auto unit_at = [&](size_t at) -> uint32_t {
+    const auto first = static_cast<uint8_t>(bytes[at]);
+    const auto second = static_cast<uint8_t>(bytes[at + 1]);
+    return is_big_endian ? first << 8 | second : second << 8 | first;
+  };
+  std::string text;
+  for (size_t at = 2; at + 1 < bytes.size(); at += 2) {
+    uint32_t code = unit_at(at);
+    if (code >> 10 == 0xD800 >> 10 && at + 3 < bytes.size()) {
+      at += 2;
+      code = 0x10000 + ((code & 0x3FF) << 10 | (unit_at(at) & 0x3FF));
+    }
+    const int more = code < 0x80 ? 0 : code < 0x800 ? 1 : code < 0x10000 ? 2 : 3;
+    text += static_cast<char>(more == 0 ? code : 0xFF80 >> more | code >> (6 * more));
+    for (int i = more; i-- > 0;) text += static_cast<char>(0x80 | (code >> (6 * i) & 0x3F));
+  }
+  return text;
+}
+
+std::string printable(std::string_view text) {
+  std::string result;
+  while (!text.empty()) {
+    const CodePoint point = first_code_point(text);
+    if (point.length <= 1 && (point.length == 0 || steers_a_terminal(point.value))) {
+      result += formatted("\\x{:02x}", static_cast<uint8_t>(text[0]));
+    } else if (steers_a_terminal(point.value)) {
+      result += formatted("\\u{:04x}", static_cast<uint32_t>(point.value));
+    } else {
+      result += text.substr(0, point.length);
+    }
+    text.remove_prefix(std::max<size_t>(point.length, 1));
+  }
+  return result;
+}
+
+std::string human_bytes(int64_t bytes) {
+  if (bytes < 1000) return formatted("{} B", bytes);
+  constexpr std::array kUnits{"kB", "MB", "GB", "TB", "PB", "EB"};
+  double amount = static_cast<double>(bytes) / 1000;
+  size_t unit = 0;
+  for (; amount >= 999.95; ++unit) amount /= 1000;
+  return formatted("{:.1f} {}", amount, kUnits[unit]);
+}
+
+std::optional<int64_t> parse_bytes(std::string_view text) {
+  text = trimmed(text);
+  double amount = 0;
+  const auto [rest, failure] = std::from_chars(text.begin(), text.end(), amount);
+  if (failure != std::errc()) return std::nullopt;
+  const std::string unit = lowercase(trimmed({rest, text.end()}));
+  if (!unit.empty() && unit != "b") {
+    const size_t power = std::string_view("kmgt").find(unit[0]);
+    const std::string_view tail = std::string_view(unit).substr(1);
+    if (power == std::string_view::npos || !is_one_of(tail, {"", "b", "ib"})) return std::nullopt;
+    for (size_t i = 0; i <= power; ++i) amount *= tail == "ib" ? 1024 : 1000;
+  }
+  if (amount >= 1 && amount < 9e18) return static_cast<int64_t>(amount);
+  return std::nullopt;
+}
+
+std::optional<int64_t> parse_count(std::string_view text) {
+  int64_t count = 0;
+  if (leading_digits(text) != text) return std::nullopt;
+  if (std::from_chars(text.begin(), text.end(), count).ec != std::errc()) return std::nullopt;
+  return count;
+}
+
+std::string counted(int64_t count, std::string_view noun) {
+  return formatted("{} {}{}", count, noun, count == 1 ? "" : "s");
+}
+
+std::string abridged(std::span<const std::string> items, size_t most) {
+  if (items.size() <= most) return join(items, ", ");
+  return formatted("{} and {} more", join(items.first(most), ", "), items.size() - most);
+}
+
+std::string join(std::span<const std::string> items, std::string_view separator) {
+  std::string result;
+  for (size_t i = 0; i < items.size(); ++i) {
+    if (i > 0) result += separator;
+    result += items[i];
+  }
+  return result;
+}
+
+std::vector<std::string> split(std::string_view text, char separator) {
+  std::vector<std::string> parts;
+  for (size_t at = text.find(separator); at != std::string_view::npos; at = text.find(separator)) {
+    parts.emplace_back(text.substr(0, at));
+    text.remove_prefix(at + 1);
+  }
+  parts.emplace_back(text);
+  return parts;
+}
+
+std::string lowercase(std::string_view text) {
+  std::string result(text);
+  for (char& letter : result) {
+    if (letter >= 'A' && letter <= 'Z') letter = static_cast<char>(letter - 'A' + 'a');
+  }
+  return result;
+}
+
+std::string_view trimmed(std::string_view text) {
+  constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
+  constexpr std::string_view kSpace = " \t\r\n";
+  if (text.starts_with(kByteOrderMark)) text.remove_prefix(kByteOrderMark.size());
+  text.remove_prefix(std::min(text.find_first_not_of(kSpace), text.size()));
+  return text.substr(0, text.find_last_not_of(kSpace) + 1);
+}
+
+bool contains(std::string_view text, std::string_view part) {
+  return text.find(part) != std::string_view::npos;
+}
+
+bool is_one_of(std::string_view text, std::initializer_list<std::string_view> choices) {
+  return std::ranges::find(choices, text) != choices.end();
+}
+
+bool ends_in_component(std::string_view name, std::string_view suffix) {
+  if (!name.ends_with(suffix)) return false;
+  return name.size() == suffix.size() || name[name.size() - suffix.size() - 1] == '.';
+}
+
+std::optional<std::vector<int64_t>> match_numbered(std::string_view pattern,
+                                                   std::string_view text) {
+  std::vector<int64_t> numbers;
+  for (const char expected : pattern) {
+    if (expected == '#') {
+      const std::string_view digits = leading_digits(text);
+      const std::optional<int64_t> number = parse_count(digits);
+      if (!number) return std::nullopt;
+      numbers.push_back(*number);
+      text.remove_prefix(digits.size());
+    } else if (text.starts_with(expected)) {
+      text.remove_prefix(1);
+    } else {
+      return std::nullopt;
+    }
+  }
+  if (!text.empty()) return std::nullopt;
+  return numbers;
+}
+
+std::string replaced(std::string_view text, std::string_view part, std::string_view by) {
+  std::string result(text);
+  if (const size_t at = text.find(part); at != std::string::npos)
+    result.replace(at, part.size(), by);
+  return result;
+}
+
+bool matches_glob(const std::string& pattern, const std::string& text) {
+  return fnmatch(pattern.c_str(), text.c_str(), 0) == 0;
+}
+
+std::string without_numbers(std::string_view text) {
+  std::string pattern;
+  for (const char letter : text) {
+    if (letter < '0' || letter > '9') {
+      pattern += letter;
+    } else if (!pattern.ends_with('#')) {
+      pattern += '#';
+    }
+  }
+  return pattern;
+}
+
+std::string shell_quoted(std::string_view text) {
+  const auto is_plain = [](char letter) {
+    return std::isalnum(static_cast<uint8_t>(letter)) != 0 || contains("_-./=:,+@", {&letter, 1});
+  };
+  if (!text.empty() && std::ranges::all_of(text, is_plain)) return std::string(text);
+  return "'" + join(split(text, '\''), R"('\'')") + "'";
+}
+
+bool natural_less(std::string_view left, std::string_view right) {
+  while (!left.empty() && !right.empty()) {
+    const size_t left_digits = leading_digits(left).size();
+    const size_t right_digits = leading_digits(right).size();
+    const bool both_numbers = left_digits > 0 && right_digits > 0;
+    if (both_numbers && left_digits != right_digits) return left_digits < right_digits;
+    const size_t length = both_numbers ? left_digits : 1;
+    if (left.substr(0, length) != right.substr(0, length)) return left < right;
+    left.remove_prefix(length);
+    right.remove_prefix(length);
+  }
+  return left.size() < right.size();
+}
+
+}  // namespace reshard

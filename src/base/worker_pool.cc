@@ -1,0 +1,162 @@
+#include "base/worker_pool.h"
+
+#include <algorithm>
+#include <condition_variable>
+#include <mutex>
+#include <optional>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "base/error.h"
+#include "storage/files.h"
+
+namespace reshard {
+namespace {
+
+constexpr std::chrono::milliseconds kTickInterval{50};
+constexpr int kMostUsualThreads = 8;
+constexpr int kMostWaitingThreads = 32;
+/// For the buffers of all workers, if there are more than the usual number.
+constexpr int64_t kWaitingBudget = int64_t{32} << 20;
+
+/// Hands out the steps of some tasks. Two threads that write one file wait for each other, so each
+/// keeps to a task of its own. To let them do so until the end, the longest tasks go first.
+class TaskQueue {
+ public:
+  TaskQueue(std::span<const Task> tasks, int threads)
+      : tasks_(tasks), most_begun_(size_t{2} * threads), next_steps_(tasks.size()) {}
+
+  void work(int worker, const WorkerPool& pool) {
+    constexpr int kStepsPerTurn = 64;
+    for (std::optional<size_t> task = take_turn({}); task; task = take_turn(task)) {
+      for (int i = 0; i < kStepsPerTurn; ++i) {
+        const int64_t step = next_steps_[*task]++;
+        if (step >= tasks_[*task].steps) break;
+        pool.throw_if_stopping();
+        tasks_[*task].run(step, worker);
+      }
+    }
+  }
+
+ private:
+  struct Begun {
+    size_t task = 0;
+    int workers = 0;
+  };
+
+  int64_t steps_left(size_t task) const { return tasks_[task].steps - next_steps_[task]; }
+
+  std::optional<size_t> take_turn(std::optional<size_t> last) {
+    const std::scoped_lock lock(mutex_);
+    for (Begun& one : begun_) one.workers -= one.task == last ? 1 : 0;
+    std::erase_if(begun_, [&](const Begun& one) { return steps_left(one.task) <= 0; });
+    for (; begun_.size() < most_begun_ && next_task_ < tasks_.size(); ++next_task_) {
+      if (tasks_[next_task_].steps > 0) begun_.push_back({next_task_});
+    }
+    const auto best = std::ranges::min_element(begun_, {}, [&](const Begun& one) {
+      return std::pair(one.workers, -steps_left(one.task));
+    });
+    if (best == begun_.end()) return std::nullopt;
+    ++best->workers;
+    return best->task;
+  }
+
+  std::span<const Task> tasks_;
+  size_t most_begun_;
+  std::vector<std::atomic<int64_t>> next_steps_;
+  std::mutex mutex_;
+  std::vector<Begun> begun_;
+  size_t next_task_ = 0;
+};
+
+/// Tells workers that wait for the storage from those that compute, or wait for a core.
+class IdleWatch {
+ public:
+  /// Since the last call.
+  bool were_mostly_waiting(int workers) {
+    const Activity before = std::exchange(activity_, activity_so_far());
+    const auto since = std::exchange(time_, std::chrono::steady_clock::now());
+    const int cores = std::min(workers, usable_cores());
+    return 2 * (activity_.processor_time - before.processor_time) < cores * (time_ - since) &&
+           activity_.waits - before.waits > activity_.preemptions - before.preemptions;
+  }
+
+ private:
+  Activity activity_ = activity_so_far();
+  std::chrono::steady_clock::time_point time_ = std::chrono::steady_clock::now();
+};
+
+/// Each holds a few descriptors.
+int most_waiting_threads() {
+  return static_cast<int>(std::min<int64_t>(kMostWaitingThreads, open_file_limit() / 8));
+}
+
+}  // namespace
+
+// Past a few threads the storage is the limit. Even one core gains from two, as one waits.
+WorkerPool::WorkerPool(int threads, std::function<void()> tick)
+    : threads_(threads > 0 ? threads : std::clamp(usable_cores(), 2, kMostUsualThreads)),
+      most_threads_(threads > 0 ? threads : std::max(threads_, most_waiting_threads())),
+      wanted_threads_(threads_),
+      tick_(std::move(tick)) {}
+
+void WorkerPool::run(std::span<const Task> tasks, int64_t bytes_per_worker) {
+  int64_t steps = 0;
+  for (const Task& task : tasks) steps += task.steps;
+  const int64_t affordable = kWaitingBudget / std::max<int64_t>(bytes_per_worker, 1);
+  const int64_t most_workers = std::min(
+      steps, std::clamp<int64_t>(affordable, std::min(threads_, kMostUsualThreads), most_threads_));
+
+  TaskQueue queue(tasks, threads_);
+  std::mutex mutex;
+  std::condition_variable changed;
+  int finished = 0;
+  std::exception_ptr failure;
+  const auto guarded = [&](const auto& action) {
+    try {
+      action();
+    } catch (...) {
+      const std::scoped_lock lock(mutex);
+      if (!failure) failure = std::current_exception();
+      stopping_ = true;
+    }
+  };
+  const auto work = [&](int worker) {
+    guarded([&] { queue.work(worker, *this); });
+    const std::scoped_lock lock(mutex);
+    ++finished;
+    changed.notify_one();
+  };
+
+  std::vector<std::jthread> threads;
+  const auto start_workers = [&] {
+    try {
+      while (std::ssize(threads) < std::min<int64_t>(wanted_threads_, most_workers))
+        threads.emplace_back(work, static_cast<int>(threads.size()));
+    } catch (const std::system_error&) {
+      if (threads.empty()) throw;  // Under a limit on threads or memory, fewer will do.
+    }
+  };
+  const auto all_finish_soon = [&] {
+    std::unique_lock lock(mutex);
+    return changed.wait_for(lock, kTickInterval, [&] { return finished == std::ssize(threads); });
+  };
+  guarded([&] {
+    IdleWatch watch;
+    for (start_workers(); !all_finish_soon(); start_workers()) {
+      tick_();
+      if (watch.were_mostly_waiting(static_cast<int>(threads.size())))
+        wanted_threads_ = std::min(4 * wanted_threads_, most_threads_);
+    }
+    tick_();
+  });
+  threads.clear();
+  if (failure) std::rethrow_exception(failure);
+}
+
+void WorkerPool::throw_if_stopping() const {
+  if (stopping_) throw Error(ErrorKind::kCancelled, "stopped");
+}
+
+}  // namespace reshard

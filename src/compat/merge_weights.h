@@ -1,0 +1,18 @@
+// `accelerate merge-weights`, with its arguments and its result.
+#pragma once
+
+#include "jobs/output/job.h"
+
+namespace reshard {
+
+struct MergeWeightsOptions {
+  bool safe_serialization = true;
+  bool remove_checkpoint_dir = false;
+};
+
+/// Writes one model.safetensors or pytorch_model.bin into the folder `out`, replacing one that is
+/// there. Names stay as they are stored.
+JobReport merge_weights(const fs::path& checkpoint, const fs::path& out,
+                        const MergeWeightsOptions& options, JobSettings settings);
+
+}  // namespace reshard

@@ -1,0 +1,147 @@
+#include "compat/modelscope_rank.h"
+
+#include <algorithm>
+
+#include "base/text.h"
+#include "containers/torch/save.h"
+#include "formats/modelscope/read.h"
+#include "formats/modelscope/write.h"
+#include "formats/side_files.h"
+#include "jobs/check/damage.h"
+#include "jobs/locate/locate.h"
+#include "models/rules/builtin.h"
+#include "state/parameters.h"
+
+namespace reshard {
+namespace {
+
+const Dims* live_shape(const LiveRank& live, const std::string& name) {
+  for (const auto* shapes : {&live.parameters, &live.buffers}) {
+    if (const auto found = shapes->find(name); found != shapes->end()) return &found->second;
+  }
+  return nullptr;
+}
+
+/// Rules for the tensors that have no built-in one. A shape cannot tell whether a weight is fused,
+/// so one that differs from the file's must be marked by the live model.
+RulesFile rules_from_model(const std::vector<Parameter>& share, const LiveRank& live, int64_t files,
+                           const fs::path& where) {
+  const std::vector<Rule> known = rules_for({}, share);
+  // One rule for each cut, since tied names stay tied only under the same rule.
+  std::map<std::pair<std::optional<size_t>, int64_t>, std::vector<std::string>> by_cut;
+  std::vector<std::string> unmarked;
+  for (const Parameter& parameter : share) {
+    if (find_rule(known, parameter.name) != nullptr) continue;
+    const Dims& saved = shape_of(parameter);
+    const Dims* wanted = live_shape(live, parameter.name);
+    const auto cut = live.cuts.find(parameter.name);
+    if (wanted == nullptr || wanted->size() != saved.size() || *wanted == saved) {
+      by_cut[{std::nullopt, 1}].push_back(as_glob(parameter.name));
+    } else if (cut != live.cuts.end() && cut->second.axis < std::ssize(saved) &&
+               cut->second.stride <= saved[cut->second.axis]) {
+      by_cut[{cut->second.axis, cut->second.stride}].push_back(as_glob(parameter.name));
+    } else {
+      unmarked.push_back(parameter.name);
+    }
+  }
+  if (!unmarked.empty()) {
+    throw ambiguous("{}: no rule and no partition_dim of the model says how these are cut:",
+                    where.string())
+        .with_details(std::move(unmarked))
+        .with_hint(
+            "set partition_dim and partition_stride on these parameters, or use `reshard convert "
+            "--rules FILE`");
+  }
+  RulesFile inferred;
+  for (auto& [cut, names] : by_cut)
+    inferred.rules.push_back(
+        {std::move(names), {.axis = cut.first, .sections = Dims(cut.second, 1)}});
+  // The shapes are compared with the model's in the end, and so vouch for this count.
+  if (family_of(share) == Family::kUnknown) inferred.tensor_ranks = files;
+  return inferred;
+}
+
+std::vector<std::string> rank_files_in(const fs::path& path) {
+  const Folder folder = Folder::list(path);
+  refuse_expert_files(folder);
+  std::vector<std::string> names = folder.names;
+  std::erase_if(names, [](const std::string& name) { return !modelscope_rank_of(name); });
+  if (names.empty()) throw not_found("{}: it has no {}", path.string(), modelscope_file_name(0));
+  return names;
+}
+
+void require_live_shapes(std::span<const NamedTensor> weights, const LiveRank& live,
+                         const fs::path& where) {
+  std::map<std::string, Dims> missing = live.parameters;
+  std::vector<std::string> problems;
+  for (const auto& [name, tensor] : weights) {
+    missing.erase(name);
+    const Dims* wanted = live_shape(live, name);
+    if (wanted != nullptr && *wanted != tensor.shape()) {
+      problems.push_back(formatted("'{}' would be {}, but the model has {}", name,
+                                   to_string(tensor.shape()), to_string(*wanted)));
+    }
+  }
+  for (const auto& [name, shape] : missing) problems.push_back(formatted("'{}' is missing", name));
+  if (problems.empty()) return;
+  throw usage_error("{}: cut for {}, it does not fit the model:", where.string(),
+                    counted(live.world_size, "rank"))
+      .with_details(std::move(problems))
+      .with_hint("the last ranks' files may be missing");
+}
+
+/// For equal degrees. The first rank also takes the folder's side files.
+Plan copy_plan(const fs::path& folder, const LiveRank& live, Job& job) {
+  WritePlan copies;
+  if (live.rank == 0) carry_side_files({.side_files = side_files_in(folder)}, {}, copies);
+  for (const Note& note : copies.notes) job.note(note);
+  copies.plan.outputs.push_back(copy_of(folder / modelscope_file_name(live.rank)));
+  return std::move(copies.plan);
+}
+
+}  // namespace
+
+JobReport write_modelscope_rank(const fs::path& checkpoint, const fs::path& out,
+                                const LiveRank& live, JobSettings settings) {
+  if (live.rank < 0 || live.rank >= live.world_size)
+    throw usage_error("RANK is {}, and WORLD_SIZE is {}", live.rank, live.world_size);
+  const fs::path folder = is_folder(checkpoint / "model") ? checkpoint / "model" : checkpoint;
+  const std::vector<std::string> names = rank_files_in(folder);
+  // Ranks beyond the source's would replace nothing, and yet spoil it.
+  if (is_same_file(out, folder)) {
+    throw already_exists("{}: it is the checkpoint, which is never changed", out.string())
+        .with_hint("write somewhere else");
+  }
+  TorchFile first(folder / names[0]);
+  const int64_t files = modelscope_rank_of(names.back()).value_or(0) + 1;
+  const std::vector<Parameter> share = modelscope_share(first);
+  const RulesFile inferred = rules_from_model(share, live, files, folder);
+  Checkpoint source = read_modelscope(folder, names, checkpoint, {.rules = inferred});
+  source.origin.format = "modelscope";
+  source.origin.detail = "ModelScope";
+  source.origin.may_lack_ranks = false;  // The live model's shapes settle that.
+  require_undamaged(source, std::nullopt);
+
+  settings.force = true;
+  Job job(settings);
+  const fs::path target = resolved_output(out);
+  job.recover(target);
+  job.introduce(source);
+  const bool is_copy = source.origin.ranks == live.world_size;
+  const std::vector<NamedTensor> weights =
+      is_copy ? Checkpoint{.parameters = share}.weights()
+              : modelscope_rank_weights(source, live.rank, live.world_size);
+  require_live_shapes(weights, live, folder);
+  if (const fs::path stale = target / modelscope_file_name(live.world_size); is_present(stale)) {
+    throw already_exists("{}: it is from more ranks, and would be read with the new files",
+                         stale.string())
+        .with_hint("write somewhere else");
+  }
+  const Plan plan =
+      is_copy ? copy_plan(folder, live, job)
+              : Plan{{Output::of(modelscope_file_name(live.rank), lay_out_torch_save(weights))}};
+  job.write(plan, [&] { return files_destination(target, plan); });
+  return std::move(job).finish(std::ssize(weights));
+}
+
+}  // namespace reshard

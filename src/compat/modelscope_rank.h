@@ -1,0 +1,30 @@
+// ModelScope's convert_megatron_checkpoint, as one of its ranks runs it.
+#pragma once
+
+#include <map>
+
+#include "jobs/output/job.h"
+
+namespace reshard {
+
+/// How Megatron's layers mark a parameter that they cut.
+struct LiveCut {
+  int64_t axis = 0;
+  /// The number of equal sections, such as 3 for [Q; K; V], of which each rank has a part.
+  int64_t stride = 1;
+};
+
+struct LiveRank {
+  int64_t rank = 0;
+  int64_t world_size = 1;
+  /// Of this rank's model. Its buffers need not be in the files.
+  std::map<std::string, Dims> parameters;
+  std::map<std::string, Dims> buffers;
+  std::map<std::string, LiveCut> cuts;
+};
+
+/// Writes this rank's file into `out`, and nothing that another rank writes.
+JobReport write_modelscope_rank(const fs::path& checkpoint, const fs::path& out,
+                                const LiveRank& live, JobSettings settings);
+
+}  // namespace reshard

@@ -1,0 +1,101 @@
+#include "containers/weight_files.h"
+
+#include <algorithm>
+#include <map>
+#include <unordered_map>
+
+#include "containers/json.h"
+#include "containers/safetensors.h"
+#include "containers/shard_names.h"
+#include "containers/torch/save.h"
+#include "storage/files.h"
+
+namespace reshard {
+namespace {
+
+struct Shards {
+  std::vector<std::vector<NamedTensor>> contents{1};
+  int64_t size_bytes = 0;
+  int64_t numel = 0;
+};
+
+/// In torch.save files a second name costs nothing, as long as it is in the same shard.
+Shards fill_shards(const std::vector<NamedTensor>& tensors, WeightsFormat format,
+                   int64_t max_bytes) {
+  Shards shards;
+  std::unordered_map<const void*, size_t> shard_of;
+  int64_t filled = 0;
+  for (const NamedTensor& named : tensors) {
+    const auto first_use = shard_of.find(named.tensor.identity());
+    if (first_use != shard_of.end() && format == WeightsFormat::kTorch) {
+      shards.contents[first_use->second].push_back(named);
+      continue;
+    }
+    if (first_use == shard_of.end()) shards.numel = checked_add(shards.numel, named.tensor.numel());
+    const int64_t size = named.tensor.size_bytes();
+    if (filled > 0 && size > max_bytes - filled) {
+      shards.contents.emplace_back();
+      filled = 0;
+    }
+    shards.contents.back().push_back(named);
+    shard_of.emplace(named.tensor.identity(), shards.contents.size() - 1);
+    shards.size_bytes = checked_add(shards.size_bytes, size);
+    filled += size;
+  }
+  return shards;
+}
+
+Layout lay_out(std::vector<NamedTensor> tensors, WeightsFormat format,
+               const SafetensorsMetadata& metadata) {
+  return format == WeightsFormat::kTorch ? lay_out_torch_save(tensors)
+                                         : lay_out_safetensors(std::move(tensors), metadata);
+}
+
+std::string index_text(const Shards& shards, const std::map<std::string, std::string>& files) {
+  Arena arena;
+  const Value weight_map = arena.dict();
+  for (const auto& [name, file] : files) arena.insert(weight_map, name, arena.string(file));
+  const Value metadata = arena.dict({{"total_parameters", arena.integer(shards.numel)},
+                                     {"total_size", arena.integer(shards.size_bytes)}});
+  return to_json(arena.dict({{"metadata", metadata}, {"weight_map", weight_map}}),
+                 JsonStyle::kIndented);
+}
+
+}  // namespace
+
+Plan plan_weight_files(const std::vector<NamedTensor>& tensors, WeightsFormat format,
+                       const std::string& whole_name, int64_t max_shard_bytes,
+                       const SafetensorsMetadata& metadata) {
+  Shards shards = fill_shards(tensors, format, max_shard_bytes);
+  const auto file_of = [&](std::string file_name, std::vector<NamedTensor> contents) {
+    Output file = Output::of(std::move(file_name), lay_out(std::move(contents), format, metadata));
+    file.holds_weights = true;
+    return file;
+  };
+  if (shards.contents.size() == 1) return {{file_of(whole_name, tensors)}};
+
+  Plan plan;
+  std::map<std::string, std::string> files;
+  ShardName name{whole_name, 0, std::ssize(shards.contents)};
+  for (std::vector<NamedTensor>& shard : shards.contents) {
+    ++name.number;
+    for (const NamedTensor& named : shard) files.emplace(named.name, name.text());
+    plan.outputs.push_back(file_of(name.text(), std::move(shard)));
+  }
+  plan.outputs.push_back(
+      Output::of_text(whole_name + std::string(kIndexSuffix), index_text(shards, files)));
+  return plan;
+}
+
+std::vector<std::string> weight_files_in(const fs::path& folder, std::string_view whole_name) {
+  if (!is_folder(folder)) return {};
+  std::vector<std::string> names = list_folder(folder);
+  std::erase_if(names, [&](const std::string& name) {
+    return name != whole_name && whole_name_of(name) != whole_name;
+  });
+  std::ranges::stable_partition(names,
+                                [](const std::string& name) { return !ShardName::parse(name); });
+  return names;
+}
+
+}  // namespace reshard

@@ -1,0 +1,101 @@
+#include "engine/read/batches.h"
+
+#include <algorithm>
+#include <mutex>
+
+#include "storage/input_file.h"
+
+namespace reshard {
+namespace {
+
+/// Above this, a read of its own is cheaper than a second copy.
+constexpr int64_t kLargestBatched = int64_t{32} << 10;
+constexpr size_t kMostItemsPerStep = 1024;
+
+bool is_small(const Extent& extent) {
+  return extent.file != nullptr && extent.end - extent.begin <= kLargestBatched;
+}
+
+bool can_join(const Extent& batch, const Extent& next) {
+  return is_small(next) && next.file == batch.file &&
+         next.begin - batch.end <= kLargestSkippedGap && next.end - batch.begin <= kWindowBytes;
+}
+
+class Attempts {
+ public:
+  explicit Attempts(std::function<void(const Error&)> on_failure)
+      : on_failure_(std::move(on_failure)) {}
+
+  void make(const std::function<void()>& action) {
+    try {
+      action();
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::kSystem) return;
+      if (!on_failure_) throw;
+      const std::scoped_lock lock(mutex_);
+      on_failure_(error);
+    } catch (const Malformed&) {
+      return;
+    }
+  }
+
+ private:
+  std::function<void(const Error&)> on_failure_;
+  std::mutex mutex_;
+};
+
+std::vector<Unopened> unopened_in(std::span<const Tensor> tensors, WorkerPool& pool,
+                                  Attempts& attempts) {
+  std::vector<std::vector<Unopened>> found(pool.most_threads());
+  pool.run({std::ssize(tensors), [&](int64_t i, int worker) {
+              const Dims& shape = tensors[i].shape();
+              const Placement placement{.strides = dense_strides(shape),
+                                        .unopened = &found[worker]};
+              attempts.make(
+                  [&] { tensors[i].visit_runs(Box::whole(shape), placement, [](const Run&) {}); });
+            }});
+  std::vector<Unopened> all;
+  for (const std::vector<Unopened>& some : found) all.insert(all.end(), some.begin(), some.end());
+  std::ranges::sort(all, {}, &Unopened::item);
+  return all;
+}
+
+}  // namespace
+
+void read_in_batches(std::span<const Extent> extents, Buffer& buffer,
+                     const std::function<void(size_t)>& read) {
+  for (size_t first = 0; first < extents.size();) {
+    Extent batch = extents[first];
+    size_t end = first + 1;
+    for (; end < extents.size() && is_small(extents[first]) && can_join(batch, extents[end]); ++end)
+      batch.end = std::max(batch.end, extents[end].end);
+    std::optional<ReadAhead> ahead;
+    if (end - first > 1) ahead.emplace(batch, buffer.take(kWindowBytes));
+    for (; first < end; ++first) read(first);
+  }
+}
+
+void open_items(std::span<const Tensor> tensors, WorkerPool& pool,
+                const std::function<void(const Error&)>& on_failure) {
+  Attempts attempts(on_failure);
+  const std::vector<Unopened> all = unopened_in(tensors, pool, attempts);
+  // A step has small items of one file, or one large item.
+  std::vector<std::span<const Unopened>> steps;
+  for (const Unopened& one : all) {
+    const bool joins = !steps.empty() && steps.back().size() < kMostItemsPerStep &&
+                       steps.back()[0].item.file == one.item.file && is_small(one.item);
+    if (!joins) steps.emplace_back(&one, 0);
+    steps.back() = {steps.back().data(), steps.back().size() + 1};
+  }
+  std::vector<Buffer> buffers(pool.most_threads());
+  pool.run({std::ssize(steps), [&](int64_t step, int worker) {
+              std::vector<Extent> extents(steps[step].size());
+              std::ranges::transform(steps[step], extents.begin(), &Unopened::item);
+              const auto open = [&](size_t i) {
+                attempts.make([&] { steps[step][i].recipe->open(); });
+              };
+              attempts.make([&] { read_in_batches(extents, buffers[worker], open); });
+            }});
+}
+
+}  // namespace reshard

@@ -1,0 +1,89 @@
+#include "engine/write/column_scatter.h"
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "kernels/strided_copy.h"
+
+namespace reshard {
+namespace {
+
+/// The matrix of which `tensor` is some columns, or null.
+const Tensor* whole_of(const Tensor& tensor) {
+  if (tensor.recipe().slice_origin() == nullptr || tensor.rank() != 2 || tensor.numel() == 0)
+    return nullptr;
+  const Tensor& whole = tensor.recipe().inputs()[0];
+  return whole.shape()[0] == tensor.shape()[0] ? &whole : nullptr;
+}
+
+/// Whether reading it alone would skip bytes between its rows.
+bool has_gaps(const Tensor& tensor) {
+  bool found = false;
+  tensor.visit_all([&](Run run) {
+    run.simplify(&Run::Axis::source_stride);
+    found =
+        found || run.axes[0].count * run.axes[0].source_stride > run.numel() * run.source_width();
+  });
+  return found;
+}
+
+}  // namespace
+
+std::vector<ColumnScatter> ColumnScatter::claim(
+    std::deque<OutputFile>& files, int64_t buffer_bytes,
+    const std::function<bool(size_t, size_t)>& is_free) {
+  std::vector<ColumnScatter> scatters;
+  std::unordered_map<const void*, size_t> positions;
+  for (size_t file = 0; file < files.size(); ++file) {
+    for (size_t entry = 0; entry < files[file].entries().size(); ++entry) {
+      const Tensor& tensor = files[file].entries()[entry].tensor;
+      const Tensor* whole = whole_of(tensor);
+      if (whole == nullptr || !is_free(file, entry) || !has_gaps(tensor)) continue;
+      const auto [position, is_new] = positions.emplace(whole->identity(), scatters.size());
+      if (is_new) scatters.push_back(ColumnScatter(*whole));
+      scatters[position->second].shares_.push_back(
+          {&files[file], entry, {*tensor.recipe().slice_origin(), tensor.shape()}});
+    }
+  }
+  // A block takes half of the buffer at most, since a share of it is packed beside it.
+  const auto row_bytes = [](const ColumnScatter& scatter) {
+    return scatter.whole_.size_bytes() / scatter.whole_.shape()[0];
+  };
+  std::erase_if(scatters, [&](const ColumnScatter& scatter) {
+    return scatter.shares_.size() < 2 || row_bytes(scatter) > buffer_bytes / 2;
+  });
+  for (ColumnScatter& scatter : scatters) {
+    const int64_t block_bytes =
+        std::min(kWindowBytes * std::ssize(scatter.shares_), buffer_bytes / 2);
+    scatter.rows_at_once_ = std::max<int64_t>(1, block_bytes / row_bytes(scatter));
+    for (const Share& share : scatter.shares_) share.file->set_tiled(share.entry);
+  }
+  return scatters;
+}
+
+int64_t ColumnScatter::write(int64_t step, Worker& worker) const {
+  const int64_t columns = whole_.shape()[1];
+  const int64_t width = width_of(whole_.dtype());
+  const int64_t first_row = step * rows_at_once_;
+  const int64_t rows = std::min(rows_at_once_, whole_.shape()[0] - first_row);
+  const int64_t block_bytes = rows * columns * width;
+  const Bytes buffer = worker.buffer(2 * block_bytes);
+  char* const packed = buffer.data() + block_bytes;
+  worker.gatherer().gather_range(whole_, first_row * columns, (first_row + rows) * columns,
+                                 buffer.data());
+
+  int64_t written = 0;
+  for (const auto& [file, entry, box] : shares_) {
+    const int64_t share_bytes = box.shape[1] * width;
+    copy_strided({.stored_dtype = DType::kUInt8,
+                  .source_offset = box.origin[1] * width,
+                  .axes = {{rows, columns * width, share_bytes}, {share_bytes, 1, 1}}},
+                 buffer.data(), packed);
+    file->write_part(entry, first_row * share_bytes,
+                     {packed, static_cast<size_t>(rows * share_bytes)}, worker);
+    written += rows * share_bytes;
+  }
+  return written;
+}
+
+}  // namespace reshard

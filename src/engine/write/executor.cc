@@ -1,0 +1,141 @@
+#include "engine/write/executor.h"
+
+#include <algorithm>
+#include <bit>
+#include <deque>
+
+#include "base/worker_pool.h"
+#include "engine/read/read_into.h"
+#include "engine/read/replicas.h"
+#include "engine/read/share_checksums.h"
+#include "engine/write/output_file.h"
+#include "engine/write/schedule.h"
+
+namespace reshard {
+namespace {
+
+/// Outputs are taken in waves of about this many entries, to bound what their headers occupy.
+constexpr size_t kEntriesPerWave = 20000;
+
+class Execution {
+ public:
+  Execution(const Plan& plan, const ExecutionOptions& options)
+      : plan_(plan),
+        options_(options),
+        total_bytes_(plan.size_bytes()),
+        pool_(options.threads, [this] { report_progress(); }) {
+    sizes_.largest_buffer =
+        std::bit_floor<uint64_t>(std::max<int64_t>(kBufferBudget / pool_.threads(), 4096));
+    sizes_.fixed_window = options.window_bytes;
+  }
+
+  void dry_execute() {
+    for_each_wave([](const Output& output) { return output.name; },
+                  [&](std::deque<OutputFile>& wave) { Schedule(wave, sizes_, pool_); });
+  }
+
+  ExecutionReport run(const Placer& place) {
+    for_each_wave(place, [&](std::deque<OutputFile>& wave) {
+      const Schedule schedule(wave, sizes_, pool_);
+      reset_workers();
+      compare_replicas(wave);
+      write(wave, schedule);
+      finish(wave);
+    });
+    reset_workers();
+    share_checksums(tracker_, options_.processes);
+    finish_checksums(tracker_, pool_,
+                     [&](int worker) -> Gatherer& { return workers_[worker].gatherer(); });
+    report_.checked_bytes = tracker_.checked_bytes();
+    report_.unchecked_bytes = tracker_.unchecked_bytes();
+    return std::move(report_);
+  }
+
+ private:
+  void for_each_wave(const Placer& place, const std::function<void(std::deque<OutputFile>&)>& act) {
+    for (auto output = plan_.outputs.begin(); output != plan_.outputs.end();) {
+      std::deque<OutputFile> wave;
+      for (size_t entries = 0; output != plan_.outputs.end() && entries < kEntriesPerWave;
+           ++output) {
+        entries += wave.emplace_back(place(*output), output->lay_out(), file_options(*output))
+                       .entries()
+                       .size();
+      }
+      act(wave);
+    }
+  }
+
+  OutputFile::Options file_options(const Output& output) const {
+    OutputFile::Options file{.sums_everything = options_.read_back,
+                             .syncs = options_.sync || options_.read_back,
+                             .only_compares = options_.only_compares};
+    if (!output.original.empty()) file.most_permissions = permissions_of(output.original);
+    return file;
+  }
+
+  /// Anew for each wave, since workers remember sources that end with it.
+  void reset_workers() {
+    const int64_t scratch_bytes = sizes_.fixed_window > 0
+                                      ? std::max<int64_t>(sizes_.fixed_window, 16)
+                                      : std::min(kWindowBytes, sizes_.largest_buffer);
+    const int64_t open_files =
+        std::clamp<int64_t>(open_file_limit() / 4 / pool_.most_threads(), 1, 8);
+    workers_.clear();
+    for (int i = 0; i < pool_.most_threads(); ++i) {
+      workers_.emplace_back(options_.checksums ? &tracker_ : nullptr, scratch_bytes, open_files);
+    }
+  }
+
+  void compare_replicas(const std::deque<OutputFile>& wave) {
+    for (const OutputFile& file : wave) {
+      for (const Entry& entry : file.entries()) replicas_.add(entry.tensor, entry.name);
+    }
+    const auto gatherer_of = [&](int worker) -> Gatherer& { return workers_[worker].gatherer(); };
+    for (std::string& note : replicas_.run(pool_, gatherer_of, options_.first_replica)) {
+      report_.notes.push_back(std::move(note));
+    }
+  }
+
+  void write(std::deque<OutputFile>& wave, const Schedule& schedule) {
+    pool_.run({std::ssize(wave), [&](int64_t i, int /*worker*/) { wave[i].create(); }});
+    pool_.run(schedule.tasks(workers_, done_bytes_), schedule.bytes_per_worker());
+    for (Worker& worker : workers_) worker.close_files();
+  }
+
+  void finish(std::deque<OutputFile>& wave) {
+    pool_.run({std::ssize(wave), [&](int64_t i, int worker) {
+                 wave[i].finish();
+                 if (options_.read_back) {
+                   wave[i].read_back(workers_[worker], [&] { pool_.throw_if_stopping(); });
+                 }
+               }});
+    report_.kept_files += std::ranges::count_if(wave, &OutputFile::was_kept);
+  }
+
+  void report_progress() const {
+    if (options_.on_progress) options_.on_progress(done_bytes_, total_bytes_);
+  }
+
+  const Plan& plan_;
+  const ExecutionOptions& options_;
+  int64_t total_bytes_;
+  std::atomic<int64_t> done_bytes_ = 0;
+  WorkerPool pool_;
+  BufferSizes sizes_;
+  ChecksumTracker tracker_;
+  ReplicaChecks replicas_;
+  std::deque<Worker> workers_;
+  ExecutionReport report_;
+};
+
+}  // namespace
+
+ExecutionReport execute(const Plan& plan, const Placer& place, const ExecutionOptions& options) {
+  return Execution(plan, options).run(place);
+}
+
+void dry_execute(const Plan& plan, const ExecutionOptions& options) {
+  Execution(plan, options).dry_execute();
+}
+
+}  // namespace reshard

@@ -1,0 +1,251 @@
+#include "engine/write/output_file.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+
+#include "engine/read/batches.h"
+#include "engine/read/tiling.h"
+#include "kernels/crc.h"
+
+namespace reshard {
+namespace {
+
+using CrcField = std::array<char, sizeof(uint32_t)>;
+using Patches = std::vector<std::pair<int64_t, CrcField>>;
+
+/// The disk is set to work each time that a file has grown by this much.
+constexpr int64_t kWritebackBytes = int64_t{8} << 20;
+
+bool holds_fields(const Patches& patches, const Descriptor& file) {
+  return std::ranges::all_of(patches, [&](const auto& patch) {
+    CrcField held{};
+    file.read(patch.first, held);
+    return held == patch.second;
+  });
+}
+
+/// Fields that lie close together are written in one block, with the bytes between them.
+void write_fields(Patches patches, const Descriptor& file) {
+  std::ranges::sort(patches);
+  std::string block;
+  for (auto first = patches.begin(); first != patches.end();) {
+    const int64_t begin = first->first;
+    auto last = first;
+    while (last + 1 != patches.end() && last[1].first - last->first <= kLargestSkippedGap &&
+           last[1].first - begin <= kWindowBytes)
+      ++last;
+    block.resize(last->first - begin + sizeof(CrcField));
+    if (last != first) file.read(begin, block);
+    for (; first <= last; ++first) std::ranges::copy(first->second, &block[first->first - begin]);
+    file.write(begin, block);
+  }
+}
+
+}  // namespace
+
+const Descriptor& Worker::file(const fs::path& path, Descriptor::Mode mode) {
+  const auto open = std::ranges::find_if(
+      files_, [&](const Descriptor& file) { return file.path().native() == path.native(); });
+  if (open != files_.end()) {
+    files_.splice(files_.begin(), files_, open);
+  } else {
+    if (std::ssize(files_) == most_open_files_) {
+      files_.back().close();
+      files_.pop_back();
+    }
+    files_.emplace_front(path, mode);
+  }
+  return files_.front();
+}
+
+void Worker::close_files() {
+  for (; !files_.empty(); files_.pop_back()) files_.back().close();
+}
+
+OutputFile::OutputFile(fs::path path, Layout layout, Options options)
+    : path_(std::move(path)),
+      layout_(std::move(layout)),
+      options_(options),
+      states_(entries().size()) {}
+
+void OutputFile::create() {
+  is_taken_over_ = options_.only_compares || is_present(path_);
+  if (is_taken_over_) {
+    for (const Entry& entry : entries())
+      crc_fields_.insert(crc_fields_.end(), entry.crc_fields.begin(), entry.crc_fields.end());
+    std::ranges::sort(crc_fields_);
+    return;
+  }
+  make_folder(path_.parent_path());
+  // A private file must be private from the start, but this job has to read and write it.
+  const fs::perms own = fs::perms::owner_read | fs::perms::owner_write;
+  Descriptor file(
+      path_, Descriptor::Mode::kCreate,
+      (options_.most_permissions.value_or(kUsualPermissions) & kUsualPermissions) | own);
+  file.allocate(size_bytes());
+  file.close();
+}
+
+size_t OutputFile::entry_at(int64_t offset) const {
+  return std::ranges::upper_bound(entries(), offset, {}, &Entry::end) - entries().begin();
+}
+
+int64_t OutputFile::element_start(int64_t offset) const {
+  if (offset >= size_bytes()) return size_bytes();
+  const Entry& entry = entries()[entry_at(offset)];
+  return offset - ((offset - entry.offset) % width_of(entry.tensor.dtype()));
+}
+
+int64_t OutputFile::write_window(int64_t begin, int64_t end, Worker& worker) {
+  begin = element_start(begin);
+  end = element_start(end);
+  int64_t written = 0;
+  for (size_t i = entry_at(begin); i < entries().size() && entries()[i].offset < end; ++i) {
+    if (!states_[i].is_tiled) continue;
+    written += write_stretch(begin, entries()[i].offset, worker);
+    begin = entries()[i].end();
+  }
+  return written + write_stretch(begin, end, worker);
+}
+
+int64_t OutputFile::write_stretch(int64_t begin, int64_t end, Worker& worker) {
+  if (begin >= end || (options_.only_compares && was_mended_)) return 0;
+  const size_t first = entry_at(begin);
+  const size_t last = entry_at(end - 1);
+
+  std::vector<Run> runs;
+
+  for (size_t i = first; i <= last; ++i) {
+    const Entry& entry = entries()[i];
+    const int64_t width = width_of(entry.tensor.dtype());
+    const int64_t from = std::max(begin, entry.offset);
+    entry.tensor.visit_range((from - entry.offset) / width,
+                             (std::min(end, entry.end()) - entry.offset) / width, from - begin,
+                             [&](Run run) { runs.push_back(std::move(run)); });
+  }
+
+  const Bytes buffer = worker.buffer(end - begin);
+  worker.gatherer().gather_all(std::move(runs), buffer.data());
+  const std::string_view bytes(buffer.data(), buffer.size());
+  for (size_t i = first; i <= last; ++i) {
+    const int64_t from = std::max(begin, entries()[i].offset);
+    add_to_sum(i, from, bytes.substr(from - begin, entries()[i].end() - from), &worker.gatherer());
+  }
+  put(begin, bytes, worker);
+  return end - begin;
+}
+
+int64_t OutputFile::write_tile(size_t entry, Run tile, Worker& worker) {
+  const PackedTile packed(std::move(tile));
+  const Bytes buffer = worker.buffer(packed.size_bytes());
+  worker.gatherer().gather(packed.run(), buffer.data());
+  packed.scatter({buffer.data(), buffer.size()}, [&](int64_t offset, std::string_view bytes) {
+    add_to_sum(entry, offset, bytes);
+    put(offset, bytes, worker);
+  });
+  return packed.size_bytes();
+}
+
+void OutputFile::write_part(size_t entry, int64_t offset, std::string_view bytes, Worker& worker) {
+  add_to_sum(entry, entries()[entry].offset + offset, bytes);
+  put(entries()[entry].offset + offset, bytes, worker);
+}
+
+Descriptor::Mode OutputFile::mode() const {
+  if (options_.only_compares) return Descriptor::Mode::kRead;
+  return is_taken_over_ ? Descriptor::Mode::kUpdate : Descriptor::Mode::kWrite;
+}
+
+void OutputFile::put(int64_t offset, std::string_view bytes, Worker& worker) {
+  // Calls that fill aligned blocks let the page cache use its large pages.
+  while (!bytes.empty()) {
+    const std::string_view block = bytes.substr(0, kWindowBytes - (offset % kWindowBytes));
+    if (!is_taken_over_ || !holds(offset, block, worker)) {
+      if (is_taken_over_) was_mended_ = true;
+      if (options_.only_compares) return;
+      const Descriptor& file = worker.file(path_, mode());
+      file.write(offset, block);
+      const int64_t before = written_bytes_.fetch_add(std::ssize(block));
+      if (options_.syncs && (before % kWritebackBytes) + std::ssize(block) >= kWritebackBytes)
+        file.start_writeback();
+    }
+    offset += std::ssize(block);
+    bytes.remove_prefix(block.size());
+  }
+}
+
+bool OutputFile::holds(int64_t offset, std::string_view bytes, Worker& worker) const {
+  const int64_t end = offset + std::ssize(bytes);
+  const Bytes held = worker.spare_buffer(std::ssize(bytes));
+  worker.file(path_, mode()).read(offset, held);
+  // `bytes` has zeros where `finish` puts the CRCs.
+  constexpr int64_t kFieldBytes = sizeof(CrcField);
+  for (auto field = std::ranges::upper_bound(crc_fields_, offset - kFieldBytes);
+       field != crc_fields_.end() && *field < end; ++field) {
+    for (int64_t at = std::max(*field, offset); at < std::min(*field + kFieldBytes, end); ++at)
+      held[at - offset] = 0;
+  }
+  return bytes == std::string_view(held.data(), held.size());
+}
+
+void OutputFile::add_to_sum(size_t entry, int64_t offset, std::string_view bytes,
+                            const Gatherer* gatherer) {
+  if (!options_.sums_everything && entries()[entry].crc_fields.empty()) return;
+  const uint32_t crc = gatherer != nullptr ? gatherer->crc_of_gathered(bytes) : crc_of(bytes);
+  states_[entry].crc ^= crc_share(crc, entries()[entry].end() - offset - std::ssize(bytes));
+}
+
+void OutputFile::finish() {
+  Patches patches;
+  for (size_t i = 0; i < entries().size(); ++i) {
+    const auto crc = std::bit_cast<CrcField>(states_[i].crc.load());
+    if (crc == CrcField() && !is_taken_over_) continue;
+    for (const int64_t field : entries()[i].crc_fields) patches.emplace_back(field, crc);
+  }
+  Descriptor file(path_,
+                  options_.only_compares ? Descriptor::Mode::kRead : Descriptor::Mode::kUpdate);
+  if (options_.only_compares) {
+    if (!was_mended_ && !holds_fields(patches, file)) was_mended_ = true;
+  } else {
+    write_fields(std::move(patches), file);
+    if (options_.most_permissions) file.restrict_to(*options_.most_permissions);
+  }
+  if (options_.syncs) file.sync();
+  file.close();
+}
+
+void OutputFile::read_back(Worker& worker, const std::function<void()>& between_reads) const {
+  // Headers were summed while their CRC fields were still zero, so the fields' shares are added.
+  std::vector<uint32_t> expected(entries().size());
+  for (size_t i = 0; i < entries().size(); ++i) {
+    expected[i] ^= states_[i].crc;
+    const auto crc = std::bit_cast<CrcField>(states_[i].crc.load());
+    for (const int64_t field : entries()[i].crc_fields) {
+      const size_t header = entry_at(field);
+      const int64_t after = entries()[header].end() - field - std::ssize(crc);
+      expected[header] ^=
+          crc_share({crc.data(), crc.size()}, after) ^ crc_share({"\0\0\0\0", crc.size()}, after);
+    }
+  }
+
+  const Descriptor file(path_, Descriptor::Mode::kRead);
+  file.drop_cache();
+  for (size_t i = 0; i < entries().size(); ++i) {
+    const Entry& entry = entries()[i];
+    uint32_t crc = 0;
+    for (int64_t offset = entry.offset; offset < entry.end(); offset += kWindowBytes) {
+      between_reads();
+      const Bytes block = worker.buffer(std::min(kWindowBytes, entry.end() - offset));
+      file.read(offset, block);
+      crc = crc_of({block.data(), block.size()}, crc);
+    }
+    if (crc != expected[i]) {
+      throw Error(ErrorKind::kSystem,
+                  formatted("{}: bytes {} to {} did not read back as they were written",
+                            path_.string(), entry.offset, entry.end()));
+    }
+  }
+}
+
+}  // namespace reshard

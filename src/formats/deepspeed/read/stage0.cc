@@ -1,0 +1,74 @@
+#include "formats/deepspeed/read/stage0.h"
+
+#include <algorithm>
+#include <map>
+
+#include "base/phrases.h"
+#include "containers/torch/file.h"
+#include "state/attach_optimizer.h"
+#include "state/parameters.h"
+
+namespace reshard::deepspeed {
+namespace {
+
+Error unnamed_masters(const TorchFile& file) {
+  return ambiguous(
+      "{}: without ZeRO the master weights have no names, and the files do not tell which weight "
+      "each is",
+      file.name());
+}
+
+/// Mixed precision keeps a list of master copies for each group, or with a fused optimizer one
+/// flat tensor.
+void add_masters(TorchFile& file, Value saved, SavedOptimizer& state) {
+  if (saved.find("fp32_groups_flat"))
+    throw unnamed_masters(file).with_hint(phrases::kWeightsOnlyHint);
+  const Value masters = saved.get("fp32_groups");
+  for (size_t group = 0; !masters.is_none() && group < state.optimizer.groups.size(); ++group) {
+    const std::vector<std::string>& members = state.optimizer.groups[group].members;
+    for (size_t i = 0; i < members.size(); ++i)
+      state.masters.emplace(members[i], file.tensor(masters.at(group).at(i), members[i]));
+  }
+}
+
+void share_masters_with_tied_names(std::span<Parameter> parameters) {
+  std::map<const void*, Tensor> masters;
+  for (const Parameter& one : parameters) {
+    if (one.weight && one.master) masters.emplace(one.weight->identity(), *one.master);
+  }
+  for (Parameter& one : parameters) {
+    if (one.weight && masters.contains(one.weight->identity()))
+      one.master = masters.at(one.weight->identity());
+  }
+}
+
+}  // namespace
+
+void add_stage0_optimizer(const TagFolder& tag, const PartsToRead& wanted, Checkpoint& checkpoint) {
+  TorchFile file(tag.model_file(0));
+  if (checkpoint.origin.degrees.tp > 1 || file.root().get("module").is_none() ||
+      file.root().find("num_experts")) {
+    if (wanted.optimizer == PartsToRead::Need::kNo &&
+        std::ranges::none_of(checkpoint.weights(), is_narrow_float, &NamedTensor::tensor))
+      return;
+    throw ambiguous(
+        "{}: without ZeRO a model-parallel run's optimizer has no names, and cannot be placed",
+        file.name())
+        .with_hint(phrases::kWeightsOnlyHint);
+  }
+  const Value saved = file.root().at("optimizer");
+  checkpoint.origin.has_model_order = true;
+  SavedOptimizer state =
+      parse_optimizer(file.leaves_in(saved.find("optimizer_state_dict").value_or(saved)), 0);
+  add_masters(file, saved, state);
+  const bool has_masters = !state.masters.empty();
+  attach_optimizer(checkpoint, std::move(state), wanted.order);
+  if (has_masters && !checkpoint.optimizer.value().has_names) {
+    throw unnamed_masters(file).with_hint(formatted(
+        "{}{}", checkpoint.optimizer.value().fits_model_order ? phrases::kModelOrderHint : "",
+        phrases::kWeightsOnlyHint));
+  }
+  share_masters_with_tied_names(checkpoint.parameters);
+}
+
+}  // namespace reshard::deepspeed

@@ -1,0 +1,307 @@
+#include "formats/megatron/write/target.h"
+
+#include <algorithm>
+
+#include "base/text.h"
+#include "formats/megatron/common_state.h"
+#include "formats/megatron/layout_settings.h"
+#include "formats/megatron/optimizer.h"
+#include "formats/megatron/write/target_grid.h"
+#include "models/decoder/megatron.h"
+#include "models/megatron/args.h"
+#include "models/rules/builtin.h"
+#include "state/parameters.h"
+
+namespace reshard {
+namespace {
+
+constexpr int64_t kDefaultVocabularyMultiple = 128;
+
+Spelling spelling_for(LayerNames names) {
+  switch (names) {
+    case LayerNames::kTransformerEngine: return Spelling::kTransformerEngine;
+    case LayerNames::kGroupedExperts: return Spelling::kGroupedExperts;
+    case LayerNames::kLocal: break;
+  }
+  return Spelling::kLocal;
+}
+
+/// The save of the new job, if --like names one.
+const Checkpoint* job_in(const WriteOptions& options) {
+  return options.like && options.like->origin.format.starts_with("megatron") ? &*options.like
+                                                                             : nullptr;
+}
+
+/// The layers that --names or a save of the new job asks for.
+std::optional<Spelling> asked_spelling(const WriteOptions& options) {
+  std::optional<Spelling> of_job;
+  if (const Checkpoint* job = job_in(options)) {
+    if (job->origin.format == "megatron") {
+      of_job = spelling_of(job->parameters);
+    } else if (const Settings args = args_of(*job); args.has("num_attention_heads")) {
+      of_job = spelling_in(args);
+    }
+    if (of_job == Spelling::kLegacy) of_job.reset();
+  }
+  if (!options.names) return of_job;
+  const Spelling named = spelling_for(*options.names);
+  if (of_job && (of_job == Spelling::kLocal) != (named == Spelling::kLocal)) {
+    throw usage_error("--names is for other layers than the job that --like names has")
+        .with_hint("leave --names out");
+  }
+  return named;
+}
+
+class Preparation {
+ public:
+  Preparation(Checkpoint source, const WriteOptions& options, bool is_dist, WritePlan& result)
+      : model_(std::move(source)),
+        options_(options),
+        is_dist_(is_dist),
+        result_(result),
+        args_(args_of(model_)),
+        editor_(args_.document()) {}
+
+  MegatronTarget run() && {
+    const double version = checkpoint_version_of(model_);
+    grid_ = target_grid(model_, options_.parallel);
+    if (!is_dist_ && !grid_.has_folder_for_each_rank()) {
+      throw usage_error("--etp {} must divide --tp {}, or two ranks would need the same folder",
+                        grid_.etp, grid_.tp)
+          .with_hint("pass another --etp, or --to megatron-dist");
+    }
+    respell();
+    pad_vocabulary();
+    require_fit(model_, grid_, /*is_cut=*/!is_dist_, result_.warnings);
+    require_known_weight_layout(args_, grid_);
+    if (model_.optimizer) require_resumable_optimizer();
+    if (model_.optimizer && args_.is_set("use_precision_aware_optimizer") && args_.is_set("bf16")) {
+      result_.notes.emplace_back(
+          "the master weights are whole, and Transformer Engine loads remainders from neither "
+          "format: resume without --use-precision-aware-optimizer");
+    }
+    if (args_.has("num_attention_heads")) update_args();
+    const bool has_saved_layout =
+        has_saved_order_ && checkpoint_version_of(model_) == version && has_saved_shares();
+    return {std::move(model_), grid_, spelling_, has_saved_layout};
+  }
+
+ private:
+  void respell() {
+    const std::optional<Spelling> asked = asked_spelling(options_);
+    std::vector<Parameter>& parameters = model_.parameters;
+    const std::string& format = model_.origin.format;
+    const Spelling stored = spelling_of(parameters);
+    const Spelling own = format == "megatron-dist" ? spelling_in(args_) : stored;
+    const bool shows_spelling =
+        format == "megatron" ||
+        (format == "megatron-dist" && (is_dist_ || args_.has("num_attention_heads")));
+    if (!asked && (!shows_spelling || (own == Spelling::kLegacy && is_dist_))) {
+      throw ambiguous(
+          "{}: nothing tells which layers the Megatron job uses, and Megatron silently skips names "
+          "that it does not know",
+          model_.origin.path.string())
+          .with_hint(
+              "pass --names local for --transformer-impl local, --names te for transformer_engine, "
+              "or --names te-grouped for that with --moe-grouped-gemm");
+    }
+    spelling_ = asked.value_or(own);
+    has_saved_order_ = format == "megatron" && spelling_ == stored && !is_dist_;
+    if (has_saved_order_ && spelling_ == Spelling::kLegacy) return;
+
+    const double version = stored == Spelling::kLegacy ? qkv_version(model_, parameters) : 3;
+    if (version < 2)
+      modernize_qkv(parameters, version, args_.required_count("num_attention_heads"));
+    set_version();
+    const bool has_stored_names =
+        format == "megatron-dist" && is_dist_ &&
+        (!asked || (args_.has("num_attention_heads") && spelling_ == own));
+    if (has_saved_order_ || has_stored_names) return;
+
+    spell_as_local(parameters);
+    require_known_spellings();
+    if (!is_dist_) spell_as(spelling_, parameters);
+    sort_as_registered(parameters);
+    if (is_dist_) spell_as_stored(spelling_, parameters);
+    follow_new_names(model_);
+    if (!asked) {
+      result_.notes.emplace_back(formatted(
+          "the names stay those of {}; --names picks others, and Megatron skips any that it does "
+          "not know",
+          spelling_ == Spelling::kLocal ? "--transformer-impl local" : "Transformer Engine"));
+    }
+  }
+
+  bool has_saved_shares() const {
+    const Degrees& from = model_.origin.degrees;
+    const auto elements = model_.templates.find(kElementsTemplate);
+    return from.tp == grid_.tp && from.ep == grid_.ep && from.etp == grid_.etp &&
+           from.pp == grid_.pp && model_.origin.stage_layers == grid_.stage_layers &&
+           elements != model_.templates.end() &&
+           elements->second.root.integer() == count_elements(model_.parameters);
+  }
+
+  /// The version picks the form of the optimizer's keys. It is that of a save of the new job, or
+  /// else
+  /// the source's. Weights alone load in every release as version 3.
+  void set_version() {
+    const Checkpoint* job = job_in(options_);
+    const double own = checkpoint_version_of(model_);
+    const double version = std::max(3.0, job != nullptr ? checkpoint_version_of(*job) : own);
+    const auto arena = std::make_shared<Arena>();
+    model_.set_extra("checkpoint_version", {arena, arena->real(version)});
+    if (job == nullptr || !args_.has("num_attention_heads")) return;
+    if (version != own) move_args_to_release(version);
+    // Megatron compares it on loading, and only its own args record it.
+    constexpr std::string_view kPositions = "add_position_embedding";
+    if (const Settings of_job = args_of(*job); !args_.has(kPositions) && of_job.has(kPositions))
+      editor_.set_flag(kPositions, of_job.is_set(kPositions));
+  }
+
+  void move_args_to_release(double version) {
+    // Another release may lack the classes that these args refer to.
+    editor_ = ArgsEditor(portable_args(args_));
+    if (!args_.is_set("use_rope_scaling")) return;
+    const Architecture model = architecture_in_args(args_);
+    // The new version would otherwise vouch for a factor that the old release did not use.
+    editor_.set_flag(kRopeFactorRanKey, !model.ignored_rope_scaling);
+    const bool passes_factor = version >= kTextKeysVersion;
+    if (passes_factor ? model.ignored_rope_scaling.has_value()
+                      : model.rope_scaling != kDefaultRopeScaling) {
+      result_.warnings.push_back(formatted(
+          "the model ran with a RoPE scaling factor of {}; see that the new job does too, since "
+          "Megatron's own script obeys --rope-scaling-factor only from release 0.20 on",
+          model.rope_scaling.value_or(1)));
+    }
+  }
+
+  /// Megatron skips a name that it does not know, and leaves that weight random.
+  void require_known_spellings() const {
+    const auto unknown =
+        std::ranges::find_if_not(model_.parameters, has_known_spellings, &Parameter::name);
+    if (unknown == model_.parameters.end()) return;
+    throw unsupported(
+        "{}: it is not known what the job would call '{}' in another format or with other layers",
+        model_.origin.path.string(), unknown->name)
+        .with_hint("a Megatron run can keep its format and its names: leave out --to and --names");
+  }
+
+  void pad_vocabulary() {
+    const std::optional<int64_t> size =
+        options_.vocabulary ? options_.vocabulary : vocabulary_in(args_);
+    const std::optional<int64_t> recorded = args_.count("make_vocab_size_divisible_by");
+    const int64_t multiple = options_.vocabulary_multiple.value_or(
+        recorded.value_or(args_.has("num_attention_heads") ? kDefaultVocabularyMultiple : 1));
+    const std::vector<Rule> rules = rules_for(model_, model_.parameters);
+    for (Parameter& parameter : model_.parameters) {
+      const Rule* rule = find_rule(rules, parameter.name);
+      if (rule == nullptr || !rule->is_vocabulary || shape_of(parameter).empty()) continue;
+      const int64_t rows = shape_of(parameter)[0];
+      if (size > rows) {
+        throw usage_error("the vocabulary is to have {} tokens, but '{}' has only {} rows",
+                          size.value_or(0), parameter.name, rows);
+      }
+      const int64_t padded = round_up(size.value_or(rows), multiple * grid_.tp);
+      parameter = with_rows(parameter, padded);
+      if (!is_word_embedding(parameter.name)) continue;
+      editor_.set_count("padded_vocab_size", padded);
+      if (padded != rows) {
+        result_.notes.emplace_back(formatted(
+            "the vocabulary has {} rows for {}, a multiple of {} × TP", padded, rows, multiple));
+      }
+      if (!size && !is_dist_ && model_.origin.degrees.tp != grid_.tp) {
+        result_.warnings.push_back(
+            formatted("the size of the vocabulary is not recorded, so all {} rows stay, and "
+                      "Megatron may expect "
+                      "fewer; pass --vocab-size",
+                      rows));
+      }
+    }
+    if (options_.vocabulary) editor_.set_count("vocab_size", options_.vocabulary);
+    editor_.set_count("make_vocab_size_divisible_by", multiple);
+  }
+
+  void require_resumable_optimizer() const {
+    const auto refusal = [&](std::string_view reason, std::string_view way = "") {
+      return unsupported("{}: the optimizer's state cannot be carried, since {}",
+                         model_.origin.path.string(), reason)
+          .with_hint(formatted("pass {}--no-optimizer", way));
+    };
+    const Splitter splitter(model_);
+    const std::optional<DType> dtype = main_dtype(model_.weights());
+    if (!args_.has("num_attention_heads")) throw refusal("there are no args to say which it is");
+    if (dtype && args_.has("params_dtype") &&
+        args_.get("params_dtype").type_name() != name_of(*dtype))
+      throw refusal("the weights are cast");
+    if (!is_dist_ && !quantizing_setting(args_).empty())
+      throw refusal(formatted("{} changes its buffers", quantizing_setting(args_)),
+                    "--to megatron-dist, or ");
+    for (const Parameter& parameter : model_.parameters) {
+      if (parameter.master &&
+          std::ranges::any_of(parameter.slots, is_narrow_float, &NamedTensor::tensor) &&
+          !args_.is_set("use_precision_aware_optimizer")) {
+        throw refusal("it is cast");
+      }
+      const bool is_placed = spelling_ == Spelling::kLocal &&
+                             splitter.rule_for(parameter) != nullptr &&
+                             has_known_position(parameter.name);
+      if (!is_dist_ && !has_saved_order_ && !is_placed) {
+        throw refusal(
+            formatted("the torch format goes by position, and that of '{}' is not certain",
+                      parameter.name),
+            "--to megatron-dist, or ");
+      }
+    }
+    const bool is_chain = chain_of(model_.optimizer.value()).size() > 1;
+    const Degrees& from = model_.origin.degrees;
+    const bool is_alike = (from.ep > 1) == (grid_.ep > 1) &&
+                          (grid_.ep > 1 || (from.etp == from.tp) == (grid_.etp == grid_.tp));
+    if (count_experts(model_.parameters) > 0 && !is_alike) {
+      throw refusal(
+          formatted("its experts {} groups of their own, which these degrees would change",
+                    is_chain ? "have" : "have no"));
+    }
+  }
+
+  void update_args() {
+    record_in_args(grid_, model_.origin, editor_);
+    if (args_.has("model_parallel_size")) editor_.set_count("model_parallel_size", grid_.tp);
+    if (grid_.tp == 1) editor_.set_flag("sequence_parallel", false);
+    editor_.set_text("ckpt_format", is_dist_ ? "torch_dist" : "torch");
+    editor_.set_flag("use_dist_ckpt", is_dist_);
+    editor_.set_flag("no_save_rng", true);
+    editor_.set_flag("no_save_optim", !model_.optimizer);
+    if (spelling_ != Spelling::kLegacy) {
+      editor_.set_flag("use_legacy_models", false);
+      editor_.set_text("transformer_impl",
+                       spelling_ == Spelling::kLocal ? "local" : "transformer_engine");
+      editor_.set_flag("moe_grouped_gemm", spelling_ == Spelling::kGroupedExperts);
+    }
+    if (const std::optional<DType> dtype = main_dtype(model_.weights())) {
+      editor_.set("params_dtype", editor_.arena().global("torch", name_of(*dtype)));
+      editor_.set_flag("bf16", dtype == DType::kBFloat16);
+      editor_.set_flag("fp16", dtype == DType::kFloat16);
+    }
+    model_.set_extra("args", editor_.finish());
+  }
+
+  Checkpoint model_;
+  const WriteOptions& options_;
+  bool is_dist_;
+  WritePlan& result_;
+  Settings args_;
+  ArgsEditor editor_;
+  Grid grid_;
+  Spelling spelling_ = Spelling::kLocal;
+  /// Whether the parameters are still in the order in which a model of this spelling saved them.
+  bool has_saved_order_ = false;
+};
+
+}  // namespace
+
+MegatronTarget prepare_for_megatron(Checkpoint source, const WriteOptions& options, bool is_dist,
+                                    WritePlan& result) {
+  return Preparation(std::move(source), options, is_dist, result).run();
+}
+
+}  // namespace reshard

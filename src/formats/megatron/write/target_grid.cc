@@ -1,0 +1,141 @@
+#include "formats/megatron/write/target_grid.h"
+
+#include <algorithm>
+#include <map>
+#include <numeric>
+
+#include "base/text.h"
+#include "models/megatron/names.h"
+#include "models/rules/splitter.h"
+
+namespace reshard {
+namespace {
+
+Dims even_stages(const Grid& grid, int64_t layers, const std::string& where) {
+  DegreeCheck stages("--pp", grid.pp);
+  stages.must_divide(
+      layers, formatted("the {} (--stage-layers gives uneven stages)", counted(layers, "layer")));
+  stages.finish(where);
+  DegreeCheck chunks("--vpp", grid.vpp);
+  chunks.must_divide(layers / grid.pp,
+                     formatted("a stage's {}", counted(layers / grid.pp, "layer")));
+  chunks.finish(where);
+  Dims counts(grid.pp * grid.vpp, layers / grid.pp / grid.vpp);
+  return counts;
+}
+
+void require_expressible(const Grid& grid, int64_t layers) {
+  const Dims& counts = grid.stage_layers;
+  if (std::ssize(counts) != grid.pp || grid.vpp > 1 ||
+      std::accumulate(counts.begin(), counts.end(), int64_t{0}) != layers) {
+    throw usage_error("--stage-layers takes a number for each of {}, adding up to {}, and no --vpp",
+                      counted(grid.pp, "stage"), layers);
+  }
+  if (grid.pp > 2 && std::count(counts.begin() + 1, counts.end() - 1, counts[1]) != grid.pp - 2)
+    throw usage_error("--stage-layers: Megatron lets only the first and the last stage differ");
+}
+
+/// Expert ranks all hold the same names, so no expert may lack a tensor that another has.
+void require_every_expert(const Checkpoint& model, int64_t experts) {
+  std::map<std::string, int64_t> counts;
+  for (const Parameter& parameter : model.parameters) {
+    if (const std::optional<Numbered> expert = expert_in(parameter.name))
+      ++counts[expert->prefix + "*" + expert->suffix];
+  }
+  for (const auto& [names, count] : counts) {
+    if (count == experts) continue;
+    throw usage_error("{}: only {} of the {} experts have '{}'", model.origin.path.string(), count,
+                      experts, names)
+        .with_hint("leave a tensor out of all experts or of none");
+  }
+}
+
+}  // namespace
+
+Grid target_grid(const Checkpoint& source, const ModelParallel& asked) {
+  const Origin& origin = source.origin;
+  const Degrees from = origin.format.starts_with("megatron") ? origin.degrees : Degrees();
+  const int64_t layers = count_layers(source.parameters);
+  const int64_t listed_stages = std::ssize(asked.stage_layers);
+  Grid grid{.tp = asked.tp.value_or(from.tp.value_or(1)),
+            .pp = asked.pp.value_or(listed_stages > 0 ? listed_stages : from.pp.value_or(1)),
+            .ep = asked.ep.value_or(from.ep.value_or(1)),
+            .stage_layers = asked.stage_layers};
+  grid.vpp =
+      asked.vpp.value_or(grid.pp == from.pp && listed_stages == 0 ? from.vpp.value_or(1) : 1);
+  grid.etp = asked.etp.value_or(from.etp == from.tp ? grid.tp : from.etp.value_or(1));
+  if (count_experts(source.parameters) == 0 && (grid.ep > 1 || grid.etp != grid.tp))
+    throw usage_error("{}: it has no experts, so --ep and --etp do not apply",
+                      origin.path.string());
+  if (grid.vpp > 1 && grid.pp == 1) throw usage_error("--vpp needs --pp above 1");
+
+  if (listed_stages > 0) {
+    require_expressible(grid, layers);
+  } else if (grid.pp == from.pp && grid.vpp == from.vpp && !origin.stage_layers.empty()) {
+    grid.stage_layers = origin.stage_layers;
+  } else {
+    grid.stage_layers = even_stages(grid, layers, origin.path.string());
+  }
+  return grid;
+}
+
+void require_fit(const Checkpoint& model, const Grid& grid, bool is_cut,
+                 std::vector<std::string>& warnings) {
+  const Settings args = args_of(model);
+  DegreeCheck dense("--tp", grid.tp);
+  DegreeCheck own_grid("--etp", grid.etp);
+  DegreeCheck& of_experts = grid.etp == grid.tp ? dense : own_grid;
+  if (const std::optional<int64_t> heads = args.count("num_attention_heads")) {
+    const int64_t groups = query_groups_in(args);
+    dense.must_divide(*heads, formatted("the {} attention heads", *heads));
+    dense.must_divide_or_be_multiple_of(groups, formatted("the {} query groups", groups));
+    if (grid.tp > groups && *heads % grid.tp == 0)
+      warnings.emplace_back("only recent releases of Megatron take more ranks than query groups");
+  } else if (grid.tp > 1) {
+    warnings.emplace_back("the number of attention heads is not recorded, and --tp must divide it");
+  }
+  const Splitter splitter(model);
+  for (const Parameter& parameter : model.parameters) {
+    const Rule* rule = splitter.rule_for(parameter);
+    if (rule != nullptr && rule->is_vocabulary) continue;  // It is padded to fit.
+    if (rule == nullptr && !is_cut) continue;
+    const bool is_expert = is_of_experts(parameter.name);
+    splitter.check(parameter, is_expert ? grid.etp : grid.tp, is_expert ? of_experts : dense);
+  }
+  const int64_t count = count_experts(model.parameters);
+  DegreeCheck experts("--ep", grid.ep);
+  experts.must_divide(count, formatted("the {} experts", count));
+  for (const DegreeCheck* check : {&dense, &own_grid, &experts})
+    check->finish(model.origin.path.string());
+  if (grid.ep > 1) require_every_expert(model, count);
+}
+
+void record_in_args(const Grid& grid, const Origin& source, ArgsEditor& args) {
+  const int64_t world = std::ssize(grid.loading_ranks());
+  args.set_count("tensor_model_parallel_size", grid.tp);
+  args.set_count("pipeline_model_parallel_size", grid.pp);
+  args.set_count("transformer_pipeline_model_parallel_size", grid.pp);
+  args.set_count("expert_model_parallel_size", grid.ep);
+  args.set_count("expert_tensor_parallel_size", grid.etp);
+  args.set_count("world_size", world);
+  args.set_count("data_parallel_size", world / grid.tp / grid.pp);
+  const Dims& layers = grid.stage_layers;
+  if (source.format.starts_with("megatron") && source.degrees.pp == grid.pp &&
+      source.stage_layers == layers)
+    return;
+
+  const auto if_so = [](bool holds, int64_t count) {
+    return holds ? std::optional(count) : std::nullopt;
+  };
+  const bool is_uneven = std::ranges::count(layers, layers[0]) != std::ssize(layers);
+  args.set_count("virtual_pipeline_model_parallel_size", if_so(grid.vpp > 1, grid.vpp));
+  args.set_count("num_layers_per_virtual_pipeline_stage", if_so(grid.vpp > 1, layers[0]));
+  args.set_count("decoder_first_pipeline_num_layers", if_so(is_uneven, layers.front()));
+  args.set_count("decoder_last_pipeline_num_layers", if_so(is_uneven, layers.back()));
+  args.set("num_virtual_stages_per_pipeline_rank", {});
+  args.set("pipeline_model_parallel_layout", {});
+  args.set_flag("account_for_embedding_in_pipeline_split", false);
+  args.set_flag("account_for_loss_in_pipeline_split", false);
+}
+
+}  // namespace reshard

@@ -1,0 +1,287 @@
+#include "jobs/diff/align.h"
+
+#include <algorithm>
+#include <unordered_set>
+
+#include "base/text.h"
+#include "jobs/diff/align_export.h"
+#include "models/decoder/translate.h"
+#include "models/experts.h"
+#include "models/megatron/args.h"
+#include "models/rules/builtin.h"
+#include "state/adam.h"
+#include "state/names.h"
+#include "state/parameters.h"
+#include "transforms/common_form.h"
+#include "transforms/select.h"
+
+namespace reshard {
+namespace {
+
+using Models = std::array<Checkpoint, 2>;
+
+bool share_most_names(const Models& models) {
+  std::unordered_set<std::string_view> names;
+  for (const Parameter& parameter : models[0].parameters) names.insert(parameter.name);
+  const auto is_shared = [&](const Parameter& one) { return names.contains(one.name); };
+  return 2 * std::ranges::count_if(models[1].parameters, is_shared) >
+         std::min(std::ssize(names), std::ssize(models[1].parameters));
+}
+
+/// A file of merged optimizer state has the names that its checkpoint saved. It has no weights to
+/// show its family, so only the other side would be renamed.
+bool is_merged_state_of(const Checkpoint& own, const Checkpoint& other) {
+  std::unordered_set<std::string_view> names;
+  for (const Parameter& parameter : other.parameters) names.insert(parameter.optimizer_name);
+  return !own.optimizer && !own.parameters.empty() &&
+         std::ranges::all_of(own.parameters, [&](const Parameter& one) {
+           return !one.weight && names.contains(one.optimizer_name);
+         });
+}
+
+/// Megatron's and Meta's names meet any others in those of transformers.
+bool translate(Models& models, std::optional<int64_t> vocabulary, Comparison& comparison) {
+  const std::array families{family_of(models[0].parameters), family_of(models[1].parameters)};
+  const bool are_all_megatrons = std::ranges::all_of(families, [](Family family) {
+    return family == Family::kMegatronCore || family == Family::kMegatronLegacy;
+  });
+  if (families[0] == families[1] || are_all_megatrons || share_most_names(models) ||
+      models[0].weights().empty() || models[1].weights().empty())
+    return false;
+  for (size_t side = 0; side < 2; ++side) {
+    Checkpoint& model = models.at(side);
+    if (!has_foreign_names(model)) continue;
+    model.notes.clear();
+    model.warnings.clear();
+    const bool is_other_published = families.at(1 - side) == Family::kUnknown;
+    translate_for_transformers(model, {.like = is_other_published ? &models.at(1 - side) : nullptr,
+                                       .vocabulary = vocabulary,
+                                       .makes_config = false});
+    std::ranges::move(model.notes, std::back_inserter(comparison.notes));
+    std::ranges::move(model.warnings, std::back_inserter(comparison.warnings));
+  }
+  return true;
+}
+
+/// Whether rows beyond the other side's tokens can be the same model's padding.
+bool can_be_padded_like(Checkpoint& own, const Checkpoint& other) {
+  const int64_t multiple = args_of(other).count("make_vocab_size_divisible_by").value_or(1);
+  return std::ranges::all_of(padded_parameters(own), [&](const Parameter* one) {
+    const Parameter* twin = find_parameter(other.parameters, one->name);
+    return twin != nullptr && twin->weight &&
+           (shape_of(*twin) == shape_of(*one) ||
+            (multiple > 1 && shape_of(*one)[0] % multiple == 0));
+  });
+}
+
+/// Rows beyond the recorded vocabulary are padding. Without a record, only zeros are.
+void match_vocabularies(Models& models, std::optional<int64_t> given, Comparison& comparison) {
+  if (models[0].weights().empty() || models[1].weights().empty()) return;
+  std::array sizes{recorded_vocabulary(models[0]), recorded_vocabulary(models[1])};
+  if (given) sizes.fill(given);
+  for (size_t side = 0; side < 2; ++side) {
+    if (sizes.at(side) || !sizes.at(1 - side) ||
+        !can_be_padded_like(models.at(side), models.at(1 - side)))
+      continue;
+    sizes.at(side) = sizes.at(1 - side);
+    comparison.notes.emplace_back(
+        formatted("rows beyond the {} tokens count as padding", *sizes.at(side)));
+  }
+  for (size_t side = 0; side < 2; ++side) {
+    if (sizes.at(side)) trim_vocabulary(models.at(side), *sizes.at(side));
+  }
+  if (sizes[0] || sizes[1]) return;
+  for (size_t side = 0; side < 2; ++side) {
+    const Checkpoint& other = models.at(1 - side);
+    if (!other.origin.format.starts_with("megatron") && !(other.origin.degrees.tp > 1)) continue;
+    for (Parameter* own : padded_parameters(models.at(side))) {
+      const Parameter* longer = find_parameter(other.parameters, own->name);
+      if (longer != nullptr && longer->weight && longer->weight->rank() > 0 &&
+          shape_of(*longer)[0] > shape_of(*own)[0])
+        *own = with_rows(*own, shape_of(*longer)[0]);
+    }
+  }
+}
+
+void match_experts(Models& models) {
+  for (size_t side = 0; side < 2; ++side) {
+    const std::optional<ExpertNames> names = expert_names_in(models.at(1 - side).weights());
+    if (names && has_stacked_experts(models.at(side).weights()) &&
+        split_experts(models.at(side).parameters, *names))
+      follow_new_names(models.at(side));
+  }
+}
+
+/// A pattern need only match on one side.
+void select(Models& models, const Selection& selection, Comparison& comparison) {
+  std::array<std::vector<std::string>, 2> warnings;
+  for (size_t side = 0; side < 2; ++side) {
+    Job job({});
+    models.at(side).warnings.clear();
+    select_parameters(models.at(side), selection, job, {CastPolicy::Kind::kEverything});
+    warnings.at(side) = std::move(job).finish(0).warnings;
+  }
+  std::ranges::copy_if(
+      warnings[0], std::back_inserter(comparison.warnings),
+      [&](const std::string& text) { return std::ranges::count(warnings[1], text) > 0; });
+}
+
+const Parameter* twin_of(const Parameter& one, const Checkpoint& other) {
+  const std::string name = without_wrappers(one.name);
+  const auto twin = std::ranges::find_if(
+      other.parameters, [&](const Parameter& any) { return without_wrappers(any.name) == name; });
+  return twin == other.parameters.end() ? nullptr : &*twin;
+}
+
+/// Under mixed precision, FSDP's weights are what DeepSpeed and Megatron call master weights. An
+/// export in float32 may have either, and is taken for the widened weights if a cast is expected.
+void match_masters(Models& models, bool expects_cast, Comparison& comparison) {
+  for (size_t side = 0; side < 2; ++side) {
+    Checkpoint& own = models.at(side);
+    const Checkpoint& other = models.at(1 - side);
+    const auto is_like_master = [&](const Parameter& one) {
+      const Parameter* twin = twin_of(one, other);
+      if (twin == nullptr || !twin->weight || twin->weight->dtype() == one.weight->dtype())
+        return false;
+      return other.optimizer || (!expects_cast && twin->weight->dtype() == one.master->dtype());
+    };
+    const auto first = std::ranges::find_if(own.parameters, [](const Parameter& one) {
+      return one.weight && one.master && one.weight->dtype() != one.master->dtype();
+    });
+    if (first == own.parameters.end() || !other.master_weights().empty() || !is_like_master(*first))
+      continue;
+    for (Parameter& parameter : own.parameters) {
+      if (parameter.weight && parameter.master) parameter.weight = parameter.master;
+      parameter.master.reset();
+    }
+    comparison.notes.emplace_back(
+        formatted("took the master weights of {} as its weights, as {} does",
+                  own.origin.path.string(), other.origin.path.string()));
+  }
+}
+
+/// ZeRO-3 saves no weights, so its own are always the master weights as torch rounds them. Some
+/// jobs of Megatron round theirs otherwise, and then only the master weights can be compared.
+void match_derived_weights(Models& models) {
+  for (size_t side = 0; side < 2; ++side) {
+    const Settings args = args_of(models.at(side));
+    const bool rounds_otherwise =
+        args.is_set("use_precision_aware_optimizer") || !quantizing_setting(args).empty();
+    if (!rounds_otherwise ||
+        std::ranges::none_of(models.at(1 - side).parameters, is_rounded_master))
+      continue;
+    for (Parameter& parameter : models.at(side).parameters) {
+      if (parameter.weight && parameter.master && is_floating(parameter.weight->dtype()))
+        parameter.weight = parameter.master->cast(parameter.weight->dtype());
+    }
+  }
+}
+
+/// A step is the same in any place and type in which an Adam keeps it. A file of merged state has
+/// no groups, so the step of a group counts only if the other side has steps for its parameters.
+void match_steps(Models& models) {
+  if (!models[0].optimizer || !models[1].optimizer) return;
+  const auto has_steps = [](const Checkpoint& model) {
+    return std::ranges::any_of(
+        model.parameters, [](const Parameter& one) { return find_slot(one, "step").has_value(); });
+  };
+  const auto has_groups = [](const Checkpoint& model) { return !model.optimizer->groups.empty(); };
+  if (std::ranges::none_of(models, has_steps) && !std::ranges::all_of(models, has_groups)) return;
+  const auto arena = std::make_shared<Arena>();
+  for (Checkpoint& model : models) {
+    count_steps_as_torch(model);
+    for (OptimizerGroup& group : model.optimizer.value().groups) {
+      if (group.settings.root.find("betas"))
+        group.settings = {arena, arena->without(arena->retain(group.settings), "step")};
+    }
+  }
+}
+
+/// ZeRO keeps all of its state in float32, so it widens that of any other optimizer.
+void match_zero_state(Models& models) {
+  if (models[0].origin.format != "deepspeed" && models[1].origin.format != "deepspeed") return;
+  for (Checkpoint& model : models) {
+    for (Parameter& parameter : model.parameters) {
+      if (parameter.master && is_narrow_float(*parameter.master))
+        parameter.master = parameter.master->cast(DType::kFloat32);
+      for (auto& [slot, tensor] : parameter.slots) {
+        if (slot != "step" && is_narrow_float(tensor)) tensor = tensor.cast(DType::kFloat32);
+      }
+    }
+  }
+}
+
+/// When a run under mixed precision changes its type, its weights are rounded from the master
+/// weights anew. Rounding the old weights would round twice, and give other bits.
+void match_roundings(Models& models, DType dtype) {
+  if (models[0].master_weights().empty() || models[1].master_weights().empty() ||
+      main_dtype(models[0].weights()) == main_dtype(models[1].weights()))
+    return;
+  for (Checkpoint& model : models) {
+    for (Parameter& parameter : model.parameters) {
+      if (parameter.weight && parameter.master && parameter.weight->dtype() != dtype)
+        parameter.weight = parameter.master;
+    }
+  }
+}
+
+/// What such a checkpoint stores as master weights may be only its weights, widened.
+void drop_blank_optimizer(Checkpoint& model) {
+  if (!has_blank_optimizer(model)) return;
+  model.optimizer.reset();
+  for (Parameter& parameter : model.parameters) parameter.master.reset();
+}
+
+/// State under names cannot be paired with state under positions.
+void require_comparable_optimizers(Models& models, const DiffOptions& options,
+                                   Comparison& comparison) {
+  if (!models[0].optimizer || !models[1].optimizer ||
+      models[0].optimizer->has_names == models[1].optimizer->has_names)
+    return;
+  const Checkpoint& unnamed = models.at(models[0].optimizer->has_names ? 1 : 0);
+  const Error error =
+      ambiguous("{}: its optimizer's state has only positions, and the other's has names",
+                unnamed.origin.path.string())
+          .with_hint("if the optimizer was given model.parameters(), pass --optimizer-order model");
+  if (options.part) throw Error(error);
+  comparison.warnings.push_back(Note::of(error, "left out the optimizer: ").full());
+  for (Checkpoint& model : models) {
+    model.optimizer.reset();
+    for (Parameter& parameter : model.parameters) parameter.slots.clear();
+    std::erase_if(model.parameters,
+                  [](const Parameter& one) { return !one.weight && !one.master; });
+  }
+}
+
+}  // namespace
+
+void align(Models& models, const DiffOptions& options, Comparison& comparison) {
+  if (!options.part) std::ranges::for_each(models, drop_blank_optimizer);
+  for (size_t side = 0; side < 2; ++side) {
+    take_merged_optimizer(models.at(side), models.at(1 - side));
+    reduce_to_adapter(models.at(side), models.at(1 - side), comparison);
+  }
+  require_comparable_optimizers(models, options, comparison);
+  match_steps(models);
+  match_derived_weights(models);
+  const bool have_same_names =
+      is_merged_state_of(models[0], models[1]) || is_merged_state_of(models[1], models[0]);
+  if (!have_same_names && !translate(models, options.vocab_size, comparison)) {
+    if (std::ranges::all_of(models, has_known_qkv_order))
+      std::ranges::for_each(models, to_common_qkv_order);
+    std::ranges::for_each(models, to_common_names);
+    match_vocabularies(models, options.vocab_size, comparison);
+  }
+  match_experts(models);
+  if (!options.part)
+    match_masters(models, options.tolerance || asks_for_cast(options.selection), comparison);
+  match_zero_state(models);
+  if (options.selection.dtype) match_roundings(models, *options.selection.dtype);
+  select(models, options.selection, comparison);
+  for (size_t side = 0; side < 2; ++side) {
+    take_published_names(models.at(side), models.at(1 - side));
+    tie_copies(models.at(side), models.at(1 - side));
+  }
+}
+
+}  // namespace reshard

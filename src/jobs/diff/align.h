@@ -1,0 +1,11 @@
+// Brings two checkpoints to the same names and shapes, as far as they are the same model.
+#pragma once
+
+#include "jobs/diff/diff.h"
+
+namespace reshard {
+
+/// What it did goes to the notes and the warnings of `comparison`.
+void align(std::array<Checkpoint, 2>& models, const DiffOptions& options, Comparison& comparison);
+
+}  // namespace reshard

@@ -1,0 +1,244 @@
+#include "jobs/diff/diff.h"
+
+#include <algorithm>
+#include <map>
+#include <set>
+#include <unordered_map>
+
+#include "base/text.h"
+#include "containers/json.h"
+#include "jobs/diff/align.h"
+#include "storage/input_file.h"
+#include "transforms/cast.h"
+#include "transforms/common_form.h"
+
+namespace reshard {
+namespace {
+
+using Kind = Mismatch::Kind;
+
+Dims index_at(int64_t position, const Dims& shape) {
+  Dims index(shape.size());
+  for (size_t axis = shape.size(); axis-- > 0; position /= shape[axis])
+    index[axis] = position % shape[axis];
+  return index;
+}
+
+/// Pairs tensors by name, and then compares all pairs in one scan.
+class Pairing {
+ public:
+  Pairing(const DiffOptions& options, Comparison& result) : options_(options), result_(result) {}
+
+  void add(Part part, std::span<const NamedTensor> a, std::span<const NamedTensor> b) {
+    result_.parts.push_back(part);
+    const std::array lists{a, b};
+    std::array<std::unordered_map<std::string_view, const Tensor*>, 2> by_name;
+    for (size_t side = 0; side < 2; ++side) {
+      for (const auto& [name, tensor] : lists.at(side)) by_name.at(side).emplace(name, &tensor);
+    }
+    std::set<const void*> paired;
+    for (const auto& [name, left] : a) {
+      const auto right = by_name[1].find(name);
+      if (right == by_name[1].end()) continue;
+      paired.insert({left.identity(), right->second->identity()});
+      add_pair({.part = part, .name = name, .tensors = {left, *right->second}});
+    }
+    for (size_t side = 0; side < 2; ++side) {
+      for (const auto& [name, tensor] : lists.at(side)) {
+        if (!by_name.at(1 - side).contains(name))
+          add_single(part, side, name, tensor, paired.contains(tensor.identity()));
+      }
+    }
+  }
+
+  void run(const ScanSettings& settings) {
+    // A cast does not keep the bits of a NaN.
+    const std::optional<Tolerance> tolerance = asks_for_cast(options_.selection)
+                                                   ? options_.tolerance.value_or(Tolerance())
+                                                   : options_.tolerance;
+    Scanner scanner(settings);
+    const std::vector<Difference> differences = scanner.compare(items_, tolerance);
+    scanner.finish_records();
+    result_.tensors = std::ssize(pairs_);
+    for (auto& [pair, item] : pairs_) {
+      const Difference& difference = differences[item];
+      result_.largest_error =
+          std::max({result_.largest_error, difference.error, difference.tolerated_error});
+      if (difference.count > 0 || pair.kind == Kind::kDtype) report(std::move(pair), difference);
+    }
+    std::ranges::stable_sort(result_.mismatches, {}, &Mismatch::part);
+  }
+
+ private:
+  void add_single(Part part, size_t side, const std::string& name, const Tensor& tensor,
+                  bool is_second_name) {
+    const char label = side == 0 ? 'A' : 'B';
+    if (is_second_name) {
+      if (part == Part::kModel)
+        result_.notes.emplace_back(
+            formatted("only {} has '{}', a name of a tied weight", label, name));
+      return;
+    }
+    Mismatch single{side == 0 ? Kind::kOnlyInA : Kind::kOnlyInB, part, name,
+                    formatted("only in {}, as {}", label, tensor.describe())};
+    single.tensors.at(side) = tensor;
+    result_.mismatches.push_back(std::move(single));
+  }
+
+  void add_pair(Mismatch pair) {
+    Tensor left = *pair.tensors[0];
+    Tensor right = *pair.tensors[1];
+    // Optimizers count in many types.
+    const bool is_step = pair.part == Part::kOptimizer && pair.name.ends_with(".step") &&
+                         left.numel() == 1 && right.numel() == 1;
+    if (is_step) right = right.reshape(left.shape());
+    const bool may_differ =
+        is_step || (options_.tolerance && is_floating(left.dtype()) && is_floating(right.dtype()));
+    const bool has_numbers = is_real(left.dtype()) && is_real(right.dtype());
+    if (left.dtype() != right.dtype() && !(may_differ && has_numbers)) pair.kind = Kind::kDtype;
+    if (left.shape() != right.shape()) pair.kind = Kind::kShape;
+    if (pair.kind != Kind::kValues)
+      pair.message = formatted("{} in A, {} in B", left.describe(), right.describe());
+    if (pair.kind == Kind::kShape || (pair.kind == Kind::kDtype && !has_numbers)) {
+      result_.mismatches.push_back(std::move(pair));
+      return;
+    }
+    const auto [item, is_new] =
+        positions_.emplace(std::pair(left.identity(), right.identity()), items_.size());
+    if (is_new) items_.push_back({left, right});
+    pairs_.emplace_back(std::move(pair), item->second);
+  }
+
+  void report(Mismatch pair, const Difference& difference) {
+    const Tensor& tensor = *pair.tensors[0];
+    pair.difference = difference;
+    if (!pair.message.empty()) pair.message += "; ";
+    if (difference.count == 0) {
+      pair.message += "the values are equal";
+    } else {
+      pair.index = index_at(difference.position, tensor.shape());
+      pair.message +=
+          formatted("{} of {} differ", difference.count, counted(tensor.numel(), "element"));
+      pair.message +=
+          is_real(tensor.dtype())
+              ? formatted(", by up to {:.3g}: {:.9g} and {:.9g} at {}", difference.error,
+                          difference.left, difference.right, to_string(pair.index))
+              : formatted(", first at {}", to_string(pair.index));
+    }
+    result_.mismatches.push_back(std::move(pair));
+  }
+
+  const DiffOptions& options_;
+  Comparison& result_;
+  std::vector<std::pair<Mismatch, size_t>> pairs_;
+  /// Tied names, and frozen weights among the master weights, are read once.
+  std::vector<Scanner::Item> items_;
+  std::map<std::pair<const void*, const void*>, size_t> positions_;
+};
+
+/// Unset for anything but a number or a sequence of numbers.
+std::optional<std::vector<double>> numbers_in(Value value) {
+  std::vector<double> numbers;
+  for (const Value item : value.is_sequence() ? value.items() : std::span(&value, 1)) {
+    if (!item.is(Value::Kind::kInteger) && !item.is(Value::Kind::kFloat)) return std::nullopt;
+    numbers.push_back(item.real());
+  }
+  return numbers;
+}
+
+/// Each framework has settings of its own, so only those that both have are compared.
+void compare_settings(const Optimizer& a, const Optimizer& b, Comparison& result) {
+  std::unordered_map<std::string_view, const OptimizerGroup*> groups;
+  for (const OptimizerGroup& group : b.groups) {
+    for (const std::string& member : group.members) groups.emplace(member, &group);
+  }
+  for (const OptimizerGroup& own : a.groups) {
+    std::set<const OptimizerGroup*> seen;
+    for (const std::string& member : own.members) {
+      const auto other = groups.find(member);
+      if (other == groups.end() || !seen.insert(other->second).second) continue;
+      for (const auto& [key, left] : own.settings.root.fields()) {
+        if (!key.is(Value::Kind::kString)) continue;
+        const Value right = other->second->settings.root.get(key.text());
+        if (!numbers_in(left) || !numbers_in(right) || numbers_in(left) == numbers_in(right))
+          continue;
+        result.mismatches.push_back(
+            {Kind::kSetting, Part::kOptimizer, std::string(key.text()),
+             formatted("{} in A, {} in B, in the group of '{}'", to_json(left, JsonStyle::kCompact),
+                       to_json(right, JsonStyle::kCompact), member)});
+      }
+    }
+  }
+}
+
+void add_part(Part part, const std::array<Checkpoint, 2>& models, const DiffOptions& options,
+              Pairing& pairing, Comparison& result) {
+  std::array lists{tensors_of(models[0], part), tensors_of(models[1], part)};
+  for (size_t side = 0; side < 2; ++side) {
+    if (!lists.at(side).empty()) continue;
+    if (options.part == Part::kMaster) lists.at(side) = models.at(side).weights();
+    if (options.part && lists.at(side).empty()) {
+      throw not_found("{}: it has no {} tensors", result.paths.at(side).string(), name_of(part));
+    }
+    if (!options.part && !lists.at(1 - side).empty()) {
+      result.warnings.push_back(formatted("only {} has {} tensors, so those were not compared",
+                                          result.paths.at(1 - side).string(), name_of(part)));
+    }
+  }
+  if (lists[0].empty() || lists[1].empty()) return;
+  pairing.add(part, lists[0], lists[1]);
+  if (part == Part::kOptimizer && models[0].optimizer && models[1].optimizer)
+    compare_settings(*models[0].optimizer, *models[1].optimizer, result);
+}
+
+}  // namespace
+
+Comparison diff_tensors(std::span<const NamedTensor> a, std::span<const NamedTensor> b,
+                        const ScanSettings& settings) {
+  const DiffOptions options;
+  Comparison result;
+  Pairing pairing(options, result);
+  pairing.add(Part::kModel, a, b);
+  pairing.run(settings);
+  return result;
+}
+
+Comparison diff_models(std::array<Checkpoint, 2> models, const DiffOptions& options,
+                       const ScanSettings& settings) {
+  Comparison result{.paths = {models[0].origin.path, models[1].origin.path}};
+  for (const Checkpoint& model : models) {
+    if (model.parameters.empty())
+      throw not_found("{}: there are no tensors in it", model.origin.path.string());
+    std::ranges::copy(model.notes, std::back_inserter(result.notes));
+    std::ranges::copy(model.warnings, std::back_inserter(result.warnings));
+  }
+  Pairing pairing(options, result);
+  reading(formatted("{} or {}", result.paths[0].string(), result.paths[1].string()), [&] {
+    align(models, options, result);
+    for (const Part part : kAllParts) {
+      if (options.part.value_or(part) == part) add_part(part, models, options, pairing, result);
+    }
+  });
+  if (result.parts.empty()) {
+    throw usage_error("{} and {} have no part in common", result.paths[0].string(),
+                      result.paths[1].string());
+  }
+  pairing.run(settings);
+  return result;
+}
+
+Comparison diff(const fs::path& a, const fs::path& b, const DiffOptions& options,
+                const ScanSettings& settings) {
+  const Tolerance tolerance = options.tolerance.value_or(Tolerance());
+  const bool is_sound = tolerance.absolute >= 0 && tolerance.relative >= 0;  // Not NaN either.
+  if (!is_sound) throw usage_error("--atol and --rtol take numbers from 0");
+  std::array models{open_for_comparing(a, options.sources[0], options.part),
+                    open_for_comparing(b, options.sources[1], options.part)};
+  InputWatch watch;
+  for (const Checkpoint& model : models) watch.add(model.origin.files);
+  Comparison result = diff_models(std::move(models), options, settings);
+  watch.require_unchanged();
+  return result;
+}
+
+}  // namespace reshard

@@ -1,0 +1,105 @@
+#include "jobs/verify/findings.h"
+
+#include <algorithm>
+
+#include "base/phrases.h"
+#include "base/text.h"
+
+namespace reshard {
+namespace {
+
+using Kind = Problem::Kind;
+
+Kind kind_of(const Error& error) {
+  if (error.kind() == ErrorKind::kNotFound) return Kind::kMissing;
+  if (error.kind() == ErrorKind::kSystem) return Kind::kUnreadable;
+  if (contains(error.message(), phrases::kCrcMismatch)) return Kind::kChecksum;
+  return error.hint() == kMixedHint ? Kind::kMixed : Kind::kDamaged;
+}
+
+/// Messages start with the file that they are about.
+std::string_view subject_of(const Problem& problem) {
+  const std::string_view message = problem.error.message();
+  return message.substr(0, message.find(": "));
+}
+
+bool are_of_one_fault(const Problem& left, const Problem& right) {
+  return left.kind == right.kind && left.tensor.empty() && right.error.details().empty() &&
+         subject_of(left) == subject_of(right);
+}
+
+}  // namespace
+
+void Findings::add(const Error& error) {
+  if (contains(error.message(), phrases::kMastersDiffer)) {
+    add(Kind::kMaster, error.with_hint(""));  // Megatron's reader goes by them, and so asks first.
+  } else if (error.kind() == ErrorKind::kAmbiguous || error.kind() == ErrorKind::kUnsupported) {
+    const bool has_hint = !error.hint().empty() && !error.hint().ends_with("--no-optimizer") &&
+                          error.hint() != phrases::kExcludeHint;
+    skip(Note::of(has_hint ? error : error.with_hint("")));
+  } else {
+    add(kind_of(error), error);
+  }
+}
+
+void Findings::skip(Note what) {
+  if (seen_.insert(what.full()).second) verdict_.unchecked.push_back(std::move(what));
+}
+
+void Findings::add(Kind kind, Error error, std::string tensor) {
+  if (seen_.insert(error.message() + join(error.details(), "\n")).second)
+    verdict_.problems.push_back({kind, std::move(error), std::move(tensor)});
+}
+
+bool Findings::has_one_naming(Kind kind, std::span<const std::string> files) const {
+  return std::ranges::any_of(verdict_.problems, [&](const Problem& problem) {
+    return problem.kind == kind && std::ranges::all_of(files, [&](const std::string& file) {
+             return contains(problem.error.message(), file) ||
+                    std::ranges::count(problem.error.details(), file) > 0;
+           });
+  });
+}
+
+void Findings::pool(const ProcessGroup& processes) {
+  if (processes.is_alone()) return;
+  Packet own;
+  own.put_number(std::exchange(verdict_.checked_bytes, 0));
+  own.put_number(std::exchange(verdict_.unchecked_bytes, 0));
+  own.put_texts(full_texts(verdict_.unchecked)).put_texts(full_texts(verdict_.notes));
+  for (const auto& [kind, error, tensor] : verdict_.problems)
+    own.put_number(static_cast<int64_t>(kind)).put_error(error).put_text(tensor);
+
+  const std::vector<std::string> own_notes = full_texts(verdict_.notes);
+  std::set<std::string> noted(own_notes.begin(), own_notes.end());
+  for (Packet& one : processes.exchange("the findings", own)) {
+    verdict_.checked_bytes += one.take_number();
+    verdict_.unchecked_bytes += one.take_number();
+    for (std::string& what : one.take_texts()) skip(std::move(what));
+    for (std::string& text : one.take_texts()) {
+      if (noted.insert(text).second) note(std::move(text));
+    }
+    while (one.has_more()) {
+      Problem problem{static_cast<Kind>(one.take_number()), one.take_error(), one.take_text()};
+      add(problem.kind, std::move(problem.error), std::move(problem.tensor));
+    }
+  }
+}
+
+void Findings::finish() {
+  std::vector<Problem> all = std::exchange(verdict_.problems, {});
+  std::ranges::stable_sort(all, [](const Problem& left, const Problem& right) {
+    return left.kind != right.kind ? left.kind < right.kind
+                                   : natural_less(left.error.message(), right.error.message());
+  });
+  for (auto next = all.begin(); next != all.end();) {
+    Problem& first = verdict_.problems.emplace_back(std::move(*next++));
+    std::vector<std::string> details = first.error.details();
+    for (; next != all.end() && are_of_one_fault(first, *next); ++next)
+      details.push_back(next->error.message());
+    first.error = first.error.with_details(std::move(details));
+  }
+  std::ranges::sort(verdict_.unchecked, natural_less, &Note::full);
+  std::erase_if(verdict_.notes, [&](const Note& note) { return seen_.contains(note.full()); });
+}
+
+}  // namespace reshard

@@ -1,0 +1,94 @@
+#include "kernels/strided_copy.h"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+
+#include "base/error.h"
+#include "base/text.h"
+#include "core/partition.h"
+#include "kernels/elementwise.h"
+
+namespace reshard {
+namespace {
+
+template <int64_t kWidth>
+void copy_elements(const char* from, char* to, Run::Axis row) {
+  for (int64_t i = 0; i < row.count; ++i) {
+    std::memcpy(to + (i * row.target_stride), from + (i * row.source_stride), kWidth);
+  }
+}
+
+void copy_row(const char* from, char* to, const Run::Axis& row, int64_t width) {
+  if (row.source_stride == width && row.target_stride == width) {
+    std::memcpy(to, from, row.count * width);
+    return;
+  }
+  switch (width) {
+    case 1: copy_elements<1>(from, to, row); break;
+    case 2: copy_elements<2>(from, to, row); break;
+    case 4: copy_elements<4>(from, to, row); break;
+    case 8: copy_elements<8>(from, to, row); break;
+    default: copy_elements<16>(from, to, row); break;
+  }
+}
+
+[[noreturn]] void refuse_overflow(const Step& cast) {
+  throw unsupported("'{}' has values that are too large for {}, so the cast would overflow",
+                    *cast.checked_name, name_of(cast.to))
+      .with_hint(formatted(
+          "cast to a wider type, or keep this tensor as it is with --dtype-of {}",
+          shell_quoted(formatted("{}={}", as_glob(*cast.checked_name), name_of(cast.from)))));
+}
+
+/// The kernels want packed elements, so strided ends of the chain go through a buffer.
+void convert_batch(const Run& run, const char* from, char* to, const Run::Axis& batch) {
+  constexpr int64_t kWidestElement = 16;
+  alignas(64) std::array<std::array<char, kElementwiseBatch * kWidestElement>, 2> buffers;
+  char* spare = buffers[0].data();
+  char* other = buffers[1].data();
+  if (const int64_t width = run.source_width(); batch.source_stride != width) {
+    copy_row(from, other, {batch.count, batch.source_stride, width}, width);
+    from = other;
+  }
+  const int64_t width = run.target_width();
+  const bool is_packed = batch.target_stride == width;
+  for (const Step& step : run.steps) {
+    const int64_t overflows =
+        apply(step, from, is_packed && &step == &run.steps.back() ? to : spare, batch.count);
+    if (overflows > 0 && step.checked_name != nullptr) refuse_overflow(step);
+    from = spare;
+    std::swap(spare, other);
+  }
+  if (!is_packed) copy_row(from, to, {batch.count, width, batch.target_stride}, width);
+}
+
+void convert_row(const Run& run, const char* from, char* to, const Run::Axis& row) {
+  for (int64_t done = 0; done < row.count; done += kElementwiseBatch) {
+    Run::Axis batch = row;
+    batch.count = std::min(kElementwiseBatch, row.count - done);
+    convert_batch(run, from + (done * row.source_stride), to + (done * row.target_stride), batch);
+  }
+}
+
+void copy_block(const Run& run, size_t first_axis, const char* from, char* to) {
+  const Run::Axis& axis = run.axes[first_axis];
+  if (first_axis + 1 < run.axes.size()) {
+    for (int64_t i = 0; i < axis.count; ++i)
+      copy_block(run, first_axis + 1, from + (i * axis.source_stride),
+                 to + (i * axis.target_stride));
+  } else if (run.steps.empty()) {
+    copy_row(from, to, axis, run.source_width());
+  } else {
+    convert_row(run, from, to, axis);
+  }
+}
+
+}  // namespace
+
+void copy_strided(Run run, const char* from, char* to) {
+  run.simplify(&Run::Axis::target_stride);
+  copy_block(run, 0, from + run.source_offset, to + run.target_offset);
+}
+
+}  // namespace reshard

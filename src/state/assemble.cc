@@ -1,0 +1,166 @@
+#include "state/assemble.h"
+
+#include <algorithm>
+
+#include "base/phrases.h"
+#include "base/text.h"
+#include "state/attach_optimizer.h"
+#include "state/names.h"
+#include "state/weights_key.h"
+
+namespace reshard {
+namespace {
+
+using Need = PartsToRead::Need;
+
+struct OptimizerTree {
+  KeyPath root;
+  StateDict leaves;
+};
+
+void attach(Checkpoint& checkpoint, OptimizerTree tree, const PartsToRead& wanted,
+            std::string_view where) {
+  if (wanted.optimizer != Need::kYes) drop_groups_if_named(tree.leaves, tree.root.size());
+  checkpoint.origin.optimizer_key = tree.root;
+  SavedOptimizer saved =
+      reading(where, [&] { return parse_optimizer(tree.leaves, tree.root.size()); });
+  if (wanted.optimizer == Need::kYes && !saved.states.empty()) {
+    for (Leaf& leaf : tree.leaves)
+      leaf.path.erase(leaf.path.begin(), leaf.path.begin() + std::ssize(tree.root));
+    saved.optimizer.as_saved = std::move(tree.leaves);
+  }
+  attach_optimizer(checkpoint, std::move(saved), wanted.order);
+}
+
+void add_step_counters(Checkpoint& checkpoint, const OptimizerTree& tree) {
+  std::vector<Tensor>& counters = checkpoint.step_counters.emplace_back();
+  for (const Leaf& leaf : tree.leaves) {
+    if (leaf.tensor() != nullptr && ends_in_component(leaf.path.back().text, "step"))
+      counters.push_back(*leaf.tensor());
+  }
+}
+
+std::optional<WeightsKey> choose_weights(const StateDict& leaves, const PartsToRead& wanted,
+                                         std::string_view key, std::string_view where) {
+  if (!key.empty()) return weights_at(leaves, key, where);
+  try {
+    return find_weights(leaves, where);
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::kAmbiguous || wanted.weights == Need::kYes) throw;
+    return std::nullopt;
+  }
+}
+
+Tensor weight_in(const Leaf& leaf, std::string_view where) {
+  const Tensor& tensor = *leaf.tensor();
+  if (!is_flat_buffer(leaf.path.back().text) || tensor.problem() != nullptr) return tensor;
+  return Tensor::unreadable(
+      tensor.dtype(), tensor.shape(),
+      unsupported("{}: '{}' is a flat buffer of FSDP, and nothing says which parameters are in it",
+                  where, dotted(leaf.path))
+          .with_hint("load it with the job that saved it, and save a SHARDED or FULL state dict"));
+}
+
+void take_weights(Checkpoint& checkpoint, StateDict leaves, const std::optional<WeightsKey>& key,
+                  std::string_view where) {
+  for (Leaf& leaf : leaves) {
+    if (key && leaf.tensor() != nullptr && key->covers(leaf.path)) {
+      checkpoint.parameters.push_back(
+          {.name = dotted(leaf.path, key->prefix.size()), .weight = weight_in(leaf, where)});
+    } else {
+      checkpoint.extras.push_back(std::move(leaf));
+    }
+  }
+}
+
+void take_optimizer(Checkpoint& checkpoint, const std::vector<OptimizerTree>& trees,
+                    const PartsToRead& wanted, std::string_view where) {
+  if (trees.size() == 1 && wanted.optimizer != Need::kNo) {
+    attach(checkpoint, trees[0], wanted, where);
+    return;
+  }
+  std::vector<std::string> keys;
+  keys.reserve(trees.size());
+  for (const OptimizerTree& tree : trees)
+    keys.push_back(tree.root.empty() ? "." : dotted(tree.root));
+  if (trees.size() > 1 && wanted.optimizer == Need::kYes) {
+    for (std::string& key : keys) key.insert(0, "--key ");
+    throw ambiguous("{}: it has more than one optimizer:", where)
+        .with_details(std::move(keys))
+        .with_hint(wanted.weights == Need::kYes
+                       ? "pass --no-optimizer; `reshard merge --part optimizer` takes one of these"
+                       : "pass one of these");
+  }
+  if (!keys.empty())
+    checkpoint.notes.emplace_back("left out the optimizer state under", std::move(keys));
+}
+
+}  // namespace
+
+void add_model_tree(Checkpoint& checkpoint, StateDict leaves, const PartsToRead& wanted,
+                    std::string_view where) {
+  if (leaves.size() == 1 && leaves[0].path.empty() && leaves[0].tensor() != nullptr) {
+    leaves[0].path = {{"tensor"}};
+    checkpoint.notes.emplace_back("it holds one bare tensor, which gets the name 'tensor'");
+  }
+  std::vector<OptimizerTree> optimizers;
+  for (const KeyPath& root : find_optimizers(leaves)) {
+    optimizers.push_back({root, extract_optimizer(leaves, root)});
+    add_step_counters(checkpoint, optimizers.back());
+  }
+  std::string_view weights_key = wanted.key;
+  const auto is_chosen = [&](const OptimizerTree& tree) {
+    return key_names(wanted.key, tree.root);
+  };
+  if (wanted.weights != Need::kYes && std::ranges::any_of(optimizers, is_chosen)) {
+    std::erase_if(optimizers, std::not_fn(is_chosen));
+    weights_key = "";
+  }
+
+  const std::optional<WeightsKey> key = choose_weights(leaves, wanted, weights_key, where);
+  take_weights(checkpoint, std::move(leaves), key, where);
+  if (key) checkpoint.origin.weights_key = key->prefix;
+  if (key && !key->prefix.empty() && !(checkpoint.extras.empty() && optimizers.empty())) {
+    checkpoint.notes.emplace_back(formatted("took the weights under '{}'", dotted(key->prefix)));
+  }
+  take_optimizer(checkpoint, optimizers, wanted, where);
+}
+
+void add_optimizer_tree(Checkpoint& checkpoint, StateDict leaves, const PartsToRead& wanted,
+                        std::string_view where) {
+  const std::vector<KeyPath> roots = find_optimizers(leaves);
+  if (roots.size() > 1) {
+    throw ambiguous("{}: it has more than one optimizer", where)
+        .with_hint(
+            "pass --no-optimizer to convert; `reshard merge --part optimizer --key` takes one from "
+            "a copy of this file");
+  }
+  const KeyPath root = roots.empty() ? KeyPath() : roots[0];
+  const OptimizerTree tree{root, extract_optimizer(leaves, root)};
+  if (tree.leaves.empty() && wanted.optimizer == Need::kYes) {
+    throw unsupported("{}: it is not the state dict of a torch.optim optimizer", where)
+        .with_hint(phrases::kWeightsOnlyHint);
+  }
+  if (tree.leaves.empty()) {
+    checkpoint.notes.emplace_back(formatted("left out {}: not a torch.optim state dict", where));
+    return;
+  }
+  add_step_counters(checkpoint, tree);
+  attach(checkpoint, tree, wanted, where);
+  std::ranges::move(leaves, std::back_inserter(checkpoint.extras));
+}
+
+bool wants_master_at(Checkpoint& checkpoint, const PartsToRead& wanted,
+                     const std::filesystem::path& path) {
+  return wanted.master || wants_optimizer_at(checkpoint, wanted, path);
+}
+
+bool wants_optimizer_at(Checkpoint& checkpoint, const PartsToRead& wanted,
+                        const std::filesystem::path& path) {
+  if (wanted.optimizer != Need::kNo && !checkpoint.optimizer) return true;
+  checkpoint.notes.emplace_back("left out the optimizer state in " + path.filename().string());
+
+  return false;
+}
+
+}  // namespace reshard

@@ -1,0 +1,49 @@
+#include "state/settings.h"
+
+#include "containers/json.h"
+
+namespace reshard {
+
+using Kind = Value::Kind;
+
+Settings Settings::from_json(const std::filesystem::path& path) {
+  Document document = read_json(path);
+  if (!document.root.is_mapping()) throw damaged("{}: it is not a JSON object", path.string());
+  return {std::move(document), path.string()};
+}
+
+bool Settings::is_set(std::string_view key) const {
+  const Value value = get(key);
+  if (value.is(Kind::kBool)) return value.boolean();
+  if (value.is(Kind::kInteger) || value.is(Kind::kFloat)) return value.real() != 0;
+  if (value.is(Kind::kString)) return !value.text().empty();
+  return value.is_sequence() ? !value.items().empty() : !value.is_none();
+}
+
+std::optional<int64_t> Settings::count(std::string_view key) const {
+  const Value value = get(key);
+  if (value.is_none()) return std::nullopt;
+  if (!value.is(Kind::kInteger) || value.integer() < 1 || value.integer() > INT32_MAX)
+    throw damaged("{}: {} should be a whole number from 1", where_, key);
+  return value.integer();
+}
+
+int64_t Settings::required_count(std::string_view key) const {
+  if (const std::optional<int64_t> value = count(key)) return *value;
+  throw damaged("{}: it has no {}", where_, key);
+}
+
+std::optional<double> Settings::number(std::string_view key) const {
+  const Value value = get(key);
+  if (value.is_none()) return std::nullopt;
+  if (!value.is(Kind::kInteger) && !value.is(Kind::kFloat))
+    throw damaged("{}: {} should be a number, and is {}", where_, key, value.describe());
+  return value.real();
+}
+
+std::string_view Settings::text(std::string_view key) const {
+  const Value value = get(key);
+  return value.is(Kind::kString) ? value.text() : "";
+}
+
+}  // namespace reshard

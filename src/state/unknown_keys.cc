@@ -1,0 +1,27 @@
+#include "state/unknown_keys.h"
+
+namespace reshard {
+
+bool could_describe_layout(Value value) {
+  using enum Value::Kind;
+  if (value.is(kBool)) return value.boolean();
+  if (value.is_sequence()) return !value.items().empty();
+  if (value.is(kDict)) return !value.pairs().empty();
+  return !value.is_none() && !value.is(kFloat);
+}
+
+Error unknown_key_error(std::string_view file, std::string_view key) {
+  return unsupported(
+      "{}: its key '{}' is unknown, and may describe a layout that reshard would get wrong", file,
+      key);
+}
+
+void withhold_state(Parameter& parameter, const Error& problem) {
+  const auto withhold = [&](Tensor& tensor) {
+    tensor = Tensor::unreadable(tensor.dtype(), tensor.shape(), problem);
+  };
+  if (parameter.master) withhold(*parameter.master);
+  for (NamedTensor& slot : parameter.slots) withhold(slot.tensor);
+}
+
+}  // namespace reshard

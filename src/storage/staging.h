@@ -1,0 +1,96 @@
+// Output is written in a hidden folder inside its target, and renamed into place once it is whole.
+// It is renamed file by file. So a user's own files may lie in its folders, and it works on bucket
+// mounts, which cannot rename a folder.
+//
+//   lock                   held by each rank of the job for as long as it lives
+//   partial/NAME.partial   a file that is being written
+//   whole/NAME             the output, once all of it is written
+//   commit                 what is being moved into place; only one job in a folder has it
+//   displaced/NAME         the earlier output, until the new one is in place
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "core/plan.h"
+#include "storage/files.h"
+
+namespace reshard {
+
+/// Whether this file makes the files beside it look whole.
+inline bool is_index_file(const fs::path& file) {
+  const std::string name = file.filename();
+  return name == ".metadata" || name == "metadata.json" || name.ends_with(".index.json") ||
+         name.starts_with("latest") ||
+         (name.starts_with("pytorch_model") && name.find("-of-") == std::string::npos);
+}
+
+/// Whatever was not committed is removed when this ends, with the folders made for it.
+class Staging {
+ public:
+  /// Throws if the file system cannot rename files.
+  explicit Staging(fs::path folder);
+  Staging(const Staging&) = delete;
+  Staging& operator=(const Staging&) = delete;
+  ~Staging();
+
+  /// Puts back the earlier output where a job was killed in its commit.
+  static void undo_abandoned_commits(const fs::path& folder);
+  /// Removes all that killed jobs have left in `folder`.
+  static void remove_abandoned(const fs::path& folder);
+
+  /// Says so if a job is moving its output into `folder`, or was killed while it did.
+  static std::optional<Error> unfinished_commit_in(const fs::path& folder);
+
+  /// Removes what killed jobs left in the folder, after taking over the files that have the name
+  /// and the size of one of `wanted`. Returns the bytes taken over.
+  int64_t clear_abandoned(std::span<const Output> wanted = {}) const;
+  /// Has the staged files stay if this job fails, for another to take over.
+  void keep_on_failure() { keeps_files_ = true; }
+
+  fs::path path_for(const Output& output) const;
+  /// For the other ranks of a job to join it by.
+  std::string name() const { return staging_.filename(); }
+
+  /// Gives the finished outputs their own names, and returns the hidden folder that has them.
+  fs::path seal(std::span<const Output> outputs);
+
+  /// Moves the sealed outputs into place in their order. `displaced` is asked
+  /// once no other job can commit. It names the files that may give way, in the order in which that
+  /// goes; anything else in the way is an error. On any failure all is put back.
+  void commit(const std::function<std::vector<std::string>()>& displaced, bool sync);
+
+ private:
+  bool try_to_start();
+  void require_renames() const;
+  void make_folders(const fs::path& folder);
+  void wait_for_turn() const;
+  void move_into_place(std::span<const std::string> displaced);
+  void discard() noexcept;
+
+  fs::path folder_;
+  fs::path staging_;
+  std::vector<fs::path> made_folders_;
+  std::optional<Descriptor> lock_;
+  /// The outputs' names, in the order in which they are to appear.
+  std::vector<std::string> entries_;
+  bool keeps_files_ = false;
+  bool can_undo_ = false;
+};
+
+/// The staging folder of another process, for a rank that writes some of its files.
+class JoinedStaging {
+ public:
+  JoinedStaging(const fs::path& folder, const std::string& name);
+
+  fs::path path_for(const Output& output) const;
+
+ private:
+  fs::path staging_;
+  std::optional<Descriptor> lock_;
+};
+
+}  // namespace reshard

@@ -1,0 +1,201 @@
+#include "transforms/select.h"
+
+#include <algorithm>
+#include <set>
+#include <unordered_map>
+
+#include "base/text.h"
+#include "state/names.h"
+#include "state/parameters.h"
+
+namespace reshard {
+namespace {
+
+std::vector<NamedTensor> master_weights(const Checkpoint& checkpoint, Job& job) {
+  std::vector<NamedTensor> weights = checkpoint.master_weights();
+  if (!weights.empty()) return weights;
+  weights = checkpoint.weights();
+  for (const auto& [name, tensor] : weights) {
+    if (is_narrow_float(tensor)) {
+      throw not_found("{}: it has no float32 master weights, and '{}' is {}",
+                      checkpoint.origin.path.string(), name, name_of(tensor.dtype()))
+          .with_hint("--part model --dtype float32 widens the weights as they are");
+    }
+  }
+  job.note("there is no separate master copy; the model's weights are the float32 ones");
+  return weights;
+}
+
+/// The checkpoint with only the tensors of one part. Master weights stand in the weights' place.
+Checkpoint only_part(const Checkpoint& checkpoint, Part part, Job& job) {
+  Checkpoint kept{.side_files = checkpoint.side_files, .origin = checkpoint.origin};
+  const std::string where = checkpoint.origin.path.string();
+  if (part == Part::kOptimizer) {
+    for (const Parameter& one : checkpoint.parameters) {
+      if (!one.slots.empty())
+        kept.parameters.push_back({.optimizer_name = one.optimizer_name, .slots = one.slots});
+    }
+    if (!kept.parameters.empty()) return kept;
+    if (!checkpoint.optimizer)
+      throw not_found("{}: there is no optimizer state in it or beside it", where);
+    throw not_found("{}: its optimizer keeps no state, or has not taken a step", where);
+  }
+  for (auto& [name, tensor] :
+       part == Part::kMaster ? master_weights(checkpoint, job) : checkpoint.weights()) {
+    kept.parameters.push_back({.name = std::move(name), .weight = std::move(tensor)});
+  }
+  if (!kept.parameters.empty()) return kept;
+  throw not_found("{}: there are no weights in it", where)
+      .with_hint("if it holds an optimizer's state, pass --part optimizer");
+}
+
+class Selector {
+ public:
+  explicit Selector(const Selection& selection) : selection_(selection) {}
+
+  void cast(Checkpoint& checkpoint, const CastPolicy& policy, Job& job) {
+    job.report_on(checkpoint, [&] {
+      cast_checkpoint(checkpoint, selection_, policy, std::bind_front(&Selector::renamed, this));
+    });
+  }
+
+  /// The name to write it under, unless it is left out.
+  std::optional<std::string> admit(const std::string& stored_parameter, const std::string& slot) {
+    const auto name_for = [&](const std::string& owner) {
+      return slot.empty() ? owner : slot_name(owner, slot);
+    };
+    const std::string parameter = renamed(stored_parameter);
+    const std::string stored_name = name_for(stored_parameter);
+    std::string name = name_for(parameter);
+    const std::array names{stored_name, name, stored_parameter, parameter};
+    const bool is_included = matches(selection_.include, names) || selection_.include.empty();
+    if (matches(selection_.exclude, names) || !is_included) {
+      left_out_.push_back(std::move(name));
+      return std::nullopt;
+    }
+    if (const auto [first, is_new] = stored_names_.emplace(name, stored_name); !is_new) {
+      throw ambiguous("names collide: '{}' and '{}' would both be written as '{}'", first->second,
+                      stored_name, name)
+          .with_hint(
+              "pass --keep-wrappers or another --strip-prefix, or leave one out with --exclude");
+    }
+    return name;
+  }
+
+  bool has_changed_names() const { return !left_out_.empty() || is_renaming_; }
+
+  void finish(Job& job) const {
+    if (stored_names_.empty()) {
+      throw usage_error("--include and --exclude leave no tensor; the names are:")
+          .with_details(left_out_);
+    }
+    const auto warn_of_unused = [&](std::string_view flag,
+                                    const std::vector<std::string>& patterns) {
+      for (const std::string& pattern : patterns) {
+        if (!used_.contains(&pattern))
+          job.warn(formatted("{} '{}' matched no name", flag, pattern));
+      }
+    };
+    warn_of_unused("--include", selection_.include);
+    warn_of_unused("--exclude", selection_.exclude);
+    warn_of_unused("--strip-prefix", selection_.strip_prefixes);
+    if (!unwrapped_.empty())
+      job.note(Note::routine(formatted("removed wrappers such as _orig_mod. from {}",
+                                       counted(std::ssize(unwrapped_), "name"))));
+    if (!left_out_.empty()) {
+      job.note(
+          {formatted("left out {} as asked", counted(std::ssize(left_out_), "tensor")), left_out_});
+    }
+  }
+
+  std::string renamed(const std::string& stored) {
+    std::string name = selection_.keep_wrappers ? stored : without_wrappers(stored);
+    if (name != stored) unwrapped_.insert(stored);
+    for (const std::string& given : selection_.strip_prefixes) {
+      // "module" means "module.", and leaves "modules.0" alone.
+      const bool is_whole_word =
+          !given.empty() && std::isalnum(static_cast<uint8_t>(given.back())) != 0;
+      const std::string prefix = is_whole_word ? given + "." : given;
+      if (name.size() > prefix.size() && name.starts_with(prefix)) {
+        name.erase(0, prefix.size());
+        used_.insert(&given);
+      }
+    }
+    is_renaming_ = is_renaming_ || name != stored;
+    return name;
+  }
+
+ private:
+  bool matches(const std::vector<std::string>& globs, std::span<const std::string> names) {
+    bool any = false;
+    for (const std::string& glob : globs) {
+      if (std::ranges::none_of(names,
+                               [&](const std::string& name) { return matches_glob(glob, name); }))
+        continue;
+      used_.insert(&glob);
+      any = true;
+    }
+    return any;
+  }
+
+  const Selection& selection_;
+
+  std::vector<std::string> left_out_;
+  std::unordered_map<std::string, std::string> stored_names_;
+  std::set<const std::string*> used_;
+  std::set<std::string> unwrapped_;
+  bool is_renaming_ = false;
+};
+
+}  // namespace
+
+std::vector<NamedTensor> select_tensors(const Checkpoint& checkpoint, Part part,
+                                        const Selection& selection, Job& job) {
+  Selector selector(selection);
+  Checkpoint offered = only_part(checkpoint, part, job);
+  selector.cast(offered, {}, job);
+  std::vector<NamedTensor> selected;
+  const auto offer = [&](const std::string& parameter, const std::string& slot,
+                         const Tensor& tensor) {
+    if (std::optional<std::string> name = selector.admit(parameter, slot))
+      selected.push_back({std::move(*name), tensor});
+  };
+  for (const Parameter& parameter : offered.parameters) {
+    if (parameter.weight) offer(parameter.name, "", *parameter.weight);
+    for (const auto& [slot, tensor] : parameter.slots)
+      offer(parameter.optimizer_name, slot, tensor);
+  }
+  selector.finish(job);
+  return selected;
+}
+
+void select_parameters(Checkpoint& checkpoint, const Selection& selection, Job& job,
+                       const CastPolicy& policy) {
+  Selector selector(selection);
+  selector.cast(checkpoint, policy, job);
+  std::vector<Parameter> selected;
+  std::set<std::string> left_out;
+  for (Parameter& parameter : checkpoint.parameters) {
+    const std::optional<std::string> name =
+        selector.admit(parameter.weight ? parameter.name : parameter.optimizer_name, "");
+    if (!name) {
+      left_out.insert(parameter.optimizer_name);
+      continue;
+    }
+    if (parameter.weight) parameter.name = *name;
+    parameter.optimizer_name = selector.renamed(parameter.optimizer_name);
+    selected.push_back(std::move(parameter));
+  }
+  checkpoint.parameters = std::move(selected);
+  if (checkpoint.optimizer) {
+    for (OptimizerGroup& group : checkpoint.optimizer->groups) {
+      std::erase_if(group.members,
+                    [&](const std::string& name) { return left_out.contains(name); });
+      for (std::string& member : group.members) member = selector.renamed(member);
+    }
+    if (selector.has_changed_names()) checkpoint.optimizer->as_saved.clear();
+  }
+  selector.finish(job);
+}
+
+}  // namespace reshard

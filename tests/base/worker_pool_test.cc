@@ -1,0 +1,66 @@
+#include "base/worker_pool.h"
+
+#include <latch>
+#include <thread>
+
+#include "support/failures.h"
+
+namespace reshard {
+namespace {
+
+void no_tick() {}
+
+[[noreturn]] void work_until_stopped(const WorkerPool& pool) {
+  while (true) {
+    pool.throw_if_stopping();
+    std::this_thread::yield();
+  }
+}
+
+TEST(WorkerPool, RunsEveryStepOnce) {
+  for (const int threads : {1, 2, 7}) {
+    std::vector<std::atomic<int>> runs(45);
+    std::vector<Task> tasks;
+    for (int64_t steps = 0, first = 0; steps < 10; first += steps++) {
+      tasks.push_back({steps, [&, first](int64_t step, int worker) {
+                         EXPECT_LT(worker, threads);
+                         ++runs[first + step];
+                       }});
+    }
+    WorkerPool(threads, no_tick).run(tasks);
+    for (const std::atomic<int>& count : runs) EXPECT_EQ(count, 1);
+  }
+}
+
+TEST(WorkerPool, ReturnsWhenThereIsNothingToDo) {
+  WorkerPool pool(4, no_tick);
+  pool.run(std::span<const Task>());
+  pool.run({0, [](int64_t /*step*/, int /*worker*/) { ADD_FAILURE(); }});
+}
+
+TEST(WorkerPool, ThrowsTheFailureAndNotTheCancellationsThatItCauses) {
+  WorkerPool pool(4, no_tick);
+  std::latch all_started(4);
+  std::atomic<int> started = 0;
+  const Task task{1000, [&](int64_t step, int /*worker*/) {
+                    ++started;
+                    all_started.arrive_and_wait();
+                    if (step == 2) throw damaged("the cause");
+                    work_until_stopped(pool);
+                  }};
+  EXPECT_TRUE(fails(ErrorKind::kDamaged, "the cause", [&] { pool.run(task); }));
+  EXPECT_EQ(started, 4);
+}
+
+TEST(WorkerPool, ATickOnTheCallersThreadCanStopLongSteps) {
+  const std::thread::id caller = std::this_thread::get_id();
+  WorkerPool pool(3, [&] {
+    EXPECT_EQ(std::this_thread::get_id(), caller);
+    throw Error(ErrorKind::kCancelled, "interrupted");
+  });
+  const Task task{10, [&](int64_t /*step*/, int /*worker*/) { work_until_stopped(pool); }};
+  EXPECT_TRUE(fails(ErrorKind::kCancelled, "interrupted", [&] { pool.run(task); }));
+}
+
+}  // namespace
+}  // namespace reshard
