@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 JOBS ?= $(shell nproc)
 CXX_FILES = $(shell find include src python tests examples -name '*.cc' -o -name '*.h')
 
-.PHONY: build demo test matrix previous sanitize fuzz lint format bench dist clean
+.PHONY: build demo test matrix previous sanitize fuzz lint stubs format bench dist clean
 
 build:
 	@scripts/require-tools compiler cmake
@@ -95,6 +95,11 @@ lint: build/.configured-for-tests
 	$(BIN)/mypy
 	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 	@printf '%s\n' $(filter %.cc,$(CXX_FILES)) | xargs -P $(JOBS) -n 1 $(BIN)/clang-tidy -p build --quiet
+
+# Run this after a change to the table of options.
+stubs: build-all
+	PYTHONPATH=python $(BIN)/python scripts/write_stubs.py | \
+		$(BIN)/ruff format --stdin-filename _keywords.pyi > python/reshard/_keywords.pyi
 
 format: $(VENV)/.installed
 	$(BIN)/ruff format

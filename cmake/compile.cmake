@@ -2,11 +2,24 @@
 # templates, so those are parsed once, and the files of one folder are compiled as one unit.
 # Names in anonymous namespaces must therefore differ within a folder.
 
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+set(light_optimization $<$<CONFIG:Release>:-O1>)
+# GCC spends a tenth of its time on collecting garbage unless it is given more room.
+add_compile_options($<$<CXX_COMPILER_ID:GNU>:--param=ggc-min-heapsize=786432>)
+# -O3 pays only in the loops over elements.
+set_source_files_properties(src/kernels/compare.cc src/kernels/elementwise.cc
+  src/kernels/strided_copy.cc PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
+# This file must be the first to include fmt.
+set_source_files_properties(src/base/formatted.cc
+  PROPERTIES SKIP_PRECOMPILE_HEADERS ON SKIP_UNITY_BUILD_INCLUSION ON)
+
 set(common_headers <algorithm> <array> <atomic> <chrono> <deque> <filesystem> <functional> <map>
   <memory> <memory_resource> <mutex> <optional> <ranges> <set> <span> <string> <unordered_map>
-  <unordered_set> <variant> <vector> <fmt/core.h>)
+  <unordered_set> <variant> <vector>
+  "${PROJECT_SOURCE_DIR}/src/base/text.h" "${PROJECT_SOURCE_DIR}/src/core/checkpoint.h"
+  "${PROJECT_SOURCE_DIR}/src/core/plan.h" "${PROJECT_SOURCE_DIR}/src/storage/files.h")
 
-# Groups a target's sources by their folder. Further arguments are headers to precompile.
+# Groups a target's sources by their folder. Further arguments go to target_precompile_headers.
 function(compile_by_folder target)
   if(NOT RESHARD_UNITY)
     return()
@@ -19,7 +32,9 @@ function(compile_by_folder target)
     set_source_files_properties("${source}" PROPERTIES UNITY_GROUP ${group})
   endforeach()
   set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
-  if(ARGN)
+  if(ARGV1 STREQUAL "REUSE_FROM")
+    target_precompile_headers(${target} ${ARGN})
+  elseif(ARGN)
     target_precompile_headers(${target} PRIVATE ${ARGN})
   endif()
 endfunction()

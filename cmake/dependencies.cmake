@@ -10,7 +10,7 @@ set(unpacked "${CMAKE_BINARY_DIR}/packages")
 set(dependencies
   "fmt/format.h - libfmt-dev fmt"
   "CLI/CLI.hpp - libcli11-dev cli11"
-  "nlohmann/json.hpp - nlohmann-json3-dev nlohmann_json"
+  "rapidjson/reader.h - rapidjson-dev rapidjson"
   "libdeflate.h deflate libdeflate-dev libdeflate"
   "xxhash.h - libxxhash-dev xxhash"
   "yaml.h yaml libyaml-dev yaml"

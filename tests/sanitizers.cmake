@@ -7,24 +7,22 @@ function(add_sanitized target kind sanitizers)
     add_library(${target} OBJECT EXCLUDE_FROM_ALL ${ARGN})
   endif()
   target_include_directories(${target} PRIVATE
-    "${PROJECT_SOURCE_DIR}/include" "${PROJECT_SOURCE_DIR}/src" "${PROJECT_SOURCE_DIR}/tests"
-    "${PROJECT_BINARY_DIR}/generated")
+    "${PROJECT_SOURCE_DIR}/tests" "${PROJECT_BINARY_DIR}/generated")
   target_link_libraries(${target} PRIVATE reshard_dependencies)
-  target_compile_definitions(${target} PRIVATE _GLIBCXX_ASSERTIONS RESHARD_VERSION="sanitized")
+  target_compile_definitions(${target} PRIVATE _GLIBCXX_ASSERTIONS)
   target_compile_options(${target} PRIVATE
     ${sanitized_optimization} -g1 -w -fsanitize=${sanitizers} -fno-sanitize-recover=all)
   target_link_options(${target} PRIVATE -fsanitize=${sanitizers})
-  target_precompile_headers(${target} PRIVATE
-    <algorithm> <filesystem> <functional> <map> <mutex> <set> <unordered_map> <variant>
-    "${PROJECT_SOURCE_DIR}/src/core/formatted.h")
+  set_source_files_properties("${PROJECT_SOURCE_DIR}/src/base/formatted.cc"
+    PROPERTIES SKIP_PRECOMPILE_HEADERS ON SKIP_UNITY_BUILD_INCLUSION ON)
+  compile_by_folder(${target} ${common_headers})
   set_target_properties(${target} PROPERTIES
     EXPORT_COMPILE_COMMANDS OFF RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
 endfunction()
 
 if(RESHARD_FUZZ)
   set(sanitized_optimization -O1)
-  set(parser_sources ${library_sources})
-  list(FILTER parser_sources INCLUDE REGEX "/src/(core|engine|containers)/|/rules/file.cc$")
+  set(parser_sources ${lower_sources} "${PROJECT_SOURCE_DIR}/src/models/rules/file.cc")
   add_sanitized(reshard_fuzz EXECUTABLE fuzzer,address,undefined
     ${parser_sources} "${PROJECT_SOURCE_DIR}/tests/fuzz/fuzz.cc")
 endif()
@@ -39,9 +37,8 @@ if(RESHARD_TESTS)
   target_link_libraries(reshard_asan PRIVATE asan_objects)
   target_link_libraries(reshard_tests_asan PRIVATE asan_objects "${gtest_LIBRARY}")
 
-  set(engine_sources ${library_sources} ${test_sources})
-  list(FILTER engine_sources INCLUDE REGEX "/(src/core|src/engine|tests/engine|tests/support)/[^/]*$")
-  list(FILTER engine_sources EXCLUDE REGEX "/archives.cc$")
-  add_sanitized(reshard_tests_tsan EXECUTABLE thread ${engine_sources})
+  set(threaded_tests ${test_sources})
+  list(FILTER threaded_tests INCLUDE REGEX "/tests/(api|base|engine|storage|support)/[^/]*$")
+  add_sanitized(reshard_tests_tsan EXECUTABLE thread ${library_sources} ${threaded_tests})
   target_link_libraries(reshard_tests_tsan PRIVATE "${gtest_LIBRARY}")
 endif()

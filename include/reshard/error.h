@@ -1,11 +1,12 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <stdexcept>
 #include <string>
 #include <vector>
 
-#include "reshard/export.h"
+#include "reshard/message.h"
 
 namespace reshard {
 
@@ -20,31 +21,68 @@ enum class ErrorKind : uint8_t {
   kCancelled,    ///< The caller stopped the job.
 };
 
-/// Every failure of the library. `what()` is the whole text, safe to print on a terminal; the
+/// What went wrong, for the faults that a program may want to tell apart within one kind.
+enum class Cause : uint8_t {
+  kOther,
+  kChecksum,             ///< Some bytes do not have the CRC that their file records.
+  kInterruptedSave,      ///< A file is cut short or missing, as after a killed save or copy.
+  kMixedSaves,           ///< The files do not belong to one save.
+  kDanglingPointer,      ///< A file such as `latest` names a checkpoint that is not there.
+  kMastersDiffer,        ///< The master weights do not round to the model's weights.
+  kUnknownCompression,   ///< A record of a zip is compressed with something other than deflate.
+  kUnreadableTensor,     ///< One tensor cannot be carried, but the others can.
+  kUnreadableOptimizer,  ///< The optimizer's state cannot be read, but the weights can.
+  kNoWeights,            ///< The checkpoint has no weights, but may hold an optimizer.
+};
+
+/// Every failure of the library. `what()` is the whole text, safe to print on a terminal. The
 /// accessors give its parts as they are.
 class RESHARD_API Error : public std::exception {
  public:
-  Error(ErrorKind kind, std::string message);
+  /// What an error says, before its options are spelled.
+  struct Parts {
+    ErrorKind kind = ErrorKind::kUsage;
+    Message message;
+    /// The file or the folder that is at fault. Empty if the error is not about one.
+    std::string file{};
+    /// Empty if the error is not about one tensor.
+    std::string tensor{};
+    Cause cause = Cause::kOther;
+    /// A list that follows the message, such as every missing file.
+    std::vector<Message> details{};
+    /// The next step for the user.
+    Message hint{};
+  };
 
-  /// Adds the next step for the user.
-  [[nodiscard]] Error with_hint(std::string hint) const;
-  /// Adds a list to the message, such as every missing file.
-  [[nodiscard]] Error with_details(std::vector<std::string> details) const;
+  Error(ErrorKind kind, Message message);
+  explicit Error(Parts parts, Speller speller = spell_as_field);
 
-  ErrorKind kind() const { return kind_; }
-  const std::string& message() const { return message_; }
-  const std::vector<std::string>& details() const { return details_; }
-  const std::string& hint() const { return hint_; }
-  const char* what() const noexcept override { return text_.c_str(); }
+  [[nodiscard]] Error with_hint(Message hint) const;
+  [[nodiscard]] Error with_details(const std::vector<std::string>& details) const;
+  /// Gives it details that name options, of which the user is to pick one.
+  [[nodiscard]] Error with_choices(std::vector<Message> choices) const;
+  [[nodiscard]] Error with_tensor(std::string name) const;
+  /// Also adds the usual hint for the cause, if it has one.
+  [[nodiscard]] Error with_cause(Cause cause) const;
+  /// The same error for the users of another interface.
+  [[nodiscard]] Error spelled(Speller speller) const { return Error(parts(), speller); }
+
+  const Parts& parts() const;
+  ErrorKind kind() const { return parts().kind; }
+  Cause cause() const { return parts().cause; }
+  const std::string& file() const { return parts().file; }
+  const std::string& tensor() const { return parts().tensor; }
+  /// The options that it names, in the order of its text. Those in the hint would settle it.
+  std::vector<Option> options() const;
+
+  const std::string& message() const;
+  const std::vector<std::string>& details() const;
+  const std::string& hint() const;
+  const char* what() const noexcept override;
 
  private:
-  void compose_text();
-
-  ErrorKind kind_;
-  std::string message_;
-  std::vector<std::string> details_;
-  std::string hint_;
-  std::string text_;
+  struct State;
+  std::shared_ptr<const State> state_;
 };
 
 }  // namespace reshard

@@ -1,18 +1,23 @@
 // The options of the command, as docs/command.md describes them, and what a job reports.
 #pragma once
 
+#include <array>
 #include <filesystem>
 #include <functional>
+#include <map>
 #include <optional>
+#include <stop_token>
 #include <string>
 #include <vector>
 
 #include "reshard/dtype.h"
+#include "reshard/store.h"
 
 namespace reshard {
 
 enum class Part : uint8_t { kModel, kMaster, kOptimizer };
 enum class WeightsFormat : uint8_t { kSafetensors, kTorch };
+/// The formats that can be written. One that has no constant here is found with `parse_format`.
 enum class Format : uint8_t {
   kHuggingFace,
   kDcp,
@@ -23,6 +28,9 @@ enum class Format : uint8_t {
   kModelScope,
   kDeepSpeed
 };
+/// Takes the names that the command has for them, such as "hf".
+RESHARD_API std::optional<Format> parse_format(std::string_view name);
+
 /// Megatron's layers as --transformer-impl local or transformer_engine names them, the latter also
 /// with --moe-grouped-gemm.
 enum class LayerNames : uint8_t { kLocal, kTransformerEngine, kGroupedExperts };
@@ -43,6 +51,8 @@ struct SourceOptions {
   /// States that the files of this many ranks are all there, for files that cannot show it.
   std::optional<int64_t> source_ranks;
   OptimizerOrder optimizer_order = OptimizerOrder::kUnknown;
+  /// Settings of the run that would stop a job, and that the caller knows to do no harm.
+  std::vector<std::string> ignored_settings;
 };
 
 /// The type for the tensors whose names match a glob.
@@ -103,6 +113,40 @@ struct ConvertOptions {
   ZeroOptions zero;
 };
 
+struct InspectOptions {
+  SourceOptions source;
+  /// This reads the header of every piece.
+  bool with_map = false;
+  /// This reads all data.
+  bool with_digests = false;
+  bool with_rules = false;
+};
+
+struct VerifyOptions {
+  SourceOptions source;
+  /// Reads only headers and counters.
+  bool is_quick = false;
+};
+
+/// Floating elements are close if |left - right| <= absolute + relative × |right|, or both are NaN.
+struct Tolerance {
+  double absolute = 0;
+  double relative = 0;
+};
+
+struct DiffOptions {
+  std::array<SourceOptions, 2> sources;
+  /// Applied to both.
+  Selection selection;
+  /// By default all that both have.
+  std::optional<Part> part;
+  /// With one, floating dtypes may differ too.
+  std::optional<Tolerance> tolerance;
+  /// The number of tokens. Any further rows of an embedding are padding.
+  std::optional<int64_t> vocab_size;
+};
+
+/// How any job runs. A job that only reads uses `threads`, `on_progress`, `stop` and `stores`.
 struct JobSettings {
   /// Zero picks a number for this machine.
   int threads = 0;
@@ -119,6 +163,12 @@ struct JobSettings {
   std::function<void(int64_t done_bytes, int64_t total_bytes)> on_progress;
   bool verify = false;
   bool resume = false;
+
+  /// Another thread can stop the job through this. It then cleans up, and throws an Error of the
+  /// kind kCancelled.
+  std::stop_token stop;
+  /// Stores by their schemes. With the key "mem", the path "mem://run/step" lies in that store.
+  std::map<std::string, std::shared_ptr<Store>> stores;
 };
 
 struct JobReport {

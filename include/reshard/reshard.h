@@ -9,6 +9,7 @@
 
 #include "reshard/error.h"
 #include "reshard/options.h"
+#include "reshard/results.h"
 
 namespace reshard {
 
@@ -22,17 +23,30 @@ RESHARD_API JobReport convert(const std::filesystem::path& checkpoint,
                               const std::filesystem::path& out, const ConvertOptions& options = {},
                               const JobSettings& settings = {});
 
-struct TensorInfo {
-  std::string name;
-  DType dtype = DType::kFloat32;
-  std::vector<int64_t> shape;
-};
+/// `reshard inspect`.
+RESHARD_API Inspection inspect(const std::filesystem::path& checkpoint,
+                               const InspectOptions& options = {},
+                               const JobSettings& settings = {});
+
+/// `reshard verify`. Damage is listed in the verdict. It throws only if nothing could be checked.
+RESHARD_API Verdict verify(const std::filesystem::path& checkpoint,
+                           const VerifyOptions& options = {}, const JobSettings& settings = {});
+
+/// `reshard diff`.
+RESHARD_API Comparison diff(const std::filesystem::path& a, const std::filesystem::path& b,
+                            const DiffOptions& options = {}, const JobSettings& settings = {});
+
+/// The digests that `reshard inspect --digest` prints, one for each part that the checkpoint has.
+RESHARD_API std::vector<PartDigest> digest(const std::filesystem::path& checkpoint,
+                                           const SourceOptions& options = {},
+                                           const JobSettings& settings = {});
 
 /// A checkpoint of any format, with the names that `merge` writes. It holds no tensor data, and
 /// may be used from many threads.
 class RESHARD_API CheckpointReader {
  public:
-  explicit CheckpointReader(const std::filesystem::path& path, const SourceOptions& options = {});
+  explicit CheckpointReader(const std::filesystem::path& path, const SourceOptions& options = {},
+                            const JobSettings& settings = {});
 
   /// Empty for a part that the checkpoint does not have.
   std::vector<TensorInfo> list(Part part = Part::kModel) const;

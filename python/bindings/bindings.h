@@ -12,6 +12,7 @@
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
+#include "options/request.h"
 #include "reshard/options.h"
 
 namespace reshard::python {
@@ -28,8 +29,10 @@ void bind_checkpoint(nb::module_& module);
 void bind_files(nb::module_& module);
 void bind_deepspeed(nb::module_& module);
 
-/// For code that runs without the GIL: runs Python's signal handlers, so Ctrl-C throws here.
-void check_signals();
+/// Spells options as keywords, and has Ctrl-C throw in code that runs without the GIL.
+Frontend frontend();
+/// The place of a path for one call from Python, with a context of its own.
+Location locate_for_call(const Path& path, int threads = 0);
 
 /// Also for names that are not UTF-8.
 nb::str to_str(std::string_view text);

@@ -1,13 +1,15 @@
+#include <algorithm>
+
 #include "bindings.h"
 #include "containers/dcp/write.h"
 #include "containers/torch/save.h"
 #include "engine/read/gather.h"
 #include "jobs/lazy_checkpoint.h"
 #include "models/experts.h"
-#include "options/names.h"
 #include "state/adam.h"
 #include "state/names.h"
 #include "state/training_tree.h"
+#include "transforms/common_form.h"
 
 namespace reshard::python {
 namespace {
@@ -54,7 +56,10 @@ nb::list to_list(const StateDict& leaves) {
 }
 
 nb::dict tensors(LazyCheckpoint& self, std::string_view part) {
-  const auto* found = without_gil([&] { return &self.tensors(parse_part(part).value()); });
+  const auto* found = without_gil([&] {
+    return &self.tensors(
+        *std::ranges::find(kAllParts, part, [](Part one) { return name_of(one); }));
+  });
   nb::dict by_name;
   for (const auto& [name, tensor] : found->in_order) by_name[to_str(name)] = tensor;
   return by_name;
@@ -71,8 +76,8 @@ nb::dict masters_by_name(const Checkpoint& checkpoint) {
 nb::dict trees(const LazyCheckpoint& self, bool with_optimizer) {
   const Checkpoint checkpoint = without_gil([&] {
     Checkpoint whole = self.whole(with_optimizer);
-    if (whole.origin.format == "deepspeed")
-      reading(whole.origin.path.string(), [&] { count_steps_as_torch(whole); });
+    if (whole.origin.format.framework == Framework::kDeepSpeed)
+      reading(whole.origin.path, [&] { count_steps_as_torch(whole); });
     return whole;
   });
   const TreeKeys keys = TreeKeys::of(checkpoint);
@@ -95,11 +100,18 @@ void bind_checkpoint(nb::module_& module) {
   module.def("without_wrappers", without_wrappers);
   nb::class_<SavedValue>(module, "SavedValue").def("bytes", &SavedValue::bytes);
   nb::class_<LazyCheckpoint>(module, "Checkpoint")
-      .def(nb::init<const fs::path&, const SourceOptions&>(), WithoutGil())
-      .def_prop_ro("path", [](const LazyCheckpoint& self) { return self.origin().path; })
-      .def_prop_ro("format", [](const LazyCheckpoint& self) { return self.origin().format; })
+      .def(
+          "__init__",
+          [](LazyCheckpoint* self, const Path& path, const Request& request) {
+            new (self) LazyCheckpoint(locate_for_call(path), request.get<SourceOptions>());
+          },
+          WithoutGil())
+      .def_prop_ro("path", [](const LazyCheckpoint& self) { return self.origin().path.path(); })
+      .def_prop_ro("format", [](const LazyCheckpoint& self) { return self.origin().format.name; })
       .def_prop_ro("warnings",
-                   [](const LazyCheckpoint& self) { return self.whole(false).warnings; })
+                   [](const LazyCheckpoint& self) {
+                     return warning_texts(self.whole(false).notes.all(), frontend().speller);
+                   })
       .def("tensors", tensors)
       .def("trees", trees);
 }

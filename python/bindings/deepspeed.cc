@@ -93,11 +93,11 @@ class DataMaker {
   size_t spent_bytes_ = 0;
 };
 
-nb::dict read_torch_dict(const fs::path& path, const std::vector<std::string>& ignored_keys,
+nb::dict read_torch_dict(const Path& path, const std::vector<std::string>& ignored_keys,
                          const nb::callable& make) {
   TorchFile file = [&] {
     const nb::gil_scoped_release released;
-    return TorchFile(fs::absolute(path));
+    return TorchFile(absolute(locate_for_call(path)));
   }();
   std::vector<Pair> pairs;
   std::ranges::copy_if(file.root().pairs(), std::back_inserter(pairs), [&](const Pair& pair) {
@@ -108,11 +108,10 @@ nb::dict read_torch_dict(const fs::path& path, const std::vector<std::string>& i
 }
 
 /// The names of a tied weight get the same object.
-nb::dict fp32_weights(const fs::path& checkpoint, const SourceOptions& choice,
-                      bool exclude_frozen) {
+nb::dict fp32_weights(const Path& checkpoint, bool exclude_frozen) {
   const std::vector<NamedTensor> weights = [&] {
     const nb::gil_scoped_release released;
-    return zero_fp32_weights(checkpoint, choice, exclude_frozen);
+    return zero_fp32_weights(locate_for_call(checkpoint), exclude_frozen);
   }();
   std::unordered_map<const void*, nb::object> made;
   nb::dict by_name;
@@ -128,17 +127,19 @@ void bind_deepspeed(nb::module_& module) {
   module.def("zero_fp32_weights", fp32_weights);
   module.def(
       "zero_files",
-      [](const fs::path& checkpoint) {
-        ZeroFiles files = zero_files(checkpoint);
-        return std::tuple(files.pp, files.tp, files.dp, std::move(files.paths));
+      [](const Path& checkpoint) {
+        const ZeroFiles files = zero_files(locate_for_call(checkpoint));
+        std::vector<Path> paths(files.paths.size());
+        std::ranges::transform(files.paths, paths.begin(), &Location::path);
+        return std::tuple(files.pp, files.tp, files.dp, std::move(paths));
       },
       WithoutGil());
   module.def(
       "zero_to_fp32",
-      [](const fs::path& checkpoint, const fs::path& out, const MergeOptions& options,
-         bool exclude_frozen) {
-        const JobSettings settings{.on_progress = [](int64_t, int64_t) { check_signals(); }};
-        return to_json(zero_to_fp32(checkpoint, out, options, exclude_frozen, settings));
+      [](const Request& request, bool exclude_frozen) {
+        const Location source = locate_for_call(request.paths[0]);
+        const Location out = source.context().locate(request.paths[1]);
+        return to_json(zero_to_fp32(source, out, request.merge_options(), exclude_frozen));
       },
       WithoutGil());
 }

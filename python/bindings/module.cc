@@ -1,10 +1,40 @@
 #include "bindings.h"
+#include "containers/json.h"
 #include "jobs/report_json.h"
+#include "storage/local_store.h"
 
 namespace reshard::python {
 namespace {
 
-void raise(const Error& error) {
+/// A Python literal. JSON's strings are that too.
+std::string literal_of(const std::string& text) {
+  Arena arena;
+  return to_json(arena.string(text), JsonStyle::kCompact);
+}
+
+std::string spell_as_keyword(const Option& option) {
+  const Option::Value& value = option.value;
+  std::string literal;
+  if (const auto* flag = std::get_if<bool>(&value)) literal = *flag ? "True" : "False";
+  if (const auto* count = std::get_if<int64_t>(&value)) literal = std::to_string(*count);
+  if (const auto* text = std::get_if<std::string>(&value)) literal = literal_of(*text);
+  if (const auto* pair = std::get_if<std::pair<std::string, std::string>>(&value))
+    literal = formatted("{{{}: {}}}", literal_of(pair->first), literal_of(pair->second));
+  if (const auto* texts = std::get_if<std::vector<std::string>>(&value)) {
+    for (const std::string& text : *texts)
+      literal += (literal.empty() ? "" : ", ") + literal_of(text);
+    literal = "[" + literal + "]";
+  }
+  return option.name + "=" + literal;
+}
+
+void check_signals() {
+  const nb::gil_scoped_acquire gil;
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+}
+
+void raise(const Error& unspelled) {
+  const Error error = unspelled.spelled(spell_as_keyword);
   const nb::object made = nb::module_::import_("reshard._errors")
                               .attr("from_native")(to_str(error.what()), to_json(error));
   PyErr_SetObject(made.type().ptr(), made.ptr());
@@ -17,16 +47,15 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
     raise(error);
   } catch (const Malformed& problem) {
     raise({ErrorKind::kDamaged, problem.what()});
-  } catch (const fs::filesystem_error& problem) {
-    raise({ErrorKind::kSystem, problem.what()});
   }
 }
 
 }  // namespace
 
-void check_signals() {
-  const nb::gil_scoped_acquire gil;
-  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+Frontend frontend() { return {spell_as_keyword, check_signals}; }
+
+Location locate_for_call(const Path& path, int threads) {
+  return make_context({.threads = threads}, frontend())->locate(path);
 }
 
 nb::str to_str(std::string_view text) {

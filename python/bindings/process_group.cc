@@ -10,22 +10,22 @@ using namespace nb::literals;
 
 /// Teams are copied without the GIL, so they get a handle; Python keeps it alive.
 ProcessGroup::AllGather all_gather_by(nb::handle function) {
-  return [function](const std::string& message) {
+  return [function](const std::string& packet) {
     const nb::gil_scoped_acquire gil;
-    std::vector<std::string> messages;
+    std::vector<std::string> packets;
     try {
-      const nb::object gathered = function(nb::bytes(message.data(), message.size()));
+      const nb::object gathered = function(nb::bytes(packet.data(), packet.size()));
       for (const nb::handle one : gathered) {
         const auto bytes = nb::cast<nb::bytes>(one);
-        messages.emplace_back(bytes.c_str(), bytes.size());
+        packets.emplace_back(bytes.c_str(), bytes.size());
       }
     } catch (const nb::python_error& error) {
       if (!error.matches(PyExc_Exception)) throw;
-      throw Error(ErrorKind::kSystem,
-                  formatted("another rank was lost: {}", nb::str(error.value()).c_str()))
-          .with_hint("run the job again; with --resume it keeps what was written");
+      throw system_failure("another rank was lost: {}", nb::str(error.value()).c_str())
+          .with_hint(message("run the job again; with {} it keeps what was written",
+                             option::kResume(true)));
     }
-    return messages;
+    return packets;
   };
 }
 

@@ -3,6 +3,7 @@
 #include "bindings.h"
 #include "engine/read/read_into.h"
 #include "engine/read/replicas.h"
+#include "storage/local_store.h"
 
 namespace reshard::python {
 namespace {
@@ -53,7 +54,7 @@ void read(const std::vector<std::tuple<Tensor, uintptr_t, Dims>>& wanted, bool f
   requests.reserve(wanted.size());
   for (const auto& [tensor, address, strides] : wanted)
     requests.push_back({tensor, memory_at(address), strides});
-  read_into(requests, {threads, finish_records, check_signals});
+  read_into(requests, *make_context({.threads = threads}, frontend()), finish_records);
 }
 
 }  // namespace

@@ -12,7 +12,12 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from reshard import _arrays, _core
 from reshard._errors import UsageError
-from reshard._jobs import OptimizerOrder, StrPath
+from reshard._options import StrPath, request, takes_options
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from reshard import _keywords
 
 if TYPE_CHECKING:
     import torch
@@ -95,28 +100,21 @@ class Checkpoint:
         return MappingProxyType({name: LazyTensor(one, self._framework) for name, one in tensors})
 
 
+@takes_options(_core.Verb.OPEN)
 def open(
     checkpoint: StrPath,
     *,
     framework: Framework = "numpy",
-    tag: str | None = None,
-    model_index: int | None = None,
-    key: str | None = None,
-    shapes: StrPath | None = None,
-    rules: StrPath | None = None,
-    source_ranks: int | None = None,
-    optimizer_order: OptimizerOrder | None = None,
+    **options: Unpack[_keywords.Open],
 ) -> Checkpoint:
     """Opens a checkpoint of any format. `framework` says what indexing a tensor gives."""
     if framework not in ("numpy", "torch"):
         raise UsageError(f"framework must be 'numpy' or 'torch', not {framework!r}")
-    source = _core.SourceOptions(
-        tag, model_index, key, shapes, rules, source_ranks, optimizer_order
-    )
+    source = request(_core.Verb.OPEN, [], options)
     return Checkpoint(open_native(checkpoint, source), framework)
 
 
-def open_native(checkpoint: StrPath, source: _core.SourceOptions) -> _core.Checkpoint:
+def open_native(checkpoint: StrPath, source: _core.Request) -> _core.Checkpoint:
     native = _core.Checkpoint(checkpoint, source)
     for warning in native.warnings:
         warnings.warn(warning, stacklevel=3)

@@ -1,4 +1,5 @@
 import builtins
+import enum
 from collections.abc import Callable, Sequence
 from os import PathLike
 from pathlib import Path
@@ -9,96 +10,38 @@ __version__: str
 _Path: TypeAlias = str | PathLike[str]
 _Keys: TypeAlias = tuple[str | int, ...]
 
-class SourceOptions:
+class Verb(enum.Enum):
+    MERGE = ...
+    CONVERT = ...
+    INSPECT = ...
+    VERIFY = ...
+    DIFF = ...
+    MERGE_WEIGHTS = ...
+    OPEN = ...
+
+class OptionType(enum.Enum):
+    FLAG = ...
+    COUNT = ...
+    COUNTS = ...
+    NUMBER = ...
+    SIZE = ...
+    TEXT = ...
+    TEXTS = ...
+    PATH = ...
+    CHOICE = ...
+    DTYPE = ...
+    DTYPES = ...
+
+def options_of(verb: Verb, /) -> list[tuple[str, OptionType, list[str], bool | None]]: ...
+
+class Request:
     def __init__(
         self,
-        tag: str | None = None,
-        model_index: int | None = None,
-        key: str | None = None,
-        shapes: _Path | None = None,
-        rules: _Path | None = None,
-        source_ranks: int | None = None,
-        optimizer_order: str | None = None,
-    ) -> None: ...
-
-class ModelParallel:
-    def __init__(
-        self,
-        tp: int | None,
-        pp: int | None,
-        vpp: int | None,
-        ep: int | None,
-        etp: int | None,
-        stage_layers: Sequence[int],
-    ) -> None: ...
-
-class ZeroOptions:
-    def __init__(
-        self, stage: int | None, sub_group_size: int | None, round_robin: bool | None
-    ) -> None: ...
-
-class Selection:
-    def __init__(
-        self,
-        include: Sequence[str],
-        exclude: Sequence[str],
-        strip_prefix: Sequence[str],
-        keep_wrappers: bool,
-        dtype: str | None,
-        dtype_of: Sequence[tuple[str, str]],
-    ) -> None: ...
-
-class JobSettings:
-    def __init__(
-        self,
-        threads: int,
-        checksums: bool,
-        replicas: str,
-        force: bool,
-        sync: bool,
-        dry_run: bool,
+        verb: Verb,
+        paths: Sequence[_Path],
+        texts: Sequence[tuple[str, bytes]],
         progress: Callable[[int, int], object] | None,
-        verify: bool = False,
-        resume: bool = False,
-    ) -> None: ...
-
-class DiffOptions:
-    def __init__(
-        self,
-        a: SourceOptions,
-        b: SourceOptions,
-        selection: Selection,
-        part: str | None,
-        atol: float | None,
-        rtol: float | None,
-        vocab_size: int | None,
-    ) -> None: ...
-
-class MergeOptions:
-    def __init__(
-        self,
-        source: SourceOptions,
-        selection: Selection,
-        part: str,
-        format: str | None,
-        max_shard_size: str | None,
-    ) -> None: ...
-
-class ConvertOptions:
-    def __init__(
-        self,
-        source: SourceOptions,
-        selection: Selection,
-        to: str | None,
-        dp: int | None,
-        optimizer: bool,
-        like: _Path | None,
-        max_shard_size: str | None,
-        parallel: ModelParallel,
-        names: str | None,
-        vocab_size: int | None,
-        vocab_multiple: int | None,
-        zero: ZeroOptions,
+        /,
     ) -> None: ...
 
 class ProcessGroup:
@@ -111,23 +54,7 @@ class ProcessGroup:
     def give_up(self, reason: str, /) -> None: ...
 
 def run_command(words: Sequence[bytes], process_group: ProcessGroup, /) -> int: ...
-def merge(
-    checkpoint: _Path,
-    out: _Path,
-    options: MergeOptions,
-    settings: JobSettings,
-    process_group: ProcessGroup,
-    /,
-) -> str: ...
-def convert(
-    checkpoint: _Path,
-    out: _Path,
-    options: ConvertOptions,
-    settings: JobSettings,
-    process_group: ProcessGroup,
-    /,
-) -> str: ...
-def merge_weights(checkpoint: _Path, out: _Path, safe: bool, remove: bool, /) -> str: ...
+def run(request: Request, process_group: ProcessGroup, /) -> str: ...
 def write_modelscope_rank(
     checkpoint: _Path,
     out: _Path,
@@ -138,24 +65,6 @@ def write_modelscope_rank(
     cuts: dict[str, tuple[int, int]],
     /,
 ) -> str: ...
-def inspect(
-    checkpoint: _Path,
-    options: SourceOptions,
-    with_tensors: bool,
-    with_map: bool,
-    with_digests: bool,
-    settings: JobSettings,
-    /,
-) -> str: ...
-def verify(
-    checkpoint: _Path,
-    options: SourceOptions,
-    is_quick: bool,
-    settings: JobSettings,
-    process_group: ProcessGroup,
-    /,
-) -> str: ...
-def diff(a: _Path, b: _Path, options: DiffOptions, settings: JobSettings, /) -> str: ...
 
 class Tensor:
     @property
@@ -206,7 +115,7 @@ class _Trees(TypedDict):
     others: list[tuple[_Keys, Tensor | SavedValue]]
 
 class Checkpoint:
-    def __init__(self, path: _Path, options: SourceOptions, /) -> None: ...
+    def __init__(self, path: _Path, options: Request, /) -> None: ...
     @property
     def path(self) -> Path: ...
     @property
@@ -221,9 +130,5 @@ def read_torch_dict(
     path: _Path, ignored_keys: Sequence[str], make: Callable[..., object], /
 ) -> dict[Any, Any]: ...
 def zero_files(checkpoint: _Path, /) -> tuple[int, int, int, list[Path]]: ...
-def zero_fp32_weights(
-    checkpoint: _Path, options: SourceOptions, exclude_frozen: bool, /
-) -> dict[str, Tensor]: ...
-def zero_to_fp32(
-    checkpoint: _Path, out: _Path, options: MergeOptions, exclude_frozen: bool, /
-) -> str: ...
+def zero_fp32_weights(checkpoint: _Path, exclude_frozen: bool, /) -> dict[str, Tensor]: ...
+def zero_to_fp32(request: Request, exclude_frozen: bool, /) -> str: ...

@@ -5,10 +5,18 @@ from collections.abc import Sequence
 
 
 class ReshardError(Exception):
-    """Every failure of reshard. `details` lists such things as each missing file."""
+    """Every failure of reshard. `details` lists such things as each missing file.
+
+    `file` and `tensor` say what is at fault, and `options` lists the keywords that the error names.
+    `cause` tells some faults apart within one class, such as "checksum".
+    """
 
     details: Sequence[str] = ()
     hint: str | None = None
+    cause: str | None = None
+    file: str | None = None
+    tensor: str | None = None
+    options: Sequence[str] = ()
 
 
 class UsageError(ReshardError, ValueError):
@@ -53,5 +61,6 @@ _BY_KIND: dict[str, type[ReshardError]] = {
 def from_native(text: str, as_json: str) -> ReshardError:
     fields = json.loads(as_json)["error"]
     error = _BY_KIND.get(fields["kind"], ReshardError)(text)
-    error.details, error.hint = fields["details"], fields["hint"]
+    for name in ("details", "hint", "cause", "file", "tensor", "options"):
+        setattr(error, name, fields[name])
     return error

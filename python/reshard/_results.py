@@ -83,6 +83,7 @@ class Inspection(_Summary, total=False):
     tensors: list[ListedTensor]
     map: dict[str, RankMap]
     digests: dict[str, PartDigest]
+    rules: str
 
 
 class Problem(TypedDict):
@@ -90,7 +91,10 @@ class Problem(TypedDict):
     message: str
     details: list[str]
     hint: str | None
+    cause: str | None
+    file: str | None
     tensor: str | None
+    options: list[str]
 
 
 class Verdict(TypedDict):

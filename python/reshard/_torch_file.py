@@ -8,7 +8,7 @@ import torch
 
 from reshard import _core, _live
 from reshard._errors import UnsupportedError
-from reshard._jobs import StrPath
+from reshard._options import StrPath
 
 
 class _Pickler(pickle.Pickler):

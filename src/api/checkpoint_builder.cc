@@ -2,6 +2,9 @@
 #include <unordered_map>
 
 #include "jobs/convert/convert.h"
+#include "jobs/convert/steps.h"
+#include "reshard/reshard.h"
+#include "storage/local_store.h"
 
 namespace reshard {
 namespace {
@@ -32,8 +35,8 @@ Value value_of(const CheckpointBuilder::Setting& setting, Arena& arena) {
 }  // namespace
 
 struct CheckpointBuilder::State {
-  Checkpoint checkpoint{
-      .origin = {.format = "memory", .detail = "built by the caller", .path = "memory"}};
+  Checkpoint checkpoint{.origin = {.format = {"memory"}, .detail = "built by the caller"}};
+  std::vector<Path> side_files;
   std::unordered_map<std::string, size_t> positions;
 
   Parameter& trained(const std::string& name) {
@@ -80,16 +83,22 @@ void CheckpointBuilder::add_group(const std::vector<std::string>& weights,
   optimizer->groups.push_back({{std::move(arena), values}, weights});
 }
 
-void CheckpointBuilder::add_side_file(const fs::path& file) {
-  if (state_->checkpoint.side_file(file.filename().string())) {
+void CheckpointBuilder::add_side_file(const Path& file) {
+  if (std::ranges::count(state_->side_files, file.filename(), &Path::filename) > 0) {
     throw usage_error("a file called {} has been added already", file.filename().string());
   }
-  state_->checkpoint.side_files.push_back(file);
+  state_->side_files.push_back(file);
 }
 
-JobReport CheckpointBuilder::write(const fs::path& out, const ConvertOptions& options,
+JobReport CheckpointBuilder::write(const Path& out, const ConvertOptions& options,
                                    const JobSettings& settings) const {
-  return write_checkpoint([&] { return state_->checkpoint; }, out, options, Job(settings));
+  const std::shared_ptr<Context> context = make_context(settings);
+  Checkpoint built = state_->checkpoint;
+  built.origin.path = context->locate("memory");
+  for (const Path& file : state_->side_files) built.side_files.push_back(context->locate(file));
+  Job job(resolved_output(context->locate(out)));
+  return convert([&] { return built; }, target_for(options, built.origin.format, built.origin.path),
+                 options, job);
 }
 
 }  // namespace reshard

@@ -1,6 +1,7 @@
 #include "engine/read/read_into.h"
 #include "jobs/lazy_checkpoint.h"
 #include "reshard/reshard.h"
+#include "storage/local_store.h"
 
 namespace reshard {
 
@@ -11,13 +12,14 @@ struct CheckpointReader::State : LazyCheckpoint {
     const auto& by_name = tensors(part).by_name;
     const auto found = by_name.find(name);
     if (found == by_name.end())
-      throw not_found("{}: it has no tensor called '{}'", origin().path.string(), name);
+      throw not_found("{}: it has no tensor called '{}'", origin().path, name);
     return found->second;
   }
 };
 
-CheckpointReader::CheckpointReader(const fs::path& path, const SourceOptions& options)
-    : state_(std::make_shared<State>(path, options)) {}
+CheckpointReader::CheckpointReader(const Path& path, const SourceOptions& options,
+                                   const JobSettings& settings)
+    : state_(std::make_shared<State>(make_context(settings)->locate(path), options)) {}
 
 std::vector<TensorInfo> CheckpointReader::list(Part part) const {
   std::vector<TensorInfo> all;
@@ -43,7 +45,8 @@ void CheckpointReader::read(Part part, const std::string& name, const Dims& orig
     throw usage_error("{} of '{}' takes {} bytes, but the buffer has {}", box.describe(), name,
                       box.size_bytes(), into.size());
   }
-  read_into(std::array{ReadRequest::packed(box, reinterpret_cast<char*>(into.data()))});
+  read_into(std::array{ReadRequest::packed(box, reinterpret_cast<char*>(into.data()))},
+            state_->origin().path.context());
 }
 
 }  // namespace reshard

@@ -1,19 +1,18 @@
 #pragma once
 
 #include <memory>
-
-#include "core/source.h"
+#include <span>
 
 namespace reshard {
 
 /// About what stays in a core's cache between being read and being written.
 inline constexpr int64_t kWindowBytes = int64_t{256} << 10;
-/// Shared among the threads for windows, tiles and blocks; each has some scratch memory besides.
-inline constexpr int64_t kBufferBudget = int64_t{16} << 20;
 /// A window or a block grows until the pieces that it reads are about this long.
 inline constexpr int64_t kWantedReadBytes = int64_t{32} << 10;
 /// About what a decompressor keeps for its own window.
 inline constexpr int64_t kDecompressorBytes = int64_t{4} << 20;
+
+using Bytes = std::span<char>;
 
 /// Uninitialized memory that grows on demand, so that what a job never needs is never resident.
 class Buffer {

@@ -2,19 +2,29 @@
 #pragma once
 
 #include <stdexcept>
-#include <string>
-#include <utility>
 
-#include "base/formatted.h"
+#include "base/message.h"
 #include "reshard/error.h"
 
 namespace reshard {
 
+/// Makes the error for a format string. If that starts with "{}: ", its first argument is the
+/// file at fault, perhaps followed by ": " and a place in that file.
+Error make_error(ErrorKind kind, Message text, fmt::string_view format, fmt::format_args first);
+
 template <ErrorKind kKind>
 struct ErrorMaker {
-  template <typename... Args>
-  [[nodiscard]] Error operator()(fmt::format_string<Args...> format, Args&&... args) const {
-    return {kKind, formatted(format, std::forward<Args>(args)...)};
+  [[nodiscard]] Error operator()(const char* text) const { return {kKind, text}; }
+
+  template <typename First, typename... Rest>
+  [[nodiscard]] Error operator()(MessageFormat<First, Rest...> format, const First& first,
+                                 const Rest&... rest) const {
+    Message text = message<First, Rest...>(format, first, rest...);
+    if constexpr (NamesOptions<First>) {
+      return {kKind, std::move(text)};
+    } else {
+      return make_error(kKind, std::move(text), format_text(format), fmt::make_format_args(first));
+    }
   }
 };
 
@@ -24,6 +34,7 @@ inline constexpr ErrorMaker<ErrorKind::kDamaged> damaged;
 inline constexpr ErrorMaker<ErrorKind::kUnsupported> unsupported;
 inline constexpr ErrorMaker<ErrorKind::kAmbiguous> ambiguous;
 inline constexpr ErrorMaker<ErrorKind::kExists> already_exists;
+inline constexpr ErrorMaker<ErrorKind::kSystem> system_failure;
 
 /// Thrown by code that sees bad data but does not know where they came from. `reading` adds that.
 class Malformed : public std::runtime_error {
@@ -31,19 +42,26 @@ class Malformed : public std::runtime_error {
   template <typename... Args>
   explicit Malformed(fmt::format_string<Args...> format, Args&&... args)
       : std::runtime_error(formatted(format, std::forward<Args>(args)...)) {}
+  Malformed(Cause cause, const std::string& text) : std::runtime_error(text), cause_(cause) {}
+
+  /// The same as an error about a file.
+  Error in(std::string_view file) const;
+
+ private:
+  Cause cause_ = Cause::kOther;
 };
 
 /// Runs `parse`, and reports whatever is Malformed in it as damage to `where`.
-template <typename Parse>
-decltype(auto) reading(std::string_view where, const Parse& parse) {
+template <typename Where, typename Parse>
+decltype(auto) reading(const Where& where, const Parse& parse) {
   try {
     return parse();
   } catch (const Malformed& problem) {
-    throw damaged("{}: {}", where, problem.what());
+    throw problem.in(formatted("{}", where));
   }
 }
 
-inline constexpr const char* kInterruptedHint = "the save or the copy may have been interrupted";
-inline constexpr const char* kMixedHint = "the folder may mix files of different saves";
+/// The hint for a cause that always has the same one. It is empty for the other causes.
+Message hint_for(Cause cause);
 
 }  // namespace reshard

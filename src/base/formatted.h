@@ -8,14 +8,19 @@ namespace reshard {
 
 std::string formatted_from(fmt::string_view format, fmt::format_args arguments);
 
-/// fmt::format, with its engine compiled once rather than in every file, which halves the build.
+template <typename Format>
+fmt::string_view format_text(const Format& format) {
+#if FMT_VERSION >= 100100
+  return format.get();
+#else
+  return format;
+#endif
+}
+
+/// The same as fmt::format, but with fmt's engine compiled once and not in every file.
 template <typename... Args>
 std::string formatted(fmt::format_string<Args...> format, Args&&... args) {
-#if FMT_VERSION >= 100100
-  return formatted_from(format.get(), fmt::make_format_args(args...));
-#else
-  return formatted_from(format, fmt::make_format_args(args...));
-#endif
+  return formatted_from(format_text(format), fmt::make_format_args(args...));
 }
 
 }  // namespace reshard

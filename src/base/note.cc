@@ -1,41 +1,74 @@
 #include "base/note.h"
 
-#include <unordered_set>
-
 #include "base/text.h"
 
 namespace reshard {
+namespace {
 
-Note Note::routine(std::string text, std::vector<std::string> items) {
-  Note note(std::move(text), std::move(items));
-  note.is_routine_ = true;
-  return note;
-}
-
-Note Note::of(const Error& error, const std::string& lead) {
-  std::string text = lead + error.message();
+/// The message of an error that has details ends in a colon of its own.
+std::string with_list(std::string text, const std::string& list) {
+  if (list.empty()) return text;
   if (text.ends_with(':')) text.pop_back();
-  if (!error.hint().empty())
-    text += error.details().empty() ? "; " + error.hint() : " (" + error.hint() + ")";
-  return {std::move(text), error.details()};
+  return text + ": " + list;
 }
 
-std::string Note::full() const {
-  return items_.empty() ? text_ : text_ + ": " + join(items_, ", ");
-}
-
-std::string Note::brief() const {
-  constexpr size_t kMostItems = 8;
-  return items_.empty() ? text_ : text_ + ": " + abridged(items_, kMostItems);
-}
-
-std::vector<std::string> full_texts(std::span<const Note> notes) {
+std::vector<std::string> texts_of(std::span<const Note> notes, bool are_warnings, Speller speller) {
   std::vector<std::string> texts;
-  std::unordered_set<std::string> seen;
   for (const Note& note : notes) {
-    if (std::string text = note.full(); seen.insert(text).second) texts.push_back(std::move(text));
+    if ((note.level == Note::Level::kWarning) == are_warnings) texts.push_back(note.full(speller));
   }
   return texts;
+}
+
+}  // namespace
+
+std::string Note::full(Speller speller) const {
+  return with_list(text.spelled(speller), join(items, ", "));
+}
+
+std::string Note::brief(Speller speller) const {
+  constexpr size_t kMostItems = 8;
+  return with_list(text.spelled(speller), abridged(items, kMostItems));
+}
+
+void Notes::add(Note note) {
+  if (texts_.insert(note.full()).second) notes_.push_back(std::move(note));
+}
+
+void Notes::add(const Notes& others) {
+  for (const Note& note : others) add(note);
+}
+
+void Notes::add(Message text, std::vector<std::string> items) {
+  add(Note{std::move(text), std::move(items)});
+}
+
+void Notes::add_routine(Message text, std::vector<std::string> items) {
+  add(Note{std::move(text), std::move(items), Note::Level::kRoutine});
+}
+
+void Notes::warn(Message text) { add(Note{std::move(text), {}, Note::Level::kWarning}); }
+
+std::vector<std::string> warning_texts(std::span<const Note> notes, Speller speller) {
+  return texts_of(notes, /*are_warnings=*/true, speller);
+}
+
+std::vector<std::string> note_texts(std::span<const Note> notes, Speller speller) {
+  return texts_of(notes, /*are_warnings=*/false, speller);
+}
+
+Note note_of(const Error& error, const std::string& lead, Note::Level level) {
+  const Error::Parts& parts = error.parts();
+  Note note{lead + parts.message, error.details(), level};
+  // Choices name options, which only the text can hold.
+  if (!parts.details.empty() && !parts.details[0].options().empty()) {
+    note.items.clear();
+    for (const Message& choice : parts.details)
+      note.text += (&choice == parts.details.data() ? " " : ", ") + choice;
+  }
+  if (!parts.hint.empty())
+    note.text += note.items.empty() ? "; " + parts.hint : " (" + parts.hint + ")";
+  return note;
 }
 
 }  // namespace reshard

@@ -1,39 +1,38 @@
-// What a job tells its user about the choices that it made and the things that it left out.
+// Collects the notes of a job.
 #pragma once
 
+#include <set>
 #include <span>
-#include <string>
-#include <vector>
 
-#include "reshard/error.h"
+#include "base/error.h"
 
 namespace reshard {
 
-class Note {
+/// A list in which each note stands once, however often it is made.
+class Notes {
  public:
-  Note(const char* text) : text_(text) {}
-  /// `items` are the names that the text is about. They follow it after a colon.
-  Note(std::string text, std::vector<std::string> items = {})
-      : text_(std::move(text)), items_(std::move(items)) {}
+  void add(Note note);
+  void add(const Notes& others);
+  void add(Message text, std::vector<std::string> items = {});
+  void add_routine(Message text, std::vector<std::string> items = {});
+  void warn(Message text);
 
-  /// A note on something that the user asked for or would expect. Terminals do not show it.
-  static Note routine(std::string text, std::vector<std::string> items = {});
-
-  /// A note that tells of an error that does not stop the job. `lead` comes before its message.
-  static Note of(const Error& error, const std::string& lead = "");
-  bool is_routine() const { return is_routine_; }
-  /// The text with every item, for JSON and for reports.
-  std::string full() const;
-  /// The text with the first few items, for a terminal.
-  std::string brief() const;
+  auto begin() const { return notes_.begin(); }
+  auto end() const { return notes_.end(); }
+  const std::vector<Note>& all() const { return notes_; }
+  bool contains(const Note& note) const { return texts_.contains(note.full()); }
 
  private:
-  std::string text_;
-  std::vector<std::string> items_;
-  bool is_routine_ = false;
+  std::vector<Note> notes_;
+  std::set<std::string> texts_;
 };
 
-/// The full text of each note, without repetitions.
-std::vector<std::string> full_texts(std::span<const Note> notes);
+/// The full texts of the warnings, and those of all other notes.
+std::vector<std::string> warning_texts(std::span<const Note> notes, Speller speller);
+std::vector<std::string> note_texts(std::span<const Note> notes, Speller speller);
+
+/// A note that tells of an error that does not stop the job. `lead` comes before its message.
+Note note_of(const Error& error, const std::string& lead = "",
+             Note::Level level = Note::Level::kNormal);
 
 }  // namespace reshard

@@ -15,7 +15,8 @@ namespace reshard {
 template <typename T>
 class Prefetcher {
  public:
-  Prefetcher(size_t count, std::function<T(size_t)> open) : count_(count), open_(std::move(open)) {}
+  Prefetcher(const Context& context, size_t count, std::function<T(size_t)> open)
+      : count_(count), open_(std::move(open)), pool_(context) {}
 
   T next() {
     if (count_ == 1) return open_(0);
@@ -48,7 +49,7 @@ class Prefetcher {
   std::function<T(size_t)> open_;
   size_t taken_ = 0;
   std::vector<Slot> slots_;
-  WorkerPool pool_{0, [] {}};
+  WorkerPool pool_;
 };
 
 }  // namespace reshard

@@ -1,6 +1,8 @@
 #include "base/text.h"
 
 #include <fnmatch.h>
+#include <rapidjson/encodings.h>
+#include <rapidjson/memorystream.h>
 
 #include <algorithm>
 #include <array>
@@ -19,20 +21,9 @@ struct CodePoint {
 };
 
 CodePoint first_code_point(std::string_view text) {
-  const auto lead = static_cast<uint8_t>(text[0]);
-  if (lead < 0x80) return {lead, 1};
-  if (lead < 0xC0 || lead > 0xF4) return {};
-  const size_t length = size_t{2} + (lead >= 0xE0) + (lead >= 0xF0);
-  if (text.size() < length) return {};
-  char32_t value = lead & (0x7F >> length);
-  for (const char byte : text.substr(1, length - 1)) {
-    if ((byte & 0xC0) != 0x80) return {};
-    value = value << 6 | (byte & 0x3F);
-  }
-  constexpr std::array<char32_t, 5> kSmallest{0, 0, 0x80, 0x800, 0x10000};
-  const bool is_surrogate = value >= 0xD800 && value <= 0xDFFF;
-  if (value < kSmallest[length] || value > 0x10FFFF || is_surrogate) return {};
-  return {value, length};
+  rapidjson::MemoryStream stream(text.data(), text.size());
+  unsigned value = 0;
+  return rapidjson::UTF8<>::Decode(stream, &value) ? CodePoint{value, stream.Tell()} : CodePoint();
 }
 
 bool steers_a_terminal(char32_t value) {
@@ -55,26 +46,14 @@ bool is_utf8(std::string_view text) {
   return true;
 }
 
-std::optional<std::string> from_utf16(std::string_view bytes) {
-  const bool is_big_endian = bytes.starts_with("\xFE\xFF");
-  if (!is_big_endian && !bytes.starts_with("\xFF\xFE")) return std::nullopt;
-  const auto unit_at = [&](size_t at) -> uint32_t {
-    const auto first = static_cast<uint8_t>(bytes[at]);
-    const auto second = static_cast<uint8_t>(bytes[at + 1]);
-    return is_big_endian ? first << 8 | second : second << 8 | first;
-  };
-  std::string text;
-  for (size_t at = 2; at + 1 < bytes.size(); at += 2) {
-    uint32_t code = unit_at(at);
-    if (code >> 10 == 0xD800 >> 10 && at + 3 < bytes.size()) {
-      at += 2;
-      code = 0x10000 + ((code & 0x3FF) << 10 | (unit_at(at) & 0x3FF));
-    }
-    const int more = code < 0x80 ? 0 : code < 0x800 ? 1 : code < 0x10000 ? 2 : 3;
-    text += static_cast<char>(more == 0 ? code : 0xFF80 >> more | code >> (6 * more));
-    for (int i = more; i-- > 0;) text += static_cast<char>(0x80 | (code >> (6 * i) & 0x3F));
+std::string valid_utf8(std::string_view text) {
+  std::string result;
+  while (!text.empty()) {
+    const size_t length = first_code_point(text).length;
+    result += length > 0 ? text.substr(0, length) : "\uFFFD";
+    text.remove_prefix(std::max<size_t>(length, 1));
   }
-  return text;
+  return result;
 }
 
 std::string printable(std::string_view text) {

@@ -12,9 +12,8 @@
 namespace reshard {
 
 bool is_utf8(std::string_view text);
-
-/// As UTF-8. Unset unless it starts with the byte-order mark of UTF-16.
-std::optional<std::string> from_utf16(std::string_view bytes);
+/// Puts the replacement character in the place of each byte that is not UTF-8.
+std::string valid_utf8(std::string_view text);
 
 /// Spells out control characters, direction overrides and invalid UTF-8, so that text from a
 /// checkpoint cannot drive a terminal or forge a line.

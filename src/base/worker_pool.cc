@@ -9,7 +9,6 @@
 #include <vector>
 
 #include "base/error.h"
-#include "storage/files.h"
 
 namespace reshard {
 namespace {
@@ -95,11 +94,17 @@ int most_waiting_threads() {
 }  // namespace
 
 // Past a few threads the storage is the limit. Even one core gains from two, as one waits.
-WorkerPool::WorkerPool(int threads, std::function<void()> tick)
-    : threads_(threads > 0 ? threads : std::clamp(usable_cores(), 2, kMostUsualThreads)),
-      most_threads_(threads > 0 ? threads : std::max(threads_, most_waiting_threads())),
-      wanted_threads_(threads_),
-      tick_(std::move(tick)) {}
+WorkerPool::WorkerPool(const Context& context, std::function<void()> tick)
+    : context_(context),
+      threads_(context.settings().threads),
+      most_threads_(threads_),
+      tick_(std::move(tick)) {
+  if (threads_ <= 0) {
+    threads_ = std::clamp(usable_cores(), 2, kMostUsualThreads);
+    most_threads_ = std::max(threads_, most_waiting_threads());
+  }
+  wanted_threads_ = threads_;
+}
 
 void WorkerPool::run(std::span<const Task> tasks, int64_t bytes_per_worker) {
   int64_t steps = 0;
@@ -145,10 +150,12 @@ void WorkerPool::run(std::span<const Task> tasks, int64_t bytes_per_worker) {
   guarded([&] {
     IdleWatch watch;
     for (start_workers(); !all_finish_soon(); start_workers()) {
+      context_.throw_if_cancelled();
       tick_();
       if (watch.were_mostly_waiting(static_cast<int>(threads.size())))
         wanted_threads_ = std::min(4 * wanted_threads_, most_threads_);
     }
+    context_.throw_if_cancelled();
     tick_();
   });
   threads.clear();

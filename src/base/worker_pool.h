@@ -6,6 +6,8 @@
 #include <functional>
 #include <span>
 
+#include "base/context.h"
+
 namespace reshard {
 
 /// Independent steps, made on demand from their number.
@@ -16,10 +18,10 @@ struct Task {
 
 class WorkerPool {
  public:
-  /// While workers run, `tick` is called now and then on the caller's thread. It may throw to stop
-  /// them. Zero threads picks a number for this machine, and adds more while they only wait, so
-  /// that slow storage has enough reads in flight.
-  WorkerPool(int threads, std::function<void()> tick);
+  /// Unless the job has a number of threads, the pool picks one for this machine. It then adds more
+  /// while they only wait, so that slow storage has enough reads in flight. While workers run,
+  /// `tick` is called now and then on the caller's thread. It may throw to stop them.
+  explicit WorkerPool(const Context& context, std::function<void()> tick = [] {});
 
   /// The number that it starts with.
   int threads() const { return threads_; }
@@ -36,6 +38,7 @@ class WorkerPool {
   void throw_if_stopping() const;
 
  private:
+  const Context& context_;
   int threads_;
   int most_threads_;
   /// What the last run has shown to be of use.

@@ -1,39 +1,29 @@
-// The command line, parsed into what the jobs take.
+// Parses the command line.
 #pragma once
 
-#include <string>
-
-#include "compat/merge_weights.h"
-#include "jobs/convert/merge.h"
-#include "jobs/diff/diff.h"
+#include "options/table.h"
 
 namespace reshard::cli {
 
-enum class Verb : uint8_t { kPrint, kMerge, kConvert, kMergeWeights, kInspect, kVerify, kDiff };
+struct Command {
+  Verb verb;
+  const char* name;
+  const char* description;
+  /// The name and the help of each path that it takes.
+  std::vector<std::pair<const char*, const char*>> paths;
+  const char* examples;
 
-struct Arguments {
-  Verb verb = Verb::kPrint;
-  /// For kPrint: the help or the version.
-  std::string text;
-  std::string checkpoint;
-  /// The output, or the second checkpoint.
-  std::string out;
-  SourceOptions source;
-  MergeOptions merge;
-  ConvertOptions convert;
-  MergeWeightsOptions merge_weights;
-  DiffOptions diff;
-  JobSettings settings;
-  bool quick = false;
-  bool digest = false;
-  bool print_rules = false;
-  bool draw_map = false;
-  bool list_tensors = false;
-  bool json = false;
-  bool quiet = false;
+  /// Those of the table, and those that only say how to print the result.
+  std::vector<OptionRow> options() const;
 };
 
-/// Fills `arguments` as far as it gets, and throws for a bad command line.
-void parse_arguments(int argc, const char* const* argv, Arguments& arguments);
+std::vector<Command> all_commands();
+
+/// Fills `request` as far as it gets, and throws for a bad command line. If all that was asked for
+/// is some text, such as the help, it returns that.
+std::optional<std::string> parse_arguments(int argc, const char* const* argv, Request& request);
+
+/// The speller for the command line.
+std::string spell_as_flag(const Option& option);
 
 }  // namespace reshard::cli

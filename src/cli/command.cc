@@ -1,17 +1,18 @@
 #include "cli/command.h"
 
-#include <cerrno>
 #include <csignal>
 #include <cstdio>
-#include <set>
 
+#include "base/note.h"
 #include "base/text.h"
 #include "cli/arguments.h"
 #include "cli/interrupts.h"
 #include "cli/progress.h"
 #include "cli/summaries.h"
-#include "jobs/convert/convert.h"
+#include "jobs/inspect/inspect.h"
 #include "jobs/report_json.h"
+#include "storage/files.h"
+#include "storage/local_store.h"
 
 namespace reshard::cli {
 namespace {
@@ -23,7 +24,7 @@ constexpr int kErrorStatus = 2;
 void print_result(std::string_view text) {
   const bool is_written = std::fwrite(text.data(), 1, text.size(), stdout) == text.size();
   if ((std::fflush(stdout) != 0 || !is_written) && errno != EPIPE) {
-    throw system_failure("standard output", "write to it", {errno, std::generic_category()});
+    throw cannot("standard output", "write to it", {errno, std::generic_category()});
   }
 }
 
@@ -37,106 +38,60 @@ void print_warnings(std::span<const std::string> warnings) {
                stderr);
 }
 
-void print_notes(std::span<const Note> notes, const Arguments& arguments) {
-  Progress progress(arguments.quiet);
-  std::set<std::string> shown;
-  for (const Note& note : notes) {
-    if (!note.is_routine() && shown.insert(note.brief()).second) progress.note(note.brief());
-  }
-}
-
-/// Gives `read` the settings for a scan, with a progress bar that is gone when it returns.
-template <typename Read>
-auto with_progress(const Arguments& arguments, const Read& read) {
-  Progress progress(arguments.quiet);
-  return read(
-      ScanSettings{arguments.settings.threads, std::bind_front(&Progress::update, &progress)});
-}
-
-template <typename Result>
-int print_findings(const Result& result, bool has_any, const Arguments& arguments) {
-  print_notes(result.notes, arguments);
-  if (arguments.json || has_any || !arguments.quiet)
-    print_result(arguments.json ? to_json(result) : summary_of(result));
-  return has_any ? kFindingStatus : 0;
-}
-
-int run_verify(const Arguments& arguments, const ProcessGroup& processes) {
-  const Verdict verdict = with_progress(arguments, [&](const ScanSettings& settings) {
-    return verify(arguments.checkpoint, arguments.source, arguments.quick, settings, processes);
-  });
-  if (!processes.is_leader()) return verdict.problems.empty() ? 0 : kFindingStatus;
-  return print_findings(verdict, !verdict.problems.empty(), arguments);
-}
-
-int run_diff(const Arguments& arguments) {
-  const Comparison comparison = with_progress(arguments, [&](const ScanSettings& settings) {
-    return diff(arguments.checkpoint, arguments.out, arguments.diff, settings);
-  });
-  print_warnings(comparison.warnings);
-  return print_findings(comparison, !comparison.mismatches.empty(), arguments);
-}
-
-void run_inspect(const Arguments& arguments) {
-  if (arguments.print_rules) {
-    print_result(inspect_rules(arguments.checkpoint, arguments.source));
-    return;
-  }
-  Inspection inspection = inspect(arguments.checkpoint, arguments.source, arguments.draw_map);
-  if (arguments.digest) {
-    inspection.digests = with_progress(arguments, [&](const ScanSettings& settings) {
-      return digest(arguments.checkpoint, arguments.source, settings);
-    });
-  }
-  print_notes(inspection.notes, arguments);
-  print_result(arguments.json ? to_json(inspection, arguments.list_tensors)
-                              : summary_of(inspection, arguments.list_tensors));
-}
-
-JobReport run_job(const Arguments& arguments, const ProcessGroup& processes) {
-  Progress progress(arguments.quiet);
-  JobSettings settings = arguments.settings;
+/// The progress bar is gone when this returns.
+Result run_with_progress(Request request, const ProcessGroup& processes) {
+  Progress progress(request.get<OtherOptions>().is_quiet || !processes.is_leader());
+  // Only a job that writes has something to clean up. In a process group, a rank that dies at once
+  // keeps no other waiting.
+  const bool cleans_up =
+      processes.is_alone() && request.verb != Verb::kDiff && !request.paths[1].empty();
+  auto& settings = request.get<JobSettings>();
   settings.on_note = [&](const std::string& note) { progress.note(note); };
   settings.on_progress = [&](int64_t done_bytes, int64_t total_bytes) {
-    // A process group has nothing to clean up, and a rank that dies at once keeps no other waiting.
-    if (processes.is_alone()) throw_if_interrupted();
+    if (cleans_up) throw_if_interrupted();
     progress.update(done_bytes, total_bytes);
   };
-  if (arguments.verb == Verb::kMergeWeights) {
-    return merge_weights(arguments.checkpoint, arguments.out, arguments.merge_weights, settings);
-  }
-  if (arguments.verb == Verb::kConvert) {
-    return convert(arguments.checkpoint, arguments.out, arguments.convert,
-                   Job(settings, processes));
-  }
-  return merge(arguments.checkpoint, arguments.out, arguments.merge, Job(settings, processes));
+  return request.run({spell_as_flag}, processes);
 }
 
-int run(const Arguments& arguments, const ProcessGroup& processes) {
-  if (arguments.verb == Verb::kVerify) return run_verify(arguments, processes);
-  if (!processes.is_leader()) {
-    if (arguments.verb == Verb::kMerge || arguments.verb == Verb::kConvert)
-      run_job(arguments, processes);
+/// A job that writes has shown its notes while it ran.
+void print_notes(const JobReport& report, bool /*is_quiet*/) { print_warnings(report.warnings); }
+
+void print_notes(const auto& result, bool is_quiet) {
+  print_warnings(warning_texts(result.notes, spell_as_flag));
+  Progress progress(is_quiet);
+  for (const Note& note : result.notes) {
+    if (note.level == Note::Level::kNormal) progress.note(note.brief(spell_as_flag));
+  }
+}
+
+bool has_findings(const Result& result) {
+  const auto* verdict = std::get_if<Verdict>(&result);
+  const auto* comparison = std::get_if<Comparison>(&result);
+  return (verdict != nullptr && !verdict->problems.empty()) ||
+         (comparison != nullptr && !comparison->mismatches.empty());
+}
+
+int run(const Request& request, const ProcessGroup& processes) {
+  const Verb verb = request.verb;
+  const bool is_shared = verb == Verb::kMerge || verb == Verb::kConvert || verb == Verb::kVerify;
+  if (!is_shared && !processes.is_leader()) return 0;
+  if (request.get<InspectOptions>().with_rules) {
+    print_result(
+        inspect_rules(make_context()->locate(request.paths[0]), request.get<SourceOptions>()));
     return 0;
   }
-  if (arguments.verb == Verb::kDiff) return run_diff(arguments);
-  if (arguments.verb == Verb::kPrint) {
-    print_result(arguments.text);
-  } else if (arguments.verb == Verb::kInspect) {
-    run_inspect(arguments);
-  } else {
-    const JobReport report = run_job(arguments, processes);
-    print_warnings(report.warnings);
-    if (arguments.json || !arguments.quiet)
-      print_result(arguments.json ? to_json(report) : summary_of(report));
+  const Result result = run_with_progress(request, is_shared ? processes : ProcessGroup());
+  const int status = has_findings(result) ? kFindingStatus : 0;
+  if (!processes.is_leader()) return status;
+  const auto& output = request.get<OtherOptions>();
+  std::visit([&](const auto& one) { print_notes(one, output.is_quiet); }, result);
+  if (output.prints_json) {
+    print_result(request.as_json(result, spell_as_flag));
+  } else if (!output.is_quiet || status != 0 || verb == Verb::kInspect) {
+    print_result(summary_of(result, output.lists_tensors));
   }
-  return 0;
-}
-
-void print_failure(const Error& error, const Arguments& arguments) {
-  std::fputs(formatted("error: {}\n", error.what()).c_str(), stderr);
-  if (arguments.json) std::fputs(to_json(error).c_str(), stdout);
-  std::fflush(stdout);
+  return status;
 }
 
 }  // namespace
@@ -145,27 +100,30 @@ int run_command(int argc, const char* const* argv, const ProcessGroup& processes
   // Both then come back as errors from the call that caused them.
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);
-  Arguments arguments;
-  const auto failed = [&](const Error& error) {
-    arguments.json = arguments.json && processes.is_leader();
-    // First, since the others may not listen for hours.
-    print_failure(error, arguments);
+  Request request;
+  const auto failed = [&](const Error& unspelled) {
+    const Error error = unspelled.spelled(spell_as_flag);
+    // This comes first, since the other ranks may not listen for hours.
+    std::fputs(formatted("error: {}\n", error.what()).c_str(), stderr);
+    if (request.get<OtherOptions>().prints_json && processes.is_leader())
+      std::fputs(to_json(error).c_str(), stdout);
+    std::fflush(stdout);
     die_if_interrupted();
     processes.give_up(error);
     return kErrorStatus;
   };
   try {
-    parse_arguments(argc, argv, arguments);
-    arguments.quiet = arguments.quiet || !processes.is_leader();
-    const int status = run(arguments, processes);
+    const std::optional<std::string> text = parse_arguments(argc, argv, request);
+    if (text && processes.is_leader()) print_result(*text);
+    const int status = text ? 0 : run(request, processes);
     processes.finish();
     return status;
   } catch (const Error& error) {
     return failed(error);
   } catch (const std::bad_alloc&) {
-    return failed({ErrorKind::kSystem, arguments.checkpoint + ": out of memory"});
+    return failed(system_failure("{}: out of memory", request.paths[0]));
   } catch (const std::exception& error) {
-    return failed({ErrorKind::kSystem, formatted("{}: {}", arguments.checkpoint, error.what())});
+    return failed(system_failure("{}: {}", request.paths[0], error.what()));
   }
 }
 

@@ -45,6 +45,9 @@ inline constexpr const char* kInspectExamples = R"(Examples:
   reshard inspect model.pt --tensors --json
   reshard inspect megatron-run --rules > rules.json)";
 
+inline constexpr const char* kCompletionsExamples = R"(Example:
+  reshard completions bash > ~/.local/share/bash-completion/completions/reshard)";
+
 inline constexpr const char* kMergeWeightsExamples = R"(Example:
   reshard merge-weights run/checkpoint-500/pytorch_model_fsdp_0 run/checkpoint-500)";
 

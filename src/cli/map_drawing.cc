@@ -1,7 +1,6 @@
 #include "cli/map_drawing.h"
 
 #include <algorithm>
-#include <filesystem>
 #include <numeric>
 
 #include "base/text.h"
@@ -24,9 +23,9 @@ std::string strip_of(const RankMap::Row& row, int64_t files_per_column) {
 }
 
 /// Where each rank has a folder, the files' own names are all alike.
-std::string short_name(const std::filesystem::path& file, const RankMap& map) {
-  const bool is_one_folder = std::filesystem::path(map.files.front()).parent_path() ==
-                             std::filesystem::path(map.files.back()).parent_path();
+std::string short_name(const Path& file, const RankMap& map) {
+  const bool is_one_folder =
+      Path(map.files.front()).parent_path() == Path(map.files.back()).parent_path();
   return is_one_folder ? file.filename() : file.parent_path().filename() / file.filename();
 }
 
@@ -40,7 +39,7 @@ std::string drawing_of(const RankMap& map, std::string_view part) {
   std::string text =
       formatted("\n{}: {}, {} to a column (# has all, + some, . none)\n  {}\n", part,
                 counted(std::ssize(map.files), "file"), files_per_column, printable(span));
-  for (const RankMap::Row& row : map.with_at_most(kMostRows).rows) {
+  for (const RankMap::Row& row : with_at_most(map, kMostRows).rows) {
     text += formatted(
         "  {}  {:>9}  {}\n", strip_of(row, files_per_column), human_bytes(row.size_bytes),
         printable(row.first == row.last ? row.first : formatted("{} to {}", row.first, row.last)));

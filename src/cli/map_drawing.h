@@ -1,6 +1,6 @@
 #pragma once
 
-#include "jobs/inspect/rank_map.h"
+#include "jobs/inspect/inspect.h"
 
 namespace reshard::cli {
 

@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "base/text.h"
+#include "cli/arguments.h"
 #include "cli/map_drawing.h"
-#include "jobs/report_json.h"
-#include "transforms/common_form.h"
+#include "core/box.h"
 
 namespace reshard::cli {
 namespace {
@@ -20,9 +20,9 @@ std::string row(std::string_view label, std::string_view text) {
   return formatted("{:<12}{}\n", label, printable(text));
 }
 
-std::string layout_of(const Origin& origin) {
-  std::string text = origin.ranks == 1 ? "none" : counted(origin.ranks, "rank");
-  const Degrees& degrees = origin.degrees;
+std::string layout_of(const Inspection& inspection) {
+  std::string text = inspection.ranks == 1 ? "none" : counted(inspection.ranks, "rank");
+  const Degrees& degrees = inspection.degrees;
   for (const auto& [name, degree] :
        {std::pair("dp", degrees.dp), {"tp", degrees.tp}, {"pp", degrees.pp}, {"ep", degrees.ep}}) {
     if (degree) text += formatted(", {} {}", name, *degree);
@@ -30,7 +30,7 @@ std::string layout_of(const Origin& origin) {
   return text;
 }
 
-std::string sizes_of(const Inspection::Part& part) {
+std::string sizes_of(const Inspection::PartSummary& part) {
   std::vector<std::string> shares;
   shares.reserve(part.by_dtype.size());
   for (const auto& [dtype, amount] : part.by_dtype) {
@@ -39,21 +39,25 @@ std::string sizes_of(const Inspection::Part& part) {
   return formatted("{}: {}", counted(part.total.tensors, "tensor"), join(shares, ", "));
 }
 
-std::string table_of(const Inspection::Part& part) {
+std::string type_of(const TensorInfo& tensor) {
+  return formatted("{}{}", name_of(tensor.dtype), to_string(tensor.shape));
+}
+
+std::string table_of(const Inspection::PartSummary& part) {
   constexpr size_t kWidestColumn = 80;
   size_t name_width = 0;
   size_t type_width = 0;
-  for (const auto& [named, tied_to] : part.tensors) {
-    name_width = std::max(name_width, std::min(named.name.size(), kWidestColumn));
-    type_width = std::max(type_width, named.tensor.describe().size());
+  for (const Inspection::ListedTensor& one : part.tensors) {
+    name_width = std::max(name_width, std::min(one.name.size(), kWidestColumn));
+    type_width = std::max(type_width, type_of(one).size());
   }
-  std::string text = formatted("\n{}:\n", part.name);
-  for (const auto& [named, tied_to] : part.tensors) {
+  std::string text = formatted("\n{}:\n", name_of(part.part));
+  for (const Inspection::ListedTensor& one : part.tensors) {
     std::string remark =
-        tied_to.empty() ? human_bytes(named.tensor.size_bytes()) : "tied to " + tied_to;
-    if (named.tensor.problem() != nullptr) remark = "unreadable";
-    text += formatted("  {:<{}}  {:<{}}  {}\n", printable(named.name), name_width,
-                      named.tensor.describe(), type_width, printable(remark));
+        one.tied_to.empty() ? human_bytes(one.size_bytes) : "tied to " + one.tied_to;
+    if (one.problem) remark = "unreadable";
+    text += formatted("  {:<{}}  {:<{}}  {}\n", printable(one.name), name_width, type_of(one),
+                      type_width, printable(remark));
   }
   return text;
 }
@@ -78,23 +82,22 @@ std::string outcome_of(const JobReport& report) {
 std::string digests_of(std::span<const PartDigest> digests) {
   std::string text;
   for (const PartDigest& part : digests) {
-    text += formatted("\n{}  {}\n", part.digest, part.part);
+    text += formatted("\n{}  {}\n", part.digest, name_of(part.part));
     for (const auto& [name, digest] : part.tensors)
       text += formatted("{}    {}\n", digest, printable(name));
   }
   return text;
 }
 
-}  // namespace
-
-std::string summary_of(const Verdict& verdict) {
+std::string summarize(const Verdict& verdict) {
   std::string text;
   for (const Problem& problem : verdict.problems)
-    text += formatted("{}: {}\n", name_of(problem.kind), problem.error.what());
+    text +=
+        formatted("{}: {}\n", name_of(problem.kind), problem.error.spelled(spell_as_flag).what());
   for (const Note& what : verdict.unchecked)
-    text += formatted("not checked: {}\n", printable(what.brief()));
+    text += formatted("not checked: {}\n", printable(what.brief(spell_as_flag)));
   text += formatted(
-      "{}: {} in {} and {}", printable(verdict.path.string()),
+      "{}: {} in {} and {}", printable(verdict.path),
       verdict.problems.empty() ? "no problems" : counted(std::ssize(verdict.problems), "problem"),
       counted(verdict.files, "file"), counted(verdict.tensors, "tensor"));
   if (verdict.checked_bytes > 0)
@@ -102,7 +105,7 @@ std::string summary_of(const Verdict& verdict) {
   return text + "\n";
 }
 
-std::string summary_of(const Comparison& comparison) {
+std::string summarize(const Comparison& comparison) {
   std::string text;
   for (const Mismatch& one : comparison.mismatches)
     text +=
@@ -122,7 +125,7 @@ std::string summary_of(const Comparison& comparison) {
              is_exact ? "" : formatted("; the largest error is {:.3g}", comparison.largest_error));
 }
 
-std::string summary_of(const JobReport& report) {
+std::string summarize(const JobReport& report) {
   const JobReport::File& last = report.files.back();
   const std::string where = report.files.size() == 1
                                 ? last.path.string()
@@ -143,29 +146,40 @@ std::string summary_of(const JobReport& report) {
   return text;
 }
 
-std::string summary_of(const Inspection& inspection, bool with_tensors) {
+std::string summarize(const Inspection& inspection, bool with_tensors) {
   constexpr size_t kMostNamed = 8;
-  const Origin& origin = inspection.origin;
   std::string text =
-      row("path", origin.path.string()) +
-      row("format", formatted("{} ({})", origin.format, origin.detail)) +
-      row("sharding", layout_of(origin)) +
+      row("path", inspection.path) +
+      row("format", formatted("{} ({})", inspection.format, inspection.detail)) +
+      row("sharding", layout_of(inspection)) +
       row("step", inspection.step ? std::to_string(*inspection.step) : "not recorded") +
       row("parameters", with_commas(inspection.parameters));
-  for (const Inspection::Part& part : inspection.parts) text += row(part.name, sizes_of(part));
+  for (const Inspection::PartSummary& part : inspection.parts)
+    text += row(name_of(part.part), sizes_of(part));
   if (!inspection.extra_keys.empty())
     text += row("also holds", abridged(inspection.extra_keys, kMostNamed));
-  if (!inspection.side_files.empty())
-    text += row("beside it", abridged(file_names(inspection.side_files), kMostNamed));
+  std::vector<std::string> beside = inspection.side_files;
+  for (std::string& file : beside) file = Path(file).filename();
+  if (!beside.empty()) text += row("beside it", abridged(beside, kMostNamed));
   for (const auto& [global, file] : inspection.unknown_globals)
-    text += row("would call", formatted("{}, in {}", global, file.string()));
-  for (const Inspection::Part& part : inspection.parts) {
-    if (part.map) text += drawing_of(*part.map, part.name);
+    text += row("would call", formatted("{}, in {}", global, file));
+  for (const Inspection::PartSummary& part : inspection.parts) {
+    if (part.map) text += drawing_of(*part.map, name_of(part.part));
   }
   if (with_tensors) {
-    for (const Inspection::Part& part : inspection.parts) text += table_of(part);
+    for (const Inspection::PartSummary& part : inspection.parts) text += table_of(part);
   }
   return text + digests_of(inspection.digests);
+}
+
+}  // namespace
+
+std::string summary_of(const Result& result, bool with_tensors) {
+  if (const auto* inspection = std::get_if<Inspection>(&result))
+    return summarize(*inspection, with_tensors);
+  if (const auto* verdict = std::get_if<Verdict>(&result)) return summarize(*verdict);
+  if (const auto* comparison = std::get_if<Comparison>(&result)) return summarize(*comparison);
+  return summarize(std::get<JobReport>(result));
 }
 
 }  // namespace reshard::cli

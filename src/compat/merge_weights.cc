@@ -7,6 +7,7 @@
 #include "base/text.h"
 #include "containers/dcp/read.h"
 #include "containers/torch/save.h"
+#include "formats/dcp/driver.h"
 #include "jobs/check/damage.h"
 #include "jobs/convert/merge.h"
 #include "models/megatron/dist_marks.h"
@@ -20,7 +21,7 @@ struct Merged {
   Plan plan;
   int64_t tensors = 0;
   /// The source's files, if the output holds all that they do.
-  std::vector<fs::path> superseded;
+  std::vector<Location> superseded;
 };
 
 /// accelerate saves a DCP's whole tree, less its top level if that has one key. Unset where the
@@ -60,88 +61,89 @@ void require_undamaged_tree(Checkpoint tree, const StateDict& leaves) {
   require_undamaged(tree, std::nullopt);
 }
 
-Merged merge_any(const fs::path& checkpoint, WeightsFormat format, Job& job) {
+Merged merge_any(const Location& checkpoint, WeightsFormat format, Job& job) {
   const Located located = locate(checkpoint, {});
-  if (is_file(checkpoint / ".metadata") && is_one_of(located.candidate.format, {"dcp", "fsdp"})) {
+  if (is_file(checkpoint / ".metadata") &&
+      located.candidate.format.framework == Framework::kPyTorch) {
     DcpContents contents = read_dcp(checkpoint);
     require_megatron_metadata(checkpoint, contents.leaves);
     if (std::optional<Merged> merged = merge_whole_tree(contents.leaves, format)) {
       Checkpoint tree{.origin = std::move(contents.origin), .notes = std::move(contents.notes)};
-      tree.origin.format = "dcp";
+      tree.origin.format = kDcpFormat;
       tree.origin.detail = "PyTorch distributed checkpoint";
       tree.origin.path = checkpoint;
       require_undamaged_tree(tree, contents.leaves);
-      job.introduce(tree);
+      job.add_source(tree);
       merged->superseded = tree.origin.files;
       return std::move(*merged);
     }
   }
-  const Checkpoint source = read_checked(located, {});
-  job.introduce(source);
+  Checkpoint source = read_checked(located, {.keeps_stored_names = true});
+  job.add_source(source);
   const std::vector<NamedTensor> tensors =
-      select_tensors(source, Part::kModel, {.keep_wrappers = true}, job);
-  note_what_is_left_out(source, job);
-  if (format != WeightsFormat::kSafetensors) note_lost_metadata(source, job);
+      select_tensors(source, Part::kModel, {.keep_wrappers = true}, source.notes);
+  note_what_is_left_out(source, source.notes);
+  if (format != WeightsFormat::kSafetensors) note_lost_metadata(source, source.notes);
+  job.report(source.notes);
   return {plan_weight_files(tensors, format, model_file_name(format), INT64_MAX, source.metadata),
           std::ssize(tensors)};
 }
 
 /// The usual hints name options that this command does not have.
-Merged merge_or_explain(const fs::path& checkpoint, WeightsFormat format, Job& job) {
+Merged merge_or_explain(const Location& checkpoint, WeightsFormat format, Job& job) {
   try {
-    return reading(checkpoint.string(), [&] { return merge_any(checkpoint, format, job); });
+    return reading(checkpoint, [&] { return merge_any(checkpoint, format, job); });
   } catch (const Error& error) {
-    if (contains(error.hint(), "--part optimizer")) {
-      throw error.with_hint(
-          "safetensors cannot hold an optimizer's state dict: pass --unsafe_serialization");
+    if (error.cause() == Cause::kNoWeights) {
+      throw error.with_hint(message("safetensors cannot hold an optimizer's state dict: pass {}",
+                                    option::kSafeSerialization(false)));
     }
-    if (!contains(error.what(), "--")) throw;
-    throw error.with_hint("use `reshard merge`, and " + error.hint());
+    if (error.options().empty()) throw;
+    throw error.with_hint("use `reshard merge`, and " + error.parts().hint);
   }
 }
 
-void check_removable(const fs::path& checkpoint, const fs::path& out, const Merged& merged) {
+void check_removable(const Location& checkpoint, const Location& out, const Merged& merged) {
   const auto refusal = [&](std::string_view reason) {
-    return usage_error("{}: it cannot be removed, since {}", checkpoint.string(), reason)
+    return usage_error("{}: it cannot be removed, since {}", checkpoint, reason)
         .with_hint("nothing was written or removed");
   };
   // The output may also be reached through a link inside it, which would go too.
-  for (fs::path way = fs::absolute(out).lexically_normal(); way.has_relative_path();
+  for (Location way = absolute(out).lexically_normal(); way.path().has_relative_path();
        way = way.parent_path()) {
     if (is_within(way, checkpoint) || is_within(out, checkpoint))
       throw refusal("the output is inside it");
   }
   if (merged.superseded.empty()) throw refusal("it holds more than the output would");
-  if (fs::is_symlink(checkpoint.has_filename() ? checkpoint : checkpoint.parent_path())) {
+  if (is_link(checkpoint.path().has_filename() ? checkpoint : checkpoint.parent_path())) {
     throw refusal("it is a link");
   }
   std::vector<std::string> others = list_folder(checkpoint);
   const std::vector<std::string> names = file_names(merged.superseded);
   const std::set<std::string> superseded(names.begin(), names.end());
   std::erase_if(others, [&](const std::string& name) { return superseded.contains(name); });
-  if (!others.empty()) throw refusal("it also holds:").with_details(std::move(others));
+  if (!others.empty()) throw refusal("it also holds:").with_details(others);
 }
 
 /// Removes the files one by one, so that anything that has appeared among them stays.
-void remove_source(const fs::path& checkpoint, std::vector<fs::path> files) {
-  close_idle_files();  // NFS cannot remove a folder while a file in it is open.
-  const fs::path folder = fs::canonical(checkpoint);
-  std::ranges::stable_partition(files, is_index_file);
-  for (const fs::path& file : files) remove_tree(folder / file.filename());
+void remove_source(const Location& checkpoint, std::vector<Location> files) {
+  checkpoint.context()
+      .open_files()
+      .close_all();  // NFS cannot remove a folder while a file in it is open.
+  const Location folder = canonical(checkpoint);
+  std::ranges::stable_partition(files, is_index_file, &Location::path);
+  for (const Location& file : files) remove_tree(folder / file.filename());
   if (list_folder(folder).empty()) remove_tree(folder);
 }
 
 }  // namespace
 
-JobReport merge_weights(const fs::path& checkpoint, const fs::path& out,
-                        const MergeWeightsOptions& options, JobSettings settings) {
-  settings.force = true;
-  settings.checksums = settings.checksums || options.remove_checkpoint_dir;
-  Job job(settings);
+JobReport merge_weights(const Location& checkpoint, const Location& out,
+                        const MergeWeightsOptions& options) {
   const WeightsFormat format =
       options.safe_serialization ? WeightsFormat::kSafetensors : WeightsFormat::kTorch;
-  const fs::path folder = resolved_output(out);
-  job.recover(folder);
+  const Location folder = resolved_output(out);
+  Job job(folder);
   const Merged merged = merge_or_explain(checkpoint, format, job);
   if (options.remove_checkpoint_dir) check_removable(checkpoint, out, merged);
 
@@ -149,22 +151,22 @@ JobReport merge_weights(const fs::path& checkpoint, const fs::path& out,
   const std::string name = model_file_name(format);
   std::vector<std::string> others = weights_destination(folder, name).displaced;
   std::erase(others, name);
-  if (!others.empty()) {
-    job.warn(formatted("{} also holds {}; transformers loads only one of them", out.string(),
-                       join(others, ", ")));
-  }
-  job.write(merged.plan, [&] {
+  warn_of_other_weights(others, job);
+  job.execute(merged.plan, [&] {
     Destination destination = weights_destination(folder, name);
     std::erase_if(destination.displaced, [&](const std::string& other) { return other != name; });
+    destination.is_forced = true;
     destination.is_only_copy = options.remove_checkpoint_dir;
     return destination;
   });
 
-  if (!options.remove_checkpoint_dir) return std::move(job).finish(merged.tensors);
-  if (!settings.dry_run) remove_source(checkpoint, merged.superseded);
-  job.note(formatted("{} {}", settings.dry_run ? "would remove" : "removed", checkpoint.string()));
-  JobReport report = std::move(job).finish(merged.tensors);
-  std::ranges::copy(merged.superseded, std::back_inserter(report.removed));
+  JobReport report = job.commit(merged.tensors);
+  if (!options.remove_checkpoint_dir) return report;
+  if (!report.is_dry_run) remove_source(checkpoint, merged.superseded);
+  report.notes.push_back(
+      formatted("{} {}", report.is_dry_run ? "would remove" : "removed", checkpoint));
+  if (const auto& on_note = out.context().settings().on_note) on_note(report.notes.back());
+  for (const Location& file : merged.superseded) report.removed.emplace_back(file.string());
   return report;
 }
 

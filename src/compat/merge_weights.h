@@ -12,7 +12,7 @@ struct MergeWeightsOptions {
 
 /// Writes one model.safetensors or pytorch_model.bin into the folder `out`, replacing one that is
 /// there. Names stay as they are stored.
-JobReport merge_weights(const fs::path& checkpoint, const fs::path& out,
-                        const MergeWeightsOptions& options, JobSettings settings);
+JobReport merge_weights(const Location& checkpoint, const Location& out,
+                        const MergeWeightsOptions& options);
 
 }  // namespace reshard

@@ -4,13 +4,12 @@
 
 #include "base/text.h"
 #include "containers/torch/save.h"
-#include "formats/modelscope/read.h"
-#include "formats/modelscope/write.h"
-#include "formats/side_files.h"
+#include "formats/modelscope/driver.h"
 #include "jobs/check/damage.h"
-#include "jobs/locate/locate.h"
+#include "jobs/locate/read.h"
 #include "models/rules/builtin.h"
 #include "state/parameters.h"
+#include "transforms/side_files.h"
 
 namespace reshard {
 namespace {
@@ -25,7 +24,7 @@ const Dims* live_shape(const LiveRank& live, const std::string& name) {
 /// Rules for the tensors that have no built-in one. A shape cannot tell whether a weight is fused,
 /// so one that differs from the file's must be marked by the live model.
 RulesFile rules_from_model(const std::vector<Parameter>& share, const LiveRank& live, int64_t files,
-                           const fs::path& where) {
+                           const Location& where) {
   const std::vector<Rule> known = rules_for({}, share);
   // One rule for each cut, since tied names stay tied only under the same rule.
   std::map<std::pair<std::optional<size_t>, int64_t>, std::vector<std::string>> by_cut;
@@ -45,12 +44,11 @@ RulesFile rules_from_model(const std::vector<Parameter>& share, const LiveRank& 
     }
   }
   if (!unmarked.empty()) {
-    throw ambiguous("{}: no rule and no partition_dim of the model says how these are cut:",
-                    where.string())
-        .with_details(std::move(unmarked))
-        .with_hint(
-            "set partition_dim and partition_stride on these parameters, or use `reshard convert "
-            "--rules FILE`");
+    throw ambiguous("{}: no rule and no partition_dim of the model says how these are cut:", where)
+        .with_details(unmarked)
+        .with_hint(message("set partition_dim and partition_stride on these parameters, or use "
+                           "`reshard convert` with {}",
+                           option::kRules));
   }
   RulesFile inferred;
   for (auto& [cut, names] : by_cut)
@@ -61,17 +59,17 @@ RulesFile rules_from_model(const std::vector<Parameter>& share, const LiveRank& 
   return inferred;
 }
 
-std::vector<std::string> rank_files_in(const fs::path& path) {
+std::vector<std::string> rank_files_in(const Location& path) {
   const Folder folder = Folder::list(path);
   refuse_expert_files(folder);
   std::vector<std::string> names = folder.names;
   std::erase_if(names, [](const std::string& name) { return !modelscope_rank_of(name); });
-  if (names.empty()) throw not_found("{}: it has no {}", path.string(), modelscope_file_name(0));
+  if (names.empty()) throw not_found("{}: it has no {}", path, modelscope_file_name(0));
   return names;
 }
 
 void require_live_shapes(std::span<const NamedTensor> weights, const LiveRank& live,
-                         const fs::path& where) {
+                         const Location& where) {
   std::map<std::string, Dims> missing = live.parameters;
   std::vector<std::string> problems;
   for (const auto& [name, tensor] : weights) {
@@ -84,32 +82,32 @@ void require_live_shapes(std::span<const NamedTensor> weights, const LiveRank& l
   }
   for (const auto& [name, shape] : missing) problems.push_back(formatted("'{}' is missing", name));
   if (problems.empty()) return;
-  throw usage_error("{}: cut for {}, it does not fit the model:", where.string(),
+  throw usage_error("{}: cut for {}, it does not fit the model:", where,
                     counted(live.world_size, "rank"))
-      .with_details(std::move(problems))
+      .with_details(problems)
       .with_hint("the last ranks' files may be missing");
 }
 
 /// For equal degrees. The first rank also takes the folder's side files.
-Plan copy_plan(const fs::path& folder, const LiveRank& live, Job& job) {
+Plan copy_plan(const Location& folder, const LiveRank& live, Job& job) {
   WritePlan copies;
   if (live.rank == 0) carry_side_files({.side_files = side_files_in(folder)}, {}, copies);
-  for (const Note& note : copies.notes) job.note(note);
+  job.report(copies.notes);
   copies.plan.outputs.push_back(copy_of(folder / modelscope_file_name(live.rank)));
   return std::move(copies.plan);
 }
 
 }  // namespace
 
-JobReport write_modelscope_rank(const fs::path& checkpoint, const fs::path& out,
-                                const LiveRank& live, JobSettings settings) {
+JobReport write_modelscope_rank(const Location& checkpoint, const Location& out,
+                                const LiveRank& live) {
   if (live.rank < 0 || live.rank >= live.world_size)
     throw usage_error("RANK is {}, and WORLD_SIZE is {}", live.rank, live.world_size);
-  const fs::path folder = is_folder(checkpoint / "model") ? checkpoint / "model" : checkpoint;
+  const Location folder = is_folder(checkpoint / "model") ? checkpoint / "model" : checkpoint;
   const std::vector<std::string> names = rank_files_in(folder);
   // Ranks beyond the source's would replace nothing, and yet spoil it.
   if (is_same_file(out, folder)) {
-    throw already_exists("{}: it is the checkpoint, which is never changed", out.string())
+    throw already_exists("{}: it is the checkpoint, which is never changed", out)
         .with_hint("write somewhere else");
   }
   TorchFile first(folder / names[0]);
@@ -117,31 +115,30 @@ JobReport write_modelscope_rank(const fs::path& checkpoint, const fs::path& out,
   const std::vector<Parameter> share = modelscope_share(first);
   const RulesFile inferred = rules_from_model(share, live, files, folder);
   Checkpoint source = read_modelscope(folder, names, checkpoint, {.rules = inferred});
-  source.origin.format = "modelscope";
+  source.origin.format = kModelScopeFormat;
   source.origin.detail = "ModelScope";
   source.origin.may_lack_ranks = false;  // The live model's shapes settle that.
   require_undamaged(source, std::nullopt);
 
-  settings.force = true;
-  Job job(settings);
-  const fs::path target = resolved_output(out);
-  job.recover(target);
-  job.introduce(source);
+  const Location target = resolved_output(out);
+  Job job(target);
+  job.add_source(source);
   const bool is_copy = source.origin.ranks == live.world_size;
   const std::vector<NamedTensor> weights =
       is_copy ? Checkpoint{.parameters = share}.weights()
               : modelscope_rank_weights(source, live.rank, live.world_size);
   require_live_shapes(weights, live, folder);
-  if (const fs::path stale = target / modelscope_file_name(live.world_size); is_present(stale)) {
-    throw already_exists("{}: it is from more ranks, and would be read with the new files",
-                         stale.string())
+  if (const Location stale = target / modelscope_file_name(live.world_size); is_present(stale)) {
+    throw already_exists("{}: it is from more ranks, and would be read with the new files", stale)
         .with_hint("write somewhere else");
   }
   const Plan plan =
       is_copy ? copy_plan(folder, live, job)
               : Plan{{Output::of(modelscope_file_name(live.rank), lay_out_torch_save(weights))}};
-  job.write(plan, [&] { return files_destination(target, plan); });
-  return std::move(job).finish(std::ssize(weights));
+  job.execute(plan, [&] {
+    return Destination{.displaced = files_destination(target, plan).displaced, .is_forced = true};
+  });
+  return job.commit(std::ssize(weights));
 }
 
 }  // namespace reshard

@@ -24,7 +24,7 @@ struct LiveRank {
 };
 
 /// Writes this rank's file into `out`, and nothing that another rank writes.
-JobReport write_modelscope_rank(const fs::path& checkpoint, const fs::path& out,
-                                const LiveRank& live, JobSettings settings);
+JobReport write_modelscope_rank(const Location& checkpoint, const Location& out,
+                                const LiveRank& live);
 
 }  // namespace reshard

@@ -7,8 +7,7 @@
 #include "containers/json.h"
 #include "containers/shard_names.h"
 #include "engine/read/replicas.h"
-#include "formats/deepspeed/fields.h"
-#include "formats/deepspeed/files.h"
+#include "formats/deepspeed/driver.h"
 #include "jobs/convert/merge.h"
 
 namespace reshard {
@@ -16,51 +15,34 @@ namespace {
 
 using Kind = Parameter::Kind;
 
-Checkpoint open_deepspeed(const fs::path& path, const SourceOptions& choice, PartsToRead wanted) {
-  const Candidate found = locate(path, choice).candidate;
-  if (found.format != "deepspeed")
-    throw usage_error("{}: it is not DeepSpeed's, but {}", found.path.string(), found.detail);
+Checkpoint open_deepspeed(const Location& path, PartsToRead wanted) {
+  const Located located = locate(path, {});
+  const Candidate& found = located.candidate;
+  if (found.format != kDeepSpeedFormat)
+    throw usage_error("{}: it is not DeepSpeed's, but {}", found.path, found.detail);
   try {
-    return open_checkpoint(path, choice, std::move(wanted));
+    return read_checked(located, {.parts = std::move(wanted), .keeps_stored_names = true});
   } catch (const Error& error) {
     // Such a hint names an option that DeepSpeed's functions do not have.
-    if (!contains(error.hint(), "--")) throw;
-    throw error.with_hint("use `reshard merge --part master`, and " + error.hint());
+    if (error.options().empty()) throw;
+    throw error.with_hint(message("use `reshard merge` with {}, and {}", option::kPart("master"),
+                                  error.parts().hint));
   }
 }
 
-/// The order decides which shard a tensor goes into.
-void sort_as_deepspeed(Checkpoint& source) {
-  std::unordered_map<std::string, int64_t> positions;
-  for (const auto& flat :
-       deepspeed::flat_layout(deepspeed::template_of(source, deepspeed::kModelTemplate))) {
-    for (const deepspeed::NamedShape& entry : flat)
-      positions.emplace(entry.name, std::ssize(positions));
-  }
-  std::ranges::stable_sort(source.parameters, {}, [&](const Parameter& parameter) -> int64_t {
-    if (parameter.kind == Kind::kBuffer) return -2;
-    if (parameter.kind == Kind::kFrozen) return -1;
-    const auto position = positions.find(parameter.optimizer_name);
-    return position == positions.end() ? INT64_MAX : position->second;
-  });
-}
-
-std::vector<NamedTensor> fp32_weights(const fs::path& checkpoint, const SourceOptions& choice,
-                                      bool exclude_frozen, Job& job) {
-  Checkpoint source = open_deepspeed(checkpoint, choice, {.master = true});
-  job.introduce(source);
+std::vector<NamedTensor> fp32_weights(Checkpoint& source, bool exclude_frozen) {
   std::erase_if(source.parameters, [&](const Parameter& parameter) {
     return parameter.name.ends_with("_extra_state") ||
            (exclude_frozen && parameter.kind == Kind::kFrozen);
   });
-  return reading(source.origin.path.string(), [&] {
+  return reading(source.origin.path, [&] {
     for (Parameter& parameter : source.parameters) {
       if (parameter.kind == Kind::kBuffer && parameter.weight &&
           is_floating(parameter.weight->dtype()))
         parameter.weight = parameter.weight->cast(DType::kFloat32);
     }
-    sort_as_deepspeed(source);
-    return select_tensors(source, Part::kMaster, {.keep_wrappers = true}, job);
+    sort_as_zero_to_fp32(source);
+    return select_tensors(source, Part::kMaster, {.keep_wrappers = true}, source.notes);
   });
 }
 
@@ -138,55 +120,38 @@ Plan plan_of(const std::vector<NamedTensor>& tensors, WeightsFormat format, int6
 
 }  // namespace
 
-ZeroFiles zero_files(const fs::path& checkpoint) {
-  const Checkpoint source = open_deepspeed(checkpoint, {}, {.kept_degrees = Degrees()});
-  const Origin& origin = source.origin;
-  const deepspeed::TagFolder tag(Folder::list(origin.path));
-  if (!tag.has_optimizer_files())
-    throw not_found("{}: it has no zero_pp_rank_*_optim_states.pt files", origin.path.string());
-  ZeroFiles files{
-      .pp = origin.degrees.pp.value_or(1),
-      .tp = origin.degrees.tp.value_or(1),
-      .dp = deepspeed::partition_ranks(deepspeed::template_of(source, deepspeed::kModelTemplate))};
-  tag.rank_files(files.pp * files.tp, files.dp, /*with_optimizer=*/true);
-  for (int64_t data_rank = 0; data_rank < files.dp; ++data_rank) {
-    for (int64_t model_rank = 0; model_rank < files.pp * files.tp; ++model_rank)
-      files.paths.push_back(tag.optimizer_file(model_rank, data_rank));
-  }
-  return files;
+ZeroFiles zero_files(const Location& checkpoint) {
+  return zero_files_of(open_deepspeed(checkpoint, {.kept_degrees = Degrees()}));
 }
 
-std::vector<NamedTensor> zero_fp32_weights(const fs::path& checkpoint, const SourceOptions& choice,
-                                           bool exclude_frozen) {
-  Job silent({});
-  return with_replicas_checked(
-      fp32_weights(lasting_path(checkpoint), choice, exclude_frozen, silent));
+std::vector<NamedTensor> zero_fp32_weights(const Location& checkpoint, bool exclude_frozen) {
+  Checkpoint source = open_deepspeed(absolute(checkpoint), {.master = true});
+  return with_replicas_checked(fp32_weights(source, exclude_frozen));
 }
 
-JobReport zero_to_fp32(const fs::path& checkpoint, const fs::path& out, const MergeOptions& options,
-                       bool exclude_frozen, JobSettings settings) {
-  settings.force = true;
-  Job job(std::move(settings));
-  const fs::path folder = resolved_output(out);
-  job.recover(folder);
+JobReport zero_to_fp32(const Location& checkpoint, const Location& out, const MergeOptions& options,
+                       bool exclude_frozen) {
+  const Location folder = resolved_output(out);
+  Job job(folder);
+  Checkpoint source = open_deepspeed(checkpoint, {.master = true});
   const WeightsFormat format = options.format.value_or(WeightsFormat::kTorch);
   const std::vector<NamedTensor> tensors =
-      as_written(fp32_weights(checkpoint, options.source, exclude_frozen, job),
+      as_written(fp32_weights(source, exclude_frozen),
                  options.selection.dtype.value_or(DType::kFloat32), format);
-  const Plan plan = reading(checkpoint.string(), [&] {
+  job.add_source(source);
+  const Plan plan = reading(checkpoint, [&] {
     return plan_of(tensors, format, options.max_shard_bytes.value_or(INT64_MAX));
   });
 
   // The output often goes beside the Trainer's own weights, which are not ours to remove.
   const WeightsFormat other =
       format == WeightsFormat::kTorch ? WeightsFormat::kSafetensors : WeightsFormat::kTorch;
-  if (const auto others = weight_files_in(folder, model_file_name(other)); !others.empty()) {
-    job.warn(formatted("{} also holds {}; transformers loads only one of them", out.string(),
-                       join(others, ", ")));
-  }
-  job.write(plan,
-            [&] { return Destination{folder, weight_files_in(folder, model_file_name(format))}; });
-  return std::move(job).finish(std::ssize(tensors));
+  warn_of_other_weights(weight_files_in(folder, model_file_name(other)), job);
+  job.execute(plan, [&] {
+    return Destination{.displaced = weight_files_in(folder, model_file_name(format)),
+                       .is_forced = true};
+  });
+  return job.commit(std::ssize(tensors));
 }
 
 }  // namespace reshard

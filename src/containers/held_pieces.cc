@@ -13,7 +13,7 @@ bool may_differ_by_rank(std::string_view name, DType dtype, const Dims& shape) {
 }
 
 Tensor join_pieces(DType dtype, const Dims& shape, std::vector<HeldPiece> held,
-                   std::span<const std::filesystem::path> files, bool copies_must_match) {
+                   std::span<const Location> files, bool copies_must_match) {
   const auto place_of = [](const HeldPiece& one) {
     return std::tie(one.piece.origin, one.piece.tensor.shape());
   };

@@ -1,204 +1,218 @@
 #include "containers/json.h"
 
-#include <array>
-#include <cmath>
-#include <fstream>
-#include <limits>
-#include <nlohmann/json.hpp>
+#include <rapidjson/encodedstream.h>
+#include <rapidjson/error/en.h>
+#include <rapidjson/prettywriter.h>
+#include <rapidjson/reader.h>
 
+#include <charconv>
+#include <cmath>
+
+#include "base/text.h"
 #include "storage/input_file.h"
 
 namespace reshard {
 namespace {
 
-using Json = nlohmann::json;
-using enum Value::Kind;
+namespace rj = rapidjson;
 
 constexpr size_t kDeepestNesting = 200;
 constexpr int64_t kLargestFile = int64_t{512} << 20;
 
-struct Special {
-  std::string_view word;
-  double value;
-};
-constexpr std::array<Special, 3> kSpecials{{
-    {"NaN", std::numeric_limits<double>::quiet_NaN()},
-    {"Infinity", std::numeric_limits<double>::infinity()},
-    {"-Infinity", -std::numeric_limits<double>::infinity()},
-}};
+// NOLINTBEGIN(readability-identifier-naming): RapidJSON chooses the names of these functions.
 
-/// The parser is strict, so Python's special numbers pass through it as strings that start with
-/// a NUL.
-std::string with_specials_quoted(std::string_view text) {
-  std::string result;
-  result.reserve(text.size());
-  bool in_string = false;
-  while (!text.empty()) {
-    const auto* const special = std::ranges::find_if(
-        kSpecials, [&](const Special& s) { return !in_string && text.starts_with(s.word); });
-    if (special != kSpecials.end()) {
-      result += formatted(R"("\u0000{}")", special->word);
-      text.remove_prefix(special->word.size());
-      continue;
-    }
-    if (text[0] == '"') in_string = !in_string;
-    const std::string_view plain = text.substr(0, in_string && text[0] == '\\' ? 2 : 1);
-    result += plain;
-    text.remove_prefix(plain.size());
-  }
-  return result;
-}
-
-class Builder final : public nlohmann::json_sax<Json> {
+/// Gives RapidJSON the bytes of a source, a block at a time.
+class SourceStream {
  public:
-  explicit Builder(Arena& arena) : arena_(arena) {}
-  Value root() const { return values_.front(); }
+  using Ch = char;
 
-  bool null() override { return add({}); }
-  bool boolean(bool value) override { return add(Arena::boolean(value)); }
-  bool number_integer(int64_t value) override { return add(arena_.integer(value)); }
-  bool number_unsigned(uint64_t value) override {
-    return add(value <= INT64_MAX ? arena_.integer(static_cast<int64_t>(value))
-                                  : huge_integer(std::to_string(value)));
-  }
-  bool number_float(double value, const std::string& text) override {
-    return add(text.find_first_of(".eE") == std::string::npos ? huge_integer(text)
-                                                              : arena_.real(value));
-  }
-  bool string(std::string& text) override {
-    for (const Special& special : kSpecials) {
-      if (text.starts_with('\0') && text.substr(1) == special.word) {
-        return add(arena_.real(special.value));
-      }
-    }
-    return key(text);
-  }
-  bool key(std::string& text) override { return add(arena_.string(text)); }
-  bool binary(Json::binary_t& /*bytes*/) override { return false; }
-  bool start_object(size_t /*size*/) override { return open(); }
-  bool start_array(size_t /*size*/) override { return open(); }
-  bool end_array() override { return close(arena_.list(members())); }
-  bool end_object() override {
-    const Value dict = arena_.dict();
-    arena_.extend(dict, members());
-    return close(dict);
-  }
-  bool parse_error(size_t /*position*/, const std::string& /*token*/,
-                   const Json::exception& error) override {
-    constexpr size_t kLongestReason = 200;
-    const std::string_view reason = error.what();
-    throw Malformed("not valid JSON: {}", reason.substr(reason.find("] ") + 2, kLongestReason));
+  explicit SourceStream(SourcePtr source) : source_(std::move(source)) { refill(); }
+
+  char Peek() const { return block_[position_]; }
+  const char* Peek4() const { return block_.size() >= 4 ? block_.data() : nullptr; }
+  size_t Tell() const { return offset_ + position_; }
+  char Take() {
+    const char byte = Peek();
+    if (!block_.empty() && ++position_ == block_.size()) refill();
+    return byte;
   }
 
  private:
-  /// As the call that would make it in Python, which keeps every digit.
-  Value huge_integer(std::string_view digits) {
-    return arena_.call(arena_.global("builtins", "int"), {arena_.string(digits)});
+  void refill() {
+    offset_ += static_cast<int64_t>(std::exchange(position_, 0));
+    block_ = source_->read(offset_, std::min(kWindowBytes, source_->size_bytes() - offset_));
   }
+
+  SourcePtr source_;
+  std::string block_;
+  int64_t offset_ = 0;
+  size_t position_ = 0;
+};
+
+using TextStream = rj::AutoUTFInputStream<unsigned, SourceStream>;
+
+/// Makes Values of the parser's events.
+class Builder : public rj::BaseReaderHandler<rj::UTF8<>, Builder> {
+ public:
+  Document document() const { return {arena_, values_.front()}; }
+
+  bool Null() { return add({}); }
+  bool Bool(bool value) { return add(Arena::boolean(value)); }
+  bool String(const char* text, unsigned size, bool /*copy*/) {
+    return add(arena_->string({text, size}));
+  }
+  bool RawNumber(const char* digits, unsigned size, bool /*copy*/) {
+    const std::string_view text(digits, size);
+    int64_t integer = 0;
+    const auto [end, problem] = std::from_chars(text.begin(), text.end(), integer);
+    if (end != text.end()) {
+      double real = 0;
+      std::from_chars(text.begin(), text.end(), real);
+      return add(arena_->real(real));
+    }
+    if (problem == std::errc()) return add(arena_->integer(integer));
+    // A huge integer becomes the call that would make it in Python, which keeps every digit.
+    return add(arena_->call(arena_->global("builtins", "int"), {arena_->string(text)}));
+  }
+  bool StartObject() { return StartArray(); }
+  bool StartArray() {
+    if (++depth_ > kDeepestNesting)
+      throw Malformed("JSON is nested more than {} deep", kDeepestNesting);
+    return true;
+  }
+  bool EndArray(unsigned count) {
+    return close(arena_->list(std::span(values_).last(count)), count);
+  }
+  bool EndObject(unsigned count) {
+    const Value dict = arena_->dict();
+    arena_->extend(dict, std::span(values_).last(2 * count));
+    return close(dict, 2 * count);
+  }
+
+ private:
   bool add(Value value) {
     values_.push_back(value);
     return true;
   }
-  bool open() {
-    if (starts_.size() == kDeepestNesting) {
-      throw Malformed("JSON is nested more than {} deep", kDeepestNesting);
-    }
-    starts_.push_back(values_.size());
-    return true;
-  }
-  std::span<const Value> members() const { return std::span(values_).subspan(starts_.back()); }
-  bool close(Value container) {
-    values_.resize(starts_.back());
-    starts_.pop_back();
+
+  bool close(Value container, size_t members) {
+    --depth_;
+    values_.resize(values_.size() - members);
     return add(container);
   }
 
-  Arena& arena_;
+  std::shared_ptr<Arena> arena_ = std::make_shared<Arena>();
   std::vector<Value> values_;
-  std::vector<size_t> starts_;
+  size_t depth_ = 0;
 };
 
-class Printer {
- public:
-  explicit Printer(JsonStyle style) : is_indented_(style == JsonStyle::kIndented) {}
+// NOLINTEND(readability-identifier-naming)
 
-  std::string print(Value root) && {
-    write(root, 0);
-    if (is_indented_) text_ += '\n';
-    return std::move(text_);
-  }
+template <typename Encoding, typename Stream, typename Handler>
+void parse(Stream& stream, Handler& handler) {
+  constexpr unsigned kFlags = rj::kParseNanAndInfFlag | rj::kParseNumbersAsStringsFlag |
+                              rj::kParseValidateEncodingFlag | rj::kParseIterativeFlag;
+  const rj::ParseResult result =
+      rj::GenericReader<Encoding, rj::UTF8<>>().template Parse<kFlags>(stream, handler);
+  if (result.IsError())
+    throw Malformed("not valid JSON at byte {}: {}", result.Offset(),
+                    rj::GetParseError_En(result.Code()));
+}
 
- private:
-  void write(Value value, size_t depth) {
-    if (depth > kDeepestNesting) {
-      throw Malformed("a value is nested more than {} deep", kDeepestNesting);
+template <typename Handler>
+void parse_file(const Location& path, Handler& handler) {
+  SourceStream bytes(open_file(path, kLargestFile));
+  TextStream text(bytes);
+  reading(path, [&] { parse<rj::AutoUTF<unsigned>>(text, handler); });
+}
+
+/// Python's spelling, so that an edited config.json differs from its original only where it must.
+std::string text_of_number(Value value) {
+  if (value.is(Value::Kind::kInteger)) return std::to_string(value.integer());
+  if (value.is(Value::Kind::kObject)) return std::string(value.object().arguments.at(0).text());
+  if (std::isnan(value.real())) return "NaN";
+  if (std::isinf(value.real())) return value.real() > 0 ? "Infinity" : "-Infinity";
+  const std::string text = formatted("{}", value.real());
+  return text.find_first_of(".e") == std::string::npos ? text + ".0" : text;
+}
+
+template <typename Writer>
+void write_value(Value value, Writer& writer, size_t depth = 0) {
+  using enum Value::Kind;
+  if (depth > kDeepestNesting)
+    throw Malformed("a value is nested more than {} deep", kDeepestNesting);
+  const auto write_text = [&](std::string_view text) {
+    const std::string valid = valid_utf8(text);
+    writer.String(valid.data(), static_cast<unsigned>(valid.size()));
+  };
+  if (value.is_mapping()) {
+    writer.StartObject();
+    for (const auto& [key, item] : value.pairs()) {
+      write_text(key.is(kString) ? std::string(key.text()) : to_json(key, JsonStyle::kCompact));
+      write_value(item, writer, depth + 1);
     }
-    if (value.is_mapping()) {
-      write_members(value.pairs(), "{}", depth, [&](const Pair& pair) {
-        text_ += pair.key.is(kString) ? scalar(pair.key) : Json(scalar(pair.key)).dump();
-        text_ += is_indented_ ? ": " : ":";
-        write(pair.value, depth + 1);
-      });
-    } else if (value.is_sequence()) {
-      write_members(value.items(), "[]", depth, [&](Value item) { write(item, depth + 1); });
-    } else {
-      text_ += scalar(value);
-    }
+    writer.EndObject();
+  } else if (value.is_sequence()) {
+    writer.StartArray();
+    for (const Value item : value.items()) write_value(item, writer, depth + 1);
+    writer.EndArray();
+  } else if (value.is_none()) {
+    writer.Null();
+  } else if (value.is(kBool)) {
+    writer.Bool(value.boolean());
+  } else if (value.is(kInteger) || value.is(kFloat) ||
+             (value.is(kObject) && value.type_name() == "int")) {
+    const std::string number = text_of_number(value);
+    writer.RawValue(number.data(), number.size(), rj::kNumberType);
+  } else {
+    write_text(value.text());
   }
-
-  void write_members(auto members, std::string_view brackets, size_t depth, const auto& write_one) {
-    text_ += brackets[0];
-    for (size_t i = 0; i < members.size(); ++i) {
-      if (i > 0) text_ += ',';
-      new_line(depth + 1);
-      write_one(members[i]);
-    }
-    if (!members.empty()) new_line(depth);
-    text_ += brackets[1];
-  }
-
-  void new_line(size_t depth) {
-    if (is_indented_) text_ += '\n' + std::string(2 * depth, ' ');
-  }
-
-  std::string scalar(Value value) const {
-    if (value.is_none()) return "null";
-    if (value.is(kBool)) return value.boolean() ? "true" : "false";
-    if (value.is(kInteger)) return std::to_string(value.integer());
-    if (value.is(kObject) && value.type_name() == "int")
-      return std::string(value.object().arguments.at(0).text());
-    if (value.is(kFloat)) {
-      if (std::isfinite(value.real())) return Json(value.real()).dump();
-      if (std::isnan(value.real())) return "NaN";
-      return value.real() > 0 ? "Infinity" : "-Infinity";
-    }
-    return Json(std::string(value.text()))
-        .dump(-1, ' ', /*ensure_ascii=*/is_indented_, Json::error_handler_t::replace);
-  }
-
-  bool is_indented_;
-  std::string text_;
-};
+}
 
 }  // namespace
 
 Document parse_json(std::string_view text) {
-  auto arena = std::make_shared<Arena>();
-  Builder builder(*arena);
-  Json::sax_parse(with_specials_quoted(text), &builder);
-  return {std::move(arena), builder.root()};
+  rj::MemoryStream bytes(text.data(), text.size());
+  rj::EncodedInputStream<rj::UTF8<>, rj::MemoryStream> stream(bytes);
+  Builder builder;
+  parse<rj::UTF8<>>(stream, builder);
+  return builder.document();
 }
 
-Document read_json(const std::filesystem::path& path) {
-  return reading(path.string(), [&] { return parse_json(read_text_file(path, kLargestFile)); });
+Document read_json(const Location& path) {
+  Builder builder;
+  parse_file(path, builder);
+  return builder.document();
 }
 
-void check_json(const std::filesystem::path& path) {
-  constexpr int64_t kSmallFile = int64_t{1} << 20;
-  if (stamp_of(path).size_bytes <= kSmallFile || !Json::accept(std::ifstream(path)))
-    read_json(path);
+void check_json(const Location& path) {
+  rj::BaseReaderHandler<> ignore_all;
+  parse_file(path, ignore_all);
 }
 
-std::string to_json(Value value, JsonStyle style) { return Printer(style).print(value); }
+std::string decode_text(std::string_view bytes) {
+  SourceStream source(borrowed_source(bytes));
+  TextStream stream(source);
+  rj::StringBuffer text;
+  while (stream.Peek() != 0) {
+    // Bytes that are no Unicode may still be the name of a folder.
+    if (!rj::Transcoder<rj::AutoUTF<unsigned>, rj::UTF8<>>::Transcode(stream, text))
+      return std::string(bytes);
+  }
+  return {text.GetString(), text.GetSize()};
+}
+
+std::string to_json(Value value, JsonStyle style) {
+  rj::StringBuffer text;
+  if (style == JsonStyle::kCompact) {
+    rj::Writer<rj::StringBuffer> writer(text);
+    write_value(value, writer);
+  } else {
+    rj::PrettyWriter<rj::StringBuffer, rj::UTF8<>, rj::ASCII<>> writer(text);
+    write_value(value, writer.SetIndent(' ', 2));
+    text.Put('\n');
+  }
+  return {text.GetString(), text.GetSize()};
+}
 
 }  // namespace reshard

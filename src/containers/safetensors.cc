@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <unordered_set>
 
-#include "base/phrases.h"
 #include "base/text.h"
 #include "containers/binary.h"
 #include "containers/json.h"
@@ -99,11 +98,12 @@ Value header_entry(Arena& arena, const NamedTensor& named, int64_t offset) {
   const std::string_view dtype_name = info_of(tensor.dtype()).safetensors_name;
   if (dtype_name.empty() || (tensor.dtype() == DType::kFloat4E2M1x2 && tensor.rank() == 0)) {
     throw unsupported("'{}' is {}, which safetensors cannot hold", named.name, tensor.describe())
-        .with_hint("leave it out with --exclude, or use `reshard merge --format torch`");
+        .with_hint(message("leave it out with {}, or use `merge` with {}", option::kExclude,
+                           option::kFormat("torch")));
   }
   if (named.name == kMetadataKey || !is_utf8(named.name)) {
     throw unsupported("'{}' cannot be a name in safetensors", named.name)
-        .with_hint(phrases::kExcludeHint);
+        .with_cause(Cause::kUnreadableTensor);
   }
   Dims shape = tensor.shape();
   if (counts_halves(tensor.dtype(), shape)) shape.back() *= 2;
@@ -143,7 +143,7 @@ Layout lay_out_safetensors(std::vector<NamedTensor> tensors, SafetensorsMetadata
   text.resize(round_up(std::ssize(text), kLengthBytes), ' ');
   if (std::ssize(text) > kLargestHeader) {
     throw unsupported("{} tensors are too many for one safetensors header", tensors.size())
-        .with_hint("pass a smaller --max-shard-size");
+        .with_hint(message("pass a smaller {}", option::kMaxShardSize));
   }
 
   std::string length;

@@ -59,12 +59,12 @@ std::string_view guess_at(std::string_view head) {
 
 }  // namespace
 
-StateFile read_state_file(const fs::path& path) {
+StateFile read_state_file(const Location& path) {
   const SourcePtr file = open_file(path);
   const std::string head = file->read(0, std::min(kSniffedBytes, file->size_bytes()));
   if (starts_like_safetensors(head)) return read_whole_tensors(file);
   if (starts_like_torch_save(head)) return {"torch", RankFiles(path).join_all()};
-  throw damaged("{}: not a torch.save or safetensors file: {}", path.string(), guess_at(head));
+  throw damaged("{}: not a torch.save or safetensors file: {}", path, guess_at(head));
 }
 
 }  // namespace reshard

@@ -1,8 +1,8 @@
 #pragma once
 
-#include <filesystem>
 #include <string_view>
 
+#include "base/location.h"
 #include "containers/safetensors.h"
 #include "core/state_dict.h"
 
@@ -17,6 +17,6 @@ struct StateFile {
 };
 
 /// Reads a safetensors or a torch.save file, telling them apart by content and never by name.
-StateFile read_state_file(const std::filesystem::path& path);
+StateFile read_state_file(const Location& path);
 
 }  // namespace reshard

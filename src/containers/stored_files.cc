@@ -20,7 +20,7 @@ namespace {
 
 void attempt(StoredFile& stored, const std::function<void()>& action) {
   try {
-    reading(stored.path.string(), action);
+    reading(stored.path, action);
   } catch (const Error& error) {
     stored.problems.push_back(error);
   }
@@ -81,31 +81,30 @@ void add_dcp(StoredFile& stored, bool with_items) {
 
 }  // namespace
 
-bool may_hold_state(const fs::path& path) {
-  return is_one_of(path.extension().string(),
+bool may_hold_state(const Location& path) {
+  return is_one_of(path.extension(),
                    {".pt", ".pth", ".bin", ".ckpt", ".pkl", ".tar", ".safetensors", ".json"});
 }
 
-std::vector<StoredFile> read_stored_files(std::span<const fs::path> paths, bool with_items) {
-  std::set<fs::path> dcp_folders;
-  const auto folder_of = [](const fs::path& path) {
-    return path.has_parent_path() ? path.parent_path() : ".";
-  };
-  for (const fs::path& path : paths) {
-    if (path.extension() == ".distcp" || path.filename().native().ends_with(".metadata"))
-      dcp_folders.insert(folder_of(path));
+std::vector<StoredFile> read_stored_files(std::span<const Location> paths, bool with_items) {
+  std::set<Location> dcp_folders;
+  if (paths.empty()) return {};
+  for (const Location& path : paths) {
+    if (path.extension() == ".distcp" || path.filename().ends_with(".metadata"))
+      dcp_folders.insert(parent_of(path));
   }
   std::vector<StoredFile> all;
   all.reserve(paths.size());
-  for (const fs::path& folder : dcp_folders) all.push_back({folder});
-  for (const fs::path& path : paths) {
+  for (const Location& folder : dcp_folders) all.push_back({folder});
+  for (const Location& path : paths) {
     if (may_hold_state(path) || (paths.size() == 1 && dcp_folders.empty())) all.push_back({path});
   }
-  WorkerPool(0, [] {}).run(
-      {std::ssize(all), [&](int64_t i, int /*worker*/) {
-         const bool is_dcp = i < std::ssize(dcp_folders);
-         attempt(all[i], [&] { is_dcp ? add_dcp(all[i], with_items) : add_file(all[i]); });
-       }});
+  WorkerPool(paths[0].context()).run({std::ssize(all), [&](int64_t i, int /*worker*/) {
+                                        const bool is_dcp = i < std::ssize(dcp_folders);
+                                        attempt(all[i], [&] {
+                                          is_dcp ? add_dcp(all[i], with_items) : add_file(all[i]);
+                                        });
+                                      }});
   return all;
 }
 

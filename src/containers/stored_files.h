@@ -1,17 +1,17 @@
 // Files taken one by one, whatever checkpoint they belong to and whatever else is missing of it.
 #pragma once
 
-#include <filesystem>
 #include <set>
 #include <span>
 
+#include "base/location.h"
 #include "core/state_dict.h"
 
 namespace reshard {
 
 /// One file, or the files of one DCP.
 struct StoredFile {
-  std::filesystem::path path;
+  Location path;
   /// Under the keys that the file gives them. What is missing or damaged of a DCP reads as zeros.
   StateDict leaves;
   /// The records of a zip.
@@ -22,14 +22,13 @@ struct StoredFile {
   std::set<std::string> globals;
   std::vector<Error> problems;
   /// Data files of a DCP that its metadata do not name.
-  std::vector<std::filesystem::path> surplus;
+  std::vector<Location> surplus;
 };
 
 /// Whether its extension is that of a kind of file that can be checked.
-bool may_hold_state(const std::filesystem::path& path);
+bool may_hold_state(const Location& path);
 /// A DCP's tensor items are opened only `with_items`. Files of unknown kinds are passed over.
-std::vector<StoredFile> read_stored_files(std::span<const std::filesystem::path> paths,
-                                          bool with_items);
+std::vector<StoredFile> read_stored_files(std::span<const Location> paths, bool with_items);
 
 /// Whether torch, NumPy and the training frameworks put this global into ordinary checkpoints.
 bool is_usual_global(std::string_view global);

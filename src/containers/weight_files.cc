@@ -87,7 +87,7 @@ Plan plan_weight_files(const std::vector<NamedTensor>& tensors, WeightsFormat fo
   return plan;
 }
 
-std::vector<std::string> weight_files_in(const fs::path& folder, std::string_view whole_name) {
+std::vector<std::string> weight_files_in(const Location& folder, std::string_view whole_name) {
   if (!is_folder(folder)) return {};
   std::vector<std::string> names = list_folder(folder);
   std::erase_if(names, [&](const std::string& name) {

@@ -1,7 +1,6 @@
 // Whole tensors in one file, or in shards with an index, under Hugging Face's names.
 #pragma once
 
-#include <filesystem>
 #include <string>
 #include <vector>
 
@@ -22,7 +21,6 @@ Plan plan_weight_files(const std::vector<NamedTensor>& tensors, WeightsFormat fo
 
 /// The files in `folder` that belong to `whole_name`: itself, an index, shards. The one that makes
 /// the others look complete comes first.
-std::vector<std::string> weight_files_in(const std::filesystem::path& folder,
-                                         std::string_view whole_name);
+std::vector<std::string> weight_files_in(const Location& folder, std::string_view whole_name);
 
 }  // namespace reshard

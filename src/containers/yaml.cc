@@ -124,8 +124,8 @@ Document parse_yaml(std::string_view text) {
   return {arena, text.empty() ? Value() : Parser(text, *arena).first_document()};
 }
 
-Document read_yaml(const std::filesystem::path& path) {
-  return reading(path.string(), [&] { return parse_yaml(read_text_file(path, kLargestYaml)); });
+Document read_yaml(const Location& path) {
+  return reading(path, [&] { return parse_yaml(read_file(path, kLargestYaml)); });
 }
 
 }  // namespace reshard

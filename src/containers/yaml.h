@@ -1,9 +1,9 @@
 // YAML as inert values. A tag is never acted on, and an alias is the value that it names.
 #pragma once
 
-#include <filesystem>
 #include <string_view>
 
+#include "base/location.h"
 #include "core/value.h"
 
 namespace reshard {
@@ -11,6 +11,6 @@ namespace reshard {
 /// The first document. Throws Malformed.
 Document parse_yaml(std::string_view text);
 
-Document read_yaml(const std::filesystem::path& path);
+Document read_yaml(const Location& path);
 
 }  // namespace reshard

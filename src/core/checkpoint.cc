@@ -4,8 +4,8 @@
 
 namespace reshard {
 
-std::optional<std::filesystem::path> Checkpoint::side_file(std::string_view name) const {
-  for (const std::filesystem::path& file : side_files) {
+std::optional<Location> Checkpoint::side_file(std::string_view name) const {
+  for (const Location& file : side_files) {
     if (file.filename() == name) return file;
   }
   return std::nullopt;

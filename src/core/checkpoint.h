@@ -1,15 +1,16 @@
 // What a training run saved, free of its layout. Every reader makes one and every writer takes one.
 #pragma once
 
-#include <filesystem>
 #include <map>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "base/location.h"
 #include "base/note.h"
 #include "core/partition.h"
 #include "core/state_dict.h"
+#include "reshard/results.h"
 
 namespace reshard {
 
@@ -54,20 +55,42 @@ struct Optimizer {
   bool was_saved_by_name = false;
 };
 
-/// Unset where the files do not tell.
-struct Degrees {
-  std::optional<int64_t> dp, tp, pp, ep;
-  /// Virtual stages on each rank, and the tensor-parallel degree of the experts.
-  std::optional<int64_t> vpp, etp;
+/// Whose conventions a checkpoint follows in its names, its optimizer and its scheduler.
+enum class Framework : uint8_t {
+  kPyTorch,
+  kTransformers,
+  kDeepSpeed,
+  kMegatron,
+  kModelScope,
+  kMeta
 };
 
+/// What a driver declares about a format. Code outside the driver goes by these facts, and uses
+/// the name only to show it.
+struct FormatInfo {
+  std::string_view name;
+  Framework framework = Framework::kPyTorch;
+  /// Whether a job loads it by the names that it saved, with such wrappers as "_orig_mod.".
+  bool keeps_wrappers = false;
+  /// Whether it is a job's whole tree, from which the job asks for each item by its key.
+  bool is_one_tree = false;
+  /// Whether accelerate saves it. Models are then numbered, and the scheduler is a file beside
+  /// them.
+  bool is_of_accelerate = false;
+
+  bool operator==(const FormatInfo&) const = default;
+};
+
+/// Where a checkpoint was read from, and how it was laid out there.
 struct Origin {
-  std::string format;  ///< As `inspect --json` gives it.
-  std::string detail;  ///< The same for people, with its variant.
-  std::filesystem::path path;
-  /// The folder above it, if that has its side files; and the file there that names the latest.
-  std::filesystem::path home;
-  std::filesystem::path pointer;
+  FormatInfo format;
+  /// The format for people, with its variant.
+  std::string detail;
+  Location path;
+  /// The parent folder, if the run's config and tokenizer are there.
+  Location home;
+  /// The file in that folder that names the latest checkpoint, if there is one.
+  Location pointer;
   /// The number of processes that wrote files.
   int64_t ranks = 1;
   /// Set if nothing in the files shows that there were no further ranks.
@@ -85,12 +108,16 @@ struct Origin {
   /// Where the weights and the optimizer lay in the saved tree, which a job that resumes expects.
   KeyPath weights_key;
   std::optional<KeyPath> optimizer_key;
-  std::vector<std::filesystem::path> files;
+  std::vector<Location> files;
   /// Parts of it that may not have been read. No output may replace these either.
-  std::vector<std::filesystem::path> unread_files;
+  std::vector<Location> unread_files;
   /// The one torch.save file that holds the whole model, if there is one. Its other subtrees can
   /// then be picked by their keys.
-  std::filesystem::path tree_file;
+  Location tree_file;
+  /// Faults that only the format's driver can know. Damage stops every job that uses the tensors,
+  /// and only `verify` tells of a flaw.
+  std::vector<Error> damage;
+  std::vector<Error> flaws;
 };
 
 struct Checkpoint {
@@ -101,9 +128,9 @@ struct Checkpoint {
   /// Whatever else was saved with the tensors: scheduler, counters, RNG state, arguments.
   StateDict extras;
   /// Files beside the tensors: config, tokenizer, trainer state.
-  std::vector<std::filesystem::path> side_files;
+  std::vector<Location> side_files;
   /// The folders beside the tensors that are no part of any checkpoint.
-  std::vector<std::filesystem::path> side_folders;
+  std::vector<Location> side_folders;
   /// The `__metadata__` of its safetensors files.
   std::map<std::string, std::string> metadata;
   /// The step counters of each optimizer that was saved in the same tree as anything that is read.
@@ -118,13 +145,13 @@ struct Checkpoint {
   /// If model parallelism was left as it is: each rank's share. The rest is then the first's.
   std::vector<Checkpoint> model_ranks;
   std::optional<int64_t> step;
+  /// The settings of the run that the user has said to be harmless.
+  std::vector<std::string> ignored_settings;
   Origin origin;
-  /// What the reader chose and what it left out, for the user.
-  std::vector<Note> notes;
-  /// What it could not rule out.
-  std::vector<std::string> warnings;
+  /// What the reader chose, left out or could not rule out.
+  Notes notes;
 
-  std::optional<std::filesystem::path> side_file(std::string_view name) const;
+  std::optional<Location> side_file(std::string_view name) const;
   /// The top-level extra with this key, unless it is a tensor.
   std::optional<Document> extra(std::string_view key) const;
   void set_extra(std::string_view key, Document value);

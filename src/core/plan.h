@@ -1,11 +1,11 @@
 // What a job will write, down to the byte, before any byte moves.
 #pragma once
 
-#include <filesystem>
 #include <functional>
 #include <string>
 #include <vector>
 
+#include "base/location.h"
 #include "core/tensor.h"
 
 namespace reshard {
@@ -47,7 +47,7 @@ struct Output {
   /// Set for a file of whole tensors, as opposed to the index and the side files beside it.
   bool holds_weights = false;
   /// The side file that this is a copy or an edition of. The output gets no wider permissions.
-  std::filesystem::path original;
+  Location original;
 
   static Output of(std::string name, Layout layout);
   static Output of_text(std::string name, std::string text);

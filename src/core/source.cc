@@ -93,7 +93,7 @@ void require_range(const Source& source, int64_t offset, int64_t size, std::stri
   if (offset >= 0 && size >= 0 && offset <= available && size <= available - offset) return;
   throw damaged("{}: truncated: {} needs {} bytes at offset {}, but there are only {} in all",
                 source.name(), what, size, offset, available)
-      .with_hint(kInterruptedHint);
+      .with_cause(Cause::kInterruptedSave);
 }
 
 }  // namespace reshard

@@ -7,9 +7,9 @@
 #include <span>
 #include <string>
 
-namespace reshard {
+#include "base/buffer.h"
 
-using Bytes = std::span<char>;
+namespace reshard {
 
 struct Computation;
 

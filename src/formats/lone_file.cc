@@ -5,8 +5,8 @@
 
 #include "base/text.h"
 #include "containers/state_file.h"
-#include "formats/side_files.h"
 #include "storage/files.h"
+#include "transforms/side_files.h"
 
 namespace reshard {
 namespace {
@@ -23,11 +23,11 @@ bool matches_any(std::span<const char* const> globs, const std::string& name) {
 
 }  // namespace
 
-Candidate lone_file(const fs::path& path) {
+Candidate lone_file(const Location& path) {
   const auto read = [path](const ReadOptions& options) {
     StateFile file = read_state_file(path);
     Checkpoint checkpoint;
-    checkpoint.origin.format = file.container;
+    checkpoint.origin.format.name = file.container;
     checkpoint.origin.detail = file.container == "torch" ? "torch.save file" : "safetensors file";
     checkpoint.origin.files = {path};
     checkpoint.metadata = std::move(file.metadata);

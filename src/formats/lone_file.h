@@ -1,6 +1,6 @@
 #pragma once
 
-#include "formats/format.h"
+#include "formats/driver.h"
 
 namespace reshard {
 
@@ -8,6 +8,6 @@ namespace reshard {
 std::vector<Candidate> detect_files(const Folder& folder);
 
 /// Any one torch.save or safetensors file.
-Candidate lone_file(const fs::path& path);
+Candidate lone_file(const Location& path);
 
 }  // namespace reshard

@@ -1,7 +1,7 @@
 // The small file beside a run's checkpoints that names the one to resume from.
 #pragma once
 
-#include "formats/format.h"
+#include "formats/driver.h"
 
 namespace reshard {
 
@@ -15,6 +15,6 @@ bool is_pointer_name(std::string_view name);
 void follow_pointer(const Folder& folder, std::string_view name, Candidate& candidate);
 
 /// The folder that a pointer names, which need not exist.
-fs::path pointed_at(const fs::path& pointer);
+Location pointed_at(const Location& pointer);
 
 }  // namespace reshard

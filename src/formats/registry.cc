@@ -3,64 +3,36 @@
 #include <algorithm>
 #include <unordered_set>
 
-// The build makes this of each folder's support.h.
-#include "supported_formats.h"
+#include "formats/lone_file.h"
+
+// The build makes this of each folder's driver.h.
+#include "format_drivers.h"
 
 namespace reshard {
 namespace {
 
-/// An earlier format has the first claim on a file.
-const std::vector<FormatDriver>& all_formats() {
-  static const std::vector<FormatDriver> formats{
-      deepspeed_support(),   //
-      modelscope_support(),  //
-      megatron_support(),    //
-      meta_support(),        //
-      fsdp_support(),        //
-      dcp_support(),         //
-      hf_support(),          //
-      file_support(),
+/// An earlier driver has the first claim on a file.
+const std::vector<FormatDriver>& all_drivers() {
+  static const std::vector<FormatDriver> drivers{
+      deepspeed_driver(),   //
+      modelscope_driver(),  //
+      megatron_driver(),    //
+      meta_driver(),        //
+      fsdp_driver(),        //
+      dcp_driver(),         //
+      hf_driver(),          //
+      {detect_files},
   };
-  return formats;
+  return drivers;
 }
 
 }  // namespace
 
-std::span<const Target> all_targets() {
-  static const std::vector<Target> targets = [] {
-    std::vector<Target> all;
-    for (const FormatDriver& format : all_formats())
-      all.insert(all.end(), format.targets.begin(), format.targets.end());
-    std::ranges::sort(all, {}, &Target::format);
-    return all;
-  }();
-  return targets;
-}
-
-const Target& target_of(Format format) {
-  const auto target = std::ranges::find(all_targets(), format, &Target::format);
-  if (target == all_targets().end()) throw usage_error("there is no such format");
-  return *target;
-}
-
-std::vector<std::string> target_names() {
-  std::vector<std::string> names;
-  for (const Target& target : all_targets()) names.emplace_back(target.name);
-  return names;
-}
-
-std::string_view name_of(Format format) { return target_of(format).name; }
-
-std::optional<Format> parse_format(std::string_view name) {
-  const auto target = std::ranges::find(all_targets(), name, &Target::name);
-  return target == all_targets().end() ? std::nullopt : std::optional(target->format);
-}
-
 std::vector<Candidate> detect_all(const Folder& folder) {
   std::vector<Candidate> all;
   std::unordered_set<std::string> claimed;
-  for (const FormatDriver& format : all_formats()) {
-    std::vector<Candidate> found = format.detect(folder);
+  for (const FormatDriver& driver : all_drivers()) {
+    std::vector<Candidate> found = driver.detect(folder);
     std::erase_if(found, [&](const Candidate& candidate) {
       return std::ranges::any_of(candidate.members,
                                  [&](const std::string& name) { return claimed.contains(name); });
@@ -72,6 +44,33 @@ std::vector<Candidate> detect_all(const Folder& folder) {
     }
   }
   return all;
+}
+
+std::span<const Target> all_targets() {
+  static const std::vector<Target> targets = [] {
+    std::vector<Target> all;
+    uint8_t spare_id = 128;
+    for (const FormatDriver& driver : all_drivers()) {
+      for (const Target& target : driver.targets)
+        all.emplace_back(target).id = target.id.value_or(static_cast<Format>(spare_id++));
+    }
+    std::ranges::sort(all, {}, &Target::id);
+    return all;
+  }();
+  return targets;
+}
+
+std::vector<std::string> target_names() {
+  std::vector<std::string> names;
+  for (const Target& target : all_targets()) names.emplace_back(target.format.name);
+  return names;
+}
+
+std::optional<Format> parse_format(std::string_view name) {
+  for (const Target& target : all_targets()) {
+    if (target.format.name == name) return target.id;
+  }
+  return std::nullopt;
 }
 
 }  // namespace reshard

@@ -4,7 +4,6 @@
 
 #include "engine/read/replicas.h"
 #include "state/parameters.h"
-#include "state/tied_head.h"
 #include "transforms/select.h"
 
 namespace reshard {
@@ -22,9 +21,9 @@ std::vector<NamedTensor> master_of(const Checkpoint& checkpoint) {
 
 }  // namespace
 
-LazyCheckpoint::LazyCheckpoint(const fs::path& path, const SourceOptions& options)
-    : located_(locate(lasting_path(path), options)), options_(read_options(options, {})) {
-  if (!options_.shapes.empty()) options_.shapes = lasting_path(options_.shapes);
+LazyCheckpoint::LazyCheckpoint(const Location& path, const SourceOptions& options)
+    : located_(locate(absolute(path), options)),
+      options_(read_options(path.context(), options, {})) {
   checkpoint_ = open(PartsToRead::Need::kNo);
   watch_.add(checkpoint_.origin.files);
 }
@@ -35,10 +34,8 @@ Checkpoint LazyCheckpoint::open(PartsToRead::Need optimizer, bool with_masters) 
   options.parts.optimizer = optimizer;
   options.parts.master = with_masters;
   Checkpoint checkpoint = read_checked(located_, options);
-  restore_tied_head(checkpoint);
-  Job silent({});
-  if (!checkpoint.parameters.empty()) select_parameters(checkpoint, {}, silent);
-  return checkpoint;
+  if (checkpoint.parameters.empty()) return checkpoint;
+  return select_parameters(std::move(checkpoint), {});
 }
 
 Checkpoint LazyCheckpoint::whole(bool with_optimizer) const {

@@ -5,7 +5,7 @@
 #include <mutex>
 #include <unordered_map>
 
-#include "jobs/locate/locate.h"
+#include "jobs/locate/read.h"
 #include "storage/input_file.h"
 
 namespace reshard {
@@ -18,7 +18,7 @@ class LazyCheckpoint {
     std::unordered_map<std::string, Tensor> by_name;
   };
 
-  LazyCheckpoint(const fs::path& path, const SourceOptions& options);
+  LazyCheckpoint(const Location& path, const SourceOptions& options);
 
   const Origin& origin() const { return checkpoint_.origin; }
   const Tensors& tensors(Part part);

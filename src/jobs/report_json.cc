@@ -1,21 +1,27 @@
 #include "jobs/report_json.h"
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 
+#include "base/location.h"
+#include "base/note.h"
 #include "containers/json.h"
-#include "transforms/common_form.h"
 
 namespace reshard {
 namespace {
+
+Value text_or_null(Arena& arena, std::string_view text) {
+  return text.empty() ? Value() : arena.string(text);
+}
 
 Value maybe(Arena& arena, std::optional<int64_t> number) {
   return number ? arena.integer(*number) : Value();
 }
 
-Value paths(Arena& arena, std::span<const fs::path> all) {
+Value paths(Arena& arena, std::span<const Path> all) {
   const Value list = arena.list();
-  for (const fs::path& path : all) arena.append(list, arena.string(path.native()));
+  for (const Path& path : all) arena.append(list, arena.string(path.string()));
   return list;
 }
 
@@ -27,30 +33,30 @@ Value amount(Arena& arena, const Inspection::Amount& amount) {
 
 Value parts(Arena& arena, const Inspection& inspection) {
   const Value all = arena.dict();
-  for (const Inspection::Part& part : inspection.parts) {
+  for (const Inspection::PartSummary& part : inspection.parts) {
     const Value dtypes = arena.dict();
     for (const auto& [dtype, share] : part.by_dtype)
       arena.insert(dtypes, name_of(dtype), amount(arena, share));
-    arena.insert(all, part.name, arena.with(amount(arena, part.total), "dtypes", dtypes));
+    arena.insert(all, name_of(part.part), arena.with(amount(arena, part.total), "dtypes", dtypes));
   }
   return all;
 }
 
-Value tensors(Arena& arena, const Inspection& inspection) {
+Value tensors(Arena& arena, const Inspection& inspection, Speller speller) {
   const Value all = arena.list();
-  for (const Inspection::Part& part : inspection.parts) {
-    for (const auto& [named, tied_to] : part.tensors) {
-      const Error* problem = named.tensor.problem();
-      arena.append(all,
-                   arena.dict({
-                       {"part", arena.string(part.name)},
-                       {"name", arena.string(named.name)},
-                       {"dtype", arena.string(name_of(named.tensor.dtype()))},
-                       {"shape", arena.integers(named.tensor.shape())},
-                       {"bytes", arena.integer(named.tensor.size_bytes())},
-                       {"tied_to", tied_to.empty() ? Value() : arena.string(tied_to)},
-                       {"problem", problem == nullptr ? Value() : arena.string(problem->message())},
-                   }));
+  for (const Inspection::PartSummary& part : inspection.parts) {
+    for (const Inspection::ListedTensor& one : part.tensors) {
+      arena.append(
+          all, arena.dict({
+                   {"part", arena.string(name_of(part.part))},
+                   {"name", arena.string(one.name)},
+                   {"dtype", arena.string(name_of(one.dtype))},
+                   {"shape", arena.integers(one.shape)},
+                   {"bytes", arena.integer(one.size_bytes)},
+                   {"tied_to", text_or_null(arena, one.tied_to)},
+                   {"problem",
+                    one.problem ? arena.string(one.problem->spelled(speller).message()) : Value()},
+               }));
     }
   }
   return all;
@@ -68,20 +74,34 @@ Value map_of(Arena& arena, const RankMap& map) {
   return arena.dict({{"files", arena.strings(map.files)}, {"rows", rows}});
 }
 
-Value text_or_null(Arena& arena, std::string_view text) {
-  return text.empty() ? Value() : arena.string(text);
-}
-
 /// Strict parsers take no Infinity.
 Value finite_or_null(Arena& arena, double number) {
   return std::isfinite(number) ? arena.real(number) : Value();
 }
 
 Value fields_of(Arena& arena, std::string_view kind, const Error& error) {
+  constexpr std::array kCauses{"",
+                               "checksum",
+                               "interrupted_save",
+                               "mixed_saves",
+                               "dangling_pointer",
+                               "masters_differ",
+                               "unknown_compression",
+                               "unreadable_tensor",
+                               "unreadable_optimizer",
+                               "no_weights"};
+  std::vector<std::string> options;
+  for (const Option& option : error.options()) {
+    if (std::ranges::count(options, option.name) == 0) options.emplace_back(option.name);
+  }
   return arena.dict({{"kind", arena.string(kind)},
                      {"message", arena.string(error.message())},
                      {"details", arena.strings(error.details())},
-                     {"hint", text_or_null(arena, error.hint())}});
+                     {"hint", text_or_null(arena, error.hint())},
+                     {"cause", text_or_null(arena, kCauses.at(static_cast<size_t>(error.cause())))},
+                     {"file", text_or_null(arena, error.file())},
+                     {"tensor", text_or_null(arena, error.tensor())},
+                     {"options", arena.strings(options)}});
 }
 
 Value digests_of(Arena& arena, std::span<const PartDigest> digests) {
@@ -90,7 +110,7 @@ Value digests_of(Arena& arena, std::span<const PartDigest> digests) {
     const Value tensors = arena.dict();
     for (const auto& [name, digest] : part.tensors)
       arena.insert(tensors, name, arena.string(digest));
-    arena.insert(all, part.part,
+    arena.insert(all, name_of(part.part),
                  arena.dict({{"digest", arena.string(part.digest)}, {"tensors", tensors}}));
   }
   return all;
@@ -98,12 +118,12 @@ Value digests_of(Arena& arena, std::span<const PartDigest> digests) {
 
 Value fields_of(Arena& arena, const Mismatch& mismatch) {
   constexpr std::array kKinds{"only_in_a", "only_in_b", "shape", "dtype", "values", "setting"};
-  const auto type_of = [&](const std::optional<Tensor>& tensor) {
-    return tensor ? arena.dict({{"dtype", arena.string(name_of(tensor->dtype()))},
-                                {"shape", arena.integers(tensor->shape())}})
+  const auto type_of = [&](const std::optional<TensorInfo>& tensor) {
+    return tensor ? arena.dict({{"dtype", arena.string(name_of(tensor->dtype))},
+                                {"shape", arena.integers(tensor->shape)}})
                   : Value();
   };
-  const std::optional<Difference>& difference = mismatch.difference;
+
   return arena.dict({
       {"kind", arena.string(kKinds.at(static_cast<size_t>(mismatch.kind)))},
       {"part", arena.string(name_of(mismatch.part))},
@@ -111,9 +131,9 @@ Value fields_of(Arena& arena, const Mismatch& mismatch) {
       {"message", arena.string(mismatch.message)},
       {"a", type_of(mismatch.tensors[0])},
       {"b", type_of(mismatch.tensors[1])},
-      {"count", difference ? arena.integer(difference->count) : Value()},
-      {"largest_error", difference ? finite_or_null(arena, difference->error) : Value()},
-      {"index", difference && difference->count > 0 ? arena.integers(mismatch.index) : Value()},
+      {"count", maybe(arena, mismatch.count)},
+      {"largest_error", mismatch.count ? finite_or_null(arena, mismatch.largest_error) : Value()},
+      {"index", mismatch.count > 0 ? arena.integers(mismatch.index) : Value()},
   });
 }
 
@@ -125,16 +145,17 @@ std::string_view name_of(Problem::Kind kind) {
   return kNames.at(static_cast<size_t>(kind));
 }
 
-std::string to_json(const Verdict& verdict) {
+std::string to_json(const Verdict& verdict, Speller speller) {
   Arena arena;
   const Value problems = arena.list();
   for (const auto& [kind, error, tensor] : verdict.problems) {
-    arena.append(problems, arena.with(fields_of(arena, name_of(kind), error), "tensor",
-                                      text_or_null(arena, tensor)));
+    arena.append(problems, fields_of(arena, name_of(kind),
+                                     tensor.empty() ? error.spelled(speller)
+                                                    : error.with_tensor(tensor).spelled(speller)));
   }
   return to_json(arena.dict({
                      {"ok", Arena::boolean(verdict.problems.empty())},
-                     {"path", arena.string(verdict.path.native())},
+                     {"path", arena.string(verdict.path)},
                      {"format", text_or_null(arena, verdict.format)},
                      {"quick", Arena::boolean(verdict.is_quick)},
                      {"files", arena.integer(verdict.files)},
@@ -142,13 +163,13 @@ std::string to_json(const Verdict& verdict) {
                      {"checked_bytes", arena.integer(verdict.checked_bytes)},
                      {"unchecked_bytes", arena.integer(verdict.unchecked_bytes)},
                      {"problems", problems},
-                     {"unchecked", arena.strings(full_texts(verdict.unchecked))},
-                     {"notes", arena.strings(full_texts(verdict.notes))},
+                     {"unchecked", arena.strings(note_texts(verdict.unchecked, speller))},
+                     {"notes", arena.strings(note_texts(verdict.notes, speller))},
                  }),
                  JsonStyle::kIndented);
 }
 
-std::string to_json(const Comparison& comparison) {
+std::string to_json(const Comparison& comparison, Speller speller) {
   Arena arena;
   const Value parts = arena.list();
   for (const Part part : comparison.parts) arena.append(parts, arena.string(name_of(part)));
@@ -157,14 +178,14 @@ std::string to_json(const Comparison& comparison) {
     arena.append(differences, fields_of(arena, one));
   return to_json(arena.dict({
                      {"equal", Arena::boolean(comparison.mismatches.empty())},
-                     {"a", arena.string(comparison.paths[0].native())},
-                     {"b", arena.string(comparison.paths[1].native())},
+                     {"a", arena.string(comparison.paths[0])},
+                     {"b", arena.string(comparison.paths[1])},
                      {"parts", parts},
                      {"tensors", arena.integer(comparison.tensors)},
                      {"largest_error", finite_or_null(arena, comparison.largest_error)},
                      {"differences", differences},
-                     {"notes", arena.strings(full_texts(comparison.notes))},
-                     {"warnings", arena.strings(comparison.warnings)},
+                     {"notes", arena.strings(note_texts(comparison.notes, speller))},
+                     {"warnings", arena.strings(warning_texts(comparison.notes, speller))},
                  }),
                  JsonStyle::kIndented);
 }
@@ -173,11 +194,11 @@ std::string to_json(const JobReport& report) {
   Arena arena;
   const Value files = arena.list();
   for (const auto& [path, size_bytes] : report.files) {
-    arena.append(files, arena.dict({{"path", arena.string(path.native())},
+    arena.append(files, arena.dict({{"path", arena.string(path.string())},
                                     {"bytes", arena.integer(size_bytes)}}));
   }
   return to_json(arena.dict({
-                     {"source", arena.string(report.source.native())},
+                     {"source", arena.string(report.source.string())},
                      {"source_format", arena.string(report.source_format)},
                      {"dry_run", Arena::boolean(report.is_dry_run)},
                      {"files", files},
@@ -196,37 +217,38 @@ std::string to_json(const JobReport& report) {
                  JsonStyle::kIndented);
 }
 
-std::string to_json(const Inspection& inspection, bool with_tensors) {
+std::string to_json(const Inspection& inspection, bool with_tensors, Speller speller) {
   Arena arena;
-  const Origin& origin = inspection.origin;
+
   const Value root = arena.dict({
-      {"path", arena.string(origin.path.native())},
-      {"format", arena.string(origin.format)},
-      {"ranks", arena.integer(origin.ranks)},
-      {"degrees", arena.dict({{"dp", maybe(arena, origin.degrees.dp)},
-                              {"tp", maybe(arena, origin.degrees.tp)},
-                              {"pp", maybe(arena, origin.degrees.pp)},
-                              {"ep", maybe(arena, origin.degrees.ep)}})},
+      {"path", arena.string(inspection.path)},
+      {"format", arena.string(inspection.format)},
+      {"ranks", arena.integer(inspection.ranks)},
+      {"degrees", arena.dict({{"dp", maybe(arena, inspection.degrees.dp)},
+                              {"tp", maybe(arena, inspection.degrees.tp)},
+                              {"pp", maybe(arena, inspection.degrees.pp)},
+                              {"ep", maybe(arena, inspection.degrees.ep)}})},
       {"step", maybe(arena, inspection.step)},
       {"parameters", arena.integer(inspection.parameters)},
       {"parts", parts(arena, inspection)},
       {"extras", arena.strings(inspection.extra_keys)},
-      {"files", paths(arena, origin.files)},
-      {"side_files", paths(arena, inspection.side_files)},
-      {"notes", arena.strings(full_texts(inspection.notes))},
+      {"files", arena.strings(inspection.files)},
+      {"side_files", arena.strings(inspection.side_files)},
+      {"notes", arena.strings(note_texts(inspection.notes, speller))},
   });
   const Value globals = arena.dict();
   for (const auto& [name, file] : inspection.unknown_globals)
-    arena.insert(globals, name, arena.string(file.native()));
+    arena.insert(globals, name, arena.string(file));
   arena.insert(root, "unknown_globals", globals);
   if (!inspection.digests.empty())
     arena.insert(root, "digests", digests_of(arena, inspection.digests));
   const Value maps = arena.dict();
-  for (const Inspection::Part& part : inspection.parts) {
-    if (part.map) arena.insert(maps, part.name, map_of(arena, *part.map));
+  for (const Inspection::PartSummary& part : inspection.parts) {
+    if (part.map) arena.insert(maps, name_of(part.part), map_of(arena, *part.map));
   }
   if (!maps.pairs().empty()) arena.insert(root, "map", maps);
-  if (with_tensors) arena.insert(root, "tensors", tensors(arena, inspection));
+  if (!inspection.rules.empty()) arena.insert(root, "rules", arena.string(inspection.rules));
+  if (with_tensors) arena.insert(root, "tensors", tensors(arena, inspection, speller));
   return to_json(root, JsonStyle::kIndented);
 }
 

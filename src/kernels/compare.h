@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "core/dtype.h"
+#include "reshard/options.h"
 
 namespace reshard {
 
@@ -20,12 +21,6 @@ bool is_real(DType dtype);
 
 /// Requires a real dtype.
 void to_numbers(Elements elements, double* numbers);
-
-/// Floating elements are close if |left - right| <= absolute + relative × |right|, or both are NaN.
-struct Tolerance {
-  double absolute = 0;
-  double relative = 0;
-};
 
 struct Difference {
   /// The elements that differ.

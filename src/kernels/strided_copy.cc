@@ -36,9 +36,10 @@ void copy_row(const char* from, char* to, const Run::Axis& row, int64_t width) {
 [[noreturn]] void refuse_overflow(const Step& cast) {
   throw unsupported("'{}' has values that are too large for {}, so the cast would overflow",
                     *cast.checked_name, name_of(cast.to))
-      .with_hint(formatted(
-          "cast to a wider type, or keep this tensor as it is with --dtype-of {}",
-          shell_quoted(formatted("{}={}", as_glob(*cast.checked_name), name_of(cast.from)))));
+      .with_hint(message("cast to a wider type, or keep this tensor as it is with {}",
+                         option::kDtypeOf(std::pair(as_glob(*cast.checked_name),
+                                                    std::string(name_of(cast.from))))))
+      .with_tensor(*cast.checked_name);
 }
 
 /// The kernels want packed elements, so strided ends of the chain go through a buffer.

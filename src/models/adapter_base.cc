@@ -16,7 +16,7 @@ namespace {
 
 /// The adapter's own tensors, and any that the optimizer has trained, stay in any case.
 void keep_of_base(Checkpoint& model, const std::function<bool(const std::string&)>& is_wanted,
-                  std::vector<Note>& notes) {
+                  Notes& notes) {
   std::unordered_set<std::string> repeated;
   for (const Parameter& one : model.parameters) {
     if (repeats_embedding_tokens(one.name, model)) repeated.insert(one.name);
@@ -31,10 +31,9 @@ void keep_of_base(Checkpoint& model, const std::function<bool(const std::string&
     return !stays;
   });
   if (left_out.empty()) return;
-  notes.emplace_back(
-      formatted("left out {} of the base model, which the adapter's save does not have",
-                counted(std::ssize(left_out), "tensor")),
-      left_out);
+  notes.add(formatted("left out {} of the base model, which the adapter's save does not have",
+                      counted(std::ssize(left_out), "tensor")),
+            left_out);
 }
 
 }  // namespace
@@ -55,7 +54,7 @@ bool repeats_embedding_tokens(const std::string& name, const Checkpoint& model) 
          });
 }
 
-void leave_out_base_model(Checkpoint& model, const Checkpoint& save, std::vector<Note>& notes) {
+void leave_out_base_model(Checkpoint& model, const Checkpoint& save, Notes& notes) {
   const std::vector<NamedTensor> own = model.weights();
   const std::vector<NamedTensor> saved = save.weights();
   if (!is_adapter(own) || live_adapters_in(own).empty() || !is_adapter(saved) ||
@@ -75,7 +74,7 @@ void leave_out_base_model(Checkpoint& model, const Checkpoint& save, std::vector
   keep_of_base(model, is_wanted, notes);
 }
 
-void leave_out_base_remnants(Checkpoint& model, std::vector<Note>& notes) {
+void leave_out_base_remnants(Checkpoint& model, Notes& notes) {
   const bool has_embeddings = embedding_rows_in(model.weights()).has_value();
   const auto is_wanted = [&](const std::string& name) {
     return name.ends_with(".bias") || contains(name, ".base_layer.") ||

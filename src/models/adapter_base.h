@@ -12,10 +12,10 @@ std::string common_adapter_name(std::string_view name);
 /// embedding's, and only the live model lists them twice.
 bool repeats_embedding_tokens(const std::string& name, const Checkpoint& model);
 /// Goes by `save`, which is of the adapter alone. Does nothing for any other two checkpoints.
-void leave_out_base_model(Checkpoint& model, const Checkpoint& save, std::vector<Note>& notes);
+void leave_out_base_model(Checkpoint& model, const Checkpoint& save, Notes& notes);
 
 /// A live save of the adapter alone also has the base's buffers, and the second name of a tied
 /// embedding. peft neither saves nor loads those.
-void leave_out_base_remnants(Checkpoint& model, std::vector<Note>& notes);
+void leave_out_base_remnants(Checkpoint& model, Notes& notes);
 
 }  // namespace reshard

@@ -127,8 +127,10 @@ std::optional<std::vector<Parameter>> with_stacked_experts(const Checkpoint& che
   const std::optional<ExpertNames> names = expert_names_in(weights);
   const auto path = checkpoint.side_file("config.json");
   // A training checkpoint already has the names that its job runs.
-  const std::string& format = checkpoint.origin.format;
-  if (!names || !path || (format != "hf" && !format.starts_with("megatron"))) return std::nullopt;
+  const FormatInfo& format = checkpoint.origin.format;
+  if (!names || !path ||
+      (format.framework != Framework::kTransformers && format.framework != Framework::kMegatron))
+    return std::nullopt;
   const Document config = read_json(*path);
   const Value type = config.root.get("model_type");
   // Quantized experts have scales of their own, which this does not stack.
@@ -145,7 +147,7 @@ std::optional<std::vector<Parameter>> with_stacked_experts(const Checkpoint& che
     if (!ends_in_component(weight.name, first_expert)) continue;
     const std::string block = weight.name.substr(0, weight.name.size() - first_expert.size());
     const auto stacks =
-        reading(checkpoint.origin.path.string(), [&] { return stacks_of(block, left, *names); });
+        reading(checkpoint.origin.path, [&] { return stacks_of(block, left, *names); });
     stacked.insert(stacked.end(), stacks.begin(), stacks.end());
   }
   std::vector<Parameter> result;

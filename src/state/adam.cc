@@ -98,7 +98,8 @@ void require_same_update(const Settings& group, const AdamForm& form) {
   const auto refuse = [&](std::string_view setting) {
     throw unsupported("{}: its optimizer has {}, which the new job's Adam would ignore",
                       group.where(), setting)
-        .with_hint("pass --like with a checkpoint of a job that has it too, or --no-optimizer");
+        .with_hint(message("pass {} with a checkpoint of a job that has it too, or {}",
+                           option::kLike, option::kOptimizer(false)));
   };
   if (!form.reads_bias_correction && group.has("bias_correction") &&
       !group.is_set("bias_correction"))
@@ -120,7 +121,7 @@ Value with_step(Value settings, const OptimizerGroup& group, const AdamForm& for
         "the parameters in the group of '{}' have taken different numbers of steps, and the new "
         "job's Adam counts for a whole group",
         members[0]->optimizer_name)
-        .with_hint("pass --no-optimizer");
+        .with_hint(message("pass {}", option::kOptimizer(false)));
   }
   if (counts.size() > 1) return arena.without(settings, "step");
   const std::optional<int64_t> count = counts.empty() ? std::nullopt : *counts.begin();

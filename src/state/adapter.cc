@@ -168,8 +168,8 @@ void require_savable_adapter(std::span<const NamedTensor> weights, const Setting
   if (const std::set<std::string> adapters = live_adapters_in(weights); adapters.size() > 1) {
     throw ambiguous("the model has more than one adapter:")
         .with_details({adapters.begin(), adapters.end()})
-        .with_hint("leave the others out, as in --exclude " +
-                   shell_quoted(formatted("*.{}*", as_glob(*adapters.rbegin()))));
+        .with_hint(message("leave the others out, as in {}",
+                           option::kExclude(formatted("*.{}*", as_glob(*adapters.rbegin())))));
   }
   for (const auto& [name, tensor] : weights) {
     if (computes_prompt(name)) refuse_method(formatted("its prompt is computed with '{}'", name));
@@ -270,7 +270,7 @@ std::vector<std::string> keep_only_adapter(std::vector<NamedTensor>& weights,
     throw ambiguous(
         "only adapter_config.json tells whether the base's biases, such as '{}', were trained",
         *bias)
-        .with_hint("pass --like with a folder that has it");
+        .with_hint(message("pass {} with a folder that has it", option::kLike));
   }
   weights = std::move(kept);
   return left_out;

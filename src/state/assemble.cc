@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "base/phrases.h"
 #include "base/text.h"
 #include "state/attach_optimizer.h"
 #include "state/names.h"
@@ -84,15 +83,17 @@ void take_optimizer(Checkpoint& checkpoint, const std::vector<OptimizerTree>& tr
   for (const OptimizerTree& tree : trees)
     keys.push_back(tree.root.empty() ? "." : dotted(tree.root));
   if (trees.size() > 1 && wanted.optimizer == Need::kYes) {
-    for (std::string& key : keys) key.insert(0, "--key ");
+    std::vector<Message> choices;
+    choices.reserve(keys.size());
+    for (const std::string& key : keys) choices.emplace_back(option::kKey(key));
     throw ambiguous("{}: it has more than one optimizer:", where)
-        .with_details(std::move(keys))
+        .with_choices(std::move(choices))
         .with_hint(wanted.weights == Need::kYes
-                       ? "pass --no-optimizer; `reshard merge --part optimizer` takes one of these"
+                       ? message("pass {}; `merge` with {} takes one of these",
+                                 option::kOptimizer(false), option::kPart("optimizer"))
                        : "pass one of these");
   }
-  if (!keys.empty())
-    checkpoint.notes.emplace_back("left out the optimizer state under", std::move(keys));
+  if (!keys.empty()) checkpoint.notes.add("left out the optimizer state under", std::move(keys));
 }
 
 }  // namespace
@@ -101,7 +102,7 @@ void add_model_tree(Checkpoint& checkpoint, StateDict leaves, const PartsToRead&
                     std::string_view where) {
   if (leaves.size() == 1 && leaves[0].path.empty() && leaves[0].tensor() != nullptr) {
     leaves[0].path = {{"tensor"}};
-    checkpoint.notes.emplace_back("it holds one bare tensor, which gets the name 'tensor'");
+    checkpoint.notes.add("it holds one bare tensor, which gets the name 'tensor'");
   }
   std::vector<OptimizerTree> optimizers;
   for (const KeyPath& root : find_optimizers(leaves)) {
@@ -121,7 +122,7 @@ void add_model_tree(Checkpoint& checkpoint, StateDict leaves, const PartsToRead&
   take_weights(checkpoint, std::move(leaves), key, where);
   if (key) checkpoint.origin.weights_key = key->prefix;
   if (key && !key->prefix.empty() && !(checkpoint.extras.empty() && optimizers.empty())) {
-    checkpoint.notes.emplace_back(formatted("took the weights under '{}'", dotted(key->prefix)));
+    checkpoint.notes.add(formatted("took the weights under '{}'", dotted(key->prefix)));
   }
   take_optimizer(checkpoint, optimizers, wanted, where);
 }
@@ -132,17 +133,17 @@ void add_optimizer_tree(Checkpoint& checkpoint, StateDict leaves, const PartsToR
   if (roots.size() > 1) {
     throw ambiguous("{}: it has more than one optimizer", where)
         .with_hint(
-            "pass --no-optimizer to convert; `reshard merge --part optimizer --key` takes one from "
-            "a copy of this file");
+            message("pass {} to convert; `merge` with {} and {} takes one from a copy of this file",
+                    option::kOptimizer(false), option::kPart("optimizer"), option::kKey));
   }
   const KeyPath root = roots.empty() ? KeyPath() : roots[0];
   const OptimizerTree tree{root, extract_optimizer(leaves, root)};
   if (tree.leaves.empty() && wanted.optimizer == Need::kYes) {
     throw unsupported("{}: it is not the state dict of a torch.optim optimizer", where)
-        .with_hint(phrases::kWeightsOnlyHint);
+        .with_cause(Cause::kUnreadableOptimizer);
   }
   if (tree.leaves.empty()) {
-    checkpoint.notes.emplace_back(formatted("left out {}: not a torch.optim state dict", where));
+    checkpoint.notes.add(formatted("left out {}: not a torch.optim state dict", where));
     return;
   }
   add_step_counters(checkpoint, tree);
@@ -150,15 +151,13 @@ void add_optimizer_tree(Checkpoint& checkpoint, StateDict leaves, const PartsToR
   std::ranges::move(leaves, std::back_inserter(checkpoint.extras));
 }
 
-bool wants_master_at(Checkpoint& checkpoint, const PartsToRead& wanted,
-                     const std::filesystem::path& path) {
+bool wants_master_at(Checkpoint& checkpoint, const PartsToRead& wanted, const Location& path) {
   return wanted.master || wants_optimizer_at(checkpoint, wanted, path);
 }
 
-bool wants_optimizer_at(Checkpoint& checkpoint, const PartsToRead& wanted,
-                        const std::filesystem::path& path) {
+bool wants_optimizer_at(Checkpoint& checkpoint, const PartsToRead& wanted, const Location& path) {
   if (wanted.optimizer != Need::kNo && !checkpoint.optimizer) return true;
-  checkpoint.notes.emplace_back("left out the optimizer state in " + path.filename().string());
+  checkpoint.notes.add("left out the optimizer state in " + path.filename());
 
   return false;
 }

@@ -44,11 +44,9 @@ void add_optimizer_tree(Checkpoint& checkpoint, StateDict leaves, const PartsToR
                         std::string_view where);
 
 /// The same as below, for an optimizer that also keeps the master weights.
-bool wants_master_at(Checkpoint& checkpoint, const PartsToRead& wanted,
-                     const std::filesystem::path& path);
+bool wants_master_at(Checkpoint& checkpoint, const PartsToRead& wanted, const Location& path);
 
 /// Says whether to read an optimizer that is saved apart, at `path`, and notes it if not.
-bool wants_optimizer_at(Checkpoint& checkpoint, const PartsToRead& wanted,
-                        const std::filesystem::path& path);
+bool wants_optimizer_at(Checkpoint& checkpoint, const PartsToRead& wanted, const Location& path);
 
 }  // namespace reshard

@@ -51,7 +51,7 @@ class Matcher {
 void attach_optimizer(Checkpoint& checkpoint, SavedOptimizer saved, PartsToRead::Order order) {
   if (!saved.optimizer.has_names) name_positions(saved, checkpoint, order);
   if (!saved.optimizer.has_names) {
-    checkpoint.notes.emplace_back(
+    checkpoint.notes.add(
         "the optimizer has positions for names, and the files do not tell which weight each is; "
         "its state keeps the positions");
   }

@@ -112,7 +112,8 @@ void name_positions(SavedOptimizer& saved, const Checkpoint& model, PartsToRead:
   if (in_order && (order != PartsToRead::Order::kUnknown || is_only_fit(saved, *in_order))) {
     rename(saved, *in_order);
   } else if (order == PartsToRead::Order::kModel) {
-    throw usage_error("--optimizer-order model cannot name the optimizer's state, since {}",
+    throw usage_error("{} cannot name the optimizer's state, since {}",
+                      option::kOptimizerOrder("model"),
                       model.origin.has_model_order
                           ? "it is not one group with all of the model's weights in their order"
                           : "only torch.save files keep the order of a model's weights");

@@ -5,7 +5,6 @@
 #include <map>
 #include <unordered_map>
 
-#include "base/phrases.h"
 #include "base/text.h"
 #include "containers/pickle/pickle.h"
 #include "engine/read/gather.h"
@@ -48,7 +47,7 @@ std::optional<Tensor> slot_tensor(const Leaf& leaf) {
   return Tensor::unreadable(
       DType::kBits8, {},
       unsupported("the optimizer's '{}' is {}, not a tensor", dotted(leaf.path), value.describe())
-          .with_hint(phrases::kExcludeHint));
+          .with_cause(Cause::kUnreadableTensor));
 }
 
 class Parser {

@@ -60,8 +60,8 @@ Value torch_state(const Checkpoint& checkpoint, int64_t steps, Arena& arena) {
 
 void replace_scheduler(Checkpoint& checkpoint, StateDict scheduler) {
   extract_scheduler(checkpoint.extras);
-  std::erase_if(checkpoint.side_files, [](const std::filesystem::path& file) {
-    return is_one_of(file.filename().native(), {"scheduler.bin", "scheduler.pt"});
+  std::erase_if(checkpoint.side_files, [](const Location& file) {
+    return is_one_of(file.filename(), {"scheduler.bin", "scheduler.pt"});
   });
   for (Leaf& leaf : scheduler) leaf.path.insert(leaf.path.begin(), {"lr_scheduler"});
   checkpoint.extras.insert(checkpoint.extras.begin(), scheduler.begin(), scheduler.end());
@@ -76,7 +76,7 @@ StateDict saved_scheduler(const Checkpoint& checkpoint) {
     return leaf.path.empty() && leaf.tensor() == nullptr && leaf.value().root.is_none();
   });
   for (const char* name : {"scheduler.bin", "scheduler.pt"}) {
-    const std::optional<std::filesystem::path> path = checkpoint.side_file(name);
+    const std::optional<Location> path = checkpoint.side_file(name);
     if (!path || !scheduler.empty()) continue;
     const TorchFile file(*path, TorchFile::Root::kAny);
     scheduler = {Leaf::of_value({}, file.keep(file.root()))};
@@ -110,8 +110,9 @@ void translate_scheduler(Checkpoint& checkpoint, SchedulerKind wanted) {
   if (kind == kOther || (wanted != kTorch && wanted != kDeepSpeed)) {
     throw unsupported(
         "{}: the new job has another kind of scheduler, and there is no translation between them",
-        checkpoint.origin.path.string())
-        .with_hint("give the job the source's scheduler, or pass --no-optimizer");
+        checkpoint.origin.path)
+        .with_hint(
+            message("give the job the source's scheduler, or pass {}", option::kOptimizer(false)));
   }
   const int64_t steps = steps_taken(checkpoint);
   const auto arena = std::make_shared<Arena>();
@@ -119,7 +120,7 @@ void translate_scheduler(Checkpoint& checkpoint, SchedulerKind wanted) {
                           ? torch_state(checkpoint, steps, *arena)
                           : arena->dict({{"last_batch_iteration", arena->integer(steps - 1)}});
   replace_scheduler(checkpoint, {Leaf::of_value({}, {arena, state})});
-  checkpoint.notes.emplace_back(
+  checkpoint.notes.add(
       formatted("{} goes on after {}, along the curve of the new job's own settings",
                 kind == kNone ? "there was no scheduler, so one was added that"
                               : "the scheduler was translated, and",
@@ -146,8 +147,9 @@ void follow_new_groups(Checkpoint& checkpoint, size_t old_count, std::span<const
   if (scheduler.size() != 1 || !scheduler[0].path.empty()) {
     throw unsupported(
         "{}: its scheduler is saved in pieces, and cannot follow the new job's groups",
-        checkpoint.origin.path.string())
-        .with_hint("give the job the source's groups, or pass --no-optimizer");
+        checkpoint.origin.path)
+        .with_hint(
+            message("give the job the source's groups, or pass {}", option::kOptimizer(false)));
   }
   const auto arena = std::make_shared<Arena>();
   Value state = arena->retain(scheduler[0].value());

@@ -6,9 +6,9 @@ namespace reshard {
 
 using Kind = Value::Kind;
 
-Settings Settings::from_json(const std::filesystem::path& path) {
+Settings Settings::from_json(const Location& path) {
   Document document = read_json(path);
-  if (!document.root.is_mapping()) throw damaged("{}: it is not a JSON object", path.string());
+  if (!document.root.is_mapping()) throw damaged("{}: it is not a JSON object", path);
   return {std::move(document), path.string()};
 }
 
@@ -44,6 +44,11 @@ std::optional<double> Settings::number(std::string_view key) const {
 std::string_view Settings::text(std::string_view key) const {
   const Value value = get(key);
   return value.is(Kind::kString) ? value.text() : "";
+}
+
+Settings json_beside(const Checkpoint& checkpoint, std::string_view name) {
+  const std::optional<Location> path = checkpoint.side_file(name);
+  return path ? Settings::from_json(*path) : Settings({}, "");
 }
 
 }  // namespace reshard

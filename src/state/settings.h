@@ -1,9 +1,10 @@
 // Typed access to a config.json, a params.json or Megatron's args, in which None means absent.
 #pragma once
 
-#include <filesystem>
 #include <optional>
 
+#include "base/location.h"
+#include "core/checkpoint.h"
 #include "core/value.h"
 
 namespace reshard {
@@ -13,7 +14,7 @@ class Settings {
  public:
   Settings(Document document, std::string where)
       : document_(std::move(document)), where_(std::move(where)) {}
-  static Settings from_json(const std::filesystem::path& path);
+  static Settings from_json(const Location& path);
 
   const std::string& where() const { return where_; }
   const Document& document() const { return document_; }
@@ -35,5 +36,8 @@ class Settings {
   Document document_;
   std::string where_;
 };
+
+/// One of a checkpoint's side files. Empty if it has none of that name.
+Settings json_beside(const Checkpoint& checkpoint, std::string_view name);
 
 }  // namespace reshard

@@ -72,7 +72,7 @@ int64_t numel_of_repeated_head(const Checkpoint& checkpoint) {
 }
 
 void restore_tied_head(Checkpoint& checkpoint) {
-  if (checkpoint.origin.format.starts_with("megatron")) return;  // Its own args say.
+  if (checkpoint.origin.format.framework == Framework::kMegatron) return;  // Its own args say.
   std::vector<NamedTensor> embeddings;
   for (NamedTensor& weight : checkpoint.weights()) {
     const std::string name = without_wrappers(weight.name);
@@ -85,14 +85,14 @@ void restore_tied_head(Checkpoint& checkpoint) {
   if (!reading(path->string(), [&] { return ties_a_causal_model(config.root); })) return;
 
   if (embeddings.size() > 1) {
-    checkpoint.notes.emplace_back(formatted(
+    checkpoint.notes.add(formatted(
         "config.json ties {} to the input embedding, but that could be '{}' or '{}': not added",
         kHead, embeddings[0].name, embeddings[1].name));
     return;
   }
   checkpoint.parameters.push_back({.name = std::string(kHead), .weight = embeddings[0].tensor});
-  checkpoint.notes.emplace_back(formatted(
-      "config.json ties {} to '{}', so it is a second name for that", kHead, embeddings[0].name));
+  checkpoint.notes.add(formatted("config.json ties {} to '{}', so it is a second name for that",
+                                 kHead, embeddings[0].name));
 }
 
 }  // namespace reshard

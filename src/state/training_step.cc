@@ -3,6 +3,7 @@
 #include "base/text.h"
 #include "containers/json.h"
 #include "engine/read/gather.h"
+#include "storage/files.h"
 
 namespace reshard {
 namespace {
@@ -40,12 +41,11 @@ MaybeStep from_extras(const Checkpoint& checkpoint) {
 
 MaybeStep from_folder_name(const Checkpoint& checkpoint) {
   constexpr int kLevels = 3;
-  std::filesystem::path path = std::filesystem::absolute(checkpoint.origin.path).lexically_normal();
+  Location path = absolute(checkpoint.origin.path).lexically_normal();
   for (int level = 0; level < kLevels; ++level, path = path.parent_path()) {
     for (const char* pattern :
          {"checkpoint-#", "step-#", "step_#", "global_step_#", "global_step#"}) {
-      if (const auto numbers = match_numbered(pattern, path.filename().string()))
-        return numbers->front();
+      if (const auto numbers = match_numbered(pattern, path.filename())) return numbers->front();
     }
   }
   return std::nullopt;
@@ -66,8 +66,7 @@ std::optional<int64_t> training_step(const Checkpoint& checkpoint) {
   if (checkpoint.step) return checkpoint.step;
   for (const auto find : {from_trainer_state, from_extras, optimizer_step, from_folder_name}) {
     try {
-      if (const MaybeStep step =
-              reading(checkpoint.origin.path.string(), [&] { return find(checkpoint); }))
+      if (const MaybeStep step = reading(checkpoint.origin.path, [&] { return find(checkpoint); }))
         return step;
     } catch (const Error&) {
       continue;  // A counter that cannot be read leaves the next one to ask.

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "base/phrases.h"
 #include "base/text.h"
 #include "containers/dcp/write.h"
 
@@ -103,7 +102,7 @@ StateDict optimizer_tree(const Checkpoint& checkpoint, const KeyPath& root, bool
 }
 
 StateDict resumable_optimizer_tree(const Checkpoint& checkpoint, const KeyPath& root,
-                                   std::string_view format) {
+                                   const FormatInfo& format) {
   const Optimizer& optimizer = checkpoint.optimizer.value();
   const bool is_same_format = checkpoint.origin.format == format;
   if (optimizer.as_saved.empty() || !(is_same_format || optimizer.was_saved_by_name)) {
@@ -115,14 +114,21 @@ StateDict resumable_optimizer_tree(const Checkpoint& checkpoint, const KeyPath& 
   return leaves;
 }
 
+Message suggest_model_order(const Optimizer& optimizer, const Message& otherwise) {
+  if (!optimizer.fits_model_order) return otherwise;
+  return message("if the optimizer was given model.parameters(), pass {}; otherwise {}",
+                 option::kOptimizerOrder("model"), otherwise);
+}
+
 void require_named_optimizer(const Checkpoint& checkpoint) {
   if (!checkpoint.optimizer || checkpoint.optimizer->has_names) return;
   throw ambiguous(
       "{}: the optimizer's state is kept by position, and the files do not tell which weight each "
       "is",
-      checkpoint.origin.path.string())
-      .with_hint(formatted("{}pass --no-optimizer, or save it with get_optimizer_state_dict",
-                           checkpoint.optimizer->fits_model_order ? phrases::kModelOrderHint : ""));
+      checkpoint.origin.path)
+      .with_hint(suggest_model_order(
+          *checkpoint.optimizer,
+          message("pass {}, or save it with get_optimizer_state_dict", option::kOptimizer(false))));
 }
 
 StateDict other_state(const Checkpoint& checkpoint) {
@@ -152,7 +158,7 @@ StateDict extract_scheduler(StateDict& leaves) {
 }
 
 StateDict as_dcp_items(const StateDict& leaves, const Checkpoint& checkpoint) {
-  if (checkpoint.origin.format != "dcp") return with_plain_containers_whole(leaves);
+  if (!checkpoint.origin.format.is_one_tree) return with_plain_containers_whole(leaves);
   if (!checkpoint.optimizer || !checkpoint.optimizer->has_item_per_setting) return leaves;
   StateDict items;
   for (const Leaf& leaf : leaves) {
@@ -168,7 +174,7 @@ StateDict as_dcp_items(const StateDict& leaves, const Checkpoint& checkpoint) {
 
 TreeKeys TreeKeys::of(const Checkpoint& checkpoint) {
   const Origin& origin = checkpoint.origin;
-  if (origin.format != "dcp") return {};
+  if (!origin.format.is_one_tree) return {};
   return {origin.weights_key, origin.optimizer_key.value_or(TreeKeys().optimizer)};
 }
 

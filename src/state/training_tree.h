@@ -15,7 +15,10 @@ StateDict optimizer_tree(const Checkpoint& checkpoint, const KeyPath& root, bool
 /// The same for a job that resumes from `format`. If that is the source's, the job will ask for
 /// the state as it spelled it.
 StateDict resumable_optimizer_tree(const Checkpoint& checkpoint, const KeyPath& root,
-                                   std::string_view format);
+                                   const FormatInfo& format);
+
+/// The hint for an optimizer without names. It tells how to give it names, if that is possible.
+Message suggest_model_order(const Optimizer& optimizer, const Message& otherwise);
 
 /// Throws unless the optimizer's state can be given to parameters by name.
 void require_named_optimizer(const Checkpoint& checkpoint);

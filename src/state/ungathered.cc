@@ -54,10 +54,11 @@ void refuse_ungathered_weights(Checkpoint& checkpoint) {
         one.weight->dtype(), one.weight->shape(),
         damaged(
             "{}: '{}' is {}, {}: the model was saved without gathering its weights from the ranks",
-            checkpoint.origin.path.string(), one.name, one.weight->describe(),
+            checkpoint.origin.path, one.name, one.weight->describe(),
             is_empty ? "which is empty" : "and should be a matrix")
-            .with_hint("use the run's sharded checkpoint, or save the gathered weights again; "
-                       "--exclude leaves out a tensor that is meant to be so"));
+            .with_hint(message("use the run's sharded checkpoint, or save the gathered weights "
+                               "again; {} leaves out a tensor that is meant to be so",
+                               option::kExclude)));
   }
 }
 

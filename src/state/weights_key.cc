@@ -101,13 +101,13 @@ Branch all_tensors(std::span<const Leaf> leaves) {
   return root;
 }
 
-std::vector<std::string> choices_of(const std::vector<Branch>& branches) {
-  std::vector<std::string> lines;
+std::vector<Message> choices_of(const std::vector<Branch>& branches) {
+  std::vector<Message> lines;
   lines.reserve(branches.size());
   for (const Branch& branch : branches) {
-    lines.push_back(formatted("--key {}  ({}, such as '{}')", branch.label(),
-                              counted(std::ssize(branch.tensors), "tensor"),
-                              branch.name_of(*branch.tensors.front())));
+    lines.push_back(message("{}  ({}, such as '{}')", option::kKey(branch.label()),
+                            counted(std::ssize(branch.tensors), "tensor"),
+                            branch.name_of(*branch.tensors.front())));
   }
   return lines;
 }
@@ -130,10 +130,10 @@ std::optional<WeightsKey> find_weights(std::span<const Leaf> leaves, std::string
     if (is_model && (contenders.size() > 1 || !contenders[0].is_named_model())) break;
     if (contenders.size() > 1) {
       throw ambiguous("{}: more than one part of it could be the model:", where)
-          .with_details(choices_of(contenders))
-          .with_hint(formatted("pass one of these, or --key {} for all of them, with their keys "
-                               "as prefixes",
-                               chosen.label()));
+          .with_choices(choices_of(contenders))
+          .with_hint(
+              message("pass one of these, or {} for all of them, with their keys as prefixes",
+                      option::kKey(chosen.label())));
     }
     chosen = contenders[0];
   }
@@ -149,7 +149,7 @@ WeightsKey weights_at(std::span<const Leaf> leaves, std::string_view key, std::s
     }
   }
   throw usage_error("{}: it has no weights under the key '{}'. It has:", where, key)
-      .with_details(choices_of(branches_of(root)));
+      .with_choices(choices_of(branches_of(root)));
 }
 
 bool key_names(std::string_view key, const KeyPath& path) {

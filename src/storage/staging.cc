@@ -12,8 +12,8 @@
 namespace reshard {
 namespace {
 
-using Mode = Descriptor::Mode;
-using Lock = Descriptor::Lock;
+using Mode = Store::Mode;
+using Lock = Store::Lock;
 
 constexpr std::string_view kPrefix = ".reshard-staging-";
 constexpr std::string_view kLock = "lock";
@@ -21,12 +21,12 @@ constexpr std::string_view kWhole = "whole";
 constexpr std::string_view kJournal = "commit";
 constexpr std::string_view kDisplaced = "displaced";
 
-fs::path partial_path(const fs::path& staging, const Output& output) {
+Location partial_path(const Location& staging, const Output& output) {
   return staging / "partial" / (output.name + ".partial");
 }
 
-std::vector<fs::path> stagings_in(const fs::path& folder) {
-  std::vector<fs::path> stagings;
+std::vector<Location> stagings_in(const Location& folder) {
+  std::vector<Location> stagings;
   if (!is_folder(folder)) return stagings;
   for (const std::string& name : list_folder(folder)) {
     if (name.starts_with(kPrefix) && !is_link(folder / name)) stagings.push_back(folder / name);
@@ -35,26 +35,26 @@ std::vector<fs::path> stagings_in(const fs::path& folder) {
 }
 
 /// Moves the file `name` from one tree into another, whose folders are made as needed.
-void move_between(const fs::path& from, const fs::path& to, const fs::path& name) {
+void move_between(const Location& from, const Location& to, const Path& name) {
   if (!is_folder((to / name).parent_path())) make_folder((to / name).parent_path());
   move_file(from / name, to / name);
 }
 
 /// Syncs `root`, and the folders in it that hold or held one of the files.
-void sync_parents(const fs::path& root, std::span<const std::string> files) {
-  std::set<fs::path> folders{root};
-  for (const fs::path file : files) {
-    for (fs::path inner = file.parent_path(); !inner.empty(); inner = inner.parent_path())
+void sync_parents(const Location& root, std::span<const std::string> files) {
+  std::set<Location> folders{root};
+  for (const Path file : files) {
+    for (Path inner = file.parent_path(); !inner.empty(); inner = inner.parent_path())
       folders.insert(root / inner);
   }
-  for (const fs::path& folder : folders) {
+  for (const Location& folder : folders) {
     if (is_folder(folder)) sync_folder(folder);
   }
 }
 
 /// The lines of a staging folder's journal. One that was cut short is left out, since nothing had
 /// been moved by then.
-std::vector<std::string> journal_of(const fs::path& staging) {
+std::vector<std::string> journal_of(const Location& staging) {
   constexpr int64_t kLargestJournal = int64_t{256} << 20;
   std::vector<std::string> lines = split(read_file(staging / kJournal, kLargestJournal), '\0');
   lines.pop_back();
@@ -62,14 +62,12 @@ std::vector<std::string> journal_of(const fs::path& staging) {
 }
 
 /// A rename keeps the time, so this tells our output from what someone put there later.
-std::string journal_line(const fs::path& folder, const std::string& name) {
-  std::error_code ignored;
-  const auto modified = fs::last_write_time(folder / name, ignored).time_since_epoch().count();
-  return formatted("{}/{}", modified, name) + '\0';
+std::string journal_line(const Location& folder, const std::string& name) {
+  return formatted("{}/{}", status_of(folder / name).version, name) + '\0';
 }
 
-void undo_commit(const fs::path& staging, std::span<const std::string> entries) {
-  const fs::path folder = staging.parent_path();
+void undo_commit(const Location& staging, std::span<const std::string> entries) {
+  const Location folder = staging.parent_path();
   const auto remove_new_folders = [&] {
     for (const std::string& name : entries) remove_empty_parents(folder, name);
   };
@@ -81,17 +79,16 @@ void undo_commit(const fs::path& staging, std::span<const std::string> entries) 
   std::ranges::stable_partition(names, std::not_fn(is_index_file));
   for (const std::string& name : names) {
     if (is_present(folder / name)) remove_new_folders();  // One may stand where a link was.
-    if (is_present(folder / name))
-      throw already_exists("{}: it is in the way", (folder / name).string());
+    if (is_present(folder / name)) throw already_exists("{}: it is in the way", folder / name);
     move_between(staging / kDisplaced, folder, name);
   }
   remove_new_folders();
   remove_tree(staging / kJournal);
 }
 
-void settle_abandoned_commit(const fs::path& staging) {
+void settle_abandoned_commit(const Location& staging) {
   if (!is_present(staging / kJournal)) return;
-  const fs::path folder = staging.parent_path();
+  const Location folder = staging.parent_path();
   std::vector<std::string> moved;
   for (const std::string& line : journal_of(staging)) {
     const std::string name = line.substr(line.find('/') + 1);
@@ -107,7 +104,7 @@ void settle_abandoned_commit(const fs::path& staging) {
 }
 
 /// Whether some files of a commit have been moved, and others have not.
-bool is_halfway(const fs::path& staging) {
+bool is_halfway(const Location& staging) {
   if (!is_present(staging / kJournal)) return false;
   const size_t waiting = files_below(staging / kWhole).size();
   return waiting > 0 &&
@@ -115,11 +112,11 @@ bool is_halfway(const fs::path& staging) {
 }
 
 /// Calls `act` for each staging folder whose job is dead, once its commit is settled.
-void for_each_abandoned(const fs::path& folder, const std::function<void(const fs::path&)>& act) {
-  for (const fs::path& staging : stagings_in(folder)) {
+void for_each_abandoned(const Location& folder, const std::function<void(const Location&)>& act) {
+  for (const Location& staging : stagings_in(folder)) {
     try {
-      const Descriptor lock(staging / kLock, Mode::kLock);
-      if (lock.try_lock(/*is_shared=*/false) != Lock::kTaken) continue;
+      const FileHandle lock = open_handle(staging / kLock, Mode::kLock);
+      if (lock->try_lock(/*is_shared=*/false) != Lock::kTaken) continue;
       settle_abandoned_commit(staging);
       act(staging);
     } catch (const Error&) {
@@ -129,20 +126,27 @@ void for_each_abandoned(const fs::path& folder, const std::function<void(const f
 }
 
 /// Writing through a link would change some other file.
-bool can_take_over(const fs::path& file, const Output& output) {
-  std::error_code ignored;
-  return is_file(file) && !is_link(file) && fs::hard_link_count(file, ignored) == 1 &&
-         stamp_of(file).size_bytes == output.size_bytes &&
-         (permissions_of(file) & fs::perms::owner_write) != fs::perms::none;
+bool can_take_over(const Location& file, const Output& output) {
+  constexpr uint32_t kOwnerWrite = 0200;
+  const FileStatus status = status_of(file, /*follows_links=*/false);
+  return status.kind == FileStatus::Kind::kFile && status.hard_links == 1 &&
+         status.size_bytes == output.size_bytes && (status.permissions & kOwnerWrite) != 0;
 }
 
 }  // namespace
 
-Staging::Staging(fs::path folder) : folder_(std::move(folder)) {
+bool is_index_file(const Path& file) {
+  const std::string name = file.filename();
+  return name == ".metadata" || name == "metadata.json" || name.ends_with(".index.json") ||
+         name.starts_with("latest") ||
+         (name.starts_with("pytorch_model") && !contains(name, "-of-"));
+}
+
+Staging::Staging(Location folder) : folder_(std::move(folder)) {
   try {
     make_folders(folder_);
     for (int attempt = 0; !try_to_start(); ++attempt) {
-      if (attempt == 8) throw already_exists("{}: other jobs keep clearing it", folder_.string());
+      if (attempt == 8) throw already_exists("{}: other jobs keep clearing it", folder_);
     }
     require_renames();
   } catch (...) {
@@ -157,34 +161,37 @@ bool Staging::try_to_start() {
   staging_ = folder_ / formatted("{}{:08x}{:08x}", kPrefix, random(), random());
   make_folder(staging_);
   try {
-    lock_.emplace(staging_ / kLock, Mode::kLock);
+    lock_ = open_handle(staging_ / kLock, Mode::kLock);
   } catch (const Error& error) {
     if (error.kind() == ErrorKind::kNotFound) return false;
     throw;
   }
-  return lock_->try_lock(/*is_shared=*/true) != Lock::kBusy && is_present(lock_->path());
+  return lock_->try_lock(/*is_shared=*/true) != Lock::kBusy && is_present(staging_ / kLock);
 }
 
 /// Without this test, the lack would show only after hours of writing.
 void Staging::require_renames() const {
-  Descriptor(staging_ / "probe", Mode::kCreate).close();
-  const std::error_code code = try_renaming(staging_ / "probe", staging_ / "renamed");
-  if (!code) return;
-  throw unsupported("{}: files cannot be renamed here ({}), so the output could not appear whole",
-                    folder_.string(), code.message())
-      .with_hint("write to another file system, and copy the output from there");
+  open_handle(staging_ / "probe", Mode::kCreate)->close();
+  try {
+    move_file(staging_ / "probe", staging_ / "renamed");
+  } catch (const Error& error) {
+    throw unsupported("{}: files cannot be renamed here, so the output could not appear whole:",
+                      folder_)
+        .with_details({error.message()})
+        .with_hint("write to another file system, and copy the output from there");
+  }
 }
 
 Staging::~Staging() { discard(); }
 
-void Staging::undo_abandoned_commits(const fs::path& folder) {
-  for_each_abandoned(folder, [](const fs::path& /*staging*/) {});
+void Staging::undo_abandoned_commits(const Location& folder) {
+  for_each_abandoned(folder, [](const Location& /*staging*/) {});
 }
 
-void Staging::remove_abandoned(const fs::path& folder) { for_each_abandoned(folder, remove_tree); }
+void Staging::remove_abandoned(const Location& folder) { for_each_abandoned(folder, remove_tree); }
 
-std::optional<Error> Staging::unfinished_commit_in(const fs::path& folder) {
-  for (const fs::path& staging : stagings_in(folder)) {
+std::optional<Error> Staging::unfinished_commit_in(const Location& folder) {
+  for (const Location& staging : stagings_in(folder)) {
     try {
       if (!is_halfway(staging)) continue;
     } catch (const Error& error) {
@@ -193,7 +200,7 @@ std::optional<Error> Staging::unfinished_commit_in(const fs::path& folder) {
     }
     return damaged(
                "{}: a job has not finished moving its output into place, so files may be missing",
-               staging.string())
+               staging)
         .with_hint("run that job again");
   }
   return std::nullopt;
@@ -201,10 +208,10 @@ std::optional<Error> Staging::unfinished_commit_in(const fs::path& folder) {
 
 int64_t Staging::clear_abandoned(std::span<const Output> wanted) const {
   int64_t taken_bytes = 0;
-  for_each_abandoned(folder_, [&](const fs::path& dead) {
+  for_each_abandoned(folder_, [&](const Location& dead) {
     if (dead == staging_) return;
     for (const Output& output : wanted) {
-      for (const fs::path& file : {partial_path(dead, output), dead / kWhole / output.name}) {
+      for (const Location& file : {partial_path(dead, output), dead / kWhole / output.name}) {
         if (is_present(path_for(output)) || !can_take_over(file, output)) continue;
         make_folder(path_for(output).parent_path());
         move_file(file, path_for(output));
@@ -216,9 +223,9 @@ int64_t Staging::clear_abandoned(std::span<const Output> wanted) const {
   return taken_bytes;
 }
 
-fs::path Staging::path_for(const Output& output) const { return partial_path(staging_, output); }
+Location Staging::path_for(const Output& output) const { return partial_path(staging_, output); }
 
-fs::path Staging::seal(std::span<const Output> outputs) {
+Location Staging::seal(std::span<const Output> outputs) {
   for (const Output& output : outputs) {
     make_folder((staging_ / kWhole / output.name).parent_path());
     move_file(path_for(output), staging_ / kWhole / output.name);
@@ -234,15 +241,15 @@ void Staging::wait_for_turn() const {
   constexpr auto kLongestWait = std::chrono::seconds(30);
   std::string journal;
   for (const std::string& name : entries_) journal += journal_line(staging_ / kWhole, name);
-  const auto is_rival = [&](const fs::path& other) {
+  const auto is_rival = [&](const Location& other) {
     return other != staging_ && is_present(other / kJournal);
   };
   const auto deadline = std::chrono::steady_clock::now() + kLongestWait;
   for (std::random_device random;;) {
-    Descriptor file(staging_ / kJournal, Mode::kCreate);
-    file.write(0, journal);
-    file.close();
-    const std::vector<fs::path> stagings = stagings_in(folder_);
+    const FileHandle file = open_handle(staging_ / kJournal, Mode::kCreate);
+    file->write(0, journal);
+    file->close();
+    const std::vector<Location> stagings = stagings_in(folder_);
     const auto rival = std::ranges::find_if(stagings, is_rival);
     if (rival == stagings.end()) return;
     remove_tree(staging_ / kJournal);
@@ -263,7 +270,7 @@ void Staging::commit(const std::function<std::vector<std::string>()>& displaced,
   if (sync) {
     changed.insert(changed.end(), entries_.begin(), entries_.end());
     sync_parents(folder_, changed);
-    for (const fs::path& made : made_folders_) sync_folder(made / "..");
+    for (const Location& made : made_folders_) sync_folder(made / "..");
     // A journal that came back after a power cut could have the next job undo this commit.
     sync_parents(staging_ / kWhole, entries_);
   }
@@ -283,25 +290,24 @@ void Staging::move_into_place(std::span<const std::string> displaced) {
   }
   // No folder is removed before all new ones are made, so that undoing needs no room on a full
   // disk.
-  std::set<fs::path> new_folders;
-  for (const fs::path name : entries_) {
+  std::set<Path> new_folders;
+  for (const Path name : entries_) {
     if (new_folders.insert(name.parent_path()).second && !is_folder(folder_ / name.parent_path()))
       make_folder(folder_ / name.parent_path());
   }
-  for (const fs::path name : displaced) {
+  for (const Path name : displaced) {
     if (!new_folders.contains(name.parent_path())) remove_empty_parents(folder_, name);
   }
   for (const std::string& name : entries_) {
     if (!replaces_at_once && is_present(folder_ / name)) {
-      throw already_exists("{}: it appeared while the output was being written",
-                           (folder_ / name).string());
+      throw already_exists("{}: it appeared while the output was being written", folder_ / name);
     }
     move_between(staging_ / kWhole, folder_, name);
   }
   can_undo_ = !replaces_at_once;
 }
 
-void Staging::make_folders(const fs::path& folder) {
+void Staging::make_folders(const Location& folder) {
   if (folder.empty() || is_folder(folder)) return;
   make_folders(folder.parent_path());
   if (is_folder(folder)) return;  // A name that ends in a slash.
@@ -318,29 +324,36 @@ void Staging::discard() noexcept {
     return;  // The earlier output may still be in here, for the next job to put back.
   }
   lock_.reset();  // NFS cannot remove a folder while a file in it is open.
-  std::error_code ignored;
   // A job that looks for dead jobs may make the lock file anew while the folder is being emptied.
-  for (int attempt = 0; attempt < 8 && fs::exists(staging_, ignored); ++attempt)
-    fs::remove_all(staging_, ignored);
-  for (const fs::path& made : std::views::reverse(made_folders_)) fs::remove(made, ignored);
+  for (int attempt = 0; attempt < 8; ++attempt) {
+    try {
+      if (is_present(staging_)) remove_tree(staging_);
+      for (const Location& made : std::views::reverse(made_folders_))
+        made.store().remove_if_empty(made.path());
+      return;
+    } catch (...) {
+      continue;
+    }
+  }
 }
 
-JoinedStaging::JoinedStaging(const fs::path& folder, const std::string& name)
+JoinedStaging::JoinedStaging(const Location& folder, const std::string& name)
     : staging_(folder / name) {
   // A network file system may take a moment to show what another machine has made.
   constexpr auto kLongestWait = std::chrono::seconds(5);
   const auto deadline = std::chrono::steady_clock::now() + kLongestWait;
   while (!is_present(staging_ / kLock)) {
     if (std::chrono::steady_clock::now() > deadline) {
-      throw not_found("{}: rank 0 has made it, but this rank cannot see it", staging_.string())
+      throw not_found("{}: rank 0 has made it, but this rank cannot see it", staging_)
           .with_hint("the output must be one folder, on a file system that all ranks share");
     }
     std::this_thread::sleep_for(std::chrono::milliseconds(100));
   }
-  lock_.emplace(staging_ / kLock, Mode::kLock).try_lock(/*is_shared=*/true);
+  lock_ = open_handle(staging_ / kLock, Mode::kLock);
+  lock_->try_lock(/*is_shared=*/true);
 }
 
-fs::path JoinedStaging::path_for(const Output& output) const {
+Location JoinedStaging::path_for(const Output& output) const {
   return partial_path(staging_, output);
 }
 

@@ -21,29 +21,24 @@
 namespace reshard {
 
 /// Whether this file makes the files beside it look whole.
-inline bool is_index_file(const fs::path& file) {
-  const std::string name = file.filename();
-  return name == ".metadata" || name == "metadata.json" || name.ends_with(".index.json") ||
-         name.starts_with("latest") ||
-         (name.starts_with("pytorch_model") && name.find("-of-") == std::string::npos);
-}
+bool is_index_file(const Path& file);
 
 /// Whatever was not committed is removed when this ends, with the folders made for it.
 class Staging {
  public:
   /// Throws if the file system cannot rename files.
-  explicit Staging(fs::path folder);
+  explicit Staging(Location folder);
   Staging(const Staging&) = delete;
   Staging& operator=(const Staging&) = delete;
   ~Staging();
 
   /// Puts back the earlier output where a job was killed in its commit.
-  static void undo_abandoned_commits(const fs::path& folder);
+  static void undo_abandoned_commits(const Location& folder);
   /// Removes all that killed jobs have left in `folder`.
-  static void remove_abandoned(const fs::path& folder);
+  static void remove_abandoned(const Location& folder);
 
   /// Says so if a job is moving its output into `folder`, or was killed while it did.
-  static std::optional<Error> unfinished_commit_in(const fs::path& folder);
+  static std::optional<Error> unfinished_commit_in(const Location& folder);
 
   /// Removes what killed jobs left in the folder, after taking over the files that have the name
   /// and the size of one of `wanted`. Returns the bytes taken over.
@@ -51,12 +46,12 @@ class Staging {
   /// Has the staged files stay if this job fails, for another to take over.
   void keep_on_failure() { keeps_files_ = true; }
 
-  fs::path path_for(const Output& output) const;
+  Location path_for(const Output& output) const;
   /// For the other ranks of a job to join it by.
   std::string name() const { return staging_.filename(); }
 
   /// Gives the finished outputs their own names, and returns the hidden folder that has them.
-  fs::path seal(std::span<const Output> outputs);
+  Location seal(std::span<const Output> outputs);
 
   /// Moves the sealed outputs into place in their order. `displaced` is asked
   /// once no other job can commit. It names the files that may give way, in the order in which that
@@ -66,15 +61,15 @@ class Staging {
  private:
   bool try_to_start();
   void require_renames() const;
-  void make_folders(const fs::path& folder);
+  void make_folders(const Location& folder);
   void wait_for_turn() const;
   void move_into_place(std::span<const std::string> displaced);
   void discard() noexcept;
 
-  fs::path folder_;
-  fs::path staging_;
-  std::vector<fs::path> made_folders_;
-  std::optional<Descriptor> lock_;
+  Location folder_;
+  Location staging_;
+  std::vector<Location> made_folders_;
+  FileHandle lock_;
   /// The outputs' names, in the order in which they are to appear.
   std::vector<std::string> entries_;
   bool keeps_files_ = false;
@@ -84,13 +79,13 @@ class Staging {
 /// The staging folder of another process, for a rank that writes some of its files.
 class JoinedStaging {
  public:
-  JoinedStaging(const fs::path& folder, const std::string& name);
+  JoinedStaging(const Location& folder, const std::string& name);
 
-  fs::path path_for(const Output& output) const;
+  Location path_for(const Output& output) const;
 
  private:
-  fs::path staging_;
-  std::optional<Descriptor> lock_;
+  Location staging_;
+  FileHandle lock_;
 };
 
 }  // namespace reshard

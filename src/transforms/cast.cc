@@ -15,7 +15,7 @@ namespace {
 using Kind = CastPolicy::Kind;
 using Renamer = std::function<std::string(const std::string&)>;
 
-void require_floating(std::string_view flag, DType dtype) {
+void require_floating(const Message& flag, DType dtype) {
   if (is_floating(dtype)) return;
   throw usage_error("{} must be a floating type, and {} is not one that can be cast to", flag,
                     name_of(dtype));
@@ -23,7 +23,7 @@ void require_floating(std::string_view flag, DType dtype) {
 
 /// Empty if neither has one.
 Settings config_of(const Checkpoint& checkpoint, const Checkpoint* base) {
-  std::optional<std::filesystem::path> config = checkpoint.side_file("config.json");
+  std::optional<Location> config = checkpoint.side_file("config.json");
   if (!config && base != nullptr) config = base->side_file("config.json");
   return config ? Settings::from_json(*config) : Settings({}, "");
 }
@@ -164,8 +164,9 @@ class Caster {
         dtype, tensor.shape(),
         unsupported(
             "{}: '{}' belongs to a quantized tensor, whose codes and scales cannot be cast apart",
-            checkpoint_.origin.path.string(), name)
-            .with_hint("leave out --dtype, and name only what is not quantized in --dtype-of"));
+            checkpoint_.origin.path, name)
+            .with_hint(message("leave out {}, and name only what is not quantized in {}",
+                               option::kDtype, option::kDtypeOf)));
   }
 
   /// Small moments would round to zero in a narrower type, and a narrow step cannot count.
@@ -189,18 +190,18 @@ class Caster {
   }
 
   void report() {
-    std::vector<Note>& notes = checkpoint_.notes;
+    Notes& notes = checkpoint_.notes;
     if (!kept_float32_.empty())
-      notes.emplace_back("kept in float32, as the framework does (--dtype-of casts them)",
-                         kept_float32_);
+      notes.add(message("kept in float32, as the framework does ({} casts them)", option::kDtypeOf),
+                kept_float32_);
     if (!kept_quantized_.empty())
-      notes.emplace_back("did not cast what belongs to quantized layers", kept_quantized_);
+      notes.add("did not cast what belongs to quantized layers", kept_quantized_);
     if (has_kept_moments_)
-      notes.emplace_back(
-          "the optimizer's state keeps its type (--dtype-of 'state.*=TYPE' casts it)");
+      notes.add(message("the optimizer's state keeps its type ({} casts it)",
+                        option::kDtypeOf(std::pair("state.*", "TYPE"))));
     for (const DTypeOverride& one : selection_.dtype_of) {
       if (!matched_globs_.contains(one.glob))
-        checkpoint_.warnings.push_back(formatted("--dtype-of '{}' matched no name", one.glob));
+        checkpoint_.notes.warn(message("{} '{}' matched no name", option::kDtypeOf, one.glob));
     }
   }
 
@@ -224,9 +225,9 @@ class Caster {
 void cast_checkpoint(Checkpoint& checkpoint, const Selection& selection, const CastPolicy& policy,
                      const Renamer& new_name) {
   if (!asks_for_cast(selection)) return;
-  if (selection.dtype) require_floating("--dtype", *selection.dtype);
+  if (selection.dtype) require_floating(option::kDtype(), *selection.dtype);
   for (const DTypeOverride& one : selection.dtype_of)
-    require_floating("the type in --dtype-of", one.dtype);
+    require_floating(message("the type in {}", option::kDtypeOf), one.dtype);
   Caster(checkpoint, selection, policy, new_name).run();
 }
 

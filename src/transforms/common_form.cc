@@ -14,21 +14,6 @@
 namespace reshard {
 namespace {
 
-Checkpoint open_parts(const fs::path& path, const SourceOptions& options, std::optional<Part> part,
-                      PartsToRead::Order order) {
-  if (part && part != Part::kOptimizer)
-    return open_checkpoint(path, options, {.master = part == Part::kMaster});
-  try {
-    return open_checkpoint(path, options, {.optimizer = PartsToRead::Need::kYes, .order = order});
-  } catch (const Error& error) {
-    if (part || (error.kind() != ErrorKind::kAmbiguous && error.kind() != ErrorKind::kUnsupported))
-      throw;
-    Checkpoint model = open_checkpoint(path, options, {});
-    model.warnings.push_back("left out the optimizer: " + error.message());
-    return model;
-  }
-}
-
 void rename(Checkpoint& checkpoint, const std::function<void(std::string&)>& change) {
   for (Parameter& parameter : checkpoint.parameters) {
     change(parameter.name);
@@ -69,13 +54,6 @@ void spell_optimizer_as_local(Checkpoint& checkpoint) {
 }
 
 }  // namespace
-
-Checkpoint open_for_comparing(const fs::path& path, const SourceOptions& options,
-                              std::optional<Part> part, PartsToRead::Order order) {
-  Checkpoint checkpoint = open_parts(path, options, part, order);
-  restore_tied_head(checkpoint);
-  return checkpoint;
-}
 
 bool has_blank_optimizer(const Checkpoint& checkpoint) {
   const auto has_settings = [](const OptimizerGroup& group) {

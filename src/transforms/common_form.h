@@ -1,15 +1,9 @@
 // A checkpoint without the traces of its layout, so that it can be compared with any other.
 #pragma once
 
-#include "jobs/locate/locate.h"
+#include "core/checkpoint.h"
 
 namespace reshard {
-
-/// Reads all parts, or only `part`. An optimizer that cannot be interpreted is left out, with a
-/// warning.
-Checkpoint open_for_comparing(const fs::path& path, const SourceOptions& options,
-                              std::optional<Part> part,
-                              PartsToRead::Order order = PartsToRead::Order::kUnknown);
 
 /// ZeRO-3 keeps its weights in an optimizer's files even if it has no optimizer. That then reads as
 /// one without state or settings.
@@ -32,8 +26,6 @@ std::vector<Parameter*> padded_parameters(Checkpoint& checkpoint);
 void trim_vocabulary(Checkpoint& checkpoint, int64_t tokens);
 
 std::vector<NamedTensor> tensors_of(const Checkpoint& checkpoint, Part part);
-
-std::string_view name_of(Part part);
 
 inline constexpr std::array kAllParts{Part::kModel, Part::kMaster, Part::kOptimizer};
 

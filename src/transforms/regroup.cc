@@ -23,8 +23,9 @@ std::vector<std::set<std::string>> members_of(const Optimizer& optimizer) {
 
 Error misfit(const Checkpoint& job, std::string_view problem) {
   return usage_error("{}: the optimizer's groups cannot become those of this job, since {}",
-                     job.origin.path.string(), problem)
-      .with_hint("give the job the source's groups, or pass --no-optimizer");
+                     job.origin.path, problem)
+      .with_hint(
+          message("give the job the source's groups, or pass {}", option::kOptimizer(false)));
 }
 
 }  // namespace
@@ -73,7 +74,7 @@ void take_groups_of(const Checkpoint& job, Checkpoint& checkpoint) {
   const size_t old_count = std::exchange(optimizer.groups, std::move(groups)).size();
   optimizer.as_saved.clear();
   follow_new_groups(checkpoint, old_count, sources);
-  checkpoint.notes.emplace_back(
+  checkpoint.notes.add(
       "sorted the parameters into the new job's groups; each keeps the source's settings, such as "
       "its weight decay");
 }

@@ -11,23 +11,24 @@
 namespace reshard {
 namespace {
 
-std::vector<NamedTensor> master_weights(const Checkpoint& checkpoint, Job& job) {
+std::vector<NamedTensor> master_weights(const Checkpoint& checkpoint, Notes& notes) {
   std::vector<NamedTensor> weights = checkpoint.master_weights();
   if (!weights.empty()) return weights;
   weights = checkpoint.weights();
   for (const auto& [name, tensor] : weights) {
     if (is_narrow_float(tensor)) {
       throw not_found("{}: it has no float32 master weights, and '{}' is {}",
-                      checkpoint.origin.path.string(), name, name_of(tensor.dtype()))
-          .with_hint("--part model --dtype float32 widens the weights as they are");
+                      checkpoint.origin.path, name, name_of(tensor.dtype()))
+          .with_hint(message("{} with {} widens the weights as they are", option::kPart("model"),
+                             option::kDtype("float32")));
     }
   }
-  job.note("there is no separate master copy; the model's weights are the float32 ones");
+  notes.add("there is no separate master copy; the model's weights are the float32 ones");
   return weights;
 }
 
 /// The checkpoint with only the tensors of one part. Master weights stand in the weights' place.
-Checkpoint only_part(const Checkpoint& checkpoint, Part part, Job& job) {
+Checkpoint only_part(const Checkpoint& checkpoint, Part part, Notes& notes) {
   Checkpoint kept{.side_files = checkpoint.side_files, .origin = checkpoint.origin};
   const std::string where = checkpoint.origin.path.string();
   if (part == Part::kOptimizer) {
@@ -41,22 +42,19 @@ Checkpoint only_part(const Checkpoint& checkpoint, Part part, Job& job) {
     throw not_found("{}: its optimizer keeps no state, or has not taken a step", where);
   }
   for (auto& [name, tensor] :
-       part == Part::kMaster ? master_weights(checkpoint, job) : checkpoint.weights()) {
+       part == Part::kMaster ? master_weights(checkpoint, notes) : checkpoint.weights()) {
     kept.parameters.push_back({.name = std::move(name), .weight = std::move(tensor)});
   }
   if (!kept.parameters.empty()) return kept;
-  throw not_found("{}: there are no weights in it", where)
-      .with_hint("if it holds an optimizer's state, pass --part optimizer");
+  throw not_found("{}: there are no weights in it", where).with_cause(Cause::kNoWeights);
 }
 
 class Selector {
  public:
   explicit Selector(const Selection& selection) : selection_(selection) {}
 
-  void cast(Checkpoint& checkpoint, const CastPolicy& policy, Job& job) {
-    job.report_on(checkpoint, [&] {
-      cast_checkpoint(checkpoint, selection_, policy, std::bind_front(&Selector::renamed, this));
-    });
+  void cast(Checkpoint& checkpoint, const CastPolicy& policy) {
+    cast_checkpoint(checkpoint, selection_, policy, std::bind_front(&Selector::renamed, this));
   }
 
   /// The name to write it under, unless it is left out.
@@ -76,35 +74,35 @@ class Selector {
     if (const auto [first, is_new] = stored_names_.emplace(name, stored_name); !is_new) {
       throw ambiguous("names collide: '{}' and '{}' would both be written as '{}'", first->second,
                       stored_name, name)
-          .with_hint(
-              "pass --keep-wrappers or another --strip-prefix, or leave one out with --exclude");
+          .with_hint(message("pass {} or another {}, or leave one out with {}",
+                             option::kKeepWrappers(true), option::kStripPrefix, option::kExclude));
     }
     return name;
   }
 
   bool has_changed_names() const { return !left_out_.empty() || is_renaming_; }
 
-  void finish(Job& job) const {
+  void finish(Notes& notes) const {
     if (stored_names_.empty()) {
-      throw usage_error("--include and --exclude leave no tensor; the names are:")
+      throw usage_error("{} and {} leave no tensor; the names are:", option::kInclude,
+                        option::kExclude)
           .with_details(left_out_);
     }
-    const auto warn_of_unused = [&](std::string_view flag,
-                                    const std::vector<std::string>& patterns) {
+    const auto warn_of_unused = [&](OptionName option, const std::vector<std::string>& patterns) {
       for (const std::string& pattern : patterns) {
         if (!used_.contains(&pattern))
-          job.warn(formatted("{} '{}' matched no name", flag, pattern));
+          notes.warn(message("{} '{}' matched no name", option, pattern));
       }
     };
-    warn_of_unused("--include", selection_.include);
-    warn_of_unused("--exclude", selection_.exclude);
-    warn_of_unused("--strip-prefix", selection_.strip_prefixes);
+    warn_of_unused(option::kInclude, selection_.include);
+    warn_of_unused(option::kExclude, selection_.exclude);
+    warn_of_unused(option::kStripPrefix, selection_.strip_prefixes);
     if (!unwrapped_.empty())
-      job.note(Note::routine(formatted("removed wrappers such as _orig_mod. from {}",
-                                       counted(std::ssize(unwrapped_), "name"))));
+      notes.add_routine(formatted("removed wrappers such as _orig_mod. from {}",
+                                  counted(std::ssize(unwrapped_), "name")));
     if (!left_out_.empty()) {
-      job.note(
-          {formatted("left out {} as asked", counted(std::ssize(left_out_), "tensor")), left_out_});
+      notes.add(formatted("left out {} as asked", counted(std::ssize(left_out_), "tensor")),
+                left_out_);
     }
   }
 
@@ -150,10 +148,11 @@ class Selector {
 }  // namespace
 
 std::vector<NamedTensor> select_tensors(const Checkpoint& checkpoint, Part part,
-                                        const Selection& selection, Job& job) {
+                                        const Selection& selection, Notes& notes) {
   Selector selector(selection);
-  Checkpoint offered = only_part(checkpoint, part, job);
-  selector.cast(offered, {}, job);
+  Checkpoint offered = only_part(checkpoint, part, notes);
+  selector.cast(offered, {});
+  notes.add(offered.notes);
   std::vector<NamedTensor> selected;
   const auto offer = [&](const std::string& parameter, const std::string& slot,
                          const Tensor& tensor) {
@@ -165,14 +164,14 @@ std::vector<NamedTensor> select_tensors(const Checkpoint& checkpoint, Part part,
     for (const auto& [slot, tensor] : parameter.slots)
       offer(parameter.optimizer_name, slot, tensor);
   }
-  selector.finish(job);
+  selector.finish(notes);
   return selected;
 }
 
-void select_parameters(Checkpoint& checkpoint, const Selection& selection, Job& job,
-                       const CastPolicy& policy) {
+Checkpoint select_parameters(Checkpoint checkpoint, const Selection& selection,
+                             const CastPolicy& policy) {
   Selector selector(selection);
-  selector.cast(checkpoint, policy, job);
+  selector.cast(checkpoint, policy);
   std::vector<Parameter> selected;
   std::set<std::string> left_out;
   for (Parameter& parameter : checkpoint.parameters) {
@@ -195,7 +194,8 @@ void select_parameters(Checkpoint& checkpoint, const Selection& selection, Job& 
     }
     if (selector.has_changed_names()) checkpoint.optimizer->as_saved.clear();
   }
-  selector.finish(job);
+  selector.finish(checkpoint.notes);
+  return checkpoint;
 }
 
 }  // namespace reshard

@@ -1,21 +1,16 @@
 // Which tensors of a checkpoint are written, under which names and in which type.
 #pragma once
 
-#include <optional>
-#include <string>
-#include <vector>
-
-#include "jobs/output/job.h"
 #include "transforms/cast.h"
 
 namespace reshard {
 
-/// Throws if that leaves nothing, or two tensors with one name.
+/// The tensors of one part. Throws if that leaves nothing, or two tensors with one name.
 std::vector<NamedTensor> select_tensors(const Checkpoint& checkpoint, Part part,
-                                        const Selection& selection, Job& job);
+                                        const Selection& selection, Notes& notes);
 
 /// The same for whole parameters, each with its master copy and its optimizer state.
-void select_parameters(Checkpoint& checkpoint, const Selection& selection, Job& job,
-                       const CastPolicy& policy = {});
+Checkpoint select_parameters(Checkpoint checkpoint, const Selection& selection,
+                             const CastPolicy& policy = {});
 
 }  // namespace reshard

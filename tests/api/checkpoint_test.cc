@@ -20,8 +20,9 @@ class BuiltCheckpoint : public testing::TestWithParam<Format> {
   }
 
   CheckpointReader written() {
-    builder.write(folder.path() / "out", {.to = GetParam(), .dp = 3});
-    return CheckpointReader(folder.path() / "out");
+    const JobSettings& settings = folder.context().settings();
+    builder.write("mem://out", {.to = GetParam(), .dp = 3}, settings);
+    return CheckpointReader("mem://out", {}, settings);
   }
 
   std::vector<float> weight = std::vector<float>(20);

@@ -3,12 +3,11 @@
 #include <latch>
 #include <thread>
 
+#include "storage/local_store.h"
 #include "support/failures.h"
 
 namespace reshard {
 namespace {
-
-void no_tick() {}
 
 [[noreturn]] void work_until_stopped(const WorkerPool& pool) {
   while (true) {
@@ -27,19 +26,21 @@ TEST(WorkerPool, RunsEveryStepOnce) {
                          ++runs[first + step];
                        }});
     }
-    WorkerPool(threads, no_tick).run(tasks);
+    WorkerPool(*make_context({.threads = threads})).run(tasks);
     for (const std::atomic<int>& count : runs) EXPECT_EQ(count, 1);
   }
 }
 
 TEST(WorkerPool, ReturnsWhenThereIsNothingToDo) {
-  WorkerPool pool(4, no_tick);
+  const auto context = make_context({.threads = 4});
+  WorkerPool pool(*context);
   pool.run(std::span<const Task>());
   pool.run({0, [](int64_t /*step*/, int /*worker*/) { ADD_FAILURE(); }});
 }
 
 TEST(WorkerPool, ThrowsTheFailureAndNotTheCancellationsThatItCauses) {
-  WorkerPool pool(4, no_tick);
+  const auto context = make_context({.threads = 4});
+  WorkerPool pool(*context);
   std::latch all_started(4);
   std::atomic<int> started = 0;
   const Task task{1000, [&](int64_t step, int /*worker*/) {
@@ -54,7 +55,8 @@ TEST(WorkerPool, ThrowsTheFailureAndNotTheCancellationsThatItCauses) {
 
 TEST(WorkerPool, ATickOnTheCallersThreadCanStopLongSteps) {
   const std::thread::id caller = std::this_thread::get_id();
-  WorkerPool pool(3, [&] {
+  const auto context = make_context({.threads = 3});
+  WorkerPool pool(*context, [&] {
     EXPECT_EQ(std::this_thread::get_id(), caller);
     throw Error(ErrorKind::kCancelled, "interrupted");
   });

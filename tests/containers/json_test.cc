@@ -34,7 +34,7 @@ TEST(Json, TheLastOfEqualKeysCounts) {
 
 TEST(Json, TheIndentedStyleIsAscii) {
   EXPECT_EQ(to_json(parse_json(R"({"é":[1],"b":{}})").root, JsonStyle::kIndented),
-            "{\n  \"\\u00e9\": [\n    1\n  ],\n  \"b\": {}\n}\n");
+            "{\n  \"\\u00E9\": [\n    1\n  ],\n  \"b\": {}\n}\n");
 }
 
 TEST(Json, KeysOfAPickledDictAreQuotedAsPythonDoes) {

@@ -34,7 +34,7 @@ constexpr std::string_view kProtocol5 =
     "main__\224\214\005Point\224\223\224)\201\224}\224\214\001x\224K\001sbh\000e."sv;
 
 /// Spells out a value, with "…" where it contains itself.
-class Speller {
+class PythonPrinter {
  public:
   std::string spell(Value value) {
     if (std::ranges::find(open_, value.identity()) != open_.end()) return "…";
@@ -90,7 +90,7 @@ class Speller {
   std::vector<const void*> open_;
 };
 
-std::string spelled(Value value) { return Speller().spell(value); }
+std::string spelled(Value value) { return PythonPrinter().spell(value); }
 
 Document loaded(std::string_view bytes) {
   auto arena = std::make_shared<Arena>();

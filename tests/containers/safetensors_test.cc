@@ -47,7 +47,8 @@ TEST(Safetensors, RefusesWhatItCannotHold) {
   for (const NamedTensor& named :
        {NamedTensor{"wide", Tensor::zeros(DType::kComplex128, {1})},
         NamedTensor{"__metadata__", plain}, NamedTensor{"\xFF", plain}}) {
-    EXPECT_TRUE(fails(ErrorKind::kUnsupported, "--exclude", [&] { lay_out_safetensors({named}); }));
+    EXPECT_TRUE(fails(ErrorKind::kUnsupported, "Selection::exclude",
+                      [&] { lay_out_safetensors({named}); }));
   }
 }
 

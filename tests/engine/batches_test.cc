@@ -42,14 +42,14 @@ TEST(Scanner, APieceThatCannotBeReadDoesNotHideItsNeighbours) {
   const ScratchFolder folder;
   put_file(folder / "file", "aabbcc");
   const SourcePtr file = open_file(folder / "file");
-  fs::resize_file(folder / "file", 4);
+  put_file(folder / "file", "aabb");
   std::vector<Scanner::Item> items;
   for (const int64_t offset : {0, 4, 2})
     items.push_back({Tensor::dense(file, DType::kUInt8, {2}, offset)});
 
   std::vector<std::string> seen(items.size());
   int errors = 0;
-  Scanner({}, [&](const Error&) {
+  Scanner(folder.context(), [&](const Error&) {
     ++errors;
   }).scan(items, [&](size_t item, int64_t /*first*/, std::span<const Elements> blocks) {
     seen[item] += blocks[0].bytes;
@@ -59,7 +59,8 @@ TEST(Scanner, APieceThatCannotBeReadDoesNotHideItsNeighbours) {
 }
 
 TEST(Prefetcher, ResultsAndFailuresComeInTheirTurn) {
-  Prefetcher<size_t> squares(200, [](size_t i) {
+  const ScratchFolder folder;
+  Prefetcher<size_t> squares(folder.context(), 200, [](size_t i) {
     if (i % 70 == 69) throw damaged("number {}", i);
     return i * i;
   });

@@ -59,10 +59,9 @@ TEST(ColumnScatter, CuttingByColumnsReadsEachByteOnce) {
       parts.push_back(Tensor::dense(sources.back(), kType, {shape[0], shape[1] / from}));
     }
 
-    const ScratchFolder folder;
-    const ExecutionReport report =
-        execute(plan_for(kByColumns.join(parts), to), folder.placer(),
-                {.threads = random.pick({1, 2, 3}), .window_bytes = random.pick({0, 480, 1001})});
+    const ScratchFolder folder({.threads = random.pick({1, 2, 3})});
+    const ExecutionReport report = folder.execute(plan_for(kByColumns.join(parts), to),
+                                                  {.window_bytes = random.pick({0, 480, 1001})});
     ASSERT_TRUE(files_in(folder.path()) == files_for(bytes, shape, to)) << "seed " << seed;
     ASSERT_EQ(report.checked_bytes, std::ssize(bytes)) << "seed " << seed;
     for (const auto& source : sources)
@@ -74,7 +73,7 @@ TEST(ColumnScatter, RowsLongerThanTheBufferStillComeOutRight) {
   const Dims shape{5, 60};
   const std::string bytes = Random(1).bytes(numel_of(shape) * kWidth);
   const ScratchFolder folder;
-  execute(plan_for(Tensor::literal(kType, shape, bytes), 3), folder.placer(), {.window_bytes = 64});
+  folder.execute(plan_for(Tensor::literal(kType, shape, bytes), 3), {.window_bytes = 64});
   EXPECT_TRUE(files_in(folder.path()) == files_for(bytes, shape, 3));
 }
 
@@ -82,8 +81,8 @@ TEST(ColumnScatter, NoticesACorruptSource) {
   const std::string bytes(8 * 6 * kWidth, 'x');
   const Tensor whole = Tensor::dense(fake_source(bytes, {.crc = ~crc_of(bytes)}), kType, {8, 6});
   const ScratchFolder folder;
-  EXPECT_TRUE(fails(ErrorKind::kDamaged, "fake.pt",
-                    [&] { execute(plan_for(whole, 3), folder.placer(), {}); }));
+  EXPECT_TRUE(
+      fails(ErrorKind::kDamaged, "fake.pt", [&] { folder.execute(plan_for(whole, 3), {}); }));
 }
 
 }  // namespace

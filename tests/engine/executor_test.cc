@@ -82,7 +82,7 @@ Output crowded_output(std::string name, const std::function<Tensor()>& make_tens
           }};
 }
 
-TEST(Executor, OutputDependsOnNeitherThreadsNorWindows) {
+TEST(Executor, OutputDependsOnNeitherThreadsNorWindowsNorTheStore) {
   for (int seed = 0; seed < 150; ++seed) {
     Random random(seed);
     Plan plan;
@@ -93,11 +93,10 @@ TEST(Executor, OutputDependsOnNeitherThreadsNorWindows) {
       plan.outputs.push_back(Output::of(name, file.layout));
       expected[name] = file.bytes;
     }
-    const ScratchFolder folder;
-    execute(plan, folder.placer(),
-            {.threads = random.pick({1, 2, 3, 8}),
-             .read_back = random.one_in(15),
-             .window_bytes = random.pick({0, 1, 7, 16, 50, 333, 4096})});
+    const ScratchFolder folder({.threads = random.pick({1, 2, 3, 8})},
+                               random.one_in(3) ? MemoryStore::kBucket : Store::Abilities());
+    folder.execute(plan, {.read_back = random.one_in(15),
+                          .window_bytes = random.pick({0, 1, 7, 16, 50, 333, 4096})});
     ASSERT_TRUE(files_in(folder.path()) == expected) << "seed " << seed;
   }
 }
@@ -186,7 +185,7 @@ TEST(Executor, SourcesOpenedForOneWaveAreStillChecked) {
   const Plan plan{{crowded_output("a", [] { return corrupt_record(10).narrow(0, 0, 6); }),
                    Output::of_text("b", "text")}};
   const ScratchFolder folder;
-  EXPECT_TRUE(fails(ErrorKind::kDamaged, "CRC", [&] { execute(plan, folder.placer(), {}); }));
+  EXPECT_TRUE(fails(ErrorKind::kDamaged, "CRC", [&] { folder.execute(plan, {}); }));
 }
 
 TEST(Executor, ReplicasMadeForEachWaveAreAllCompared) {
@@ -196,13 +195,16 @@ TEST(Executor, ReplicasMadeForEachWaveAreAllCompared) {
         crowded_output(name, [] { return replicated("abc", "abe", /*must_match=*/false); }));
   }
   const ScratchFolder folder;
-  EXPECT_EQ(execute(plan, folder.placer(), {}).notes.size(), 3);
+  EXPECT_EQ(folder.execute(plan, {}).notes.size(), 3);
 }
 
 TEST(Executor, ProgressEndsAtTheTotal) {
   std::pair<int64_t, int64_t> last;
   const auto note = [&](int64_t done, int64_t total) { last = {done, total}; };
-  written(Tensor::zeros(kFloat32, {100}), {.window_bytes = 30, .on_progress = note});
+  Layout layout;
+  layout.append(Tensor::zeros(kFloat32, {100}), "weight");
+  ScratchFolder({.on_progress = note})
+      .execute({{Output::of("file", layout)}}, {.window_bytes = 30});
   EXPECT_EQ(last, (std::pair<int64_t, int64_t>(400, 400)));
 }
 
@@ -214,7 +216,7 @@ TEST(Executor, AFileThatIsThereIsMendedAndCountsAsKeptOnlyIfItWasRight) {
   const auto resume = [&](const std::string& found) {
     put_file(folder / "a", found);
     const Plan plan{{Output::of("a", model.layout)}};
-    const int64_t kept = execute(plan, folder.placer(), {.window_bytes = 3}).kept_files;
+    const int64_t kept = folder.execute(plan, {.window_bytes = 3}).kept_files;
     EXPECT_EQ(contents_of(folder / "a"), model.bytes);
     return kept;
   };
@@ -231,9 +233,9 @@ TEST(Executor, AnInputThatShrinksIsAnError) {
   const ScratchFolder folder;
   put_file(folder / "input", std::string(100, 'x'));
   const Tensor tensor = Tensor::bytes_of(open_file(folder / "input"));
-  fs::resize_file(folder / "input", 50);
-  EXPECT_TRUE(fails(ErrorKind::kDamaged, "while being read", [&] { written(tensor); }));
-  close_idle_files();
+  put_file(folder / "input", std::string(50, 'x'));
+  EXPECT_TRUE(fails(ErrorKind::kDamaged, "it shrank", [&] { written(tensor); }));
+  folder.context().open_files().close_all();
   EXPECT_TRUE(fails(ErrorKind::kDamaged, "while being read", [&] { written(tensor); }));
 }
 
@@ -253,7 +255,7 @@ TEST(OutputFile, ReadingBackFindsAChangeInAnyByte) {
   for (size_t at = 0; at < model.bytes.size(); ++at) {
     std::string changed = model.bytes;
     changed[at] ^= 1;
-    worker.file(folder / "file", Descriptor::Mode::kWrite).write(0, changed);
+    worker.file(folder / "file", Store::Mode::kWrite).write(0, changed);
     EXPECT_TRUE(fails(ErrorKind::kSystem, "did not read back", read_back)) << at;
   }
 }

@@ -7,6 +7,7 @@
 #include "engine/read/read_into.h"
 #include "engine/read/share_checksums.h"
 #include "kernels/crc.h"
+#include "storage/local_store.h"
 #include "support/failures.h"
 #include "support/fake_source.h"
 #include "support/random.h"
@@ -111,7 +112,8 @@ TEST(ProcessGroup, PooledSumsCheckARecordOfWhichEachRankReadsAPart) {
       for (size_t i = processes.rank(); i < boxes.size(); i += kRanks)
         gatherer.sum(*source, boxes[i].origin[0], boxes[i].shape[0]);
       share_checksums(tracker, processes);
-      WorkerPool pool(1, [] {});
+      const auto context = make_context({.threads = 1});
+      WorkerPool pool(*context);
       finish_checksums(tracker, pool, [&](int /*worker*/) -> Gatherer& { return gatherer; });
       checked_bytes += tracker.checked_bytes();
     });

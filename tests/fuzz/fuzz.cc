@@ -19,17 +19,17 @@
 #include "containers/zip/reader.h"
 #include "engine/read/gather.h"
 #include "models/rules/file.h"
-#include "storage/files.h"
+#include "storage/local_store.h"
 
 namespace reshard {
 namespace {
 
 constexpr int64_t kMostBytesRead = 1 << 16;
 
-fs::path as_file(std::string_view bytes) {
+Location as_file(std::string_view bytes) {
   static const int file = memfd_create("input", 0);
   if (ftruncate(file, 0) != 0 || pwrite(file, bytes.data(), bytes.size(), 0) < 0) std::abort();
-  return formatted("/proc/self/fd/{}", file);
+  return make_context()->locate(formatted("/proc/self/fd/{}", file));
 }
 
 void read_start_of(const Tensor& tensor) {
@@ -77,7 +77,7 @@ void fuzz_safetensors(std::string_view bytes) {
 
 void fuzz_metadata(std::string_view bytes) {
   const DcpMetadata metadata = read_dcp_metadata(as_file(bytes));
-  const std::vector<fs::path> files(metadata.files.size());
+  const std::vector<Location> files(metadata.files.size());
   for (const DcpMetadata::Entry& entry : metadata.entries) {
     if (!entry.dtype) continue;
     std::vector<HeldPiece> pieces;

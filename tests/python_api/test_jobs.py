@@ -93,7 +93,9 @@ def test_inspect_gives_what_the_command_prints(cases, executable):
     )
     found = reshard.inspect(cases.input(SHARDED), tensors=True, map=True, digest=True)
     assert found == json.loads(printed)
-    assert found.keys() == reshard.Inspection.__annotations__.keys()
+    assert found.keys() | {"rules"} == reshard.Inspection.__annotations__.keys()
+    rules = subprocess.check_output([executable, "inspect", cases.input(SHARDED), "--rules"])
+    assert reshard.inspect(cases.input(SHARDED), with_rules=True)["rules"] == rules.decode()
 
 
 def test_progress_rises_to_the_total_on_the_calling_thread(weights):

@@ -11,7 +11,9 @@ using Names = std::vector<std::string>;
 std::vector<Output> stage(const Staging& staging, const Names& names) {
   std::vector<Output> outputs;
   for (const std::string& name : names) {
-    put_file(staging.path_for(outputs.emplace_back(Output{name})), "new");
+    const Location file = staging.path_for(outputs.emplace_back(Output{name}));
+    make_folder(file.parent_path());
+    open_handle(file, Store::Mode::kCreate)->write(0, "new");
   }
   return outputs;
 }
@@ -21,17 +23,17 @@ void commit(Staging& staging, const std::vector<Output>& outputs, const Names& d
   staging.commit([&] { return displaced; }, /*sync=*/true);
 }
 
-void publish(const fs::path& folder, const Names& names, const Names& displaced = {}) {
+void publish(const Location& folder, const Names& names, const Names& displaced = {}) {
   Staging staging(folder);
   commit(staging, stage(staging, names), displaced);
 }
 
 /// What a job leaves if it is killed while it writes: its files, with nobody holding the lock.
-fs::path leave_abandoned(const fs::path& folder) {
+Location leave_abandoned(const Location& folder) {
   const ScratchFolder elsewhere;
   const Staging staging(elsewhere.path());
   stage(staging, {"a"});
-  fs::copy(elsewhere.path(), folder, fs::copy_options::recursive);
+  for (const auto& [name, bytes] : files_in(elsewhere.path())) put_file(folder / name, bytes);
   return folder / list_folder(elsewhere.path()).at(0);
 }
 
@@ -78,7 +80,7 @@ TEST(Staging, AFileInTheWayPutsEverythingBack) {
   for (const char* name : {"a", "old/stale", "index"}) put_file(folder / name, name);
   const Files before = files_in(folder.path());
   EXPECT_TRUE(fails(ErrorKind::kExists, "index",
-                    [&] { publish(folder.path(), {"a", "sub/b", "index"}, {"a", "old"}); }));
+                    [&] { publish(folder.path(), {"a", "sub/b", "index"}, {"a", "old/stale"}); }));
   EXPECT_EQ(files_in(folder.path()), before);
   EXPECT_EQ(list_folder(folder.path()), (Names{"a", "index", "old"}));
 }
@@ -90,7 +92,7 @@ TEST(Staging, AFailedRenamePutsEverythingBack) {
     {
       Staging staging(folder.path());
       const std::vector<Output> outputs = stage(staging, names);
-      fs::remove(staging.path_for(outputs.back()));
+      remove_tree(staging.path_for(outputs.back()));
       EXPECT_THROW(commit(staging, outputs, {"b", "a"}), Error);
     }
     EXPECT_EQ(files_in(folder.path()), (Files{{"a", "old"}, {"b", "old"}}));
@@ -98,16 +100,19 @@ TEST(Staging, AFailedRenamePutsEverythingBack) {
 }
 
 TEST(Staging, ALinkIsReplacedAndItsTargetKept) {
-  const ScratchFolder folder;
-  put_file(folder / "blob", "old");
-  fs::create_symlink("blob", folder / "a");
-  publish(folder.path(), {"a"}, {"a"});
-  EXPECT_EQ(files_in(folder.path()), (Files{{"a", "new"}, {"blob", "old"}}));
+  std::string on_disk = testing::TempDir() + "reshard-test-XXXXXX";
+  ASSERT_NE(::mkdtemp(on_disk.data()), nullptr);
+  const Location folder = make_context()->locate(on_disk);
+  open_handle(folder / "blob", Store::Mode::kCreate)->write(0, "old");
+  std::filesystem::create_symlink("blob", (folder / "a").path());
+  publish(folder, {"a"}, {"a"});
+  EXPECT_EQ(files_in(folder), (Files{{"a", "new"}, {"blob", "old"}}));
+  remove_tree(folder);
 }
 
 TEST(Staging, WhatKilledJobsLeftIsClearedButNotWhatLiveOnesHold) {
   const ScratchFolder folder;
-  const fs::path abandoned = leave_abandoned(folder.path());
+  const Location abandoned = leave_abandoned(folder.path());
   Staging live(folder.path());
   const std::vector<Output> outputs = stage(live, {"a"});
   Staging(folder.path()).clear_abandoned();
@@ -118,14 +123,14 @@ TEST(Staging, WhatKilledJobsLeftIsClearedButNotWhatLiveOnesHold) {
 
 TEST(Staging, TheEarlierOutputOfAJobKilledInItsCommitGoesBackUnlessSomethingIsInTheWay) {
   const ScratchFolder folder;
-  const fs::path abandoned = leave_abandoned(folder.path());
+  const Location abandoned = leave_abandoned(folder.path());
   put_file(abandoned / "displaced/a", "old");
   put_file(abandoned / "whole/a", "new");
   put_file(abandoned / "commit", std::string("0/a") + '\0');
   put_file(folder / "a", "the user's");
   Staging(folder.path()).clear_abandoned();
   EXPECT_EQ(contents_of(folder / "a"), "the user's");
-  fs::remove(folder / "a");
+  remove_tree(folder / "a");
   Staging(folder.path()).clear_abandoned();
   EXPECT_EQ(files_in(folder.path()), (Files{{"a", "old"}}));
 }

@@ -1,58 +1,48 @@
 #include "support/files.h"
 
-#include <cstdlib>
-#include <fstream>
-
 namespace reshard {
 
-ScratchFolder::ScratchFolder() {
-  std::string pattern = fs::temp_directory_path() / "reshard-test-XXXXXX";
-  if (::mkdtemp(pattern.data()) == nullptr) throw std::runtime_error("cannot create " + pattern);
-  path_ = pattern;
+ScratchFolder::ScratchFolder(JobSettings settings, Store::Abilities abilities) {
+  settings.stores["mem"] = std::make_shared<MemoryStore>(abilities);
+  path_ = make_context(std::move(settings))->locate("mem://scratch");
+  make_folder(path_);
 }
 
-ScratchFolder::~ScratchFolder() {
-  std::error_code ignored;
-  fs::remove_all(path_, ignored);
+ExecutionReport ScratchFolder::execute(const Plan& plan, const ExecutionOptions& options) const {
+  const auto place = [this](const Output& output) { return path_ / output.name; };
+  return reshard::execute(plan, place, options, context());
 }
 
-Placer ScratchFolder::placer() const {
-  return [this](const Output& output) { return path_ / output.name; };
+void put_file(const Location& path, std::string_view bytes) {
+  static_cast<MemoryStore&>(path.store()).put(path.path(), bytes);
 }
 
-void put_file(const fs::path& path, std::string_view bytes) {
-  fs::create_directories(path.parent_path());
-  std::ofstream(path, std::ios::binary) << bytes;
-}
-
-std::string contents_of(const fs::path& path) {
-  std::string bytes(fs::file_size(path), '\0');
-  std::ifstream(path, std::ios::binary).read(bytes.data(), std::ssize(bytes));
+std::string contents_of(const Location& path) {
+  std::string bytes(stamp_of(path).size_bytes, '\0');
+  open_handle(path, Store::Mode::kRead)->read(0, bytes);
   return bytes;
 }
 
-Files files_in(const fs::path& folder) {
+Files files_in(const Location& folder) {
   Files files;
-  for (const fs::directory_entry& entry : fs::recursive_directory_iterator(folder)) {
-    if (entry.is_regular_file())
-      files[entry.path().lexically_relative(folder)] = contents_of(entry);
-  }
+  for (const std::string& name : files_below(folder)) files[name] = contents_of(folder / name);
   return files;
 }
 
-std::string written(const Layout& layout, const ExecutionOptions& options,
-                    ExecutionReport* report) {
-  const ScratchFolder folder;
-  const ExecutionReport result = execute({{Output::of("file", layout)}}, folder.placer(), options);
+std::string written(const Layout& layout, const WriteSettings& settings, ExecutionReport* report) {
+  const ScratchFolder folder({settings.threads, settings.checksums, settings.first_replica},
+                             settings.abilities);
+  const ExecutionReport result =
+      folder.execute({{Output::of("file", layout)}},
+                     {.read_back = settings.read_back, .window_bytes = settings.window_bytes});
   if (report != nullptr) *report = result;
   return contents_of(folder / "file");
 }
 
-std::string written(const Tensor& tensor, const ExecutionOptions& options,
-                    ExecutionReport* report) {
+std::string written(const Tensor& tensor, const WriteSettings& settings, ExecutionReport* report) {
   Layout layout;
   layout.append(tensor, "weight");
-  return written(layout, options, report);
+  return written(layout, settings, report);
 }
 
 }  // namespace reshard

@@ -9,7 +9,7 @@ from typing import Any
 
 from reshard import _core
 from reshard._errors import DamagedError, NotFoundError, UsageError
-from reshard._jobs import report_from
+from reshard._jobs import result_from
 
 __all__ = ["convert_megatron_checkpoint", "init_megatron_util", "is_megatron_initialized"]
 
@@ -39,7 +39,7 @@ def convert_megatron_checkpoint(model: Any, checkpoint_dir: _AnyPath, target_dir
     optional |= _shapes_of(model.named_buffers(remove_duplicate=False))
     folders = os.fsdecode(checkpoint_dir), os.fsdecode(target_dir)
     cuts = _cuts_of(model.named_parameters(remove_duplicate=False))
-    report_from(_core.write_modelscope_rank(*folders, rank, world_size, required, optional, cuts))
+    result_from(_core.write_modelscope_rank(*folders, rank, world_size, required, optional, cuts))
 
 
 def init_megatron_util(

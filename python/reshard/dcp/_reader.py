@@ -1,8 +1,10 @@
+from __future__ import annotations
+
 import copy
 import io
 import os
 from collections.abc import Iterable, Iterator, MutableMapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.distributed.checkpoint.metadata import Metadata
@@ -14,10 +16,15 @@ from reshard import _core, _live
 from reshard._arrays import read_torch
 from reshard._checkpoint import open_native
 from reshard._errors import NotFoundError, UsageError
-from reshard._jobs import OptimizerOrder, StrPath
+from reshard._options import StrPath, request, takes_options
 from reshard.dcp._catalog import Catalog
 from reshard.dcp._contents import Contents
 from reshard.dcp._tree import Found, Value, flat
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from reshard import _keywords
 
 
 class Reader(StorageReader):
@@ -33,6 +40,7 @@ class Reader(StorageReader):
     A weight that the job keeps in float32 gets the optimizer's master copy, where there is one.
     """
 
+    @takes_options(_core.Verb.OPEN)
     def __init__(
         self,
         path: StrPath,
@@ -41,18 +49,10 @@ class Reader(StorageReader):
         optimizer_key: str | None = None,
         tied: Iterable[Iterable[str]] = (),
         strict: bool = True,
-        tag: str | None = None,
-        model_index: int | None = None,
-        key: str | None = None,
-        shapes: StrPath | None = None,
-        rules: StrPath | None = None,
-        source_ranks: int | None = None,
-        optimizer_order: OptimizerOrder | None = None,
         threads: int | None = None,
+        **options: Unpack[_keywords.Open],
     ) -> None:
-        self._source = _core.SourceOptions(
-            tag, model_index, key, shapes, rules, source_ranks, optimizer_order
-        )
+        self._source = request(_core.Verb.OPEN, [], options)
         self._tree_keys = model_key, optimizer_key
         self._tied = [list(names) for names in tied]
         self._strict = strict
@@ -125,7 +125,7 @@ class Reader(StorageReader):
         done.set_result(None)
         return done
 
-    def _lenient(self) -> "Reader":
+    def _lenient(self) -> Reader:
         """The same checkpoint with `strict=False`, without reading its metadata again."""
         reader = copy.copy(self)
         reader._strict = False

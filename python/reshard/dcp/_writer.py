@@ -10,7 +10,7 @@ from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
 from reshard import _core, _live
-from reshard._jobs import StrPath
+from reshard._options import StrPath
 
 
 class Writer(FileSystemWriter):

@@ -1,6 +1,7 @@
 // Makes a DCP's tensors of their chunks, and opens none of those before it is needed.
 #pragma once
 
+#include "base/location.h"
 #include "containers/dcp/items.h"
 #include "containers/held_pieces.h"
 
@@ -10,7 +11,7 @@ namespace reshard {
 class DcpChunks : public std::enable_shared_from_this<DcpChunks> {
  public:
   /// `files` has one for each of `paths`, or null if that could not be opened.
-  DcpChunks(std::shared_ptr<const DcpMetadata> metadata, std::vector<std::filesystem::path> paths,
+  DcpChunks(std::shared_ptr<const DcpMetadata> metadata, std::vector<Location> paths,
             std::vector<std::shared_ptr<DistcpFile>> files)
       : metadata_(std::move(metadata)), paths_(std::move(paths)), files_(std::move(files)) {}
 
@@ -28,7 +29,7 @@ class DcpChunks : public std::enable_shared_from_this<DcpChunks> {
 
  private:
   std::shared_ptr<const DcpMetadata> metadata_;
-  std::vector<std::filesystem::path> paths_;
+  std::vector<Location> paths_;
   std::vector<std::shared_ptr<DistcpFile>> files_;
 };
 

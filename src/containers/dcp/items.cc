@@ -56,7 +56,7 @@ Tensor DistcpFile::open_chunk(const std::string& key, DType dtype,
     return tensor;
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::kDamaged) throw;
-    throw error.with_hint(formatted("the file is corrupt, or {}", kMixedHint));
+    throw error.with_hint(message("the file is corrupt, or {}", hint_for(Cause::kMixedSaves)));
   }
 }
 

@@ -65,7 +65,7 @@ KeyPath key_path_of(Value keys) {
 
 class Parser {
  public:
-  Parser(const fs::path& path, std::vector<Error>* gaps) : path_(path), gaps_(gaps) {}
+  Parser(const Location& path, std::vector<Error>* gaps) : path_(path), gaps_(gaps) {}
 
   DcpMetadata parse(Value root) && {
     const std::span<const Pair> entries = root.at("state_dict_metadata").pairs();
@@ -128,7 +128,7 @@ class Parser {
     for (size_t i = 0; i < transforms.items().size(); ++i) {
       if (i > 0 || !transforms.at(i).is_string("stream.zstd/1")) {
         throw unsupported("{}: items are transformed by '{}', and only stream.zstd/1 is read",
-                          path_.string(), transforms.at(i).text());
+                          path_, transforms.at(i).text());
       }
     }
     return true;
@@ -138,7 +138,7 @@ class Parser {
     std::vector<std::optional<Error>> errors(entries.size());
     const auto fill_one = [&](int64_t i, int /*worker*/) {
       try {
-        reading(formatted("{}: '{}'", path_.string(), result_.entries[i].key),
+        reading(formatted("{}: '{}'", path_, result_.entries[i].key),
                 [&] { fill(result_.entries[i], entries[i].value, std::move(stored_[i])); });
       } catch (const Error& error) {
         errors[i] = error;
@@ -146,7 +146,11 @@ class Parser {
       }
     };
     // Where each rank has metadata of its own, those files are read side by side already.
-    WorkerPool(result_.files.size() > 1 ? 0 : 1, [] {}).run({std::ssize(entries), fill_one});
+    if (result_.files.size() > 1) {
+      WorkerPool(path_.context()).run({std::ssize(entries), fill_one});
+    } else {
+      for (int64_t i = 0; i < std::ssize(entries); ++i) fill_one(i, 0);
+    }
     for (const std::optional<Error>& error : errors) {
       if (!error) continue;
       if (gaps_ == nullptr) throw Error(*error);
@@ -198,7 +202,7 @@ class Parser {
     return matches(guess) ? &sorted[guess] : nullptr;
   }
 
-  const fs::path& path_;
+  const Location& path_;
   std::vector<Error>* gaps_;
   DcpMetadata result_;
   std::unordered_map<std::string_view, size_t> positions_;
@@ -207,7 +211,7 @@ class Parser {
   size_t next_position_ = 0;
 };
 
-Value unpickle_file(const fs::path& path, Arena& arena) {
+Value unpickle_file(const Location& path, Arena& arena) {
   Buffer buffer;
   return unpickle_records(read_file(path, kLargestPickle, buffer), arena,
                           std::array{kChunk, kIndex, kPlace});
@@ -231,8 +235,8 @@ void DcpMetadata::Chunks::reserve(size_t count, size_t rank) {
   places_.reserve(count);
 }
 
-DcpMetadata read_dcp_metadata(const fs::path& path, std::vector<Error>* gaps) {
-  return reading(path.string(), [&] {
+DcpMetadata read_dcp_metadata(const Location& path, std::vector<Error>* gaps) {
+  return reading(path, [&] {
     Arena arena;
     DcpMetadata metadata = Parser(path, gaps).parse(unpickle_file(path, arena));
     metadata.globals = global_names(arena);

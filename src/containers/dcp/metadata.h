@@ -1,11 +1,11 @@
 // A DCP's .metadata: a bare pickle that says which box of which tensor lies where.
 #pragma once
 
-#include <filesystem>
 #include <set>
 #include <string>
 #include <vector>
 
+#include "base/location.h"
 #include "core/state_dict.h"
 
 namespace reshard {
@@ -65,7 +65,6 @@ struct DcpMetadata {
 };
 
 /// With `gaps`, an entry whose chunks are wrong is reported there and left out.
-DcpMetadata read_dcp_metadata(const std::filesystem::path& path,
-                              std::vector<Error>* gaps = nullptr);
+DcpMetadata read_dcp_metadata(const Location& path, std::vector<Error>* gaps = nullptr);
 
 }  // namespace reshard

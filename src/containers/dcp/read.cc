@@ -29,15 +29,15 @@ int64_t ranks_in(std::span<const std::string> names, std::string_view pattern) {
 }
 
 /// Without a coordinator each rank writes its own, with only its own chunks.
-std::vector<fs::path> metadata_files(const fs::path& folder,
+std::vector<Location> metadata_files(const Location& folder,
                                      const std::vector<std::string>& names) {
   if (is_present(folder / kMetadata)) return {folder / kMetadata};
   if (ranks_in(names, kRankMetadataPattern) == 0) {
     throw not_found("{}: it is missing, and only it says what the .distcp files hold",
-                    (folder / kMetadata).string())
+                    folder / kMetadata)
         .with_hint("the save did not finish, or a copy such as `cp *` skipped this hidden file");
   }
-  std::vector<fs::path> files(
+  std::vector<Location> files(
       std::max(ranks_in(names, kRankMetadataPattern), ranks_in(names, kDataPattern)));
   for (size_t rank = 0; rank < files.size(); ++rank) {
     files[rank] = folder / formatted("__{}.metadata", rank);
@@ -49,7 +49,7 @@ std::vector<fs::path> metadata_files(const fs::path& folder,
 using Positions = std::unordered_map<std::string, size_t>;
 
 /// Adds another rank's chunks to `all`. `positions` of its entries are kept from call to call.
-void unite(DcpMetadata& all, Positions& positions, DcpMetadata more, const fs::path& more_path) {
+void unite(DcpMetadata& all, Positions& positions, DcpMetadata more, const Location& more_path) {
   const size_t first_file = all.files.size();
   all.globals.merge(more.globals);
   std::ranges::move(more.files, std::back_inserter(all.files));
@@ -59,9 +59,9 @@ void unite(DcpMetadata& all, Positions& positions, DcpMetadata more, const fs::p
     if (is_new) all.entries.push_back({entry.key, entry.path, entry.dtype, entry.shape});
     DcpMetadata::Entry& known = all.entries[position->second];
     if (known.dtype != entry.dtype || known.shape != entry.shape) {
-      throw damaged("{}: its '{}' has another dtype or shape than the other ranks'",
-                    more_path.string(), entry.key)
-          .with_hint(kMixedHint);
+      throw damaged("{}: its '{}' has another dtype or shape than the other ranks'", more_path,
+                    entry.key)
+          .with_cause(Cause::kMixedSaves);
     }
     for (size_t i = 0; i < entry.chunks.size(); ++i) {
       auto [box, place] = entry.chunks[i];
@@ -71,48 +71,23 @@ void unite(DcpMetadata& all, Positions& positions, DcpMetadata more, const fs::p
   }
 }
 
-/// `inspect` and `verify` take a DCP first as a model and then as files. While the model lives,
-/// the second look need not parse a million chunks again.
-class LivingMetadata {
- public:
-  static LivingMetadata& instance() {
-    static LivingMetadata living;
-    return living;
-  }
-
-  void add(const fs::path& path, const std::shared_ptr<const DcpMetadata>& metadata) {
-    const std::scoped_lock lock(mutex_);
-    std::erase_if(known_, [](const auto& one) { return one.second.metadata.expired(); });
-    known_[fs::absolute(path).lexically_normal()] = {stamp_of(path), metadata};
-  }
-
-  std::shared_ptr<const DcpMetadata> find(const fs::path& path) {
-    const std::scoped_lock lock(mutex_);
-    const auto found = known_.find(fs::absolute(path).lexically_normal());
-    return found != known_.end() && found->second.stamp == stamp_of(path)
-               ? found->second.metadata.lock()
-               : nullptr;
-  }
-
- private:
-  struct Known {
-    FileStamp stamp;
-    std::weak_ptr<const DcpMetadata> metadata;
-  };
-
-  std::mutex mutex_;
-  std::map<fs::path, Known> known_;
-};
-
 class Reader {
  public:
   /// With `problems`, errors go there as far as possible, and all items are opened at once.
-  Reader(const fs::path& folder, const std::vector<std::string>& names,
+  Reader(const Location& folder, const std::vector<std::string>& names,
          std::vector<Error>* problems = nullptr)
-      : problems_(problems), metadata_paths_(metadata_files(folder, names)) {
-    if (problems_ != nullptr) metadata_ = LivingMetadata::instance().find(metadata_paths_[0]);
+      : context_(folder.context()),
+        problems_(problems),
+        metadata_paths_(metadata_files(folder, names)) {
+    // `inspect` and `verify` take a DCP first as a model and then as files. While the model lives,
+    // the second look need not parse a million chunks again.
+    const FileStatus status = status_of(metadata_paths_[0]);
+    const std::string key = formatted("DCP metadata {} {} {}", status.size_bytes, status.version,
+                                      absolute(metadata_paths_[0]).lexically_normal());
+    if (problems_ != nullptr)
+      metadata_ = std::static_pointer_cast<const DcpMetadata>(context_.recall(key));
     if (!metadata_) metadata_ = std::make_shared<DcpMetadata>(read_metadata());
-    if (problems_ == nullptr) LivingMetadata::instance().add(metadata_paths_[0], metadata_);
+    if (problems_ == nullptr) context_.remember(key, metadata_);
     for (const DcpMetadata::File& file : metadata_->files) {
       paths_.push_back(path_inside(folder, file.name, metadata_paths_[0].string()));
     }
@@ -133,7 +108,7 @@ class Reader {
           return salvages ? chunks_->join(entry, std::move(salvaged[i]))
                           : chunks_->tensor_of(entry);
         };
-        const std::string where = formatted("{}: '{}'", metadata_paths_[0].string(), entry.key);
+        const std::string where = formatted("{}: '{}'", metadata_paths_[0], entry.key);
         attempt([&] { contents.leaves.push_back({entry.path, reading(where, make)}); });
       } else if (!entry.dtype && chunks_->is_there(entry.chunks.place(0))) {
         contents.leaves.push_back(chunks_->value_of(entry));
@@ -156,12 +131,12 @@ class Reader {
 
   DcpMetadata read_metadata() const {
     std::vector<std::vector<Error>> gaps(metadata_paths_.size());
-    Prefetcher<DcpMetadata> ranks(metadata_paths_.size(), [&](size_t rank) {
+    Prefetcher<DcpMetadata> ranks(context_, metadata_paths_.size(), [&](size_t rank) {
       return read_dcp_metadata(metadata_paths_[rank], problems_ != nullptr ? &gaps[rank] : nullptr);
     });
     DcpMetadata all = ranks.next();
     Positions positions;
-    for (const fs::path& path : std::span(metadata_paths_).subspan(1))
+    for (const Location& path : std::span(metadata_paths_).subspan(1))
       attempt([&] { unite(all, positions, ranks.next(), path); });
     for (const std::vector<Error>& some : gaps) {
       for (const Error& gap : some) problems_->push_back(gap);
@@ -169,9 +144,9 @@ class Reader {
     return all;
   }
 
-  std::vector<std::shared_ptr<DistcpFile>> open_data_files(const fs::path& folder) const {
+  std::vector<std::shared_ptr<DistcpFile>> open_data_files(const Location& folder) const {
     attempt([&] { require_files(paths_, folder.string()); });
-    Prefetcher<SourcePtr> opened(paths_.size(), [&](size_t i) {
+    Prefetcher<SourcePtr> opened(context_, paths_.size(), [&](size_t i) {
       return problems_ == nullptr || is_file(paths_[i]) ? open_file(paths_[i]) : nullptr;
     });
     std::vector<std::shared_ptr<DistcpFile>> files(paths_.size());
@@ -188,9 +163,10 @@ class Reader {
     }
     attempt([&] {
       if (short_files.empty()) return;
-      throw damaged("{}: truncated: data files are shorter than the metadata say:", folder.string())
-          .with_details(std::move(short_files))
-          .with_hint(formatted("{}, or {}", kInterruptedHint, kMixedHint));
+      throw damaged("{}: truncated: data files are shorter than the metadata say:", folder)
+          .with_details(short_files)
+          .with_hint(message("{}, or {}", hint_for(Cause::kInterruptedSave),
+                             hint_for(Cause::kMixedSaves)));
     });
     return files;
   }
@@ -203,7 +179,7 @@ class Reader {
       all.push_back(entry.dtype ? chunks_->pieces_of(entry) : std::vector<HeldPiece>());
       for (const HeldPiece& held : all.back()) tensors.push_back(held.piece.tensor);
     }
-    WorkerPool pool(0, [] {});
+    WorkerPool pool(context_);
     open_items(tensors, pool, [&](const Error& error) { problems_->push_back(error); });
     for (std::vector<HeldPiece>& pieces : all) {
       for (HeldPiece& held : pieces) {
@@ -235,10 +211,11 @@ class Reader {
     return true;
   }
 
+  Context& context_;
   std::vector<Error>* problems_;
-  std::vector<fs::path> metadata_paths_;
+  std::vector<Location> metadata_paths_;
   std::shared_ptr<const DcpMetadata> metadata_;
-  std::vector<fs::path> paths_;
+  std::vector<Location> paths_;
   std::shared_ptr<const DcpChunks> chunks_;
 };
 
@@ -246,7 +223,7 @@ class Reader {
 std::vector<std::string> stale_files(const std::vector<std::string>& names,
                                      const DcpContents& contents) {
   std::set<std::string> used;
-  for (const fs::path& file : contents.origin.files) used.insert(file.filename());
+  for (const Location& file : contents.origin.files) used.insert(file.filename());
   std::vector<std::string> stale;
   std::ranges::copy_if(names, std::back_inserter(stale), [&](const std::string& name) {
     return is_dcp_file(name) && !used.contains(name);
@@ -262,18 +239,18 @@ bool is_dcp_file(std::string_view name) {
          match_numbered(kSafetensorsShardPattern, name);
 }
 
-DcpContents read_dcp(const fs::path& folder) {
+DcpContents read_dcp(const Location& folder) {
   const std::vector<std::string> names = list_folder(folder);
   if (ranks_in(names, kSafetensorsShardPattern) > 0 && ranks_in(names, kDataPattern) == 0) {
     return read_safetensors_shards(folder, names);
   }
   DcpContents contents = Reader(folder, names).contents();
   if (const std::vector<std::string> stale = stale_files(names, contents); !stale.empty())
-    contents.notes.emplace_back("left out, as no metadata name them", stale);
+    contents.notes.add("left out, as no metadata name them", stale);
   return contents;
 }
 
-DcpSalvage salvage_dcp(const fs::path& folder, bool with_items) {
+DcpSalvage salvage_dcp(const Location& folder, bool with_items) {
   const std::vector<std::string> names = list_folder(folder);
   DcpSalvage salvage;
   if (ranks_in(names, kSafetensorsShardPattern) > 0 && ranks_in(names, kDataPattern) == 0)

@@ -1,7 +1,6 @@
 // A folder written by torch.distributed.checkpoint, in any of its variants.
 #pragma once
 
-#include <filesystem>
 #include <set>
 #include <string>
 #include <vector>
@@ -17,23 +16,23 @@ struct DcpContents {
   StateDict leaves;
   /// Its format, detail and path are the caller's to set.
   Origin origin;
-  std::vector<Note> notes;
+  Notes notes;
 };
 
 /// Reads the metadata and checks that the data files are there; their items wait until needed.
-DcpContents read_dcp(const std::filesystem::path& folder);
+DcpContents read_dcp(const Location& folder);
 
 struct DcpSalvage {
   /// What is missing or damaged of a tensor reads as zeros.
   StateDict leaves;
   std::vector<Error> problems;
   /// Data files that the metadata do not name.
-  std::vector<std::filesystem::path> surplus;
+  std::vector<Location> surplus;
   /// Those of the metadata.
   std::set<std::string> globals;
 };
 
 /// The same, but goes on past all that it can. Tensors are given only `with_items`.
-DcpSalvage salvage_dcp(const std::filesystem::path& folder, bool with_items);
+DcpSalvage salvage_dcp(const Location& folder, bool with_items);
 
 }  // namespace reshard

@@ -13,7 +13,7 @@ namespace reshard {
 namespace {
 
 /// The names that there would be if every rank had something for every group, by group.
-std::vector<std::vector<fs::path>> possible_files(const fs::path& folder,
+std::vector<std::vector<Location>> possible_files(const Location& folder,
                                                   const std::vector<std::string>& names) {
   constexpr int64_t kMostFiles = int64_t{1} << 20;
   int64_t ranks = 1;
@@ -25,12 +25,11 @@ std::vector<std::vector<fs::path>> possible_files(const fs::path& folder,
     if (groups == 0) groups = (*numbers)[2];
     const bool is_in_range = (*numbers)[0] >= 1 && (*numbers)[1] >= 1 && (*numbers)[1] <= groups;
     if (groups != (*numbers)[2] || !is_in_range || groups > kMostFiles / ranks) {
-      throw damaged("{}: its numbers do not fit those of the other shards",
-                    (folder / name).string())
-          .with_hint(kMixedHint);
+      throw damaged("{}: its numbers do not fit those of the other shards", folder / name)
+          .with_cause(Cause::kMixedSaves);
     }
   }
-  std::vector<std::vector<fs::path>> files(groups);
+  std::vector<std::vector<Location>> files(groups);
   for (int64_t group = 1; group <= groups; ++group) {
     for (int64_t rank = 1; rank <= ranks; ++rank) {
       files[group - 1].push_back(
@@ -42,9 +41,9 @@ std::vector<std::vector<fs::path>> possible_files(const fs::path& folder,
 
 /// A rank writes no file for a group in which it has nothing. That takes a group of buffers alone,
 /// since each rank has a chunk of every parameter.
-bool may_lack_ranks(std::span<const fs::path> group) {
+bool may_lack_ranks(std::span<const Location> group) {
   bool has_any = false;
-  for (const fs::path& file : group) {
+  for (const Location& file : group) {
     if (!is_file(file)) continue;
     has_any = true;
     for (const auto& [name, piece] : read_safetensors_chunks(open_file(file))) {
@@ -57,10 +56,10 @@ bool may_lack_ranks(std::span<const fs::path> group) {
   return has_any;
 }
 
-Origin find_shards(const fs::path& folder, const std::vector<std::string>& names) {
-  const std::vector<std::vector<fs::path>> groups = possible_files(folder, names);
+Origin find_shards(const Location& folder, const std::vector<std::string>& names) {
+  const std::vector<std::vector<Location>> groups = possible_files(folder, names);
   Origin origin{.ranks = std::ssize(groups.front())};
-  for (std::vector<fs::path> group : groups) {
+  for (std::vector<Location> group : groups) {
     if (groups.size() > 1 && !std::ranges::all_of(group, is_present) && may_lack_ranks(group)) {
       std::erase_if(group, std::not_fn(is_present));
     }
@@ -86,12 +85,12 @@ bool proves_all_ranks(std::span<const HeldPiece> pieces, int64_t ranks) {
 }
 
 /// No file records the full shape: it is as far as the chunks reach.
-Tensor join(std::vector<HeldPiece> pieces, std::span<const fs::path> files) {
+Tensor join(std::vector<HeldPiece> pieces, std::span<const Location> files) {
   const Tensor first = pieces[0].piece.tensor;
   Dims shape(first.rank(), 0);
   for (const auto& [file, piece] : pieces) {
     if (piece.origin.size() != shape.size() || piece.tensor.rank() != shape.size()) {
-      throw Malformed("its chunk in {} has another rank", files[file].filename().string());
+      throw Malformed("its chunk in {} has another rank", files[file].filename());
     }
     for (size_t axis = 0; axis < shape.size(); ++axis) {
       shape[axis] =
@@ -103,13 +102,14 @@ Tensor join(std::vector<HeldPiece> pieces, std::span<const fs::path> files) {
 
 }  // namespace
 
-DcpContents read_safetensors_shards(const fs::path& folder, const std::vector<std::string>& names) {
+DcpContents read_safetensors_shards(const Location& folder, const std::vector<std::string>& names) {
   DcpContents contents{.origin = find_shards(folder, names)};
-  const std::vector<fs::path>& files = contents.origin.files;
+  const std::vector<Location>& files = contents.origin.files;
   std::vector<std::string> order;
   std::unordered_map<std::string, std::vector<HeldPiece>> pieces;
   Prefetcher<std::vector<std::pair<std::string, Piece>>> chunks(
-      files.size(), [&](size_t file) { return read_safetensors_chunks(open_file(files[file])); });
+      folder.context(), files.size(),
+      [&](size_t file) { return read_safetensors_chunks(open_file(files[file])); });
   for (size_t file = 0; file < files.size(); ++file) {
     for (auto& [name, piece] : chunks.next()) {
       if (!pieces.contains(name)) order.push_back(name);
@@ -120,7 +120,7 @@ DcpContents read_safetensors_shards(const fs::path& folder, const std::vector<st
     return proves_all_ranks(pieces.at(name), contents.origin.ranks);
   });
   for (const std::string& name : order) {
-    contents.leaves.push_back({{{name}}, reading(formatted("{}: '{}'", folder.string(), name), [&] {
+    contents.leaves.push_back({{{name}}, reading(formatted("{}: '{}'", folder, name), [&] {
                                  return join(std::move(pieces.at(name)), files);
                                })});
   }

@@ -2,6 +2,7 @@
 // for each rank and group of tensors, and no metadata file.
 #pragma once
 
+#include "base/location.h"
 #include "containers/dcp/read.h"
 
 namespace reshard {
@@ -9,7 +10,6 @@ namespace reshard {
 /// The numbers are the rank, the group and the number of groups, all counted from one.
 inline constexpr std::string_view kSafetensorsShardPattern = "shard-#-model-#-of-#.safetensors";
 
-DcpContents read_safetensors_shards(const std::filesystem::path& folder,
-                                    const std::vector<std::string>& names);
+DcpContents read_safetensors_shards(const Location& folder, const std::vector<std::string>& names);
 
 }  // namespace reshard

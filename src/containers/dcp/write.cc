@@ -82,7 +82,8 @@ DcpMetadata entries_for(const StateDict& leaves) {
         metadata.entries.emplace_back(DcpMetadata::Entry{dotted(leaf.path), leaf.path});
     if (!keys.insert(entry.key).second) {
       throw ambiguous("two things would be saved under the key '{}'", entry.key)
-          .with_hint("leave one out with --exclude or --no-optimizer");
+          .with_hint(
+              message("leave one out with {} or {}", option::kExclude, option::kOptimizer(false)));
     }
     if (const Tensor* tensor = leaf.tensor()) {
       entry.dtype = tensor->dtype();

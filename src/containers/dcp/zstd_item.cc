@@ -3,7 +3,6 @@
 // descriptors, and the pickle says how long the storage is.
 #include "containers/dcp/zstd_item.h"
 
-#include "base/phrases.h"
 #include "base/text.h"
 #include "containers/binary.h"
 #include "containers/compressed.h"
@@ -78,7 +77,7 @@ bool take_descriptor(std::string_view& bytes, std::string_view contents) {
   const std::string_view descriptor = take(bytes, kDescriptorBytes);
   const auto crc = field_at<uint32_t>(descriptor, zip::kDescriptorMagic.size());
   if (!descriptor.starts_with(zip::kDescriptorMagic) || (crc != 0 && crc != crc_of(contents))) {
-    throw Malformed("{} in the item's headers", phrases::kCrcMismatch);
+    throw Malformed(Cause::kChecksum, "CRC mismatch in the item's headers");
   }
   return crc != 0;
 }

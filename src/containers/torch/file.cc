@@ -6,8 +6,8 @@
 
 namespace reshard {
 
-TorchFile::TorchFile(const fs::path& path, Root expected)
-    : name_(path.string()), document_(load_torch(open_file(path))), rebuilder_(name_) {
+TorchFile::TorchFile(const Location& path, Root expected)
+    : path_(path), name_(path.string()), document_(load_torch(open_file(path))), rebuilder_(name_) {
   if (expected == Root::kDict && !root().is_mapping())
     throw damaged("{}: it holds {}, not a dict", name_, root().describe());
 }
@@ -43,9 +43,9 @@ StateDict TorchFile::entries_except(const std::function<bool(std::string_view)>&
   return entries;
 }
 
-Prefetcher<TorchFile> open_torch_files(std::vector<fs::path> paths) {
+Prefetcher<TorchFile> open_torch_files(const Context& context, std::vector<Location> paths) {
   const size_t count = paths.size();
-  return {count, [paths = std::move(paths)](size_t i) { return TorchFile(paths[i]); }};
+  return {context, count, [paths = std::move(paths)](size_t i) { return TorchFile(paths[i]); }};
 }
 
 void require_same_number(std::initializer_list<std::string_view> key, const TorchFile& file,
@@ -57,7 +57,7 @@ void require_same_number(std::initializer_list<std::string_view> key, const Torc
   if (number_in(file.root()) == number_in(first.root())) return;
   throw damaged("{}: its {} is {}, but that of {} is {}", file.name(), *std::rbegin(key),
                 number_in(file.root()), first.name(), number_in(first.root()))
-      .with_hint(kMixedHint);
+      .with_cause(Cause::kMixedSaves);
 }
 
 }  // namespace reshard

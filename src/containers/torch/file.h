@@ -1,8 +1,7 @@
 // One torch.save file, for readers that know its tree.
 #pragma once
 
-#include <filesystem>
-
+#include "base/location.h"
 #include "base/prefetcher.h"
 #include "containers/torch/rebuild.h"
 #include "core/state_dict.h"
@@ -13,8 +12,9 @@ class TorchFile {
  public:
   enum class Root : uint8_t { kDict, kAny };
 
-  explicit TorchFile(const std::filesystem::path& path, Root expected = Root::kDict);
+  explicit TorchFile(const Location& path, Root expected = Root::kDict);
 
+  const Location& path() const { return path_; }
   const std::string& name() const { return name_; }
   Value root() const { return document_.root; }
   /// A value of this file that may outlive it. Tensors in it can be saved again.
@@ -29,13 +29,14 @@ class TorchFile {
   StateDict entries_except(const std::function<bool(std::string_view key)>& is_taken) const;
 
  private:
+  Location path_;
   std::string name_;
   Document document_;
   TensorRebuilder rebuilder_;
 };
 
 /// Files of dicts, to be taken in their order.
-Prefetcher<TorchFile> open_torch_files(std::vector<std::filesystem::path> paths);
+Prefetcher<TorchFile> open_torch_files(const Context& context, std::vector<Location> paths);
 
 /// Throws unless two files of one checkpoint have the same number under `key`, or both none.
 void require_same_number(std::initializer_list<std::string_view> key, const TorchFile& file,

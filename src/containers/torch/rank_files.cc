@@ -7,11 +7,11 @@
 namespace reshard {
 namespace {
 
-Document load(const fs::path& path) { return load_torch(open_file(path)); }
+Document load(const Location& path) { return load_torch(open_file(path)); }
 
 }  // namespace
 
-RankFiles::RankFiles(const std::function<fs::path(int64_t)>& path_of, int64_t least_ranks) {
+RankFiles::RankFiles(const std::function<Location(int64_t)>& path_of, int64_t least_ranks) {
   files_.push_back(path_of(0));
   if (is_file(files_[0])) {
     add_rank(0, load(files_[0]));
@@ -20,18 +20,19 @@ RankFiles::RankFiles(const std::function<fs::path(int64_t)>& path_of, int64_t le
         ranks_recorded_in(path_of(least_ranks - 1));  // So as to name all that are missing.
   }
   const int64_t ranks = std::max(least_ranks, world_size_);
-  if (ranks > kMostRanks) throw damaged("{}: it claims {} ranks", files_[0].string(), ranks);
+  if (ranks > kMostRanks) throw damaged("{}: it claims {} ranks", files_[0], ranks);
   for (int64_t rank = 1; rank < ranks; ++rank) files_.push_back(path_of(rank));
   require_files(files_, formatted("a checkpoint of {} ranks", ranks));
-  Prefetcher<Document> others(files_.size() - 1, [this](size_t i) { return load(files_[i + 1]); });
+  Prefetcher<Document> others(files_[0].context(), files_.size() - 1,
+                              [this](size_t i) { return load(files_[i + 1]); });
   for (size_t rank = 1; rank < files_.size(); ++rank) add_rank(rank, others.next());
 }
 
-RankFiles::RankFiles(const fs::path& lone_file) : files_{lone_file} {
+RankFiles::RankFiles(const Location& lone_file) : files_{lone_file} {
   add_rank(0, load(lone_file));
 }
 
-int64_t RankFiles::ranks_recorded_in(const fs::path& file) { return RankFiles(file).world_size_; }
+int64_t RankFiles::ranks_recorded_in(const Location& file) { return RankFiles(file).world_size_; }
 
 void RankFiles::add_rank(size_t rank, const Document& document) {
   const std::string file = files_[rank].string();
@@ -96,22 +97,22 @@ void RankFiles::add_tensor(size_t rank, Value call, TensorRebuilder& rebuilder, 
 
 void RankFiles::check_place(size_t rank, const LocalShards& shards, const Item& item) {
   if (rank > 0 && shards.rank && std::cmp_not_equal(*shards.rank, rank)) {
-    throw damaged("{}: it was saved by rank {}", files_[rank].string(), *shards.rank)
+    throw damaged("{}: it was saved by rank {}", files_[rank], *shards.rank)
         .with_hint("it may be a copy of another rank's file");
   }
   if (&item != widest_item_ || shards.coordinate.empty()) return;
   const auto [holder, is_new] = ranks_by_place_.emplace(shards.coordinate, rank);
   if (!is_new && std::ssize(files_) == world_size_) {
-    throw damaged("{}: it holds the same shards as {}, so its own rank's are missing",
-                  files_[rank].string(), files_[holder->second].filename().string())
+    throw damaged("{}: it holds the same shards as {}, so its own rank's are missing", files_[rank],
+                  files_[holder->second].filename())
         .with_hint("one may be a copy of the other");
   }
 }
 
 Error RankFiles::mixed(size_t rank, std::string_view difference) const {
-  return damaged("{}: it does not belong with {}: {}", files_[rank].string(),
-                 files_[0].filename().string(), difference)
-      .with_hint(kMixedHint);
+  return damaged("{}: it does not belong with {}: {}", files_[rank], files_[0].filename(),
+                 difference)
+      .with_cause(Cause::kMixedSaves);
 }
 
 Tensor RankFiles::join_tensor(const Item& item) const {
@@ -125,8 +126,8 @@ Tensor RankFiles::join_tensor(const Item& item) const {
       return Tensor::unreadable(
           item.dtype, item.shape,
           unsupported("{}: '{}' is {} here but {} in {}, and nothing says how they join",
-                      files_[held.file].string(), name, tensor.describe(),
-                      item.pieces[0].piece.tensor.describe(), files_[0].filename().string()));
+                      files_[held.file], name, tensor.describe(),
+                      item.pieces[0].piece.tensor.describe(), files_[0].filename()));
     }
   }
   // Beside sharded weights a plain tensor is a buffer, which each rank may update in its own way.
@@ -136,8 +137,8 @@ Tensor RankFiles::join_tensor(const Item& item) const {
   try {
     return join_pieces(item.dtype, item.shape, item.pieces, files_, must_match);
   } catch (const Malformed& problem) {
-    const Error error = damaged("{}: '{}': {}", files_[0].string(), name, problem.what());
-    if (files_.size() > 1) throw error.with_hint(kMixedHint);
+    const Error error = damaged("{}: '{}': {}", files_[0], name, problem.what());
+    if (files_.size() > 1) throw error.with_cause(Cause::kMixedSaves);
     throw error.with_hint(
         "this is one rank's file; the others must lie beside it, named as "
         "accelerate or verl name them");

@@ -2,10 +2,10 @@
 // of one rank.
 #pragma once
 
-#include <filesystem>
 #include <functional>
 #include <vector>
 
+#include "base/location.h"
 #include "containers/held_pieces.h"
 #include "containers/torch/shards.h"
 #include "containers/torch/tree.h"
@@ -28,10 +28,10 @@ class RankFiles {
   };
 
   /// Reads `least_ranks` files, or more if the first says that there are more.
-  RankFiles(const std::function<std::filesystem::path(int64_t rank)>& path_of, int64_t least_ranks);
-  explicit RankFiles(const std::filesystem::path& lone_file);
+  RankFiles(const std::function<Location(int64_t rank)>& path_of, int64_t least_ranks);
+  explicit RankFiles(const Location& lone_file);
 
-  const std::vector<std::filesystem::path>& files() const { return files_; }
+  const std::vector<Location>& files() const { return files_; }
   const std::vector<Item>& items() const { return items_; }
   const Degrees& degrees() const { return degrees_; }
 
@@ -40,14 +40,14 @@ class RankFiles {
   StateDict join_all();
 
  private:
-  static int64_t ranks_recorded_in(const std::filesystem::path& file);
+  static int64_t ranks_recorded_in(const Location& file);
   void add_rank(size_t rank, const Document& document);
   void add_tensor(size_t rank, Value call, TensorRebuilder& rebuilder, Item& item);
   void check_place(size_t rank, const LocalShards& shards, const Item& item);
   Error mixed(size_t rank, std::string_view difference) const;
   Tensor join_tensor(const Item& item) const;
 
-  std::vector<std::filesystem::path> files_;
+  std::vector<Location> files_;
   std::vector<Item> items_;
   /// The size of the largest mesh, and who stands where in the first tensor that has it.
   int64_t world_size_ = 1;

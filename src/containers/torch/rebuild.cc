@@ -1,6 +1,5 @@
 #include "containers/torch/rebuild.h"
 
-#include "base/phrases.h"
 #include "base/text.h"
 
 namespace reshard {
@@ -133,9 +132,10 @@ Tensor TensorRebuilder::rebuild(Value call, std::string_view name) {
 
 Tensor TensorRebuilder::unreadable(DType dtype, Dims shape, std::string_view name,
                                    std::string_view what) const {
-  return Tensor::unreadable(
-      dtype, std::move(shape),
-      unsupported("{}: '{}' is {}", file_, name, what).with_hint(phrases::kExcludeHint));
+  return Tensor::unreadable(dtype, std::move(shape),
+                            unsupported("{}: '{}' is {}", file_, name, what)
+                                .with_tensor(std::string(name))
+                                .with_cause(Cause::kUnreadableTensor));
 }
 
 /// The arguments start: storage, offset, size, stride.

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <atomic>
 
-#include "base/phrases.h"
 #include "base/text.h"
 #include "containers/binary.h"
 #include "containers/compressed.h"
@@ -132,7 +131,7 @@ ZipReader::Directory ZipReader::find_directory() {
   if (find_end() == std::string::npos) {
     throw damaged("{}: truncated or overwritten: it does not end in a zip directory",
                   archive_->name())
-        .with_hint(kInterruptedHint);
+        .with_cause(Cause::kInterruptedSave);
   }
   const int64_t end_offset = size - static_cast<int64_t>(tail_.size() - find_end());
   if (end_offset >= kLocatorBytes) {
@@ -180,8 +179,9 @@ const ZipRecord* ZipReader::find(const std::string& name) const {
 
 SourcePtr ZipReader::open(const ZipRecord& record) const {
   if (record.method != kStored && record.method != kDeflated) {
-    throw unsupported("{}: {} is compressed by {} {}, and only deflate is read", archive_->name(),
-                      record.name, phrases::kZipMethod, record.method);
+    throw unsupported("{}: {} is compressed by zip method {}, and only deflate is read",
+                      archive_->name(), record.name, record.method)
+        .with_cause(Cause::kUnknownCompression);
   }
   if (record.method == kStored && record.stored_bytes != record.size_bytes) {
     throw Malformed("the zip gives two sizes for {}", record.name);
@@ -213,7 +213,7 @@ std::string ZipReader::read(const ZipRecord& record, int64_t max_bytes) const {
     bytes = open(record)->read(0, record.size_bytes);
   }
   if (record.crc != 0 && crc_of(bytes) != record.crc) {
-    throw Malformed("{} in {}: the file is corrupt", phrases::kCrcMismatch, record.name);
+    throw Malformed(Cause::kChecksum, "CRC mismatch in " + record.name);
   }
   return bytes;
 }

@@ -26,6 +26,7 @@ Packet& Packet::put_texts(std::span<const std::string> texts) {
 
 Packet& Packet::put_error(const Error& error) {
   put_number(static_cast<int64_t>(error.kind())).put_text(error.message());
+  put_text(error.file()).put_text(error.tensor()).put_number(static_cast<int64_t>(error.cause()));
   return put_texts(error.details()).put_text(error.hint());
 }
 
@@ -51,10 +52,10 @@ std::vector<std::string> Packet::take_texts() {
 }
 
 Error Packet::take_error() {
-  const auto kind = static_cast<ErrorKind>(take_number());
-  std::string message = take_text();
-  std::vector<std::string> details = take_texts();
-  return Error(kind, std::move(message)).with_details(std::move(details)).with_hint(take_text());
+  const Error::Parts parts{static_cast<ErrorKind>(take_number()), take_text(), take_text(),
+                           take_text(), static_cast<Cause>(take_number())};
+  const Error error = Error(parts).with_details(take_texts());
+  return error.with_hint(take_text());
 }
 
 }  // namespace reshard

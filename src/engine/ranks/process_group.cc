@@ -24,30 +24,29 @@ Error disagreement(std::string_view what, std::span<const std::string> ranks) {
 ProcessGroup::ProcessGroup(int rank, int size, AllGather all_gather)
     : rank_(rank), size_(size), link_(std::make_shared<Link>(Link{std::move(all_gather)})) {}
 
-std::vector<Packet> ProcessGroup::exchange(std::string_view topic, const Packet& message) const {
-  if (is_alone()) return {message};
+std::vector<Packet> ProcessGroup::exchange(std::string_view topic, const Packet& packet) const {
+  if (is_alone()) return {packet};
   // All see the same messages, so all throw or none does.
   link_->is_broken = link_->has_lost_rank = true;
   std::vector<std::string> gathered =
-      link_->all_gather(Packet().put_text(topic).bytes() + message.bytes());
+      link_->all_gather(Packet().put_text(topic).bytes() + packet.bytes());
   link_->has_lost_rank = false;
-  std::vector<Packet> messages;
+  std::vector<Packet> packets;
   std::vector<std::string> elsewhere;
   std::string leaders_topic;
   for (std::string& bytes : gathered) {
-    const size_t rank = messages.size();
-    const std::string own_topic = messages.emplace_back(std::move(bytes)).take_text();
+    const size_t rank = packets.size();
+    const std::string own_topic = packets.emplace_back(std::move(bytes)).take_text();
     if (rank == 0) leaders_topic = own_topic;
     if (own_topic != leaders_topic) elsewhere.push_back(std::to_string(rank));
     if (own_topic != kFailure) continue;
-    const Error error = messages.back().take_error();
-    throw Error(error.kind(), formatted("rank {}: {}", rank, error.message()))
-        .with_details(error.details())
-        .with_hint(error.hint());
+    Error::Parts failure = packets.back().take_error().parts();
+    failure.message = message("rank {}: {}", rank, failure.message);
+    throw Error(failure);
   }
   if (!elsewhere.empty()) throw disagreement("the job", elsewhere);
   link_->is_broken = false;
-  return messages;
+  return packets;
 }
 
 void ProcessGroup::require_same(std::string_view what, std::string_view fingerprint) const {
@@ -62,11 +61,11 @@ void ProcessGroup::require_same(std::string_view what, std::string_view fingerpr
   throw disagreement(what, others);
 }
 
-void ProcessGroup::run(const std::function<void()>& job) const {
+void ProcessGroup::run(const std::function<void()>& job, Speller speller) const {
   try {
     job();
   } catch (const Error& error) {
-    give_up(error);
+    give_up(error.spelled(speller));
     throw;
   } catch (const std::exception& error) {
     give_up({ErrorKind::kSystem, error.what()});

@@ -25,12 +25,13 @@ class ProcessGroup {
   bool is_leader() const { return rank_ == 0; }
 
   /// Returns every rank's message. Throws if one has failed, or is at another `topic`.
-  std::vector<Packet> exchange(std::string_view topic, const Packet& message = {}) const;
+  std::vector<Packet> exchange(std::string_view topic, const Packet& packet = {}) const;
   /// Throws unless all give the same fingerprint of `what`.
   void require_same(std::string_view what, std::string_view fingerprint) const;
 
   /// Runs a job, so that it either returns on all ranks or throws on all.
-  void run(const std::function<void()>& job) const;
+  /// The other ranks get its error as `speller` writes it.
+  void run(const std::function<void()>& job, Speller speller = spell_as_field) const;
   /// Waits until the job has ended on all ranks. The leader's result stands even if one is lost
   /// now.
   void finish() const;

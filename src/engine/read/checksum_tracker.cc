@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "base/phrases.h"
 #include "kernels/crc.h"
 
 namespace reshard {
@@ -80,9 +79,10 @@ std::optional<uint32_t> ChecksumTracker::record(const Source& source, Source::Re
 void ChecksumTracker::check(const Source& source, Source::Reader& reader, uint32_t crc) const {
   const uint32_t stored = reader.stored_crc();
   if (stored == crc) return;
-  const Error mismatch = damaged("{}: {}: the file records {:08x}, but its data give {:08x}",
-                                 source.name(), phrases::kCrcMismatch, stored, crc)
-                             .with_hint("the file is corrupt: copy or download it again");
+  const Error mismatch =
+      damaged("{}: CRC mismatch: the file records {:08x}, but its data give {:08x}", source.name(),
+              stored, crc)
+          .with_cause(Cause::kChecksum);
   if (!on_mismatch_) throw Error(mismatch);
   on_mismatch_(mismatch);
 }

@@ -34,8 +34,9 @@ ReadRequest ReadRequest::packed(Tensor tensor, char* target) {
   return {std::move(tensor), target, std::move(strides)};
 }
 
-void read_into(std::span<const ReadRequest> requests, const ReadSettings& settings) {
-  WorkerPool pool(settings.threads, settings.tick);
+void read_into(std::span<const ReadRequest> requests, const Context& context,
+               bool finishes_records) {
+  WorkerPool pool(context);
   std::vector<Tensor> tensors;
   tensors.reserve(requests.size());
   for (const ReadRequest& request : requests) tensors.push_back(request.tensor);
@@ -64,7 +65,7 @@ void read_into(std::span<const ReadRequest> requests, const ReadSettings& settin
                         gatherers[worker].gather(std::move(tile), targets[position]);
                       }),
            has_streams ? 2 * kDecompressorBytes : kWindowBytes);
-  if (settings.finish_records) {
+  if (finishes_records) {
     finish_checksums(tracker, pool, [&](int worker) -> Gatherer& { return gatherers[worker]; });
   }
   require_unchanged_files(tilings, pool);

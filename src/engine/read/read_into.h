@@ -17,18 +17,11 @@ struct ReadRequest {
   static ReadRequest packed(Tensor tensor, char* target);
 };
 
-struct ReadSettings {
-  int threads = 0;
-  /// Whether to read the rest of a record that is mostly needed, for the sake of its CRC. A record
-  /// that is needed whole is checked either way.
-  bool finish_records = false;
-  /// Called now and then on the caller's thread. Throwing from it stops the read.
-  std::function<void()> tick = [] {};
-};
-
 /// Reads straight into the targets. Replicas are not compared. Throws if a file has changed since
-/// it was opened.
-void read_into(std::span<const ReadRequest> requests, const ReadSettings& settings = {});
+/// it was opened. A record that is needed whole has its CRC checked. With `finishes_records`, the
+/// rest of a record that is mostly needed is read for that purpose too.
+void read_into(std::span<const ReadRequest> requests, const Context& context,
+               bool finishes_records = false);
 
 /// Reads what is missing of the records that `tracker` finds worth it.
 void finish_checksums(ChecksumTracker& tracker, WorkerPool& pool,

@@ -22,11 +22,12 @@ bool is_periodic(std::string_view bytes) {
   return 2 * borders.back() >= bytes.size();
 }
 
-using Comparison = std::function<Difference(Elements left, Elements right, int64_t first_position)>;
+using CompareBlocks =
+    std::function<Difference(Elements left, Elements right, int64_t first_position)>;
 
 /// Requires tensors of one shape.
-Difference compare_in_steps(const Tensor& left, const Tensor& right, const Comparison& comparison,
-                            Gatherer& gatherer) {
+Difference compare_in_steps(const Tensor& left, const Tensor& right,
+                            const CompareBlocks& comparison, Gatherer& gatherer) {
   Difference difference;
   std::string of_left;
   std::string of_right;
@@ -56,7 +57,10 @@ bool are_identical(const Tensor& left, const Tensor& right) {
   if (!left.has_type_of(right)) return false;
   ChecksumTracker tracker;
   Gatherer gatherer(&tracker);
-  return compare_copies({left, right}, gatherer, WorkerPool(1, nullptr)).count == 0;
+  const auto exactly = [](Elements a, Elements b, int64_t position) {
+    return compare(a, b, position);
+  };
+  return compare_in_steps(left, right, exactly, gatherer).count == 0;
 }
 
 bool is_rounding_of(const Tensor& narrow, const Tensor& wide) {
@@ -81,7 +85,9 @@ void require_equal_replicas(const NamedTensor& named) {
   for (const auto& [name, replica] : checks.take()) {
     if (!replica->must_match || are_identical(replica->kept, replica->copy)) continue;
     throw damaged("'{}' differs between {} and {}", name, replica->kept_in, replica->copy_in)
-        .with_hint("`reshard convert --replicas first` writes a checkpoint with the first copy");
+        .with_tensor(name)
+        .with_hint(message("`convert` with {} writes a checkpoint with the first copy",
+                           option::kReplicas("first")));
   }
 }
 
@@ -130,8 +136,9 @@ std::vector<std::string> ReplicaChecks::run(WorkerPool& pool,
     const std::string finding = checks[i].describe(differences[i]);
     if (replica->must_match && !take_first) {
       throw ambiguous("{}, but both should hold the same copy", finding)
-          .with_hint(
-              formatted("{}; if the ranks only drifted apart, pass --replicas first", kMixedHint));
+          .with_tensor(name)
+          .with_hint(message("{}; if the ranks only drifted apart, pass {}",
+                             hint_for(Cause::kMixedSaves), option::kReplicas("first")));
     }
     if (noted.insert(name).second) notes.push_back(finding + "; took the first");
   }

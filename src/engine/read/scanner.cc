@@ -14,13 +14,10 @@ constexpr int64_t kBytesPerRun = 256;
 
 }  // namespace
 
-Scanner::Scanner(ScanSettings settings, std::function<void(const Error&)> on_error)
-    : settings_(std::move(settings)),
+Scanner::Scanner(const Context& context, std::function<void(const Error&)> on_error)
+    : context_(context),
       on_error_(std::move(on_error)),
-      pool_(settings_.threads,
-            [this] {
-              if (settings_.on_progress) settings_.on_progress(done_bytes_, total_bytes_);
-            }),
+      pool_(context, [this] { context_.report_progress(done_bytes_, total_bytes_); }),
       tracker_([this](const Error& error) { report(error); }) {}
 
 void Scanner::report(const Error& error) {
@@ -48,13 +45,13 @@ Scanner::ReadPattern Scanner::pattern_of(const Item& item) const {
     if (const Error* problem = tensor.problem()) throw Error(*problem);
     width = std::max(width, width_of(tensor.dtype()));
     tensor.visit_all([&](const Run& run) {
-      const int64_t pieces = std::min(interleaving_of(run), kBufferBudget);
+      const int64_t pieces = std::min(interleaving_of(run), context_.buffer_budget());
       const bool is_one_stream = run.source->is_sequential() && pieces == 1;
       // Streams that lie side by side start again for each block, and a transposed view is read
       // in full for each.
       wanted_bytes =
-          std::max(wanted_bytes,
-                   needs_tiles(run) && !is_one_stream ? kBufferBudget : pieces * kWantedReadBytes);
+          std::max(wanted_bytes, needs_tiles(run) && !is_one_stream ? context_.buffer_budget()
+                                                                    : pieces * kWantedReadBytes);
       pattern.is_sequential = pattern.is_sequential || run.source->is_sequential();
       ++runs;
     });
@@ -64,7 +61,8 @@ Scanner::ReadPattern Scanner::pattern_of(const Item& item) const {
   pattern.buffer_bytes =
       std::ssize(item) *
       (pattern.is_sequential ? 2 * kDecompressorBytes : pattern.block_elements * width);
-  const int64_t size_bytes = std::ssize(item) * std::min(item[0].numel(), kBufferBudget) * width;
+  const int64_t size_bytes =
+      std::ssize(item) * std::min(item[0].numel(), context_.buffer_budget()) * width;
   const int64_t batch_bytes = std::max(size_bytes, runs * kBytesPerRun);
   if (!pattern.is_sequential && size_bytes < runs * kWantedReadBytes &&
       batch_bytes <= largest_block_bytes())

@@ -14,13 +14,6 @@ namespace reshard {
 /// Every block starts at a multiple of this many elements.
 inline constexpr int64_t kScanUnit = 65536;
 
-struct ScanSettings {
-  /// Zero picks a number for this machine.
-  int threads = 0;
-  /// Called now and then on the caller's thread. Throwing from it stops the scan.
-  std::function<void(int64_t done_bytes, int64_t total_bytes)> on_progress;
-};
-
 class Scanner {
  public:
   /// One tensor, or two of the same shape, which are read side by side.
@@ -30,7 +23,7 @@ class Scanner {
       std::function<void(size_t item, int64_t first_position, std::span<const Elements> blocks)>;
 
   /// With `on_error`, a scan reports what is damaged or cannot be read, and goes on.
-  explicit Scanner(ScanSettings settings, std::function<void(const Error&)> on_error = {});
+  explicit Scanner(const Context& context, std::function<void(const Error&)> on_error = {});
 
   void scan(std::span<const Item> items, const Visitor& visit);
 
@@ -68,7 +61,7 @@ class Scanner {
     Buffer buffer;
   };
 
-  int64_t largest_block_bytes() const { return kBufferBudget / 2 / pool_.threads(); }
+  int64_t largest_block_bytes() const { return context_.buffer_budget() / 2 / pool_.threads(); }
   ReadPattern pattern_of(const Item& item) const;
   void read(std::span<const Block> blocks, WorkerState& worker, const Visitor& visit);
   void read_batch(std::span<const Block> blocks, WorkerState& worker, const Visitor& visit);
@@ -77,7 +70,7 @@ class Scanner {
   bool attempt(const std::function<void()>& action);
   void report(const Error& error);
 
-  ScanSettings settings_;
+  const Context& context_;
   std::function<void(const Error&)> on_error_;
   std::mutex error_mutex_;
   std::atomic<int64_t> done_bytes_ = 0;

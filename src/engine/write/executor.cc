@@ -19,18 +19,19 @@ constexpr size_t kEntriesPerWave = 20000;
 
 class Execution {
  public:
-  Execution(const Plan& plan, const ExecutionOptions& options)
+  Execution(const Plan& plan, const ExecutionOptions& options, const Context& context)
       : plan_(plan),
+        context_(context),
         options_(options),
         total_bytes_(plan.size_bytes()),
-        pool_(options.threads, [this] { report_progress(); }) {
-    sizes_.largest_buffer =
-        std::bit_floor<uint64_t>(std::max<int64_t>(kBufferBudget / pool_.threads(), 4096));
+        pool_(context, [this] { context_.report_progress(done_bytes_, total_bytes_); }) {
+    sizes_.largest_buffer = std::bit_floor<uint64_t>(
+        std::max<int64_t>(context_.buffer_budget() / pool_.threads(), 4096));
     sizes_.fixed_window = options.window_bytes;
   }
 
   void dry_execute() {
-    for_each_wave([](const Output& output) { return output.name; },
+    for_each_wave([](const Output& /*output*/) { return Location(); },
                   [&](std::deque<OutputFile>& wave) { Schedule(wave, sizes_, pool_); });
   }
 
@@ -40,7 +41,6 @@ class Execution {
       reset_workers();
       compare_replicas(wave);
       write(wave, schedule);
-      finish(wave);
     });
     reset_workers();
     share_checksums(tracker_, options_.processes);
@@ -69,7 +69,7 @@ class Execution {
     OutputFile::Options file{.sums_everything = options_.read_back,
                              .syncs = options_.sync || options_.read_back,
                              .only_compares = options_.only_compares};
-    if (!output.original.empty()) file.most_permissions = permissions_of(output.original);
+    if (!output.original.empty()) file.most_permissions = status_of(output.original).permissions;
     return file;
   }
 
@@ -82,7 +82,8 @@ class Execution {
         std::clamp<int64_t>(open_file_limit() / 4 / pool_.most_threads(), 1, 8);
     workers_.clear();
     for (int i = 0; i < pool_.most_threads(); ++i) {
-      workers_.emplace_back(options_.checksums ? &tracker_ : nullptr, scratch_bytes, open_files);
+      workers_.emplace_back(context_.settings().checksums ? &tracker_ : nullptr, scratch_bytes,
+                            open_files);
     }
   }
 
@@ -91,32 +92,37 @@ class Execution {
       for (const Entry& entry : file.entries()) replicas_.add(entry.tensor, entry.name);
     }
     const auto gatherer_of = [&](int worker) -> Gatherer& { return workers_[worker].gatherer(); };
-    for (std::string& note : replicas_.run(pool_, gatherer_of, options_.first_replica)) {
+    for (std::string& note : replicas_.run(pool_, gatherer_of, context_.settings().first_replica)) {
       report_.notes.push_back(std::move(note));
     }
   }
 
   void write(std::deque<OutputFile>& wave, const Schedule& schedule) {
-    pool_.run({std::ssize(wave), [&](int64_t i, int /*worker*/) { wave[i].create(); }});
-    pool_.run(schedule.tasks(workers_, done_bytes_), schedule.bytes_per_worker());
-    for (Worker& worker : workers_) worker.close_files();
-  }
-
-  void finish(std::deque<OutputFile>& wave) {
-    pool_.run({std::ssize(wave), [&](int64_t i, int worker) {
-                 wave[i].finish();
-                 if (options_.read_back) {
-                   wave[i].read_back(workers_[worker], [&] { pool_.throw_if_stopping(); });
-                 }
-               }});
+    const auto for_each_file = [&](const std::function<void(OutputFile&, Worker&)>& act) {
+      pool_.run({std::ssize(wave), [&](int64_t i, int worker) { act(wave[i], workers_[worker]); }});
+    };
+    const auto on_written = [&](int64_t size_bytes) {
+      done_bytes_ += size_bytes;
+      pool_.throw_if_stopping();
+    };
+    if (options_.only_compares || wave[0].path().store().abilities().writes_anywhere) {
+      for_each_file([](OutputFile& file, Worker& /*worker*/) { file.create(); });
+      pool_.run(schedule.tasks(workers_, done_bytes_), schedule.bytes_per_worker());
+      for (Worker& worker : workers_) worker.close_files();
+      for_each_file([](OutputFile& file, Worker& /*worker*/) { file.finish(); });
+    } else {
+      for_each_file(
+          [&](OutputFile& file, Worker& worker) { file.write_in_order(worker, on_written); });
+    }
+    if (options_.read_back)
+      for_each_file([&](OutputFile& file, Worker& worker) {
+        file.read_back(worker, [&] { on_written(0); });
+      });
     report_.kept_files += std::ranges::count_if(wave, &OutputFile::was_kept);
   }
 
-  void report_progress() const {
-    if (options_.on_progress) options_.on_progress(done_bytes_, total_bytes_);
-  }
-
   const Plan& plan_;
+  const Context& context_;
   const ExecutionOptions& options_;
   int64_t total_bytes_;
   std::atomic<int64_t> done_bytes_ = 0;
@@ -130,12 +136,13 @@ class Execution {
 
 }  // namespace
 
-ExecutionReport execute(const Plan& plan, const Placer& place, const ExecutionOptions& options) {
-  return Execution(plan, options).run(place);
+ExecutionReport execute(const Plan& plan, const Placer& place, const ExecutionOptions& options,
+                        const Context& context) {
+  return Execution(plan, options, context).run(place);
 }
 
-void dry_execute(const Plan& plan, const ExecutionOptions& options) {
-  Execution(plan, options).dry_execute();
+void dry_execute(const Plan& plan, const Context& context) {
+  Execution(plan, {}, context).dry_execute();
 }
 
 }  // namespace reshard

@@ -13,11 +13,6 @@
 namespace reshard {
 
 struct ExecutionOptions {
-  /// Zero picks a number for this machine.
-  int threads = 0;
-  bool checksums = true;
-  /// Takes the first of replicas that differ, instead of refusing.
-  bool first_replica = false;
   bool sync = false;
   /// Syncs, then reads each file from the disk again and checks it.
   bool read_back = false;
@@ -26,8 +21,7 @@ struct ExecutionOptions {
   bool only_compares = false;
   /// Zero picks a size for each file. The output never depends on it.
   int64_t window_bytes = 0;
-  /// Called now and then on the caller's thread. Throwing from it stops the job.
-  std::function<void(int64_t done_bytes, int64_t total_bytes)> on_progress;
+
   /// The ranks that carry out the other parts of the plan, with which checksums are pooled.
   ProcessGroup processes;
 };
@@ -43,11 +37,12 @@ struct ExecutionReport {
 };
 
 /// Says where to write an output. A file that is already there must have the output's size.
-using Placer = std::function<fs::path(const Output&)>;
+using Placer = std::function<Location(const Output&)>;
 
-ExecutionReport execute(const Plan& plan, const Placer& place, const ExecutionOptions& options);
+ExecutionReport execute(const Plan& plan, const Placer& place, const ExecutionOptions& options,
+                        const Context& context);
 
 /// Opens every header that `execute` would, and writes nothing.
-void dry_execute(const Plan& plan, const ExecutionOptions& options);
+void dry_execute(const Plan& plan, const Context& context);
 
 }  // namespace reshard

@@ -11,13 +11,10 @@
 namespace reshard {
 namespace {
 
-using CrcField = std::array<char, sizeof(uint32_t)>;
-using Patches = std::vector<std::pair<int64_t, CrcField>>;
-
 /// The disk is set to work each time that a file has grown by this much.
 constexpr int64_t kWritebackBytes = int64_t{8} << 20;
 
-bool holds_fields(const Patches& patches, const Descriptor& file) {
+bool holds_fields(const Patches& patches, Store::File& file) {
   return std::ranges::all_of(patches, [&](const auto& patch) {
     CrcField held{};
     file.read(patch.first, held);
@@ -26,8 +23,7 @@ bool holds_fields(const Patches& patches, const Descriptor& file) {
 }
 
 /// Fields that lie close together are written in one block, with the bytes between them.
-void write_fields(Patches patches, const Descriptor& file) {
-  std::ranges::sort(patches);
+void write_fields(const Patches& patches, Store::File& file) {
   std::string block;
   for (auto first = patches.begin(); first != patches.end();) {
     const int64_t begin = first->first;
@@ -44,26 +40,26 @@ void write_fields(Patches patches, const Descriptor& file) {
 
 }  // namespace
 
-const Descriptor& Worker::file(const fs::path& path, Descriptor::Mode mode) {
+Store::File& Worker::file(const Location& path, Store::Mode mode) {
   const auto open = std::ranges::find_if(
-      files_, [&](const Descriptor& file) { return file.path().native() == path.native(); });
+      files_, [&](const auto& file) { return file.first.path().native() == path.path().native(); });
   if (open != files_.end()) {
     files_.splice(files_.begin(), files_, open);
   } else {
     if (std::ssize(files_) == most_open_files_) {
-      files_.back().close();
+      files_.back().second->close();
       files_.pop_back();
     }
-    files_.emplace_front(path, mode);
+    files_.emplace_front(path, open_handle(path, mode));
   }
-  return files_.front();
+  return *files_.front().second;
 }
 
 void Worker::close_files() {
-  for (; !files_.empty(); files_.pop_back()) files_.back().close();
+  for (; !files_.empty(); files_.pop_back()) files_.back().second->close();
 }
 
-OutputFile::OutputFile(fs::path path, Layout layout, Options options)
+OutputFile::OutputFile(Location path, Layout layout, Options options)
     : path_(std::move(path)),
       layout_(std::move(layout)),
       options_(options),
@@ -77,14 +73,18 @@ void OutputFile::create() {
     std::ranges::sort(crc_fields_);
     return;
   }
+  const FileHandle file = create_empty();
+  file->allocate(size_bytes());
+  file->close();
+}
+
+FileHandle OutputFile::create_empty() const {
   make_folder(path_.parent_path());
   // A private file must be private from the start, but this job has to read and write it.
-  const fs::perms own = fs::perms::owner_read | fs::perms::owner_write;
-  Descriptor file(
-      path_, Descriptor::Mode::kCreate,
-      (options_.most_permissions.value_or(kUsualPermissions) & kUsualPermissions) | own);
-  file.allocate(size_bytes());
-  file.close();
+  constexpr uint32_t kOwnerReadsAndWrites = 0600;
+  const uint32_t permissions = options_.most_permissions.value_or(kUsualPermissions);
+  return open_handle(path_, Store::Mode::kCreate,
+                     (permissions & kUsualPermissions) | kOwnerReadsAndWrites);
 }
 
 size_t OutputFile::entry_at(int64_t offset) const {
@@ -111,6 +111,17 @@ int64_t OutputFile::write_window(int64_t begin, int64_t end, Worker& worker) {
 
 int64_t OutputFile::write_stretch(int64_t begin, int64_t end, Worker& worker) {
   if (begin >= end || (options_.only_compares && was_mended_)) return 0;
+  const Bytes buffer = gather(begin, end, worker);
+  const std::string_view bytes(buffer.data(), buffer.size());
+  for (size_t i = entry_at(begin); i < entries().size() && entries()[i].offset < end; ++i) {
+    const int64_t from = std::max(begin, entries()[i].offset);
+    add_to_sum(i, from, bytes.substr(from - begin, entries()[i].end() - from), &worker.gatherer());
+  }
+  put(begin, bytes, worker);
+  return end - begin;
+}
+
+Bytes OutputFile::gather(int64_t begin, int64_t end, Worker& worker) {
   const size_t first = entry_at(begin);
   const size_t last = entry_at(end - 1);
 
@@ -127,13 +138,42 @@ int64_t OutputFile::write_stretch(int64_t begin, int64_t end, Worker& worker) {
 
   const Bytes buffer = worker.buffer(end - begin);
   worker.gatherer().gather_all(std::move(runs), buffer.data());
-  const std::string_view bytes(buffer.data(), buffer.size());
-  for (size_t i = first; i <= last; ++i) {
-    const int64_t from = std::max(begin, entries()[i].offset);
-    add_to_sum(i, from, bytes.substr(from - begin, entries()[i].end() - from), &worker.gatherer());
+  return buffer;
+}
+
+void OutputFile::write_in_order(Worker& worker, const std::function<void(int64_t)>& on_written) {
+  const auto for_each_window = [&](int64_t begin, int64_t end, const auto& act) {
+    while (begin < end) {
+      const int64_t next = element_start(std::min(begin + kWindowBytes, end));
+      act(begin, gather(begin, next, worker));
+      begin = next;
+    }
+  };
+  // A zip has a record's CRC before its data, so such records are read twice.
+  for (size_t i = 0; i < entries().size(); ++i) {
+    if (!options_.sums_everything && entries()[i].crc_fields.empty()) continue;
+    for_each_window(entries()[i].offset, entries()[i].end(), [&](int64_t offset, Bytes bytes) {
+      add_to_sum(i, offset, {bytes.data(), bytes.size()});
+      on_written(0);
+    });
   }
-  put(begin, bytes, worker);
-  return end - begin;
+  const Patches fields = patches();
+  const FileHandle file = create_empty();
+  for_each_window(0, size_bytes(), [&](int64_t offset, Bytes bytes) {
+    const int64_t end = offset + std::ssize(bytes);
+    auto field = std::ranges::upper_bound(fields, offset - std::ssize(CrcField()), {},
+                                          &Patches::value_type::first);
+    for (; field != fields.end() && field->first < end; ++field) {
+      const auto& [start, crc] = *field;
+      for (int64_t at = std::max(start, offset); at < std::min(start + std::ssize(crc), end); ++at)
+        bytes[at - offset] = crc[at - start];
+    }
+    file->write(offset, {bytes.data(), bytes.size()});
+    on_written(std::ssize(bytes));
+  });
+  if (options_.most_permissions) file->restrict_to(*options_.most_permissions);
+  if (options_.syncs) file->sync();
+  file->close();
 }
 
 int64_t OutputFile::write_tile(size_t entry, Run tile, Worker& worker) {
@@ -152,9 +192,9 @@ void OutputFile::write_part(size_t entry, int64_t offset, std::string_view bytes
   put(entries()[entry].offset + offset, bytes, worker);
 }
 
-Descriptor::Mode OutputFile::mode() const {
-  if (options_.only_compares) return Descriptor::Mode::kRead;
-  return is_taken_over_ ? Descriptor::Mode::kUpdate : Descriptor::Mode::kWrite;
+Store::Mode OutputFile::mode() const {
+  if (options_.only_compares) return Store::Mode::kRead;
+  return is_taken_over_ ? Store::Mode::kUpdate : Store::Mode::kWrite;
 }
 
 void OutputFile::put(int64_t offset, std::string_view bytes, Worker& worker) {
@@ -164,7 +204,7 @@ void OutputFile::put(int64_t offset, std::string_view bytes, Worker& worker) {
     if (!is_taken_over_ || !holds(offset, block, worker)) {
       if (is_taken_over_) was_mended_ = true;
       if (options_.only_compares) return;
-      const Descriptor& file = worker.file(path_, mode());
+      Store::File& file = worker.file(path_, mode());
       file.write(offset, block);
       const int64_t before = written_bytes_.fetch_add(std::ssize(block));
       if (options_.syncs && (before % kWritebackBytes) + std::ssize(block) >= kWritebackBytes)
@@ -196,23 +236,28 @@ void OutputFile::add_to_sum(size_t entry, int64_t offset, std::string_view bytes
   states_[entry].crc ^= crc_share(crc, entries()[entry].end() - offset - std::ssize(bytes));
 }
 
-void OutputFile::finish() {
+Patches OutputFile::patches() const {
   Patches patches;
   for (size_t i = 0; i < entries().size(); ++i) {
     const auto crc = std::bit_cast<CrcField>(states_[i].crc.load());
     if (crc == CrcField() && !is_taken_over_) continue;
     for (const int64_t field : entries()[i].crc_fields) patches.emplace_back(field, crc);
   }
-  Descriptor file(path_,
-                  options_.only_compares ? Descriptor::Mode::kRead : Descriptor::Mode::kUpdate);
+  std::ranges::sort(patches);
+  return patches;
+}
+
+void OutputFile::finish() {
+  const FileHandle file =
+      open_handle(path_, options_.only_compares ? Store::Mode::kRead : Store::Mode::kUpdate);
   if (options_.only_compares) {
-    if (!was_mended_ && !holds_fields(patches, file)) was_mended_ = true;
+    if (!was_mended_ && !holds_fields(patches(), *file)) was_mended_ = true;
   } else {
-    write_fields(std::move(patches), file);
-    if (options_.most_permissions) file.restrict_to(*options_.most_permissions);
+    write_fields(patches(), *file);
+    if (options_.most_permissions) file->restrict_to(*options_.most_permissions);
   }
-  if (options_.syncs) file.sync();
-  file.close();
+  if (options_.syncs) file->sync();
+  file->close();
 }
 
 void OutputFile::read_back(Worker& worker, const std::function<void()>& between_reads) const {
@@ -229,21 +274,20 @@ void OutputFile::read_back(Worker& worker, const std::function<void()>& between_
     }
   }
 
-  const Descriptor file(path_, Descriptor::Mode::kRead);
-  file.drop_cache();
+  const FileHandle file = open_handle(path_, Store::Mode::kRead);
+  file->drop_cache();
   for (size_t i = 0; i < entries().size(); ++i) {
     const Entry& entry = entries()[i];
     uint32_t crc = 0;
     for (int64_t offset = entry.offset; offset < entry.end(); offset += kWindowBytes) {
       between_reads();
       const Bytes block = worker.buffer(std::min(kWindowBytes, entry.end() - offset));
-      file.read(offset, block);
+      file->read(offset, block);
       crc = crc_of({block.data(), block.size()}, crc);
     }
     if (crc != expected[i]) {
-      throw Error(ErrorKind::kSystem,
-                  formatted("{}: bytes {} to {} did not read back as they were written",
-                            path_.string(), entry.offset, entry.end()));
+      throw system_failure("{}: bytes {} to {} did not read back as they were written", path_,
+                           entry.offset, entry.end());
     }
   }
 }

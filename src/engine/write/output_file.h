@@ -19,7 +19,7 @@ class Worker {
   Gatherer& gatherer() { return gatherer_; }
   Bytes buffer(int64_t size_bytes) { return buffer_.take(size_bytes); }
   /// Stays valid until the next call. A file must always be asked for in one mode.
-  const Descriptor& file(const fs::path& path, Descriptor::Mode mode);
+  Store::File& file(const Location& path, Store::Mode mode);
   /// For what a file already holds.
   Bytes spare_buffer(int64_t size_bytes) { return spare_buffer_.take(size_bytes); }
   void close_files();
@@ -29,8 +29,12 @@ class Worker {
   int64_t most_open_files_;
   Buffer buffer_;
   Buffer spare_buffer_;
-  std::list<Descriptor> files_;  ///< The latest first.
+  std::list<std::pair<Location, FileHandle>> files_;  ///< The latest first.
 };
+
+using CrcField = std::array<char, sizeof(uint32_t)>;
+/// The offset and the bytes of each CRC field of a file, in order.
+using Patches = std::vector<std::pair<int64_t, CrcField>>;
 
 /// The `write_` functions may be called from many threads at once, and return the bytes written.
 class OutputFile {
@@ -43,10 +47,11 @@ class OutputFile {
     /// Only finds out whether the file, which must be there, holds what it should.
     bool only_compares = false;
     /// Unset for the usual ones.
-    std::optional<fs::perms> most_permissions;
+    std::optional<uint32_t> most_permissions;
   };
 
-  OutputFile(fs::path path, Layout layout, Options options);
+  OutputFile(Location path, Layout layout, Options options);
+  const Location& path() const { return path_; }
   int64_t size_bytes() const { return layout_.size_bytes(); }
   const std::vector<Entry>& entries() const { return layout_.entries(); }
 
@@ -65,6 +70,9 @@ class OutputFile {
   void write_part(size_t entry, int64_t offset, std::string_view bytes, Worker& worker);
   /// Fills in the CRC fields, once all else is written.
   void finish();
+  /// Does the work of `create`, the `write_` functions and `finish` on one thread, for a store that
+  /// takes a file only from front to back. `on_written` is told of each block.
+  void write_in_order(Worker& worker, const std::function<void(int64_t size_bytes)>& on_written);
   /// Checks that the disk holds what was written.
   void read_back(Worker& worker, const std::function<void()>& between_reads) const;
 
@@ -74,17 +82,21 @@ class OutputFile {
     std::atomic<uint32_t> crc = 0;
   };
 
+  Patches patches() const;
   size_t entry_at(int64_t offset) const;
   int64_t element_start(int64_t offset) const;
+  FileHandle create_empty() const;
+  /// The bytes from `begin` to `end`, with zeros in the CRC fields. They last until the next call.
+  Bytes gather(int64_t begin, int64_t end, Worker& worker);
   int64_t write_stretch(int64_t begin, int64_t end, Worker& worker);
   void put(int64_t offset, std::string_view bytes, Worker& worker);
-  Descriptor::Mode mode() const;
+  Store::Mode mode() const;
   bool holds(int64_t offset, std::string_view bytes, Worker& worker) const;
   /// `gatherer` is given if it has just filled `bytes`.
   void add_to_sum(size_t entry, int64_t offset, std::string_view bytes,
                   const Gatherer* gatherer = nullptr);
 
-  fs::path path_;
+  Location path_;
   Layout layout_;
   Options options_;
   std::vector<State> states_;

@@ -50,9 +50,9 @@ Error hidden_layout(const std::string& file, const std::string& name) {
              "{}: AutoTP may have reordered '{}' as a fused weight, and there is no affine_map "
              "for it",
              file, name)
-      .with_hint(
-          "pass --rules FILE with its \"axis\" and \"sections\", or load it with DeepSpeed 0.20 "
-          "and save it again");
+      .with_hint(message("pass {} with a file that has its \"axis\" and \"sections\", or load it "
+                         "with DeepSpeed 0.20 and save it again",
+                         option::kRules));
 }
 
 /// The ranks' step counters must be equal, like any other copies.

@@ -15,13 +15,13 @@ Value without_auto(Value value, Arena& arena) {
 
 }  // namespace
 
-Settings read_config(const std::filesystem::path& path) {
+Settings read_config(const Location& path) {
   const Settings file = Settings::from_json(path);
   if (!file.has("zero_optimization") && !file.has("train_batch_size") &&
       !file.has("train_micro_batch_size_per_gpu"))
     throw usage_error(
         "{}: it is no DeepSpeed config, since it has neither zero_optimization nor a batch size",
-        path.string());
+        path);
   const auto arena = std::make_shared<Arena>();
   return {{arena, without_auto(arena->retain(file.document()), *arena)}, file.where()};
 }

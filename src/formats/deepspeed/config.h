@@ -1,15 +1,14 @@
 // The JSON file that configures a DeepSpeed job.
 #pragma once
 
-#include <filesystem>
-
+#include "base/location.h"
 #include "core/dtype.h"
 #include "state/settings.h"
 
 namespace reshard::deepspeed {
 
 /// The Trainer fills in the values that are "auto" when the job starts, so they count as absent.
-Settings read_config(const std::filesystem::path& path);
+Settings read_config(const Location& path);
 
 /// The 16-bit type that the config enables, or else float32. Unset if that is left to the Trainer.
 std::optional<DType> dtype_in_config(const Settings& config);

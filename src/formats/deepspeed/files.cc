@@ -79,7 +79,7 @@ TagFolder::TagFolder(Folder folder)
     : folder_(std::move(folder)), sequence_ranks_(sequence_ranks_in(folder_.names)) {
   if (folder_.has("offloaded_tensors")) {
     throw unsupported("{}: the optimizer was offloaded to NVMe, whose files cannot be read",
-                      (folder_ / "offloaded_tensors").string())
+                      (folder_ / "offloaded_tensors"))
         .with_hint("load it with DeepSpeed, and save it again without offload to nvme");
   }
   for (const std::string& name : folder_.names) {
@@ -93,20 +93,20 @@ RankName TagFolder::name_of(int64_t model_rank, int64_t data_rank) const {
   return {model_rank == 0 ? data_rank % sequence_ranks_ : model_rank, data_rank};
 }
 
-fs::path TagFolder::model_file(int64_t model_rank, int64_t data_rank) const {
+Location TagFolder::model_file(int64_t model_rank, int64_t data_rank) const {
   return folder_ /
          (is_stage3_ ? name_of(model_rank, data_rank) : RankName{model_rank}).model_file();
 }
 
-fs::path TagFolder::optimizer_file(int64_t model_rank, int64_t data_rank) const {
+Location TagFolder::optimizer_file(int64_t model_rank, int64_t data_rank) const {
   return folder_ / name_of(model_rank, data_rank).optimizer_file(prefix_.value_or(""));
 }
 
-std::vector<fs::path> TagFolder::rank_files(int64_t model_ranks, int64_t data_ranks,
+std::vector<Location> TagFolder::rank_files(int64_t model_ranks, int64_t data_ranks,
                                             bool with_optimizer) const {
   if (model_ranks > kMostFiles / data_ranks)
     throw Malformed("it claims more than {} ranks", kMostFiles);
-  std::vector<fs::path> files;
+  std::vector<Location> files;
   for (int64_t model_rank = 0; model_rank < model_ranks; ++model_rank) {
     for (int64_t data_rank = 0; data_rank < data_ranks; ++data_rank) {
       if (is_stage3_ || data_rank == 0) files.push_back(model_file(model_rank, data_rank));
@@ -115,7 +115,7 @@ std::vector<fs::path> TagFolder::rank_files(int64_t model_ranks, int64_t data_ra
   }
 
   std::set<std::string> expected;
-  for (const fs::path& file : files) expected.insert(file.filename());
+  for (const Location& file : files) expected.insert(file.filename());
   std::vector<std::string> surplus;
   std::ranges::copy_if(folder_.names, std::back_inserter(surplus), [&](const std::string& name) {
     return (is_model_file(name) || (with_optimizer && optimizer_prefix_of(name))) &&
@@ -126,15 +126,15 @@ std::vector<fs::path> TagFolder::rank_files(int64_t model_ranks, int64_t data_ra
   } catch (const Error& missing) {
     std::vector<std::string> lines = missing.details();
     for (const std::string& name : surplus)
-      lines.push_back(formatted("(and {} is surplus)", (folder_ / name).string()));
-    throw missing.with_details(std::move(lines));
+      lines.push_back(formatted("(and {} is surplus)", folder_ / name));
+    throw missing.with_details(lines);
   }
   if (surplus.empty()) return files;
   throw damaged(
       "{}: it was saved by {} × {} data- and model-parallel ranks, which did not write these:",
-      path().string(), data_ranks, model_ranks)
-      .with_details(std::move(surplus))
-      .with_hint(kMixedHint);
+      path(), data_ranks, model_ranks)
+      .with_details(surplus)
+      .with_cause(Cause::kMixedSaves);
 }
 
 }  // namespace reshard::deepspeed

@@ -12,7 +12,7 @@
 // all ranks and nothing is cut.
 #pragma once
 
-#include "formats/format.h"
+#include "formats/driver.h"
 
 namespace reshard::deepspeed {
 
@@ -44,17 +44,17 @@ class TagFolder {
  public:
   explicit TagFolder(Folder folder);
 
-  const fs::path& path() const { return folder_.path; }
+  const Location& path() const { return folder_.path; }
   bool is_stage3() const { return is_stage3_; }
   bool is_universal() const { return folder_.has("zero"); }
   bool has_optimizer_files() const { return prefix_.has_value(); }
   const std::vector<LayerName>& layers() const { return layers_; }
 
-  fs::path model_file(int64_t model_rank, int64_t data_rank = 0) const;
-  fs::path optimizer_file(int64_t model_rank, int64_t data_rank) const;
+  Location model_file(int64_t model_rank, int64_t data_rank = 0) const;
+  Location optimizer_file(int64_t model_rank, int64_t data_rank) const;
 
   /// The model files, and if asked the optimizer's. Throws if any is missing or too many.
-  std::vector<fs::path> rank_files(int64_t model_ranks, int64_t data_ranks,
+  std::vector<Location> rank_files(int64_t model_ranks, int64_t data_ranks,
                                    bool with_optimizer) const;
 
  private:

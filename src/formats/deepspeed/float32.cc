@@ -59,7 +59,7 @@ std::function<bool(const std::string&)> chooser(const Checkpoint& source,
   if (listed.is_sequence()) return std::bind_front(&Patterns::match, patterns_in(listed));
 
   Names saved = set_apart_in(source);
-  const std::optional<fs::path> config = source.side_file("config.json");
+  const std::optional<Location> config = source.side_file("config.json");
   const bool shows_them =
       is_stage3_save(source) && training_dtype(template_of(source, kModelTemplate)) == dtype;
   if (!config || shows_them || is_before_release_20(job)) return among(std::move(saved));
@@ -144,8 +144,8 @@ void require_group_order(const Checkpoint& source) {
   throw ambiguous(
       "{}: stage 3 moved the float32 '{}' to the end of a group that is not in the model's order, "
       "so its place there is unknown",
-      source.origin.path.string(), *unplaced)
-      .with_hint("pass --like with a checkpoint of the job that is to resume");
+      source.origin.path, *unplaced)
+      .with_hint(message("pass {} with a checkpoint of the job that is to resume", option::kLike));
 }
 
 }  // namespace reshard::deepspeed

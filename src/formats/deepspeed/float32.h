@@ -7,7 +7,7 @@
 
 #include <unordered_set>
 
-#include "formats/format.h"
+#include "formats/driver.h"
 
 namespace reshard::deepspeed {
 

@@ -4,6 +4,7 @@
 
 #include "base/text.h"
 #include "formats/deepspeed/config.h"
+#include "formats/deepspeed/driver.h"
 #include "formats/deepspeed/float32.h"
 #include "formats/deepspeed/unknown_layout.h"
 #include "state/parameters.h"
@@ -14,10 +15,6 @@ namespace {
 constexpr double kDefaultSubGroupSize = 1e9;
 /// The release whose files these are, for a source that names none.
 constexpr std::string_view kRelease = "0.20.4";
-
-bool follows_like(const WriteOptions& options) {
-  return options.like && options.like->origin.format == "deepspeed";
-}
 
 /// The main type of the trained weights, other than those that are `set_apart`.
 std::optional<DType> trained_dtype(const Checkpoint& source,
@@ -42,7 +39,8 @@ DType dtype_of_weights(const Checkpoint& source, const ResumingJob& job, const S
                         return job.float32_parameters.contains(one.name);
                       }).value_or(training_dtype(model_file));
   if (dtype == DType::kFloat64)
-    throw unsupported("DeepSpeed does not train in float64").with_hint("pass --dtype");
+    throw unsupported("DeepSpeed does not train in float64")
+        .with_hint(message("pass {}", option::kDtype));
   // peft trains its adapters in float32 within a job of 16 bits.
   return dtype == DType::kFloat32 && !is_cast ? training_dtype(model_file) : dtype;
 }
@@ -69,14 +67,15 @@ void require_supported(const Checkpoint& source, const Settings& model_file,
 
 void require_obeyed(const ResumingJob& job, const WriteOptions& options) {
   if (options.zero.sub_group_size && !job.is_stage3())
-    throw usage_error("--sub-group-size applies only to --zero-stage 3");
+    throw usage_error("{} applies only to {}", option::kSubGroupSize, option::kZeroStage(3));
   if (options.zero.round_robin == true && job.is_stage3())
-    throw usage_error("--round-robin applies only to --zero-stage 1 and 2");
+    throw usage_error("{} applies only to {} and 2", option::kRoundRobin(true),
+                      option::kZeroStage(1));
   if (job.stages == 1 && options.parallel.stage_layers.size() > 1)
-    throw usage_error("--stage-layers lists more stages than --pp 1 has");
+    throw usage_error("{} lists more stages than {} has", option::kStageLayers, option::kPp(1));
   if (job.has_bf16_optimizer && job.dtype != DType::kBFloat16)
     throw usage_error("BF16_Optimizer cannot train in {}", name_of(job.dtype))
-        .with_hint("pass --zero-stage");
+        .with_hint(message("pass {}", option::kZeroStage));
 }
 
 Document fields_for(const ResumingJob& job, const Settings& model_file, bool is_stage_given) {
@@ -113,6 +112,10 @@ Document fields_for(const ResumingJob& job, const Settings& model_file, bool is_
 
 }  // namespace
 
+bool follows_like(const WriteOptions& options) {
+  return options.like && options.like->origin.format == kDeepSpeedFormat;
+}
+
 Settings model_file_of_job(const Checkpoint& source, const WriteOptions& options) {
   Settings model_file = template_of(follows_like(options) ? *options.like : source, kModelTemplate);
   if (!options.job_config) return model_file;
@@ -148,7 +151,7 @@ ResumingJob ResumingJob::of(const Checkpoint& source, const WriteOptions& option
       options.job_config ? Settings({}, "") : template_of(model, kOptimizerTemplate);
   const Settings zero = zero_config(model_file);
   const ZeroOptions& asked = options.zero;
-  const Degrees from = source.origin.format == "deepspeed" ? source.origin.degrees : Degrees();
+  const Degrees from = source.origin.format == kDeepSpeedFormat ? source.origin.degrees : Degrees();
 
   ResumingJob job{
       .data_ranks = options.dp,
@@ -161,7 +164,8 @@ ResumingJob ResumingJob::of(const Checkpoint& source, const WriteOptions& option
       .is_round_robin = asked.round_robin.value_or(zero.is_set("round_robin_gradients")),
       .float32_parameters = kept_in_float32(source, options, narrow_dtype(source)),
       .keeps_model_ranks = !source.model_ranks.empty()};
-  job.dtype = dtype_of_weights(source, job, model_file, options.is_cast);
+  job.dtype = dtype_of_weights(source, job, model_file,
+                               options.is_cast || (options.job_config && dtype_of_job(options)));
   // Without an optimizer, its files may not have been read.
   if (!asked.stage && !saved.has("partition_count") && job.dtype == DType::kBFloat16)
     job.has_bf16_optimizer = picks_bf16_optimizer(model_file.section("ds_config"));
@@ -176,21 +180,22 @@ ResumingJob ResumingJob::of(const Checkpoint& source, const WriteOptions& option
           : static_cast<int64_t>(std::clamp(zero.number("stage").value_or(0), 0.0, 3.0)));
   if (job.zero_stage == 0 && source.optimizer) {
     throw usage_error("{}: it was not saved with ZeRO, and each stage has a layout of its own",
-                      source.origin.path.string())
-        .with_hint("pass --zero-stage 1, 2 or 3, as the job's ds_config has it");
+                      source.origin.path)
+        .with_hint(
+            message("pass {}, 2 or 3, as the job's ds_config has it", option::kZeroStage(1)));
   }
   job.sub_group_size = asked.sub_group_size.value_or(static_cast<int64_t>(
       std::clamp(zero.number("sub_group_size").value_or(kDefaultSubGroupSize), 1.0, 1e18)));
   require_obeyed(job, options);
   const bool knows_round_robin =
-      asked.round_robin || options.job_config || model.origin.format == "deepspeed";
+      asked.round_robin || options.job_config || model.origin.format == kDeepSpeedFormat;
   if (!knows_round_robin && source.optimizer && !job.is_stage3() && job.data_ranks > 1) {
     throw ambiguous(
         "{}: nothing tells whether the job sets round_robin_gradients, and a wrong guess would "
         "load and scramble the state",
-        source.origin.path.string())
-        .with_hint(
-            "pass --no-round-robin or --round-robin, or --like with the job's DeepSpeed config");
+        source.origin.path)
+        .with_hint(message("pass {} or {}, or {} with the job's DeepSpeed config",
+                           option::kRoundRobin(false), option::kRoundRobin(true), option::kLike));
   }
   job.fields = {fields_for(job, model_file, asked.stage.has_value()), model_file.where()};
   return job;

@@ -5,7 +5,7 @@
 #include <unordered_set>
 
 #include "formats/deepspeed/fields.h"
-#include "formats/format.h"
+#include "formats/driver.h"
 
 namespace reshard::deepspeed {
 
@@ -35,6 +35,9 @@ struct ResumingJob {
   /// What the options leave open is as in --like, if that is DeepSpeed's, or else in the source.
   static ResumingJob of(const Checkpoint& source, const WriteOptions& options);
 };
+
+/// Whether the user has named a DeepSpeed save of the job.
+bool follows_like(const WriteOptions& options);
 
 /// The fields of a model file that describe the job: those of --like, or else the source's.
 Settings model_file_of_job(const Checkpoint& source, const WriteOptions& options);

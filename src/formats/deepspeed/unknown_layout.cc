@@ -1,6 +1,5 @@
 #include "formats/deepspeed/unknown_layout.h"
 
-#include "base/phrases.h"
 #include "base/text.h"
 #include "state/unknown_keys.h"
 
@@ -49,9 +48,8 @@ std::optional<Error> unknown_key_in(const Checkpoint& rank) {
   const Settings found = template_of(rank, kUnknownKeyTemplate);
   if (!found.has("key")) return std::nullopt;
   return unknown_key_error(found.text("file"), found.text("key"))
-      .with_hint(
-          "use a newer reshard; below stage 3, --part model and --no-optimizer do not need this "
-          "file");
+      .with_hint(message("use a newer reshard; below stage 3, {} and {} do not need this file",
+                         option::kPart("model"), option::kOptimizer(false)));
 }
 
 std::optional<Error> zenflow_in(const Settings& model_file) {
@@ -59,7 +57,7 @@ std::optional<Error> zenflow_in(const Settings& model_file) {
     return std::nullopt;
   return unsupported("{}: it uses ZenFlow, whose optimizer files cannot be read or written",
                      model_file.where())
-      .with_hint(formatted("below stage 3, {}", phrases::kWeightsOnlyHint));
+      .with_hint(message("below stage 3, {}", hint_for(Cause::kUnreadableOptimizer)));
 }
 
 void withhold_state(Checkpoint& rank, bool is_stage3, const Error& problem) {

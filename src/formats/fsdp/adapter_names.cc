@@ -4,6 +4,7 @@
 #include <map>
 
 #include "base/text.h"
+#include "formats/fsdp/driver.h"
 #include "models/adapter_base.h"
 #include "state/adapter.h"
 #include "state/names.h"
@@ -11,15 +12,8 @@
 namespace reshard {
 namespace {
 
-constexpr std::string_view kFull = "fsdp-full";
-
 bool has_live_names(const Checkpoint& checkpoint) {
   return !live_adapters_in(checkpoint.weights()).empty();
-}
-
-Settings adapter_config_of(const Checkpoint& checkpoint) {
-  const std::optional<fs::path> path = checkpoint.side_file("adapter_config.json");
-  return path ? Settings::from_json(*path) : Settings({}, "");
 }
 
 /// The weights of the new job's save, by their common names.
@@ -53,9 +47,9 @@ void require_same_adapter(const Checkpoint& checkpoint, const Checkpoint& job,
       mismatches.push_back(formatted("'{}' is missing", weight.name));
   }
   if (mismatches.empty()) return;
-  throw usage_error("the adapter does not match that of {}:", job.origin.path.string())
-      .with_details(std::move(mismatches))
-      .with_hint("--like must be a save of a job with the same adapter");
+  throw usage_error("the adapter does not match that of {}:", job.origin.path)
+      .with_details(mismatches)
+      .with_hint(message("{} must be a save of a job with the same adapter", option::kLike));
 }
 
 void take_names_of_job(Checkpoint& checkpoint, const Checkpoint& job) {
@@ -66,10 +60,10 @@ void take_names_of_job(Checkpoint& checkpoint, const Checkpoint& job) {
   }
 }
 
-void take_saved_names(Checkpoint& checkpoint, std::vector<Note>& notes) {
+void take_saved_names(Checkpoint& checkpoint, Notes& notes) {
   for (Parameter& parameter : checkpoint.parameters)
     parameter.name = without_adapter_name(parameter.name);
-  notes.emplace_back("gave the adapter's weights the names that peft saves them under");
+  notes.add("gave the adapter's weights the names that peft saves them under");
 }
 
 /// A SHARDED load fails at any name that peft asks for and the files lack.
@@ -77,15 +71,15 @@ void require_adapted_embeddings(const Checkpoint& checkpoint) {
   const std::optional<std::string> missing = missing_embedding_in(checkpoint.weights());
   if (!missing) return;
   throw unsupported("{}: it lacks the frozen '{}', which a SHARDED save has with its adapter",
-                    checkpoint.origin.path.string(), *missing)
-      .with_hint("pass --to fsdp-full");
+                    checkpoint.origin.path, *missing)
+      .with_hint(message("pass {}", option::kTo("fsdp-full")));
 }
 
 /// An optimizer that was saved by position has been named after the weights in the file.
 void give_optimizer_live_names(Checkpoint& checkpoint, const std::optional<Checkpoint>& job) {
   if (!checkpoint.optimizer || !checkpoint.optimizer->has_names) return;
   const JobWeights of_job = job && has_live_names(*job) ? weights_of_job(*job) : JobWeights();
-  const Settings config = adapter_config_of(checkpoint);
+  const Settings config = json_beside(checkpoint, "adapter_config.json");
   const bool is_named_after_saved_weights =
       !has_live_names(checkpoint) &&
       std::ranges::all_of(checkpoint.parameters, [](const Parameter& one) {
@@ -108,25 +102,21 @@ void give_optimizer_live_names(Checkpoint& checkpoint, const std::optional<Check
 
 void tell_who_loads_full(const Checkpoint& checkpoint, WritePlan& result) {
   if (has_live_names(checkpoint)) {
-    result.warnings.emplace_back(
-        "the adapter has the names that FSDP2 loads from accelerate 1.16 on, and that peft skips "
-        "under FSDP1; for FSDP1, pass --like with a FULL save of the new job");
+    result.notes.warn(
+        message("the adapter has the names that FSDP2 loads from accelerate 1.16 on, and that peft "
+                "skips under FSDP1; for FSDP1, pass {} with a FULL save of the new job",
+                option::kLike));
   } else {
-    result.notes.emplace_back(
-        "the adapter has the names that FSDP1 loads; for FSDP2 from accelerate 1.16 on, pass "
-        "--like with a FULL save of the new job");
+    result.notes.add(
+        message("the adapter has the names that FSDP1 loads; for FSDP2 from accelerate 1.16 on, "
+                "pass {} with a FULL save of the new job",
+                option::kLike));
   }
 }
 
 }  // namespace
 
-bool follows_adapter_save(Format format, const Checkpoint& source, const WriteOptions& options) {
-  return (format == Format::kFsdp || format == Format::kFsdpFull) && options.like &&
-         options.like->origin.format.starts_with("fsdp") && is_adapter(source.weights()) &&
-         is_adapter(options.like->weights());
-}
-
-void name_adapter(Checkpoint& checkpoint, const WriteOptions& options, std::string_view format,
+void name_adapter(Checkpoint& checkpoint, const WriteOptions& options, const FormatInfo& format,
                   WritePlan& result) {
   const std::optional<Checkpoint>& job = options.like;
   // A save of the other type still shows which tensors the job has, but not their names in this.
@@ -136,13 +126,15 @@ void name_adapter(Checkpoint& checkpoint, const WriteOptions& options, std::stri
     const bool are_several = live_adapters_in(checkpoint.weights()).size() > 1 ||
                              live_adapters_in(job->weights()).size() > 1;
     if (are_several) {
-      throw ambiguous("--like cannot pair the weights of a model with more than one adapter")
-          .with_hint("leave --like out, and the names stay as they are");
+      throw ambiguous("{} cannot pair the weights of a model with more than one adapter",
+                      option::kLike)
+          .with_hint(message("leave {} out, and the names stay as they are", option::kLike));
     }
     if (has_live_names(checkpoint) && !has_live_names(*job))
-      require_savable_adapter(checkpoint.weights(), adapter_config_of(checkpoint));
+      require_savable_adapter(checkpoint.weights(), json_beside(checkpoint, "adapter_config.json"));
     leave_out_base_model(checkpoint, *job, result.notes);
-    const bool is_strict = holds_base_model(job->weights()) || (job_has_names && format != kFull);
+    const bool is_strict =
+        holds_base_model(job->weights()) || (job_has_names && format != kFsdpFullFormat);
     require_same_adapter(checkpoint, *job, /*needs_every_name=*/is_strict);
   }
   give_optimizer_live_names(checkpoint, job);
@@ -150,13 +142,14 @@ void name_adapter(Checkpoint& checkpoint, const WriteOptions& options, std::stri
   if (job_has_names) {
     take_names_of_job(checkpoint, *job);
   } else if (holds_base_model(checkpoint.weights())) {
-    result.notes.emplace_back(
-        "this is a whole peft model, as accelerate's load_state takes it; for the Trainer, which "
-        "loads only the adapter, pass --like with a save of the new job");
-  } else if (format == kFull) {
-    if (checkpoint.origin.format != kFull) tell_who_loads_full(checkpoint, result);
+    result.notes.add(
+        message("this is a whole peft model, as accelerate's load_state takes it; for the Trainer, "
+                "which loads only the adapter, pass {} with a save of the new job",
+                option::kLike));
+  } else if (format == kFsdpFullFormat) {
+    if (checkpoint.origin.format != kFsdpFullFormat) tell_who_loads_full(checkpoint, result);
   } else if (has_live_names(checkpoint)) {
-    require_savable_adapter(checkpoint.weights(), adapter_config_of(checkpoint));
+    require_savable_adapter(checkpoint.weights(), json_beside(checkpoint, "adapter_config.json"));
     require_adapted_embeddings(checkpoint);
     leave_out_base_remnants(checkpoint, result.notes);
     take_saved_names(checkpoint, result.notes);

@@ -10,15 +10,12 @@
 // peft skips the live names without an error. The optimizer always has the live names.
 #pragma once
 
-#include "formats/format.h"
+#include "formats/driver.h"
 
 namespace reshard {
 
-/// Whether --like names a save that decides the names of the source's adapter in this format.
-bool follows_adapter_save(Format format, const Checkpoint& source, const WriteOptions& options);
-
 /// Gives a peft model's weights and optimizer the names that a job loads from `format`.
-void name_adapter(Checkpoint& checkpoint, const WriteOptions& options, std::string_view format,
+void name_adapter(Checkpoint& checkpoint, const WriteOptions& options, const FormatInfo& format,
                   WritePlan& result);
 
 }  // namespace reshard

@@ -8,7 +8,6 @@ namespace reshard {
 namespace {
 
 constexpr std::string_view kNested = "__bnb_optimizer_quant_state__.";
-constexpr const char* kHint = "pass --no-optimizer";
 
 bool has_partial_moment(const Parameter& parameter) {
   return parameter.weight && std::ranges::any_of(parameter.slots, [&](const NamedTensor& slot) {
@@ -19,7 +18,7 @@ bool has_partial_moment(const Parameter& parameter) {
 
 }  // namespace
 
-void refuse_ungathered_state(Checkpoint& checkpoint, const std::filesystem::path& file) {
+void refuse_ungathered_state(Checkpoint& checkpoint, const Location& file) {
   if (!checkpoint.optimizer || std::ranges::none_of(checkpoint.parameters, has_partial_moment))
     return;
   checkpoint.optimizer->as_saved.clear();
@@ -30,8 +29,8 @@ void refuse_ungathered_state(Checkpoint& checkpoint, const std::filesystem::path
           tensor.dtype(), tensor.shape(),
           unsupported("{}: '{}' is one rank's share, since FSDP does not gather the state of "
                       "bitsandbytes' optimizers",
-                      file.string(), slot_name(parameter.optimizer_name, slot))
-              .with_hint(kHint));
+                      file, slot_name(parameter.optimizer_name, slot))
+              .with_hint(message("pass {}", option::kOptimizer(false))));
     }
   }
 }
@@ -42,8 +41,8 @@ void require_shardable_state(const Checkpoint& checkpoint) {
       // Older releases do not nest it, but their scales are still for blocks of the whole tensor.
       if (!slot.starts_with(kNested) && slot != "absmax1") continue;
       throw unsupported("{}: '{}' is state of a bitsandbytes optimizer, which FSDP cannot shard",
-                        checkpoint.origin.path.string(), slot_name(parameter.optimizer_name, slot))
-          .with_hint(kHint);
+                        checkpoint.origin.path, slot_name(parameter.optimizer_name, slot))
+          .with_hint(message("pass {}", option::kOptimizer(false)));
     }
   }
 }

@@ -195,8 +195,10 @@ class Unflattener {
     return Tensor::unreadable(
         flat.dtype(), flat.shape(),
         ambiguous("{}: {}", file(), problem)
-            .with_hint("pass --shapes FILE with the name and shape of each parameter, in order, "
-                       R"(as {"_flat_param": [["linear.weight", [4, 8]], ...], ...})"));
+            .with_hint(message("pass {} with a file that has the name and shape of each parameter, "
+                               "in order, as {}",
+                               option::kShapes,
+                               R"({"_flat_param": [["linear.weight", [4, 8]], ...], ...})")));
   }
 
   std::string file() const { return ranks_.files()[0].string(); }

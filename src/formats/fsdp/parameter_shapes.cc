@@ -9,7 +9,7 @@
 
 namespace reshard {
 
-ParameterShapes read_shapes_file(const std::filesystem::path& path) {
+ParameterShapes read_shapes_file(const Location& path) {
   const Document document = read_json(path);
   ParameterShapes shapes{.source = path.string(), .is_ordered = true};
   std::unordered_set<std::string> names;
@@ -20,25 +20,24 @@ ParameterShapes read_shapes_file(const std::filesystem::path& path) {
                                   std::string(unit.text())});
         checked_numel(shapes.entries.back().shape);
         if (!names.insert(shapes.entries.back().name).second) {
-          throw usage_error("{}: it lists '{}' twice", path.string(), shapes.entries.back().name);
+          throw usage_error("{}: it lists '{}' twice", path, shapes.entries.back().name);
         }
       }
     }
   } catch (const Malformed& problem) {
-    throw usage_error("{}: entry {}: {}", path.string(), shapes.entries.size() + 1, problem.what())
+    throw usage_error("{}: entry {}: {}", path, shapes.entries.size() + 1, problem.what())
         .with_hint(
             R"(it should look like {"layers.0._flat_param": [["layers.0.weight", [4, 8]]]})");
   }
   return shapes;
 }
 
-ParameterShapes shapes_from_optimizer(StateDict leaves, const std::filesystem::path& where) {
+ParameterShapes shapes_from_optimizer(StateDict leaves, const Location& where) {
   ParameterShapes shapes{.source = where.string()};
   const std::vector<KeyPath> roots = find_optimizers(leaves);
   if (roots.size() != 1) return shapes;
-  const SavedOptimizer saved = reading(where.string(), [&] {
-    return parse_optimizer(extract_optimizer(leaves, roots[0]), roots[0].size());
-  });
+  const SavedOptimizer saved = reading(
+      where, [&] { return parse_optimizer(extract_optimizer(leaves, roots[0]), roots[0].size()); });
 
   // Only these slots are known to have the shape of their parameter.
   std::unordered_map<std::string_view, Dims> known;

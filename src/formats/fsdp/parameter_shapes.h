@@ -1,10 +1,10 @@
 // The names and shapes that LOCAL files lack, from the user or from an optimizer's state.
 #pragma once
 
-#include <filesystem>
 #include <string>
 #include <vector>
 
+#include "base/location.h"
 #include "core/state_dict.h"
 
 namespace reshard {
@@ -25,9 +25,9 @@ struct ParameterShapes {
 };
 
 /// The file is JSON: {"<module>._flat_param": [[name, shape], ...], ...}.
-ParameterShapes read_shapes_file(const std::filesystem::path& path);
+ParameterShapes read_shapes_file(const Location& path);
 
 /// The slots give the shapes, and the groups the order.
-ParameterShapes shapes_from_optimizer(StateDict leaves, const std::filesystem::path& where);
+ParameterShapes shapes_from_optimizer(StateDict leaves, const Location& where);
 
 }  // namespace reshard

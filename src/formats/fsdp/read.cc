@@ -7,6 +7,7 @@
 #include "containers/state_file.h"
 #include "containers/torch/rank_files.h"
 #include "formats/fsdp/bitsandbytes.h"
+#include "formats/fsdp/driver.h"
 #include "formats/fsdp/flat_params.h"
 #include "storage/files.h"
 
@@ -57,14 +58,14 @@ Checkpoint read_model_ranks(const FsdpSave& model, const std::optional<FsdpSave>
     return checkpoint;
   }
 
-  checkpoint.origin.format = "fsdp-local";
+  checkpoint.origin.format = kFsdpLocalFormat;
   checkpoint.origin.detail = "FSDP, LOCAL_STATE_DICT";
   ParameterShapes shapes;
   if (!options.shapes.empty()) {
     shapes = read_shapes_file(options.shapes);
   } else if (optimizer && optimizer->form == Form::kSharded) {
     shapes = shapes_from_optimizer(read_dcp(optimizer->path()).leaves, optimizer->path());
-    checkpoint.notes.emplace_back(
+    checkpoint.notes.add(
         formatted("took the parameters' names and shapes from {}; unless the files or config.json "
                   "name a tied "
                   "weight twice, it has only its first name",
@@ -94,15 +95,16 @@ void refuse_raw_pieces(StateDict& leaves, const RankFiles& ranks) {
         item.dtype, item.shape,
         unsupported(
             "{}: '{}' is one rank's piece of optimizer state, and nothing says where it belongs",
-            ranks.files()[0].string(), dotted(item.path))
-            .with_hint("pass --no-optimizer to convert, or save the optimizer with "
-                       "FSDP.optim_state_dict or get_optimizer_state_dict"));
+            ranks.files()[0], dotted(item.path))
+            .with_hint(message("pass {} to convert, or save the optimizer with "
+                               "FSDP.optim_state_dict or get_optimizer_state_dict",
+                               option::kOptimizer(false))));
   }
 }
 
 /// verl saves each rank's scheduler, which all share, together with that rank's RNG state.
 void add_verl_extras(Checkpoint& checkpoint, const FsdpSave& model) {
-  const fs::path path =
+  const Location path =
       model.folder / formatted("extra_state_world_size_{}_rank_0.pt", model.least_ranks);
   if (!is_file(path)) return;
   for (Leaf& leaf : read_state_file(path).leaves) {
@@ -123,7 +125,7 @@ void add_optimizer(Checkpoint& checkpoint, const FsdpSave& optimizer, const Part
   add_optimizer_tree(checkpoint, std::move(tree.leaves), wanted, optimizer.path().string());
   refuse_ungathered_state(checkpoint, optimizer.path());
   std::ranges::move(tree.origin.files, std::back_inserter(checkpoint.origin.files));
-  std::ranges::move(tree.notes, std::back_inserter(checkpoint.notes));
+  checkpoint.notes.add(tree.notes);
 }
 
 }  // namespace

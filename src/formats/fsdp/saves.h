@@ -9,7 +9,7 @@
 // Before accelerate 0.25 the model's stem was pytorch_model.
 #pragma once
 
-#include "formats/format.h"
+#include "formats/driver.h"
 
 namespace reshard {
 
@@ -19,7 +19,7 @@ struct FsdpSave {
 
   Form form = Form::kSharded;
   int64_t index = 0;
-  fs::path folder;
+  Location folder;
   /// Those that are there.
   std::vector<std::string> names;
   /// For kPerRank: what stands around the rank in a name, and how many ranks the names imply.
@@ -28,8 +28,8 @@ struct FsdpSave {
   int64_t least_ranks = 1;
   bool is_verl = false;
 
-  fs::path path() const { return folder / names.front(); }
-  fs::path path_of_rank(int64_t rank) const {
+  Location path() const { return folder / names.front(); }
+  Location path_of_rank(int64_t rank) const {
     return folder / (before_rank + std::to_string(rank) + after_rank);
   }
 };

@@ -7,10 +7,11 @@
 #include "containers/torch/save.h"
 #include "formats/fsdp/adapter_names.h"
 #include "formats/fsdp/bitsandbytes.h"
-#include "formats/side_files.h"
+#include "formats/fsdp/driver.h"
 #include "state/adapter.h"
 #include "state/scheduler.h"
 #include "state/training_tree.h"
+#include "transforms/side_files.h"
 
 namespace reshard {
 namespace {
@@ -37,10 +38,10 @@ void carry_other_state(const Checkpoint& checkpoint, const WriteOptions& options
     }
   }
   if (!others.empty())
-    result.notes.emplace_back("left out, as this format has no place for them", top_keys(others));
+    result.notes.add("left out, as this format has no place for them", top_keys(others));
 }
 
-WritePlan write_fsdp(Checkpoint checkpoint, const WriteOptions& options, std::string_view format,
+WritePlan write_fsdp(Checkpoint checkpoint, const WriteOptions& options, const FormatInfo& format,
                      const TreeSaver& save) {
   if (checkpoint.origin.format != format) require_shardable_state(checkpoint);
   WritePlan result;
@@ -61,7 +62,7 @@ WritePlan write_fsdp(Checkpoint checkpoint, const WriteOptions& options, std::st
 }  // namespace
 
 WritePlan write_fsdp_sharded(const Checkpoint& checkpoint, const WriteOptions& options) {
-  return write_fsdp(checkpoint, options, "fsdp",
+  return write_fsdp(checkpoint, options, kFsdpFormat,
                     [&](const StateDict& leaves, std::string_view stem) {
                       // Some ranks of FSDP1 ask for the groups as one item, and any rank can take
                       // them so.
@@ -74,7 +75,7 @@ WritePlan write_fsdp_full(const Checkpoint& checkpoint, const WriteOptions& opti
   const int64_t index = checkpoint.origin.model_index;
   const std::string suffix = index == 0 ? ".bin" : formatted("_{}.bin", index);
   return write_fsdp(
-      checkpoint, options, "fsdp-full", [&](const StateDict& leaves, std::string_view stem) {
+      checkpoint, options, kFsdpFullFormat, [&](const StateDict& leaves, std::string_view stem) {
         return std::vector{torch_file(std::string(stem) + suffix, leaves, /*skipped_keys=*/1)};
       });
 }

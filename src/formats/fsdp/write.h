@@ -1,7 +1,7 @@
 // What accelerate's save_state and the Trainer write, for FSDP1 and FSDP2 alike.
 #pragma once
 
-#include "formats/format.h"
+#include "formats/driver.h"
 
 namespace reshard {
 

@@ -1,14 +1,14 @@
 #include "formats/hf/config.h"
 
 #include "containers/json.h"
-#include "formats/side_files.h"
 #include "storage/input_file.h"
+#include "transforms/side_files.h"
 
 namespace reshard {
 
-ModelConfig::ModelConfig(fs::path path) : path_(std::move(path)) {
+ModelConfig::ModelConfig(Location path) : path_(std::move(path)) {
   Document document = read_json(path_);
-  if (!document.root.is_mapping()) throw damaged("{}: it is not a JSON object", path_.string());
+  if (!document.root.is_mapping()) throw damaged("{}: it is not a JSON object", path_);
   original_ = root_ = document.root;
   arena_->keep(std::move(document.arena));
 }

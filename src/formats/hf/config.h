@@ -1,8 +1,6 @@
 // config.json, brought into line with the weights that go beside it.
 #pragma once
 
-#include <filesystem>
-
 #include "core/plan.h"
 #include "core/value.h"
 
@@ -10,9 +8,9 @@ namespace reshard {
 
 class ModelConfig {
  public:
-  explicit ModelConfig(std::filesystem::path path);
+  explicit ModelConfig(Location path);
   /// `original` is the file that it was made from, or empty.
-  ModelConfig(const Document& generated, std::filesystem::path original)
+  ModelConfig(const Document& generated, Location original)
       : path_(std::move(original)), root_(arena_->retain(generated)) {}
 
   Value root() const { return root_; }
@@ -31,7 +29,7 @@ class ModelConfig {
  private:
   Value with_dtype(Value config, std::string_view dtype, bool is_root);
 
-  std::filesystem::path path_;
+  Location path_;
   std::shared_ptr<Arena> arena_ = std::make_shared<Arena>();
   Value original_;
   Value root_;

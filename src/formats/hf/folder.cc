@@ -8,13 +8,13 @@
 #include "engine/read/replicas.h"
 #include "formats/hf/config.h"
 #include "formats/hf/like.h"
-#include "formats/side_dependents.h"
-#include "formats/side_files.h"
 #include "models/experts.h"
 #include "state/adapter.h"
 #include "state/parameters.h"
 #include "state/tied_head.h"
 #include "storage/input_file.h"
+#include "transforms/side_dependents.h"
+#include "transforms/side_files.h"
 
 namespace reshard {
 namespace {
@@ -34,14 +34,14 @@ bool strip_module_prefix(std::vector<NamedTensor>& weights) {
     if (const auto [first, is_new] = stored_names.emplace(weight.name, stored); !is_new) {
       throw ambiguous("names collide: '{}' and '{}' would both be written as '{}'", first->second,
                       stored, weight.name)
-          .with_hint("leave one out with --exclude");
+          .with_hint(message("leave one out with {}", option::kExclude));
     }
   }
   return true;
 }
 
 /// The size of the vocabulary that a config.json gives, if the file is there.
-std::optional<int64_t> vocabulary_at(const std::optional<fs::path>& path) {
+std::optional<int64_t> vocabulary_at(const std::optional<Location>& path) {
   if (!path || !is_file(*path)) return std::nullopt;
   const Settings config = Settings::from_json(*path);
   return (config.has("text_config") ? config.section("text_config") : config).count("vocab_size");
@@ -53,8 +53,7 @@ class FolderWriter {
       : checkpoint_(checkpoint), options_(options), weights_(checkpoint.weights()) {}
 
   WritePlan write() && {
-    if (strip_module_prefix(weights_))
-      result_.notes.push_back(Note::routine("removed module. from the names"));
+    if (strip_module_prefix(weights_)) result_.notes.add_routine("removed module. from the names");
     const bool as_adapter = is_adapter(weights_) ||
                             checkpoint_.origin.path.stem() == "adapter_model" ||
                             (checkpoint_.side_file("adapter_config.json") &&
@@ -73,8 +72,8 @@ class FolderWriter {
   void write_model() {
     std::optional<ModelConfig> config;
     if (checkpoint_.config) {
-      config.emplace(*checkpoint_.config, take("config.json").value_or(""));
-    } else if (const std::optional<fs::path> path = take("config.json")) {
+      config.emplace(*checkpoint_.config, take("config.json").value_or(Location()));
+    } else if (const std::optional<Location> path = take("config.json")) {
       config.emplace(*path);
     }
     const bool is_tied = config && ties_head(config->root());
@@ -97,8 +96,9 @@ class FolderWriter {
     }
     copy_side_files(
         {kVocabulary, kTokenizerSettings, kChatTemplate, kProcessor, kModelSettings, kModules});
-    const auto can_encode = [](const fs::path& file) {
-      return kind_of_side_file(file) == kVocabulary || kind_of_side_file(file) == kProcessor;
+    const auto can_encode = [](const Location& file) {
+      return kind_of_side_file(file.filename()) == kVocabulary ||
+             kind_of_side_file(file.filename()) == kProcessor;
     };
     if (std::ranges::none_of(used_, can_encode))
       warn_of_missing("tokenizer", "some models then load one that encodes nothing");
@@ -107,13 +107,13 @@ class FolderWriter {
 
   void write_adapter() {
     std::optional<ModelConfig> config;
-    if (const std::optional<fs::path> path = take("adapter_config.json")) config.emplace(*path);
+    if (const std::optional<Location> path = take("adapter_config.json")) config.emplace(*path);
     const Settings settings({nullptr, config ? config->root() : Value()}, "adapter_config.json");
     const std::vector<std::string> frozen =
         keep_only_adapter(weights_, settings, has_other_vocabulary(settings));
-    result_.notes.emplace_back("these weights are a PEFT adapter, and get its file names");
+    result_.notes.add("these weights are a PEFT adapter, and get its file names");
     if (!frozen.empty())
-      result_.notes.emplace_back(
+      result_.notes.add(
           formatted("left out the base model's {}", counted(std::ssize(frozen), "tensor")), frozen);
     if (has_base_weights()) require_adapter_like(weights_, *options_.like);
     if (config) {
@@ -124,7 +124,7 @@ class FolderWriter {
     copy_side_files({kVocabulary, kTokenizerSettings, kChatTemplate, kProcessor, kModules});
     add_weights("adapter_model.safetensors", INT64_MAX);
     if (result_.plan.outputs.back().size_bytes > options_.max_shard_bytes.value_or(INT64_MAX)) {
-      throw usage_error("the adapter exceeds --max-shard-size, but peft reads no shards")
+      throw usage_error("the adapter exceeds {}, but peft reads no shards", option::kMaxShardSize)
           .with_hint("leave that option out");
     }
   }
@@ -139,7 +139,8 @@ class FolderWriter {
         return is_adapter(base) || base_rows != rows;
       if (const auto size = vocabulary_at(like->side_file("config.json"))) return size != rows;
     }
-    const fs::path named = adapter_config.text("base_model_name_or_path");
+    const Location named =
+        checkpoint_.origin.path.with_path(adapter_config.text("base_model_name_or_path"));
     const std::optional<int64_t> size =
         named.empty() ? std::nullopt : vocabulary_at(named / "config.json");
     return (size ? size : vocabulary_at(checkpoint_.side_file("config.json"))).value_or(*rows) !=
@@ -148,8 +149,8 @@ class FolderWriter {
 
   bool has_base_weights() {
     if (options_.like && options_.like->parameters.empty()) {
-      result_.notes.emplace_back(options_.like->origin.path.string() +
-                                 " has no weights, so names and shapes were not checked");
+      result_.notes.add(options_.like->origin.path.string() +
+                        " has no weights, so names and shapes were not checked");
     }
     return options_.like && !options_.like->parameters.empty();
   }
@@ -164,13 +165,13 @@ class FolderWriter {
     const NamedTensor embedding =
         *std::ranges::find_if(weights_, is_input_embedding, &NamedTensor::name);
     if (are_identical(head->tensor, embedding.tensor)) {
-      result_.notes.emplace_back(
+      result_.notes.add(
           formatted("left out '{}', which config.json ties to '{}'", head->name, embedding.name));
       weights_.erase(head);
       return;
     }
     config.untie_head();
-    result_.warnings.push_back(
+    result_.notes.warn(
         formatted("config.json ties '{}' to '{}', but they differ: kept both, and set "
                   "tie_word_embeddings to false",
                   head->name, embedding.name));
@@ -191,7 +192,7 @@ class FolderWriter {
     } else {
       return;
     }
-    result_.notes.emplace_back(formatted("wrote the tied lm_head.weight as '{}'", head.name));
+    result_.notes.add(formatted("wrote the tied lm_head.weight as '{}'", head.name));
   }
 
   void name_experts(std::string_view model_type) {
@@ -199,33 +200,35 @@ class FolderWriter {
     const std::optional<ExpertNames> names =
         follows_base ? expert_names_in(options_.like->weights()) : expert_names_for(model_type);
     if (names && split_experts(weights_, *names)) {
-      result_.notes.emplace_back("gave each expert tensors of its own, as save_pretrained does");
+      result_.notes.add("gave each expert tensors of its own, as save_pretrained does");
     } else if (!follows_base && has_stacked_experts(weights_)) {
-      result_.warnings.emplace_back(
-          "the experts stay stacked, which vLLM loads only for models that are published so; pass "
-          "--like to follow the base model");
+      result_.notes.warn(
+          message("the experts stay stacked, which vLLM loads only for models that are published "
+                  "so; pass {} to follow the base model",
+                  option::kLike));
     }
   }
 
-  std::optional<fs::path> take(std::string_view name) {
-    const std::optional<fs::path> file = checkpoint_.side_file(name);
+  std::optional<Location> take(std::string_view name) {
+    const std::optional<Location> file = checkpoint_.side_file(name);
     if (file) used_.push_back(*file);
     return file;
   }
 
   void copy_side_files(std::initializer_list<SideFile> kinds) {
     std::vector<Output>& outputs = result_.plan.outputs;
-    for (const fs::path& file : checkpoint_.side_files) {
-      if (std::ranges::count(kinds, kind_of_side_file(file)) > 0) outputs.push_back(copy_of(file));
+    for (const Location& file : checkpoint_.side_files) {
+      if (std::ranges::count(kinds, kind_of_side_file(file.filename())) > 0)
+        outputs.push_back(copy_of(file));
     }
     add_dependents(checkpoint_, outputs);
     for (const Output& output : outputs) used_.push_back(output.original);
   }
 
   void warn_of_missing(std::string_view what, std::string_view consequence) {
-    result_.warnings.push_back(
-        formatted("found no {} to copy, and without it {}; pass --like with a folder that has it",
-                  what, consequence));
+    result_.notes.warn(
+        message("found no {} to copy, and without it {}; pass {} with a folder that has it", what,
+                consequence, option::kLike));
   }
 
   void note_unused_files() {
@@ -233,9 +236,9 @@ class FolderWriter {
     if (options_.like) std::ranges::copy(options_.like->side_files, std::back_inserter(used_));
     if (const std::vector<std::string> names = names_left_behind(checkpoint_, used_);
         !names.empty())
-      result_.notes.emplace_back("left out the checkpoint's", names);
+      result_.notes.add("left out the checkpoint's", names);
     if (const std::vector<std::string> keys = top_keys(checkpoint_.extras); !keys.empty())
-      result_.notes.emplace_back("left out what is saved with the tensors", keys);
+      result_.notes.add("left out what is saved with the tensors", keys);
   }
 
   void add_weights(const std::string& name, int64_t max_shard_bytes) {
@@ -247,7 +250,7 @@ class FolderWriter {
   const Checkpoint& checkpoint_;
   const WriteOptions& options_;
   std::vector<NamedTensor> weights_;
-  std::vector<fs::path> used_;
+  std::vector<Location> used_;
   WritePlan result_;
 };
 

@@ -55,10 +55,10 @@ Shapes base_shapes(const Checkpoint& base, std::span<const NamedTensor> weights,
 
 void require_none(std::vector<std::string> mismatches, const Checkpoint& base) {
   if (mismatches.empty()) return;
-  throw usage_error("the weights do not match those of {}:", base.origin.path.string())
-      .with_details(std::move(mismatches))
-      .with_hint(
-          "check the base model; --strip-prefix, --exclude and --key change what is written");
+  throw usage_error("the weights do not match those of {}:", base.origin.path)
+      .with_details(mismatches)
+      .with_hint(message("check the base model; {}, {} and {} change what is written",
+                         option::kStripPrefix, option::kExclude, option::kKey));
 }
 
 std::string shape_mismatch(const NamedTensor& own, const Dims& base_shape) {
@@ -76,15 +76,14 @@ bool fits_its_base(const NamedTensor& own, const Dims& base_shape) {
 
 }  // namespace
 
-void follow_base(std::vector<NamedTensor>& weights, const Checkpoint& base,
-                 std::vector<Note>& notes) {
+void follow_base(std::vector<NamedTensor>& weights, const Checkpoint& base, Notes& notes) {
   const std::map<std::string, std::string> published = published_names(weights, base.weights());
   std::vector<std::string> renamed;
   for (NamedTensor& weight : weights) {
     if (published.contains(weight.name))
       weight.name = renamed.emplace_back(published.at(weight.name));
   }
-  if (!renamed.empty()) notes.emplace_back("took the base's names for", renamed);
+  if (!renamed.empty()) notes.add("took the base's names for", renamed);
 
   const Shapes shapes = base_shapes(base, weights);
   std::vector<std::string> tied;
@@ -99,8 +98,7 @@ void follow_base(std::vector<NamedTensor>& weights, const Checkpoint& base,
   std::erase_if(weights, [&](const NamedTensor& own) {
     return std::ranges::find(tied, own.name) != tied.end();
   });
-  if (!tied.empty())
-    notes.emplace_back("left out second names of tied weights, as the base does", tied);
+  if (!tied.empty()) notes.add("left out second names of tied weights, as the base does", tied);
 }
 
 void require_like(std::span<const NamedTensor> weights, const Checkpoint& base, bool head_is_tied) {

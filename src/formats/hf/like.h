@@ -7,8 +7,7 @@ namespace reshard {
 
 /// transformers 5 runs some models under other names than they are published with. This gives the
 /// weights the base's, and leaves out the second names of tied weights that the base leaves out.
-void follow_base(std::vector<NamedTensor>& weights, const Checkpoint& base,
-                 std::vector<Note>& notes);
+void follow_base(std::vector<NamedTensor>& weights, const Checkpoint& base, Notes& notes);
 
 /// Throws one error with every name that only one side has and every shape that differs.
 /// `head_is_tied` excuses a head that either side leaves out.

@@ -12,9 +12,9 @@
 
 namespace reshard {
 
-WeightMap read_weight_map(const fs::path& index) {
+WeightMap read_weight_map(const Location& index) {
   const Document document = read_json(index);
-  return reading(index.string(), [&] {
+  return reading(index, [&] {
     const std::span<const Pair> pairs = document.root.at("weight_map").pairs();
     if (pairs.empty()) throw Malformed("its weight_map is empty");
     std::map<std::string_view, size_t> positions;
@@ -31,14 +31,14 @@ WeightMap read_weight_map(const fs::path& index) {
   });
 }
 
-Checkpoint read_weight_files(const WeightMap& map, const fs::path& where,
+Checkpoint read_weight_files(const WeightMap& map, const Location& where,
                              const PartsToRead& wanted) {
   require_files(map.files, where.string());
   Checkpoint checkpoint;
   checkpoint.origin.files = map.files;
   StateDict leaves;
   std::unordered_map<std::string, size_t> found_in;
-  Prefetcher<StateFile> shards(map.files.size(),
+  Prefetcher<StateFile> shards(map.files[0].context(), map.files.size(),
                                [&](size_t file) { return read_state_file(map.files[file]); });
   for (size_t file = 0; file < map.files.size(); ++file) {
     StateFile contents = shards.next();
@@ -47,9 +47,9 @@ Checkpoint read_weight_files(const WeightMap& map, const fs::path& where,
     for (Leaf& leaf : contents.leaves) {
       const auto [first, is_new] = found_in.emplace(dotted(leaf.path), file);
       if (!is_new && first->second != file) {
-        throw damaged("{}: '{}' is also in {}", map.files[file].string(), first->first,
-                      map.files[first->second].filename().string())
-            .with_hint(kMixedHint);
+        throw damaged("{}: '{}' is also in {}", map.files[file], first->first,
+                      map.files[first->second].filename())
+            .with_cause(Cause::kMixedSaves);
       }
       leaves.push_back(std::move(leaf));
     }
@@ -59,20 +59,20 @@ Checkpoint read_weight_files(const WeightMap& map, const fs::path& where,
   for (const auto& [name, file] : map.file_of_tensor) {
     const auto found = found_in.extract(name);
     if (!found || found.mapped() != file) {
-      absent.push_back(formatted("{} lacks '{}'", map.files[file].string(), name));
+      absent.push_back(formatted("{} lacks '{}'", map.files[file], name));
     }
   }
   if (!absent.empty()) {
-    throw damaged("{}: the shards do not hold what it says:", where.string())
-        .with_details(std::move(absent))
-        .with_hint(kMixedHint);
+    throw damaged("{}: the shards do not hold what it says:", where)
+        .with_details(absent)
+        .with_cause(Cause::kMixedSaves);
   }
   if (!map.file_of_tensor.empty() && !found_in.empty()) {
     std::vector<std::string> unlisted;
     unlisted.reserve(found_in.size());
     for (const auto& [name, file] : found_in) unlisted.push_back(name);
     std::ranges::sort(unlisted);
-    checkpoint.notes.emplace_back("also took what the shards hold but the index omits", unlisted);
+    checkpoint.notes.add("also took what the shards hold but the index omits", unlisted);
   }
   add_model_tree(checkpoint, std::move(leaves), wanted, where.string());
   return checkpoint;

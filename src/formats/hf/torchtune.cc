@@ -3,6 +3,7 @@
 #include <map>
 
 #include "base/text.h"
+#include "formats/hf/driver.h"
 #include "formats/hf/read.h"
 #include "state/parameters.h"
 
@@ -10,12 +11,11 @@ namespace reshard {
 namespace {
 
 /// Nothing says how many files there were, but the last layer and the final norm come last.
-void require_last_file(const Checkpoint& model, const fs::path& last) {
+void require_last_file(const Checkpoint& model, const Location& last) {
   if (find_parameter(model.parameters, "model.embed_tokens.weight") == nullptr) return;
   if (find_parameter(model.parameters, "model.norm.weight") != nullptr) return;
-  throw not_found("{}: the files after it are missing, since none has 'model.norm.weight'",
-                  last.string())
-      .with_hint(kInterruptedHint);
+  throw not_found("{}: the files after it are missing, since none has 'model.norm.weight'", last)
+      .with_cause(Cause::kInterruptedSave);
 }
 
 Checkpoint read(const Folder& folder, int64_t epoch, int64_t files, const ReadOptions& options) {
@@ -37,7 +37,7 @@ std::vector<Candidate> detect_torchtune(const Folder& folder) {
     // The names come in order, so the last one of an epoch has the highest number.
     Candidate& candidate = epochs[numbers->back()];
     candidate.path = folder / name;
-    candidate.format = "hf";
+    candidate.format = kHfFormat;
     candidate.detail = "torchtune";
     candidate.priority = Candidate::Priority::kTraining;
     candidate.members.push_back(name);

@@ -2,7 +2,7 @@
 // and no index lists them.
 #pragma once
 
-#include "formats/format.h"
+#include "formats/driver.h"
 
 namespace reshard {
 

@@ -69,7 +69,7 @@ void FlatBuffer::deal(std::span<const NamedTensor> flats, const Settings& args,
   const auto misfit = [&](std::string_view problem) {
     return ambiguous("{}: the optimizer's buffer for '{}' and the like {}, so it cannot be placed",
                      where, offsets_[0].first->name, problem)
-        .with_hint(kOptimizerHint);
+        .with_cause(Cause::kUnreadableOptimizer);
   };
   if (std::ranges::find(flats, kMaster, &NamedTensor::name) == flats.end())
     throw misfit("has no master weights to check");

@@ -3,14 +3,14 @@
 #include "base/text.h"
 #include "formats/megatron/run_files.h"
 #include "formats/pointer.h"
-#include "formats/side_dependents.h"
-#include "formats/side_files.h"
+#include "transforms/side_dependents.h"
+#include "transforms/side_files.h"
 
 namespace reshard {
 namespace {
 
 std::optional<int64_t> iteration_of(const Checkpoint& checkpoint) {
-  const bool is_numbered = checkpoint.origin.format.starts_with("megatron") &&
+  const bool is_numbered = checkpoint.origin.format.framework == Framework::kMegatron &&
                            checkpoint.origin.path.filename() != "release";
   return is_numbered && checkpoint.step > 0 ? checkpoint.step : std::nullopt;
 }
@@ -47,7 +47,7 @@ Document common_state(const Checkpoint& checkpoint, const WriteOptions& options,
                       WritePlan& result) {
   const auto arena = std::make_shared<Arena>();
   const Value root = arena->dict();
-  const bool is_same_run = checkpoint.origin.format.starts_with("megatron");
+  const bool is_same_run = checkpoint.origin.format.framework == Framework::kMegatron;
   StateDict left_out;
   for (const Leaf& leaf : checkpoint.extras) {
     if (leaf.path.empty()) continue;
@@ -65,11 +65,10 @@ Document common_state(const Checkpoint& checkpoint, const WriteOptions& options,
   // --use-checkpoint-args reads it even of a release.
   if (!root.find("iteration"))
     arena->insert(root, "iteration", arena->integer(iteration_of(checkpoint).value_or(0)));
-  if (!left_out.empty()) result.notes.emplace_back("left out", top_keys(left_out));
+  if (!left_out.empty()) result.notes.add("left out", top_keys(left_out));
   if (iteration_of(checkpoint)) {
-    result.notes.emplace_back(
-        formatted("RNG state belongs to the old ranks: resume with --no-load-rng{}",
-                  checkpoint.optimizer ? "" : " and --no-load-optim"));
+    result.notes.add(formatted("RNG state belongs to the old ranks: resume with --no-load-rng{}",
+                               checkpoint.optimizer ? "" : " and --no-load-optim"));
   }
   return {arena, root};
 }
@@ -81,28 +80,29 @@ std::string iteration_folder(const Checkpoint& checkpoint) {
 
 void finish_run_folder(const Checkpoint& checkpoint, WritePlan& result) {
   std::vector<Output> copies;
-  for (const fs::path& file : checkpoint.side_files) {
-    const SideFile kind = kind_of_side_file(file);
-    if (is_of_tokenizer(file) || kind == SideFile::kConfig || kind == SideFile::kModelSettings)
+  for (const Location& file : checkpoint.side_files) {
+    const SideFile kind = kind_of_side_file(file.filename());
+    if (is_of_tokenizer(file.filename()) || kind == SideFile::kConfig ||
+        kind == SideFile::kModelSettings)
       copies.push_back(copy_of(file));
   }
   add_dependents(checkpoint, copies);
-  std::vector<fs::path> used;
+  std::vector<Location> used;
   used.reserve(copies.size());
   for (Output& copy : copies)
     used.push_back(result.plan.outputs.emplace_back(std::move(copy)).original);
   if (const std::vector<std::string> others = names_left_behind(checkpoint, used); !others.empty())
-    result.notes.emplace_back("left out the files beside it", others);
+    result.notes.add("left out the files beside it", others);
   const std::optional<int64_t> iteration = iteration_of(checkpoint);
-  for (const fs::path& file : checkpoint.origin.unread_files) {
+  for (const Location& file : checkpoint.origin.unread_files) {
     if (file.filename() == kRunConfigName) {
-      result.notes.emplace_back(
+      result.notes.add(
           formatted("left out {}, which describes the old ranks; args describe the new ones",
                     kRunConfigName));
     } else if (file.filename() == kTrainStateName && iteration &&
                checkpoint.templates.contains(kTrainStateName)) {
       Output& copy = result.plan.outputs.emplace_back(copy_of(file));
-      copy.name = fs::path(iteration_folder(checkpoint)) / kTrainStateName;
+      copy.name = Path(iteration_folder(checkpoint)) / kTrainStateName;
     }
   }
   result.plan.outputs.push_back(

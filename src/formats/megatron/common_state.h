@@ -1,7 +1,7 @@
 // What all ranks of a Megatron run share beside the tensors.
 #pragma once
 
-#include "formats/format.h"
+#include "formats/driver.h"
 
 namespace reshard {
 

@@ -37,7 +37,7 @@ void require_known_optimizer_layout(const Settings& args) {
   const auto refusal = [&](std::string_view setting) {
     return unsupported("{}: with {}, the optimizer's state is laid out in a way that is not known",
                        args.where(), setting)
-        .with_hint(kOptimizerHint);
+        .with_cause(Cause::kUnreadableOptimizer);
   };
   for (const std::string_view key : std::to_array<std::string_view>(
            {kInterleavedExperts, kInterleavedSharedExpert, "use_layer_wise_distributed_optimizer",

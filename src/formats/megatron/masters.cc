@@ -4,7 +4,6 @@
 #include <cmath>
 #include <cstring>
 
-#include "base/phrases.h"
 #include "engine/read/gather.h"
 #include "engine/read/replicas.h"
 #include "formats/megatron/optimizer.h"
@@ -82,7 +81,7 @@ bool rebuild_masters(std::span<Parameter* const> parameters, const Settings& arg
           "{}: it has only remainders of the master weights, and with {} the saved weights are not "
           "their other half",
           where, quantizing_setting(args))
-          .with_hint(kOptimizerHint);
+          .with_cause(Cause::kUnreadableOptimizer);
     }
     const Tensor saved = *parameter->master;
     const Error problem =
@@ -107,10 +106,11 @@ void vouch_by_master(Parameter& parameter, const std::string& where, bool was_qu
             (was_quantized ? is_close_to(weight, master) : is_rounding_of(weight, master)))
           return master;
         throw ambiguous(
-            "{}: the master weights in the place of '{}' {} it, so the optimizer's "
+            "{}: the master weights in the place of '{}' do not round to it, so the optimizer's "
             "state, which has no names, cannot be placed",
-            where, name, phrases::kMastersDiffer)
-            .with_hint(kOptimizerHint);
+            where, name)
+            .with_tensor(name)
+            .with_cause(Cause::kMastersDiffer);
       });
   parameter.master = checked;
   for (NamedTensor& slot : parameter.slots) {

@@ -71,7 +71,7 @@ std::vector<ChainLink> links_in(Value saved) {
   if (chain.size() > 2) {
     throw unsupported("its chain has {} optimizers, and only those of experts are known",
                       chain.size())
-        .with_hint(kOptimizerHint);
+        .with_cause(Cause::kUnreadableOptimizer);
   }
   std::vector<ChainLink> links;
   for (size_t i = 0; i < chain.size(); ++i) {

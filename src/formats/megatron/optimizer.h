@@ -46,8 +46,4 @@ Value groups_value(const Checkpoint& checkpoint, std::span<const OptimizerGroup*
 /// Adds the loss scale to an optimizer that is being written.
 void add_grad_scaler(const Checkpoint& checkpoint, Arena& arena, Value optimizer);
 
-/// For errors about state that cannot be placed.
-inline constexpr const char* kOptimizerHint =
-    "the weights can still be read: pass --part model, or --no-optimizer to convert";
-
 }  // namespace reshard

@@ -75,7 +75,7 @@ class PlainReader {
   Error misfit(std::string_view problem) const {
     return ambiguous("{}: the optimizer {}, so its state, which has no names, cannot be placed",
                      file_.name(), problem)
-        .with_hint(kOptimizerHint);
+        .with_cause(Cause::kUnreadableOptimizer);
   }
 
   TorchFile& file_;
@@ -153,7 +153,8 @@ Value key_of(const FlatBuffer& buffer, const Checkpoint& checkpoint, Arena& aren
 Value buffer_value(const FlatBuffer& buffer, const Checkpoint& checkpoint, TorchSaver& saver) {
   if (args_of(checkpoint).is_set("overlap_grad_reduce") && !buffer.is_same_in_any_buckets()) {
     throw ambiguous("with overlap_grad_reduce, the optimizer's layout depends on the new job")
-        .with_hint("pass --to megatron-dist, or --no-optimizer");
+        .with_hint(
+            message("pass {}, or {}", option::kTo("megatron-dist"), option::kOptimizer(false)));
   }
   Arena& arena = saver.arena();
   const Value flats = arena.dict();
@@ -176,7 +177,7 @@ void read_buffers(TorchFile& file, const Settings& args, bool shares_embedding, 
   if (!quantizing_setting(args).empty()) {
     throw unsupported("{}: the buffers of a job with {} can be read only from torch_dist",
                       file.name(), quantizing_setting(args))
-        .with_hint(kOptimizerHint);
+        .with_cause(Cause::kUnreadableOptimizer);
   }
   for (const ChainLink& link : links_in(file.root())) {
     std::vector<Value> saved;
@@ -188,7 +189,7 @@ void read_buffers(TorchFile& file, const Settings& args, bool shares_embedding, 
     if (saved.size() != buffers.size()) {
       throw ambiguous("{}: it has {}, where the model needs {}", file.name(),
                       counted(std::ssize(saved), "buffer"), buffers.size())
-          .with_hint(kOptimizerHint);
+          .with_cause(Cause::kUnreadableOptimizer);
     }
     for (size_t i = 0; i < saved.size(); ++i)
       buffers[i].deal(file.tensors_in(saved[i]), args, file.name());

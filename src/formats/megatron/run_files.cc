@@ -3,7 +3,7 @@
 #include "containers/torch/file.h"
 #include "containers/yaml.h"
 #include "engine/read/gather.h"
-#include "formats/format.h"
+#include "formats/driver.h"
 #include "formats/megatron/common_state.h"
 #include "models/megatron/args.h"
 #include "models/megatron/run_config.h"
@@ -12,10 +12,9 @@
 namespace reshard {
 namespace {
 
-void add_run_config(Checkpoint& checkpoint, const fs::path& path) {
+void add_run_config(Checkpoint& checkpoint, const Location& path) {
   const Settings config(read_yaml(path), path.string());
-  if (!config.document().root.is_mapping())
-    throw damaged("{}: it is not a YAML mapping", path.string());
+  if (!config.document().root.is_mapping()) throw damaged("{}: it is not a YAML mapping", path);
 
   if (const std::optional<Document> args = args_from_run_config(config))
     checkpoint.set_extra("args", *args);
@@ -34,7 +33,7 @@ void add_train_state(Checkpoint& checkpoint, TorchFile file) {
   if (checkpoint.step.value_or(step) != step) {
     throw damaged("{}: it is of step {}, but the tensors beside it are of step {}", file.name(),
                   step, *checkpoint.step)
-        .with_hint(kMixedHint);
+        .with_cause(Cause::kMixedSaves);
   }
   checkpoint.step = step;
   checkpoint.templates[kTrainStateName] = file.keep(file.root());
@@ -61,21 +60,20 @@ void confirm_rope_scaling(Checkpoint& checkpoint) {
 }  // namespace
 
 void add_run_files(Checkpoint& checkpoint, const PartsToRead& wanted) {
-  const fs::path folder = checkpoint.origin.path;
+  const Location folder = checkpoint.origin.path;
   // NeMo 2 has the tensors in weights/, and their description in context/ beside that.
-  const fs::path config = own_name(folder) == "weights"
+  const Location config = own_name(folder) == "weights"
                               ? parent_of(folder) / "context" / "model.yaml"
                               : folder / kRunConfigName;
   if (!args_of(checkpoint).has("num_attention_heads") && is_file(config))
     add_run_config(checkpoint, config);
   try {
-    const fs::path path = folder / kTrainStateName;
-    if (is_present(path))
-      reading(path.string(), [&] { add_train_state(checkpoint, TorchFile(path)); });
+    const Location path = folder / kTrainStateName;
+    if (is_present(path)) reading(path, [&] { add_train_state(checkpoint, TorchFile(path)); });
   } catch (const Error& error) {
     // The weights do not depend on it.
     if (wanted.optimizer == PartsToRead::Need::kYes || error.kind() == ErrorKind::kSystem) throw;
-    checkpoint.notes.push_back(Note::of(error, "left out the count of samples: "));
+    checkpoint.notes.add(note_of(error, "left out the count of samples: "));
   }
   confirm_rope_scaling(checkpoint);
 }

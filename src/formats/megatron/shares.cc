@@ -25,7 +25,8 @@ void require_same_names(const RankShare& share, const RankShare& first) {
     return std::ranges::is_permutation(left, right, {}, &Parameter::name, &Parameter::name);
   };
   if (std::ranges::equal(share.chunks, first.chunks, have_same_names)) return;
-  throw damaged("{}: it has other tensors than {}", share.file, first.file).with_hint(kMixedHint);
+  throw damaged("{}: it has other tensors than {}", share.file, first.file)
+      .with_cause(Cause::kMixedSaves);
 }
 
 class ShareJoiner {
@@ -115,8 +116,10 @@ size_t RankSplitter::virtual_stage_of(const std::string& name) const {
   if (!name.starts_with("mtp.") && (is_final_norm(name) || contains(name, "output_layer.")))
     return on_virtual_stages_.size() - 1;
   throw unsupported("nothing says which pipeline stage has '{}'", name)
-      .with_hint(formatted("pass --pp 1{}, or leave it out with --exclude",
-                           has_known_spellings(name) ? " or --to megatron-dist" : ""));
+      .with_hint(message(
+          "pass {}{}, or leave it out with {}", option::kPp(1),
+          has_known_spellings(name) ? message(" or {}", option::kTo("megatron-dist")) : Message(),
+          option::kExclude));
 }
 
 Chunks RankSplitter::share_of(const Grid::Rank& rank) {

@@ -1,9 +1,7 @@
-#include "formats/modelscope/read.h"
-
 #include <algorithm>
 
-#include "base/phrases.h"
 #include "base/text.h"
+#include "formats/modelscope/driver.h"
 #include "models/rules/builtin.h"
 #include "models/rules/degree.h"
 #include "models/rules/joiner.h"
@@ -21,7 +19,7 @@ std::string_view weights_key_of(Value root) {
   return "";
 }
 
-std::optional<int64_t> ranks_in_configuration(const fs::path& home) {
+std::optional<int64_t> ranks_in_configuration(const Location& home) {
   if (!is_file(home / "configuration.json")) return std::nullopt;
   const Settings section = Settings::from_json(home / "configuration.json").section("megatron");
   const std::optional<int64_t> of_files = section.count("checkpoint_tensor_model_parallel_size");
@@ -29,7 +27,7 @@ std::optional<int64_t> ranks_in_configuration(const fs::path& home) {
 }
 
 /// The shapes of a model that we know beat a configuration.json, which conversions leave stale.
-int64_t count_ranks(TorchFile& first, int64_t files, const fs::path& home, const RulesFile& rules,
+int64_t count_ranks(TorchFile& first, int64_t files, const Location& home, const RulesFile& rules,
                     Checkpoint& checkpoint) {
   const std::vector<Parameter> share = modelscope_share(first);
   std::optional<int64_t> ranks = rules.tensor_ranks;
@@ -52,9 +50,9 @@ void add_trainer_fields(const TorchFile& first, const ReadOptions& options,
   checkpoint.extras = first.entries_except([&](std::string_view key) {
     return key == weights_key || (has_optimizer && key == "optimizer");
   });
-  if (has_optimizer && wants_master_at(checkpoint, options.parts, first.name())) {
+  if (has_optimizer && wants_master_at(checkpoint, options.parts, first.path())) {
     throw unsupported("{}: its optimizer's state has no names, and cannot be placed", first.name())
-        .with_hint(phrases::kWeightsOnlyHint);
+        .with_cause(Cause::kUnreadableOptimizer);
   }
 }
 
@@ -77,7 +75,7 @@ void refuse_expert_files(const Folder& folder) {
   const auto name = std::ranges::find_if(folder.names, is_expert_file);
   if (name == folder.names.end()) return;
   throw unsupported("{}: the expert files of ModelScope's GPT-MoE cannot be read",
-                    (folder / *name).string());
+                    (folder / *name));
 }
 
 std::vector<Parameter> modelscope_share(TorchFile& file) {
@@ -90,8 +88,8 @@ std::vector<Parameter> modelscope_share(TorchFile& file) {
   });
 }
 
-Checkpoint read_modelscope(const fs::path& folder, const std::vector<std::string>& names,
-                           const fs::path& home, const ReadOptions& options) {
+Checkpoint read_modelscope(const Location& folder, const std::vector<std::string>& names,
+                           const Location& home, const ReadOptions& options) {
   Checkpoint checkpoint{.rules = options.rules.rules, .origin = {.path = folder}};
   TorchFile first(folder / names[0]);
   const int64_t files = modelscope_rank_of(names.back()).value_or(0) + 1;
@@ -99,10 +97,10 @@ Checkpoint read_modelscope(const fs::path& folder, const std::vector<std::string
   checkpoint.origin.ranks = ranks;
   checkpoint.origin.degrees = {.tp = ranks};
   checkpoint.origin.files = tensor_rank_files(folder, ranks, files, modelscope_file_name);
-  if (ranks == 1) checkpoint.origin.tree_file = first.name();
+  if (ranks == 1) checkpoint.origin.tree_file = first.path();
   add_trainer_fields(first, options, checkpoint);
   Joiner joiner;
-  Prefetcher<TorchFile> opened = open_torch_files(checkpoint.origin.files);
+  Prefetcher<TorchFile> opened = open_torch_files(folder.context(), checkpoint.origin.files);
   for (int64_t rank = 0; rank < ranks; ++rank) {
     TorchFile file = opened.next();
     for (const std::string_view key : {"iteration", "global_steps"}) {

@@ -1,28 +1,26 @@
-#include "formats/modelscope/write.h"
-
 #include <algorithm>
 
 #include "base/text.h"
 #include "containers/json.h"
 #include "containers/torch/save.h"
-#include "formats/modelscope/read.h"
+#include "formats/modelscope/driver.h"
 #include "formats/pointer.h"
-#include "formats/side_files.h"
 #include "models/megatron/args.h"
 #include "models/rules/builtin.h"
 #include "models/rules/splitter.h"
+#include "transforms/side_files.h"
 
 namespace reshard {
 namespace {
 
 std::optional<int64_t> count_heads(const Checkpoint& checkpoint) {
-  const std::optional<fs::path> config = checkpoint.side_file("config.json");
+  const std::optional<Location> config = checkpoint.side_file("config.json");
   const std::optional<int64_t> in_args = args_of(checkpoint).count("num_attention_heads");
   return in_args || !config ? in_args : Settings::from_json(*config).count("num_attention_heads");
 }
 
 void require_fit(const Checkpoint& checkpoint, const Splitter& splitter, int64_t ranks) {
-  DegreeCheck degree("--tp", ranks);
+  DegreeCheck degree(option::kTp, ranks);
   if (const std::optional<int64_t> heads = count_heads(checkpoint))
     degree.must_divide(*heads, formatted("the {} attention heads", *heads));
   for (const Parameter& parameter : checkpoint.parameters) splitter.check(parameter, ranks, degree);
@@ -32,7 +30,8 @@ void require_fit(const Checkpoint& checkpoint, const Splitter& splitter, int64_t
 /// A bare state dict has only its names to tell the order of the rows in a QKV weight.
 void require_evident_qkv_order(const Checkpoint& checkpoint) {
   const std::vector<Parameter>& parameters = checkpoint.parameters;
-  if (family_of(parameters) != Family::kMegatronLegacy || checkpoint.origin.format == "modelscope")
+  if (family_of(parameters) != Family::kMegatronLegacy ||
+      checkpoint.origin.format == kModelScopeFormat)
     return;
   constexpr double kLastChange = 2;
   const double version = qkv_version(checkpoint, parameters);
@@ -40,7 +39,7 @@ void require_evident_qkv_order(const Checkpoint& checkpoint) {
   throw unsupported(
       "{}: its QKV rows are in the order of checkpoint_version {}, which ModelScope's files cannot "
       "record",
-      checkpoint.origin.path.string(), version);
+      checkpoint.origin.path, version);
 }
 
 std::vector<NamedTensor> weights_of(const Checkpoint& checkpoint, Splitter& splitter, int64_t rank,
@@ -74,7 +73,7 @@ Value fields_of(const Checkpoint& checkpoint, int64_t ranks, Arena& arena, Write
   const Value fields = arena.dict();
   StateDict left_out;
   for (const Leaf& leaf : checkpoint.extras) {
-    const bool is_own = checkpoint.origin.format == "modelscope" && leaf.tensor() == nullptr;
+    const bool is_own = checkpoint.origin.format == kModelScopeFormat && leaf.tensor() == nullptr;
     if (is_own && leaf.path[0].text == "mp_world_size") {
       arena.insert(fields, "mp_world_size", arena.integer(ranks));
     } else if (is_own && !contains(leaf.path[0].text, "rng") && is_plain(leaf.value().root)) {
@@ -83,12 +82,12 @@ Value fields_of(const Checkpoint& checkpoint, int64_t ranks, Arena& arena, Write
       left_out.push_back(leaf);
     }
   }
-  if (!left_out.empty()) result.notes.emplace_back("left out", top_keys(left_out));
+  if (!left_out.empty()) result.notes.add("left out", top_keys(left_out));
   return fields;
 }
 
 /// Bare state dicts do not say how many ranks there are, so one is made if the source has none.
-Output configuration_for(const std::optional<fs::path>& path, int64_t ranks) {
+Output configuration_for(const std::optional<Location>& path, int64_t ranks) {
   const Settings old = path ? Settings::from_json(*path) : Settings({}, "");
   Arena arena;
   Value section = old.get("megatron");
@@ -122,14 +121,14 @@ std::vector<NamedTensor> modelscope_rank_weights(const Checkpoint& checkpoint, i
 
 WritePlan write_modelscope(const Checkpoint& checkpoint, const WriteOptions& options) {
   const Origin& origin = checkpoint.origin;
-  const bool is_same_format = origin.format == "modelscope";
+  const bool is_same_format = origin.format == kModelScopeFormat;
   const int64_t ranks = options.parallel.tp.value_or(is_same_format ? origin.ranks : 1);
   Splitter splitter(checkpoint);
   require_fit(checkpoint, splitter, ranks);
   WritePlan result{.tensors = std::ssize(checkpoint.parameters)};
   if (ranks > 1 && !count_heads(checkpoint))
-    result.warnings.emplace_back(
-        "the number of attention heads is not recorded, and --tp must divide it");
+    result.notes.warn(message(
+        "the number of attention heads is not recorded, and {} must divide it", option::kTp));
 
   if (ranks > 1) {
     require_joinable(checkpoint,
@@ -137,7 +136,7 @@ WritePlan write_modelscope(const Checkpoint& checkpoint, const WriteOptions& opt
                                 .rules = options.rules},
                                checkpoint.parameters));
   }
-  const std::optional<fs::path> configuration = checkpoint.side_file("configuration.json");
+  const std::optional<Location> configuration = checkpoint.side_file("configuration.json");
   if (configuration || !is_same_format || family_of(checkpoint.parameters) == Family::kUnknown)
     result.plan.outputs.push_back(configuration_for(configuration, ranks));
   carry_side_files(checkpoint, options, result);
@@ -145,9 +144,7 @@ WritePlan write_modelscope(const Checkpoint& checkpoint, const WriteOptions& opt
   const Value fields = fields_of(checkpoint, ranks, arena, result);
   const bool is_wrapped = is_same_format && !origin.weights_key.empty();
   if (!is_wrapped) require_evident_qkv_order(checkpoint);
-  const fs::path folder = !is_same_format       ? "model"
-                          : origin.home.empty() ? ""
-                                                : own_name(origin.path);
+  const Path folder = !is_same_format ? "model" : origin.home.empty() ? "" : own_name(origin.path);
   for (int64_t rank = 0; rank < ranks; ++rank) {
     TorchSaver saver;
     Value root = saver.tree_of(state_dict_of(weights_of(checkpoint, splitter, rank, ranks)));

@@ -15,9 +15,9 @@ namespace {
 /// Ranks that split a model by rows each have some rows of the embedding, so its full length shows
 /// that none is missing.
 bool has_whole_vocabulary(const Checkpoint& checkpoint) {
-  const std::optional<fs::path> config = checkpoint.side_file("config.json");
+  const std::optional<Location> config = checkpoint.side_file("config.json");
   const std::optional<int64_t> rows = embedding_rows_in(checkpoint.weights());
-  return checkpoint.origin.format == "dcp" && config && rows &&
+  return checkpoint.origin.format.is_one_tree && config && rows &&
          Settings::from_json(*config).count("vocab_size") == rows;
 }
 
@@ -26,14 +26,15 @@ std::optional<Error> doubt_of_ranks(const Checkpoint& checkpoint,
   const Origin& origin = checkpoint.origin;
   if (source_ranks && source_ranks != origin.ranks) {
     return Error(source_ranks > origin.ranks ? ErrorKind::kNotFound : ErrorKind::kUsage,
-                 formatted("{}: it has the files of {}, and --source-ranks says {}",
-                           origin.path.string(), counted(origin.ranks, "rank"), *source_ranks));
+                 message("{}: it has the files of {}, and {} says {}", origin.path,
+                         counted(origin.ranks, "rank"), option::kSourceRanks, *source_ranks));
   }
   if (source_ranks || !origin.may_lack_ranks || has_whole_vocabulary(checkpoint))
     return std::nullopt;
   return ambiguous("{}: it has the files of {}, and nothing in them shows that there were no more",
-                   origin.path.string(), counted(origin.ranks, "rank"))
-      .with_hint(formatted("if that is how many saved it, pass --source-ranks {}", origin.ranks));
+                   origin.path, counted(origin.ranks, "rank"))
+      .with_hint(
+          message("if that is how many saved it, pass {}", option::kSourceRanks(origin.ranks)));
 }
 
 std::optional<Error> mixed_steps_in(std::span<const Tensor> counters) {
@@ -49,22 +50,14 @@ std::optional<Error> mixed_steps_in(std::span<const Tensor> counters) {
   return mixture && !mixture->may_be_chance ? std::optional(mixture->error) : std::nullopt;
 }
 
-/// Megatron writes this file last.
-std::optional<Error> missing_metadata(const Origin& origin) {
-  const fs::path file = origin.path / "metadata.json";
-  if (origin.format != "megatron-dist" || is_present(file)) return std::nullopt;
-  return not_found("{}: it is missing", file.string()).with_hint(kInterruptedHint);
-}
-
 }  // namespace
 
 std::vector<Error> find_damage(const Checkpoint& checkpoint, std::optional<int64_t> source_ranks) {
-  std::vector<Error> errors;
+  std::vector<Error> errors = checkpoint.origin.damage;
   const auto add = [&](std::optional<Error> error) {
     if (error) errors.push_back(std::move(*error));
   };
-  reading(checkpoint.origin.path.string(), [&] {
-    add(missing_metadata(checkpoint.origin));
+  reading(checkpoint.origin.path, [&] {
     // Where the count is needed in any case, giving it says nothing about equal files.
     const bool may_be_equal = source_ranks && !checkpoint.origin.may_lack_ranks;
     std::ranges::for_each(find_misplaced_ranks(checkpoint, may_be_equal), add);
@@ -83,7 +76,7 @@ void require_undamaged(const Checkpoint& checkpoint, std::optional<int64_t> sour
 }
 
 void require_sound_copies(const Plan& plan) {
-  std::vector<fs::path> originals;
+  std::vector<Location> originals;
   for (const Output& output : plan.outputs) {
     if (may_hold_state(output.original)) originals.push_back(output.original);
   }

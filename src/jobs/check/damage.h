@@ -2,7 +2,7 @@
 // job looks for it before it moves a byte, and `verify` does so with the same code.
 #pragma once
 
-#include "formats/format.h"
+#include "formats/driver.h"
 
 namespace reshard {
 

@@ -25,7 +25,7 @@ struct FileSummary {
   std::string saved_as;
 };
 
-FileSummary summary_of(const fs::path& path) {
+FileSummary summary_of(const Location& path) {
   const SourcePtr file = open_file(path);
   const int64_t size = file->size_bytes();
   const std::string head = ZipReader::head_of(*file);
@@ -49,42 +49,44 @@ FileSummary summary_of(const fs::path& path) {
 }
 
 /// Summarizes each file whose name differs from another's only in its numbers.
-std::map<fs::path, FileSummary> summarize_rank_files(std::span<const fs::path> files) {
-  std::map<std::string, std::set<fs::path>> by_role;
-  for (const fs::path& file : files) by_role[without_numbers(file.native())].insert(file);
-  std::vector<std::pair<fs::path, FileSummary>> summaries;
+std::map<Location, FileSummary> summarize_rank_files(std::span<const Location> files) {
+  std::map<std::string, std::set<Location>> by_role;
+  for (const Location& file : files) by_role[without_numbers(file.string())].insert(file);
+  std::vector<std::pair<Location, FileSummary>> summaries;
   for (const auto& [role, alike] : by_role) {
     if (alike.size() < 2) continue;
-    for (const fs::path& file : alike) summaries.emplace_back(file, FileSummary());
+    for (const Location& file : alike) summaries.emplace_back(file, FileSummary());
   }
-  WorkerPool(0, [] {}).run(
-      {std::ssize(summaries), [&](int64_t i, int /*worker*/) {
-         auto& [file, summary] = summaries[i];
-         try {
-           reading(file.string(), [&] { summary = summary_of(file); });
-         } catch (const Error&) {
-           summary.signature = file;  // Whoever reads from the file will say what is wrong with it.
-         }
-       }});
+  if (summaries.empty()) return {};
+  WorkerPool(files[0].context())
+      .run({std::ssize(summaries), [&](int64_t i, int /*worker*/) {
+              auto& [file, summary] = summaries[i];
+              try {
+                reading(file, [&] { summary = summary_of(file); });
+              } catch (const Error&) {
+                summary.signature =
+                    file.string();  // Whoever reads from the file will say what is wrong with it.
+              }
+            }});
   return {summaries.begin(), summaries.end()};
 }
 
 /// ZeRO-3's model files hold a rank's own data only if some parameters are frozen. Each has a
 /// record for every parameter, so looking at them for nothing would be slow.
-std::vector<fs::path> files_with_shares(const Checkpoint& checkpoint) {
-  std::vector<fs::path> files = checkpoint.origin.files;
+std::vector<Location> files_with_shares(const Checkpoint& checkpoint) {
+  std::vector<Location> files = checkpoint.origin.files;
   if (std::ranges::count(checkpoint.parameters, Parameter::Kind::kFrozen, &Parameter::kind) > 0)
     return files;
-  std::erase_if(files, [](const fs::path& file) {
+  std::erase_if(files, [](const Location& file) {
     return matches_glob("zero_pp_rank_*_model_states.pt", file.filename());
   });
   return files;
 }
 
-bool is_layer_file(const fs::path& file) { return file.filename().native().starts_with("layer_"); }
+bool is_layer_file(const Location& file) { return file.filename().starts_with("layer_"); }
 
 /// Numbers before the word "rank" may be a model's index, which a user is free to change.
-bool was_renamed(const fs::path& file, const FileSummary& summary) {
+bool was_renamed(const Location& file, const FileSummary& summary) {
   const std::string stem = file.stem();
   if (without_numbers(stem) != without_numbers(summary.saved_as)) return false;
   if (is_layer_file(file) || stem.starts_with("consolidated.")) return stem != summary.saved_as;
@@ -140,10 +142,10 @@ void find_tensors_from(const Checkpoint& checkpoint, TensorsByFile& tensors_from
 
 /// Two whole tensors may well be equal, and so may two whole layers. Two halves of one tensor are
 /// not, and neither are two ranks' shares of a model.
-bool cannot_be_equal(const fs::path& first, const fs::path& second,
+bool cannot_be_equal(const Location& first, const Location& second,
                      const TensorsByFile& tensors_from) {
-  const std::set<const void*>& left = tensors_from.at(first);
-  const std::set<const void*>& right = tensors_from.at(second);
+  const std::set<const void*>& left = tensors_from.at(first.string());
+  const std::set<const void*>& right = tensors_from.at(second.string());
   if (std::ranges::any_of(left, [&](const void* tensor) { return right.contains(tensor); }))
     return true;
   return !is_layer_file(first) && std::max(left.size(), right.size()) > 1;
@@ -152,26 +154,27 @@ bool cannot_be_equal(const fs::path& first, const fs::path& second,
 }  // namespace
 
 std::vector<Error> find_misplaced_ranks(const Checkpoint& checkpoint, bool may_be_equal) {
-  const std::map<fs::path, FileSummary> summaries =
+  const std::map<Location, FileSummary> summaries =
       summarize_rank_files(files_with_shares(checkpoint));
-  std::map<std::string, std::vector<fs::path>> by_signature;
+  std::map<std::string, std::vector<Location>> by_signature;
   for (const auto& [file, summary] : summaries)
-    by_signature[without_numbers(file.native()) + summary.signature].push_back(file);
+    by_signature[without_numbers(file.string()) + summary.signature].push_back(file);
   std::erase_if(by_signature,
                 [&](const auto& entry) { return may_be_equal || entry.second.size() < 2; });
   TensorsByFile tensors_from;
   for (const auto& [signature, twins] : by_signature) {
-    for (const fs::path& file : twins) tensors_from[file];
+    for (const Location& file : twins) tensors_from[file.string()];
   }
   for (const auto& [file, summary] : summaries) {
-    if (was_renamed(file, summary)) tensors_from[file];
+    if (was_renamed(file, summary)) tensors_from[file.string()];
   }
   if (!tensors_from.empty()) find_tensors_from(checkpoint, tensors_from);
 
   std::vector<Error> errors;
-  std::set<fs::path> copies;
+  std::set<Location> copies;
   for (auto& [signature, twins] : by_signature) {
-    std::erase_if(twins, [&](const fs::path& file) { return tensors_from.at(file).empty(); });
+    std::erase_if(twins,
+                  [&](const Location& file) { return tensors_from.at(file.string()).empty(); });
     for (size_t i = 1; i < twins.size(); ++i) {
       if (!cannot_be_equal(twins[0], twins[i], tensors_from)) continue;
       if (!summaries.at(twins[i]).is_conclusive &&
@@ -179,17 +182,18 @@ std::vector<Error> find_misplaced_ranks(const Checkpoint& checkpoint, bool may_b
                          Tensor::bytes_of(open_file(twins[i]))))
         continue;
       errors.push_back(damaged("{}: it has the same tensors as {}, and should have its own rank's",
-                               twins[i].string(), twins[0].string())
-                           .with_hint(kMixedHint));
+                               twins[i], twins[0])
+                           .with_cause(Cause::kMixedSaves));
       copies.insert({twins[0], twins[i]});
     }
   }
   for (const auto& [file, summary] : summaries) {
-    if (copies.contains(file) || !was_renamed(file, summary) || tensors_from.at(file).empty())
+    if (copies.contains(file) || !was_renamed(file, summary) ||
+        tensors_from.at(file.string()).empty())
       continue;
-    errors.push_back(damaged("{}: it was saved as {}{}, and has that file's tensors", file.string(),
-                             summary.saved_as, file.extension().string())
-                         .with_hint(kMixedHint));
+    errors.push_back(damaged("{}: it was saved as {}{}, and has that file's tensors", file,
+                             summary.saved_as, file.extension())
+                         .with_cause(Cause::kMixedSaves));
   }
   return errors;
 }

@@ -38,8 +38,8 @@ std::optional<StepCounts::Mixture> StepCounts::mixture(std::string_view counter)
     groups.push_back(files);
   }
   return Mixture{damaged("the files are from different steps:")
-                     .with_details(std::move(lines))
-                     .with_hint(kMixedHint),
+                     .with_details(lines)
+                     .with_cause(Cause::kMixedSaves),
                  std::move(groups), may_be_chance};
 }
 

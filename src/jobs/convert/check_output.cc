@@ -7,7 +7,6 @@
 #include "containers/state_file.h"
 #include "jobs/diff/diff.h"
 #include "jobs/verify/verify.h"
-#include "state/tied_head.h"
 #include "transforms/common_form.h"
 
 namespace reshard {
@@ -19,8 +18,8 @@ void require_equal(const Comparison& comparison) {
   lines.reserve(comparison.mismatches.size());
   for (const Mismatch& one : comparison.mismatches)
     lines.push_back(formatted("{} '{}': {}", name_of(one.part), one.name, one.message));
-  throw damaged("--verify: the output (B) does not read back as the source (A):")
-      .with_details(std::move(lines));
+  throw damaged("{}: the output (B) does not read back as the source (A):", option::kVerify)
+      .with_details(lines);
 }
 
 void require_sound(const Verdict& verdict) {
@@ -28,7 +27,7 @@ void require_sound(const Verdict& verdict) {
   std::vector<std::string> lines;
   lines.reserve(verdict.problems.size());
   for (const Problem& problem : verdict.problems) lines.push_back(problem.error.message());
-  throw damaged("--verify: the output is not sound:").with_details(std::move(lines));
+  throw damaged("{}: the output is not sound:", option::kVerify).with_details(lines);
 }
 
 /// ZeRO has zeros for a parameter that has never had a gradient, where PyTorch has nothing.
@@ -42,31 +41,31 @@ void ignore_new_slots(const Checkpoint& source, Checkpoint& output) {
   }
 }
 
-void require_same_model(Checkpoint source, Checkpoint output, const DiffOptions& options,
-                        const ScanSettings& settings) {
+void require_same_model(Checkpoint source, Checkpoint output, const DiffOptions& options) {
   // A stage of a pipeline may have no weights.
   if (source.parameters.empty() && output.parameters.empty()) return;
-  if (output.origin.format == "deepspeed") ignore_new_slots(source, output);
+  if (output.origin.format.framework == Framework::kDeepSpeed) ignore_new_slots(source, output);
   const bool has_slots = !options.part && !source.optimizer_state().empty();
-  const Comparison comparison =
-      diff_models({std::move(source), std::move(output)}, options, settings);
+  const Comparison comparison = diff_models({std::move(source), std::move(output)}, options);
   require_equal(comparison);
   if (comparison.parts.front() != Part::kModel ||
       (has_slots && comparison.parts.back() != Part::kOptimizer))
-    throw damaged("--verify: the output reads back without its weights or its optimizer");
+    throw damaged("{}: the output reads back without its weights or its optimizer",
+                  option::kVerify);
 }
 
 /// The options that a user would need to read the output.
 ReadOptions reading_of_output(const Checkpoint& source, const ConvertOptions& options,
-                              Format format) {
+                              const FormatInfo& format) {
   ReadOptions reading = read_options(
-      {.rules = options.source.rules},
+      source.origin.path.context(),
+      {.rules = options.source.rules, .ignored_settings = options.source.ignored_settings},
       {.optimizer = source.optimizer ? PartsToRead::Need::kYes : PartsToRead::Need::kNo});
   reading.rules.tensor_ranks.reset();  // That is the source's number.
   if (source.optimizer && source.optimizer->has_names)
     reading.parts.order = PartsToRead::Order::kModelIfItFits;
   if (!source.model_ranks.empty()) reading.parts.kept_degrees.emplace();
-  if (format == Format::kDcp && !options.source.key.empty())
+  if (format.is_one_tree && !options.source.key.empty())
     reading.parts.key = dotted(source.origin.weights_key);
   return reading;
 }
@@ -75,11 +74,10 @@ ReadOptions reading_of_output(const Checkpoint& source, const ConvertOptions& op
 
 OutputCheck check_weight_files(std::function<std::vector<NamedTensor>()> open_source,
                                const Plan& plan) {
-  return [open_source = std::move(open_source), &plan](const fs::path& folder,
-                                                       const ScanSettings& settings) {
+  return [open_source = std::move(open_source), &plan](const Location& folder) {
     // The last file is the index, if there are shards.
-    const fs::path whole = folder / plan.outputs.back().name;
-    require_sound(verify(locate(whole, {}), {.parts = {.key = "."}}, /*is_quick=*/true, settings));
+    const Location whole = folder / plan.outputs.back().name;
+    require_sound(verify(locate(whole, {}), {.parts = {.key = "."}}, /*is_quick=*/true));
     std::vector<NamedTensor> found;
     for (const Output& output : plan.outputs) {
       if (!output.holds_weights) continue;
@@ -87,32 +85,29 @@ OutputCheck check_weight_files(std::function<std::vector<NamedTensor>()> open_so
         if (leaf.tensor() != nullptr) found.push_back({dotted(leaf.path), *leaf.tensor()});
       }
     }
-    require_equal(diff_tensors(open_source(), found, settings));
+    require_equal(diff_tensors(open_source(), found, folder.context()));
   };
 }
 
 OutputCheck check_checkpoint(std::function<Checkpoint()> open_source, const ConvertOptions& options,
-                             Format format) {
-  return [open_source = std::move(open_source), &options, format](const fs::path& folder,
-                                                                  const ScanSettings& settings) {
+                             const FormatInfo& format) {
+  return [open_source = std::move(open_source), &options, format](const Location& folder) {
     Checkpoint source = open_source();
     SourceOptions choice;
-    if (format == Format::kFsdp || format == Format::kFsdpFull)
-      choice.model_index = source.origin.model_index;
+    if (format.is_of_accelerate) choice.model_index = source.origin.model_index;
     const Located located = locate(folder, choice);
     const ReadOptions reading = reading_of_output(source, options, format);
-    require_sound(verify(located, reading, /*is_quick=*/true, settings));
+    require_sound(verify(located, reading, /*is_quick=*/true));
     Checkpoint output = read_checked(located, reading);
-    restore_tied_head(output);
 
     DiffOptions comparing{.selection = {.keep_wrappers = true}, .vocab_size = options.vocab_size};
     if (!source.optimizer) comparing.part = Part::kModel;
     if (output.model_ranks.size() != source.model_ranks.size())
-      throw damaged("--verify: the output reads back with other model-parallel ranks");
+      throw damaged("{}: the output reads back with other model-parallel ranks", option::kVerify);
     for (size_t rank = 0; rank < source.model_ranks.size(); ++rank)
-      require_same_model(source.model_ranks[rank], output.model_ranks[rank], comparing, settings);
+      require_same_model(source.model_ranks[rank], output.model_ranks[rank], comparing);
     if (source.model_ranks.empty())
-      require_same_model(std::move(source), std::move(output), comparing, settings);
+      require_same_model(std::move(source), std::move(output), comparing);
   };
 }
 

@@ -12,6 +12,6 @@ OutputCheck check_weight_files(std::function<std::vector<NamedTensor>()> open_so
 
 /// For a checkpoint. `open_source` gives the source after the user's filters and casts.
 OutputCheck check_checkpoint(std::function<Checkpoint()> open_source, const ConvertOptions& options,
-                             Format format);
+                             const FormatInfo& format);
 
 }  // namespace reshard

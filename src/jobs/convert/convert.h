@@ -1,17 +1,17 @@
-// `convert`: a checkpoint in another format, or for other ranks.
+// `convert` writes a checkpoint in another format, or for other ranks.
 #pragma once
 
+#include "formats/driver.h"
 #include "jobs/output/job.h"
-#include "reshard/reshard.h"
 
 namespace reshard {
 
-JobReport convert(const fs::path& checkpoint, const fs::path& out, const ConvertOptions& options,
-                  Job job);
+JobReport convert(const Location& checkpoint, const Location& out, const ConvertOptions& options,
+                  const ProcessGroup& processes = {});
 
-/// The half of `convert` that follows reading. `open` gives the source. It is called again for
-/// --verify, so that nothing that the conversion did to its copy can count as the truth.
-JobReport write_checkpoint(const std::function<Checkpoint()>& open, const fs::path& out,
-                           const ConvertOptions& options, Job job);
+/// The steps from reading on. A job that verifies its output calls `read` a second time, so that
+/// nothing that was done to the first copy can count as the truth.
+JobReport convert(const std::function<Checkpoint()>& read, const Target& target,
+                  const ConvertOptions& options, Job& job);
 
 }  // namespace reshard

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <map>
 
-#include "base/phrases.h"
 #include "base/text.h"
 #include "core/partition.h"
 
@@ -16,16 +15,14 @@ bool is_readable(const Tensor& tensor) {
     tensor.visit_all([](const Run&) {});
     return true;
   } catch (const Error& error) {
-    return !suggests_exclusion(error);
+    return error.cause() != Cause::kUnreadableTensor;
   }
 }
 
 }  // namespace
 
-bool suggests_exclusion(const Error& error) { return error.hint() == phrases::kExcludeHint; }
-
 Error with_exact_exclusions(const Error& error, std::span<const NamedTensor> tensors,
-                            std::string otherwise) {
+                            Message otherwise) {
   std::vector<std::string> readable;
   std::map<std::string, std::vector<std::string>> unreadable_by_glob;
   for (const auto& [name, tensor] : tensors) {
@@ -38,15 +35,15 @@ Error with_exact_exclusions(const Error& error, std::span<const NamedTensor> ten
     }
   }
   if (unreadable_by_glob.empty()) return error.with_hint(std::move(otherwise));
-  std::string hint = "leave it out with";
+  std::vector<std::string> patterns;
   for (const auto& [glob, names] : unreadable_by_glob) {
     // One glob stands for the same tensor of every layer, unless it would take more with it.
     const bool is_exact =
         names.size() > 1 && std::ranges::none_of(readable, std::bind_front(matches_glob, glob));
     for (const std::string& pattern : is_exact ? std::vector{glob} : names)
-      hint += " --exclude " + shell_quoted(pattern);
+      patterns.push_back(pattern);
   }
-  return error.with_hint(std::move(hint));
+  return error.with_hint(message("leave it out with {}", option::kExclude(patterns)));
 }
 
 }  // namespace reshard

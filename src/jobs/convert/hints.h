@@ -5,11 +5,9 @@
 
 namespace reshard {
 
-/// If `error` says only that a tensor can be excluded, this gives the options that leave out every
+/// For an error of the cause kUnreadableTensor, this gives the patterns that leave out every
 /// unreadable one of `tensors`. If none of those is at fault, the hint becomes `otherwise`.
 Error with_exact_exclusions(const Error& error, std::span<const NamedTensor> tensors,
-                            std::string otherwise);
-
-bool suggests_exclusion(const Error& error);
+                            Message otherwise);
 
 }  // namespace reshard

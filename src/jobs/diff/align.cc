@@ -31,16 +31,16 @@ bool share_most_names(const Models& models) {
 /// A file of merged optimizer state has the names that its checkpoint saved. It has no weights to
 /// show its family, so only the other side would be renamed.
 bool is_merged_state_of(const Checkpoint& own, const Checkpoint& other) {
+  if (own.optimizer || own.parameters.empty() || own.parameters[0].weight) return false;
   std::unordered_set<std::string_view> names;
   for (const Parameter& parameter : other.parameters) names.insert(parameter.optimizer_name);
-  return !own.optimizer && !own.parameters.empty() &&
-         std::ranges::all_of(own.parameters, [&](const Parameter& one) {
-           return !one.weight && names.contains(one.optimizer_name);
-         });
+  return std::ranges::all_of(own.parameters, [&](const Parameter& one) {
+    return !one.weight && names.contains(one.optimizer_name);
+  });
 }
 
 /// Megatron's and Meta's names meet any others in those of transformers.
-bool translate(Models& models, std::optional<int64_t> vocabulary, Comparison& comparison) {
+bool translate(Models& models, std::optional<int64_t> vocabulary, Notes& notes) {
   const std::array families{family_of(models[0].parameters), family_of(models[1].parameters)};
   const bool are_all_megatrons = std::ranges::all_of(families, [](Family family) {
     return family == Family::kMegatronCore || family == Family::kMegatronLegacy;
@@ -51,14 +51,12 @@ bool translate(Models& models, std::optional<int64_t> vocabulary, Comparison& co
   for (size_t side = 0; side < 2; ++side) {
     Checkpoint& model = models.at(side);
     if (!has_foreign_names(model)) continue;
-    model.notes.clear();
-    model.warnings.clear();
+
     const bool is_other_published = families.at(1 - side) == Family::kUnknown;
     translate_for_transformers(model, {.like = is_other_published ? &models.at(1 - side) : nullptr,
                                        .vocabulary = vocabulary,
                                        .makes_config = false});
-    std::ranges::move(model.notes, std::back_inserter(comparison.notes));
-    std::ranges::move(model.warnings, std::back_inserter(comparison.warnings));
+    notes.add(model.notes);
   }
   return true;
 }
@@ -75,7 +73,7 @@ bool can_be_padded_like(Checkpoint& own, const Checkpoint& other) {
 }
 
 /// Rows beyond the recorded vocabulary are padding. Without a record, only zeros are.
-void match_vocabularies(Models& models, std::optional<int64_t> given, Comparison& comparison) {
+void match_vocabularies(Models& models, std::optional<int64_t> given, Notes& notes) {
   if (models[0].weights().empty() || models[1].weights().empty()) return;
   std::array sizes{recorded_vocabulary(models[0]), recorded_vocabulary(models[1])};
   if (given) sizes.fill(given);
@@ -84,8 +82,7 @@ void match_vocabularies(Models& models, std::optional<int64_t> given, Comparison
         !can_be_padded_like(models.at(side), models.at(1 - side)))
       continue;
     sizes.at(side) = sizes.at(1 - side);
-    comparison.notes.emplace_back(
-        formatted("rows beyond the {} tokens count as padding", *sizes.at(side)));
+    notes.add(formatted("rows beyond the {} tokens count as padding", *sizes.at(side)));
   }
   for (size_t side = 0; side < 2; ++side) {
     if (sizes.at(side)) trim_vocabulary(models.at(side), *sizes.at(side));
@@ -93,7 +90,8 @@ void match_vocabularies(Models& models, std::optional<int64_t> given, Comparison
   if (sizes[0] || sizes[1]) return;
   for (size_t side = 0; side < 2; ++side) {
     const Checkpoint& other = models.at(1 - side);
-    if (!other.origin.format.starts_with("megatron") && !(other.origin.degrees.tp > 1)) continue;
+    if (other.origin.format.framework != Framework::kMegatron && !(other.origin.degrees.tp > 1))
+      continue;
     for (Parameter* own : padded_parameters(models.at(side))) {
       const Parameter* longer = find_parameter(other.parameters, own->name);
       if (longer != nullptr && longer->weight && longer->weight->rank() > 0 &&
@@ -113,17 +111,14 @@ void match_experts(Models& models) {
 }
 
 /// A pattern need only match on one side.
-void select(Models& models, const Selection& selection, Comparison& comparison) {
-  std::array<std::vector<std::string>, 2> warnings;
-  for (size_t side = 0; side < 2; ++side) {
-    Job job({});
-    models.at(side).warnings.clear();
-    select_parameters(models.at(side), selection, job, {CastPolicy::Kind::kEverything});
-    warnings.at(side) = std::move(job).finish(0).warnings;
+void select(Models& models, const Selection& selection, Notes& notes) {
+  for (Checkpoint& model : models) {
+    model.notes = {};
+    model = select_parameters(std::move(model), selection, {CastPolicy::Kind::kEverything});
   }
-  std::ranges::copy_if(
-      warnings[0], std::back_inserter(comparison.warnings),
-      [&](const std::string& text) { return std::ranges::count(warnings[1], text) > 0; });
+  for (const Note& note : models[0].notes) {
+    if (note.level == Note::Level::kWarning && models[1].notes.contains(note)) notes.add(note);
+  }
 }
 
 const Parameter* twin_of(const Parameter& one, const Checkpoint& other) {
@@ -135,7 +130,7 @@ const Parameter* twin_of(const Parameter& one, const Checkpoint& other) {
 
 /// Under mixed precision, FSDP's weights are what DeepSpeed and Megatron call master weights. An
 /// export in float32 may have either, and is taken for the widened weights if a cast is expected.
-void match_masters(Models& models, bool expects_cast, Comparison& comparison) {
+void match_masters(Models& models, bool expects_cast, Notes& notes) {
   for (size_t side = 0; side < 2; ++side) {
     Checkpoint& own = models.at(side);
     const Checkpoint& other = models.at(1 - side);
@@ -154,9 +149,8 @@ void match_masters(Models& models, bool expects_cast, Comparison& comparison) {
       if (parameter.weight && parameter.master) parameter.weight = parameter.master;
       parameter.master.reset();
     }
-    comparison.notes.emplace_back(
-        formatted("took the master weights of {} as its weights, as {} does",
-                  own.origin.path.string(), other.origin.path.string()));
+    notes.add(formatted("took the master weights of {} as its weights, as {} does", own.origin.path,
+                        other.origin.path));
   }
 }
 
@@ -199,7 +193,9 @@ void match_steps(Models& models) {
 
 /// ZeRO keeps all of its state in float32, so it widens that of any other optimizer.
 void match_zero_state(Models& models) {
-  if (models[0].origin.format != "deepspeed" && models[1].origin.format != "deepspeed") return;
+  if (models[0].origin.format.framework != Framework::kDeepSpeed &&
+      models[1].origin.format.framework != Framework::kDeepSpeed)
+    return;
   for (Checkpoint& model : models) {
     for (Parameter& parameter : model.parameters) {
       if (parameter.master && is_narrow_float(*parameter.master))
@@ -233,18 +229,18 @@ void drop_blank_optimizer(Checkpoint& model) {
 }
 
 /// State under names cannot be paired with state under positions.
-void require_comparable_optimizers(Models& models, const DiffOptions& options,
-                                   Comparison& comparison) {
+void require_comparable_optimizers(Models& models, const DiffOptions& options, Notes& notes) {
   if (!models[0].optimizer || !models[1].optimizer ||
       models[0].optimizer->has_names == models[1].optimizer->has_names)
     return;
   const Checkpoint& unnamed = models.at(models[0].optimizer->has_names ? 1 : 0);
   const Error error =
       ambiguous("{}: its optimizer's state has only positions, and the other's has names",
-                unnamed.origin.path.string())
-          .with_hint("if the optimizer was given model.parameters(), pass --optimizer-order model");
+                unnamed.origin.path)
+          .with_hint(message("if the optimizer was given model.parameters(), pass {}",
+                             option::kOptimizerOrder("model")));
   if (options.part) throw Error(error);
-  comparison.warnings.push_back(Note::of(error, "left out the optimizer: ").full());
+  notes.add(note_of(error, "left out the optimizer: ", Note::Level::kWarning));
   for (Checkpoint& model : models) {
     model.optimizer.reset();
     for (Parameter& parameter : model.parameters) parameter.slots.clear();
@@ -255,29 +251,29 @@ void require_comparable_optimizers(Models& models, const DiffOptions& options,
 
 }  // namespace
 
-void align(Models& models, const DiffOptions& options, Comparison& comparison) {
+void align(Models& models, const DiffOptions& options, Notes& notes) {
   if (!options.part) std::ranges::for_each(models, drop_blank_optimizer);
   for (size_t side = 0; side < 2; ++side) {
     take_merged_optimizer(models.at(side), models.at(1 - side));
-    reduce_to_adapter(models.at(side), models.at(1 - side), comparison);
+    reduce_to_adapter(models.at(side), models.at(1 - side), notes);
   }
-  require_comparable_optimizers(models, options, comparison);
+  require_comparable_optimizers(models, options, notes);
   match_steps(models);
   match_derived_weights(models);
   const bool have_same_names =
       is_merged_state_of(models[0], models[1]) || is_merged_state_of(models[1], models[0]);
-  if (!have_same_names && !translate(models, options.vocab_size, comparison)) {
+  if (!have_same_names && !translate(models, options.vocab_size, notes)) {
     if (std::ranges::all_of(models, has_known_qkv_order))
       std::ranges::for_each(models, to_common_qkv_order);
     std::ranges::for_each(models, to_common_names);
-    match_vocabularies(models, options.vocab_size, comparison);
+    match_vocabularies(models, options.vocab_size, notes);
   }
   match_experts(models);
   if (!options.part)
-    match_masters(models, options.tolerance || asks_for_cast(options.selection), comparison);
+    match_masters(models, options.tolerance || asks_for_cast(options.selection), notes);
   match_zero_state(models);
   if (options.selection.dtype) match_roundings(models, *options.selection.dtype);
-  select(models, options.selection, comparison);
+  select(models, options.selection, notes);
   for (size_t side = 0; side < 2; ++side) {
     take_published_names(models.at(side), models.at(1 - side));
     tie_copies(models.at(side), models.at(1 - side));

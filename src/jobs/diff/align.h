@@ -5,7 +5,7 @@
 
 namespace reshard {
 
-/// What it did goes to the notes and the warnings of `comparison`.
-void align(std::array<Checkpoint, 2>& models, const DiffOptions& options, Comparison& comparison);
+/// What it did goes to `notes`.
+void align(std::array<Checkpoint, 2>& models, const DiffOptions& options, Notes& notes);
 
 }  // namespace reshard

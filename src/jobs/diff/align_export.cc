@@ -43,37 +43,37 @@ void take_merged_optimizer(Checkpoint& own, const Checkpoint& other) {
   }
 }
 
-void reduce_to_adapter(Checkpoint& own, const Checkpoint& other, Comparison& comparison) {
-  if (other.origin.format.starts_with("fsdp")) leave_out_base_model(own, other, comparison.notes);
-  if (other.origin.format != "hf" || other.origin.path.stem() != "adapter_model" ||
-      is_live_adapter(other))
+void reduce_to_adapter(Checkpoint& own, const Checkpoint& other, Notes& notes) {
+  if (other.origin.format.is_of_accelerate) leave_out_base_model(own, other, notes);
+  if (other.origin.format.framework != Framework::kTransformers ||
+      other.origin.path.stem() != "adapter_model" || is_live_adapter(other))
     return;
   std::vector<NamedTensor> weights = own.weights();
   for (NamedTensor& weight : weights) {
     weight.name = without_wrappers(weight.name);
     while (weight.name.starts_with("module.")) weight.name = replaced(weight.name, "module.", "");
   }
-  const std::optional<fs::path> config = other.side_file("adapter_config.json");
+
   const bool saves_embeddings = std::ranges::any_of(other.weights(), [&](const NamedTensor& saved) {
     // peft saves an embedding that it adapts or trains in any case, under another name than it
     // runs.
     return may_be_tied(saved.name) && !contains(saved.name, ".base_layer.") &&
            std::ranges::count(weights, saved.name, &NamedTensor::name) > 0;
   });
-  const std::vector<std::string> frozen = keep_only_adapter(
-      weights, config ? Settings::from_json(*config) : Settings({}, ""), saves_embeddings);
+  const std::vector<std::string> frozen =
+      keep_only_adapter(weights, json_beside(other, "adapter_config.json"), saves_embeddings);
   if (frozen.empty()) return;
   own.parameters.clear();
   own.optimizer.reset();
   for (auto& [name, tensor] : weights)
     own.parameters.push_back({.name = std::move(name), .weight = std::move(tensor)});
-  comparison.notes.emplace_back(formatted("compared only the adapter, and not the base model's {}",
-                                          counted(std::ssize(frozen), "tensor")),
-                                frozen);
+  notes.add(formatted("compared only the adapter, and not the base model's {}",
+                      counted(std::ssize(frozen), "tensor")),
+            frozen);
 }
 
 void take_published_names(Checkpoint& own, const Checkpoint& other) {
-  if (other.origin.format != "hf") return;
+  if (other.origin.format.framework != Framework::kTransformers) return;
   const std::map<std::string, std::string> published =
       published_names(own.weights(), other.weights());
   for (Parameter& parameter : own.parameters) {

@@ -11,7 +11,7 @@ namespace reshard {
 void take_merged_optimizer(Checkpoint& own, const Checkpoint& other);
 
 /// If `other` is a saved adapter and `own` is a whole peft model, this leaves only what peft saves.
-void reduce_to_adapter(Checkpoint& own, const Checkpoint& other, Comparison& comparison);
+void reduce_to_adapter(Checkpoint& own, const Checkpoint& other, Notes& notes);
 
 /// If `other` is a Hugging Face export, this takes the names under which that is published.
 void take_published_names(Checkpoint& own, const Checkpoint& other);

@@ -7,7 +7,9 @@
 
 #include "base/text.h"
 #include "containers/json.h"
+#include "engine/read/scanner.h"
 #include "jobs/diff/align.h"
+#include "jobs/locate/read.h"
 #include "storage/input_file.h"
 #include "transforms/cast.h"
 #include "transforms/common_form.h"
@@ -27,7 +29,8 @@ Dims index_at(int64_t position, const Dims& shape) {
 /// Pairs tensors by name, and then compares all pairs in one scan.
 class Pairing {
  public:
-  Pairing(const DiffOptions& options, Comparison& result) : options_(options), result_(result) {}
+  Pairing(const DiffOptions& options, Comparison& result, Notes& notes)
+      : options_(options), result_(result), notes_(notes) {}
 
   void add(Part part, std::span<const NamedTensor> a, std::span<const NamedTensor> b) {
     result_.parts.push_back(part);
@@ -41,7 +44,7 @@ class Pairing {
       const auto right = by_name[1].find(name);
       if (right == by_name[1].end()) continue;
       paired.insert({left.identity(), right->second->identity()});
-      add_pair({.part = part, .name = name, .tensors = {left, *right->second}});
+      add_pair({.part = part, .name = name}, left, *right->second);
     }
     for (size_t side = 0; side < 2; ++side) {
       for (const auto& [name, tensor] : lists.at(side)) {
@@ -51,12 +54,12 @@ class Pairing {
     }
   }
 
-  void run(const ScanSettings& settings) {
+  void run(const Context& context) {
     // A cast does not keep the bits of a NaN.
     const std::optional<Tolerance> tolerance = asks_for_cast(options_.selection)
                                                    ? options_.tolerance.value_or(Tolerance())
                                                    : options_.tolerance;
-    Scanner scanner(settings);
+    Scanner scanner(context);
     const std::vector<Difference> differences = scanner.compare(items_, tolerance);
     scanner.finish_records();
     result_.tensors = std::ssize(pairs_);
@@ -75,19 +78,18 @@ class Pairing {
     const char label = side == 0 ? 'A' : 'B';
     if (is_second_name) {
       if (part == Part::kModel)
-        result_.notes.emplace_back(
-            formatted("only {} has '{}', a name of a tied weight", label, name));
+        notes_.add(formatted("only {} has '{}', a name of a tied weight", label, name));
       return;
     }
     Mismatch single{side == 0 ? Kind::kOnlyInA : Kind::kOnlyInB, part, name,
                     formatted("only in {}, as {}", label, tensor.describe())};
-    single.tensors.at(side) = tensor;
+    single.tensors.at(side) = {name, tensor.dtype(), tensor.shape()};
     result_.mismatches.push_back(std::move(single));
   }
 
-  void add_pair(Mismatch pair) {
-    Tensor left = *pair.tensors[0];
-    Tensor right = *pair.tensors[1];
+  void add_pair(Mismatch pair, const Tensor& left, Tensor right) {
+    pair.tensors = {TensorInfo{pair.name, left.dtype(), left.shape()},
+                    TensorInfo{pair.name, right.dtype(), right.shape()}};
     // Optimizers count in many types.
     const bool is_step = pair.part == Part::kOptimizer && pair.name.ends_with(".step") &&
                          left.numel() == 1 && right.numel() == 1;
@@ -110,17 +112,18 @@ class Pairing {
   }
 
   void report(Mismatch pair, const Difference& difference) {
-    const Tensor& tensor = *pair.tensors[0];
-    pair.difference = difference;
+    const TensorInfo& tensor = *pair.tensors[0];
+    pair.count = difference.count;
+    pair.largest_error = difference.error;
     if (!pair.message.empty()) pair.message += "; ";
     if (difference.count == 0) {
       pair.message += "the values are equal";
     } else {
-      pair.index = index_at(difference.position, tensor.shape());
+      pair.index = index_at(difference.position, tensor.shape);
+      pair.message += formatted("{} of {} differ", difference.count,
+                                counted(numel_of(tensor.shape), "element"));
       pair.message +=
-          formatted("{} of {} differ", difference.count, counted(tensor.numel(), "element"));
-      pair.message +=
-          is_real(tensor.dtype())
+          is_real(tensor.dtype)
               ? formatted(", by up to {:.3g}: {:.9g} and {:.9g} at {}", difference.error,
                           difference.left, difference.right, to_string(pair.index))
               : formatted(", first at {}", to_string(pair.index));
@@ -130,6 +133,7 @@ class Pairing {
 
   const DiffOptions& options_;
   Comparison& result_;
+  Notes& notes_;
   std::vector<std::pair<Mismatch, size_t>> pairs_;
   /// Tied names, and frozen weights among the master weights, are read once.
   std::vector<Scanner::Item> items_;
@@ -172,17 +176,17 @@ void compare_settings(const Optimizer& a, const Optimizer& b, Comparison& result
 }
 
 void add_part(Part part, const std::array<Checkpoint, 2>& models, const DiffOptions& options,
-              Pairing& pairing, Comparison& result) {
+              Pairing& pairing, Comparison& result, Notes& notes) {
   std::array lists{tensors_of(models[0], part), tensors_of(models[1], part)};
   for (size_t side = 0; side < 2; ++side) {
     if (!lists.at(side).empty()) continue;
     if (options.part == Part::kMaster) lists.at(side) = models.at(side).weights();
     if (options.part && lists.at(side).empty()) {
-      throw not_found("{}: it has no {} tensors", result.paths.at(side).string(), name_of(part));
+      throw not_found("{}: it has no {} tensors", result.paths.at(side), name_of(part));
     }
     if (!options.part && !lists.at(1 - side).empty()) {
-      result.warnings.push_back(formatted("only {} has {} tensors, so those were not compared",
-                                          result.paths.at(1 - side).string(), name_of(part)));
+      notes.warn(formatted("only {} has {} tensors, so those were not compared",
+                           result.paths.at(1 - side), name_of(part)));
     }
   }
   if (lists[0].empty() || lists[1].empty()) return;
@@ -194,49 +198,49 @@ void add_part(Part part, const std::array<Checkpoint, 2>& models, const DiffOpti
 }  // namespace
 
 Comparison diff_tensors(std::span<const NamedTensor> a, std::span<const NamedTensor> b,
-                        const ScanSettings& settings) {
+                        const Context& context) {
   const DiffOptions options;
   Comparison result;
-  Pairing pairing(options, result);
+  Notes notes;
+  Pairing pairing(options, result, notes);
   pairing.add(Part::kModel, a, b);
-  pairing.run(settings);
+  pairing.run(context);
   return result;
 }
 
-Comparison diff_models(std::array<Checkpoint, 2> models, const DiffOptions& options,
-                       const ScanSettings& settings) {
-  Comparison result{.paths = {models[0].origin.path, models[1].origin.path}};
+Comparison diff_models(std::array<Checkpoint, 2> models, const DiffOptions& options) {
+  Comparison result{.paths = {models[0].origin.path.string(), models[1].origin.path.string()}};
+  Notes notes;
   for (const Checkpoint& model : models) {
     if (model.parameters.empty())
-      throw not_found("{}: there are no tensors in it", model.origin.path.string());
-    std::ranges::copy(model.notes, std::back_inserter(result.notes));
-    std::ranges::copy(model.warnings, std::back_inserter(result.warnings));
+      throw not_found("{}: there are no tensors in it", model.origin.path);
+    notes.add(model.notes);
   }
-  Pairing pairing(options, result);
-  reading(formatted("{} or {}", result.paths[0].string(), result.paths[1].string()), [&] {
-    align(models, options, result);
+  Pairing pairing(options, result, notes);
+  reading(formatted("{} or {}", result.paths[0], result.paths[1]), [&] {
+    align(models, options, notes);
     for (const Part part : kAllParts) {
-      if (options.part.value_or(part) == part) add_part(part, models, options, pairing, result);
+      if (options.part.value_or(part) == part)
+        add_part(part, models, options, pairing, result, notes);
     }
   });
   if (result.parts.empty()) {
-    throw usage_error("{} and {} have no part in common", result.paths[0].string(),
-                      result.paths[1].string());
+    throw usage_error("{} and {} have no part in common", result.paths[0], result.paths[1]);
   }
-  pairing.run(settings);
+  pairing.run(models[0].origin.path.context());
+  result.notes = notes.all();
   return result;
 }
 
-Comparison diff(const fs::path& a, const fs::path& b, const DiffOptions& options,
-                const ScanSettings& settings) {
+Comparison diff(const Location& a, const Location& b, const DiffOptions& options) {
   const Tolerance tolerance = options.tolerance.value_or(Tolerance());
   const bool is_sound = tolerance.absolute >= 0 && tolerance.relative >= 0;  // Not NaN either.
-  if (!is_sound) throw usage_error("--atol and --rtol take numbers from 0");
+  if (!is_sound) throw usage_error("{} and {} take numbers from 0", option::kAtol, option::kRtol);
   std::array models{open_for_comparing(a, options.sources[0], options.part),
                     open_for_comparing(b, options.sources[1], options.part)};
   InputWatch watch;
   for (const Checkpoint& model : models) watch.add(model.origin.files);
-  Comparison result = diff_models(std::move(models), options, settings);
+  Comparison result = diff_models(std::move(models), options);
   watch.require_unchanged();
   return result;
 }

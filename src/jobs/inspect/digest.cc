@@ -1,10 +1,12 @@
-#include "jobs/inspect/digest.h"
+#include "jobs/inspect/inspect.h"
 
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
 #include <unordered_map>
 
+#include "engine/read/scanner.h"
+#include "jobs/locate/read.h"
 #include "storage/input_file.h"
 #include "transforms/common_form.h"
 #include "transforms/select.h"
@@ -36,14 +38,12 @@ std::string hash_of(std::string_view text) {
 
 }  // namespace
 
-std::vector<PartDigest> digest(const fs::path& checkpoint, const SourceOptions& options,
-                               const ScanSettings& settings) {
+std::vector<PartDigest> digest(const Location& checkpoint, const SourceOptions& options) {
   // A digest names no state to anyone, so it may go by the model's order wherever that fits.
   Checkpoint source =
       open_for_comparing(checkpoint, options, std::nullopt, PartsToRead::Order::kModelIfItFits);
-  reading(source.origin.path.string(), [&] {
-    Job unheard({});
-    select_parameters(source, {}, unheard);
+  reading(source.origin.path, [&] {
+    source = select_parameters(std::move(source), {});
     if (has_known_qkv_order(source)) to_common_qkv_order(source);
     to_common_names(source);
 
@@ -60,7 +60,7 @@ std::vector<PartDigest> digest(const fs::path& checkpoint, const SourceOptions& 
   std::vector<Sum> sums(items.size());
   InputWatch watch;
   watch.add(source.origin.files);
-  Scanner scanner(settings);
+  Scanner scanner(checkpoint.context());
   scanner.scan(items, [&](size_t item, int64_t first_position, std::span<const Elements> blocks) {
     sums[item].add(blocks[0], first_position);
   });
@@ -69,7 +69,7 @@ std::vector<PartDigest> digest(const fs::path& checkpoint, const SourceOptions& 
 
   std::vector<PartDigest> parts;
   for (const Part part : kAllParts) {
-    PartDigest result{.part = std::string(name_of(part))};
+    PartDigest result{.part = part};
     for (const auto& [name, tensor] : tensors_of(source, part)) {
       const Sum& sum = sums[positions.at(tensor.identity())];
       result.tensors[name] = hash_of(

@@ -1,53 +1,20 @@
-// What a checkpoint is and holds, from its metadata.
+// `inspect` says what a checkpoint is and holds.
 #pragma once
 
-#include <map>
-
-#include "jobs/inspect/digest.h"
-#include "jobs/inspect/rank_map.h"
-#include "jobs/locate/locate.h"
+#include "core/checkpoint.h"
 
 namespace reshard {
 
-struct Inspection {
-  struct Amount {
-    int64_t tensors = 0;
-    int64_t elements = 0;
-    int64_t size_bytes = 0;
-  };
-  struct Listed {
-    NamedTensor named;
-    /// The first name of the same weight, if this is another.
-    std::string tied_to;
-  };
-  /// A tied weight counts as a tensor under each name, but its elements and bytes count once.
-  struct Part {
-    std::string name;
-    Amount total;
-    std::map<DType, Amount> by_dtype;
-    std::vector<Listed> tensors;
-    /// Only if it was asked for, since it takes the header of every piece.
-    std::optional<RankMap> map;
-  };
+Inspection inspect(const Location& checkpoint, const InspectOptions& options);
 
-  Origin origin;
-  std::optional<int64_t> step;
-  /// The elements of the model's weights.
-  int64_t parameters = 0;
-  std::vector<Part> parts;
-  std::vector<std::string> extra_keys;
-  std::vector<fs::path> side_files;
-  std::vector<Note> notes;
-  /// What a framework would import and perhaps call on loading it, beyond the usual; with one of
-  /// the files that name each.
-  std::map<std::string, fs::path> unknown_globals;
-  /// Only if the caller adds them.
-  std::vector<PartDigest> digests;
-};
+/// The partition rules that apply to it, as the text of a rules file.
+std::string inspect_rules(const Location& checkpoint, const SourceOptions& options);
 
-/// The partition rules that apply to it, as a file for --rules.
-std::string inspect_rules(const fs::path& checkpoint, const SourceOptions& options);
+std::vector<PartDigest> digest(const Location& checkpoint, const SourceOptions& options);
 
-Inspection inspect(const fs::path& checkpoint, const SourceOptions& options, bool with_map = false);
+/// This follows each tensor to its stored bytes, and so works alike for every format.
+RankMap rank_map_of(std::span<const NamedTensor> tensors, const Context& context);
+/// Merges neighbouring rows until at most `most_rows` remain.
+RankMap with_at_most(const RankMap& map, size_t most_rows);
 
 }  // namespace reshard

@@ -1,11 +1,10 @@
-#include "jobs/inspect/rank_map.h"
-
 #include <algorithm>
 #include <map>
 #include <unordered_map>
 
 #include "base/text.h"
 #include "engine/read/batches.h"
+#include "jobs/inspect/inspect.h"
 
 namespace reshard {
 namespace {
@@ -34,11 +33,11 @@ bool have_same_holders(const Row& left, const Row& right) {
   return std::ranges::equal(left.bytes_in_files, right.bytes_in_files, {}, holds, holds);
 }
 
-void open_all(std::span<const NamedTensor> named) {
+void open_all(std::span<const NamedTensor> named, const Context& context) {
   std::vector<Tensor> tensors;
   tensors.reserve(named.size());
   for (const NamedTensor& one : named) tensors.push_back(one.tensor);
-  WorkerPool pool(0, [] {});
+  WorkerPool pool(context);
   open_items(tensors, pool);
 }
 
@@ -57,8 +56,8 @@ void add_bytes_by_file(const Tensor& tensor, BytesByFile& bytes_by_file) {
 
 }  // namespace
 
-RankMap RankMap::of(std::span<const NamedTensor> tensors) {
-  open_all(tensors);
+RankMap rank_map_of(std::span<const NamedTensor> tensors, const Context& context) {
+  open_all(tensors, context);
   std::vector<std::pair<Row, BytesByFile>> layers;
   std::unordered_map<std::string, size_t> positions;
   for (const auto& [name, tensor] : tensors) {
@@ -94,7 +93,8 @@ RankMap RankMap::of(std::span<const NamedTensor> tensors) {
   return map;
 }
 
-RankMap RankMap::with_at_most(size_t most_rows) const {
+RankMap with_at_most(const RankMap& map, size_t most_rows) {
+  const auto& [files, rows] = map;
   const size_t together = (rows.size() + most_rows - 1) / most_rows;
   RankMap coarse{files};
   for (size_t i = 0; i < rows.size(); ++i) {

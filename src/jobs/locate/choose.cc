@@ -5,7 +5,6 @@
 #include <map>
 #include <set>
 
-#include "base/phrases.h"
 #include "base/text.h"
 #include "formats/pointer.h"
 #include "storage/files.h"
@@ -19,11 +18,11 @@ auto preference_for(const Found* found) {
 }
 
 /// The same for a link such as "last" and for its target.
-fs::path identity_of(const Found& found) {
-  const fs::path first = found.folder / found.candidate.members.front();
+Location identity_of(const Found& found) {
+  const Location first = found.folder / found.candidate.members.front();
   // Shards in the Hugging Face cache are links, and two revisions may share their first.
-  if (found.candidate.members.size() == 1) return fs::weakly_canonical(first);
-  return fs::weakly_canonical(found.folder) / first.filename();
+  if (found.candidate.members.size() == 1) return canonical(first);
+  return canonical(found.folder) / first.filename();
 }
 
 struct RunStep {
@@ -53,7 +52,7 @@ std::optional<RunStep> step_in_name(std::string name) {
 }
 
 /// From the last part of the path that has one.
-std::optional<RunStep> step_in(fs::path path) {
+std::optional<RunStep> step_in(Path path) {
   for (; !path.empty() && path.has_relative_path(); path = path.parent_path()) {
     if (const std::optional<RunStep> step = step_in_name(lowercase(path.filename().string())))
       return RunStep{path.parent_path() / step->run, step->number};
@@ -63,7 +62,7 @@ std::optional<RunStep> step_in(fs::path path) {
 
 class Chooser {
  public:
-  Chooser(const fs::path& root, const std::vector<Found>& all) : root_(root), all_(all) {
+  Chooser(const Location& root, const std::vector<Found>& all) : root_(root), all_(all) {
     for (const Found& found : all) left_.push_back(&found);
   }
 
@@ -80,10 +79,12 @@ class Chooser {
     drop_second_names();
     if (left_.size() > 1) {
       const bool has_steps = options.tag.empty() && step_in(tag_of(*left_[0]));
-      throw ambiguous("{}: it holds more than one checkpoint:", root_.string())
-          .with_details(choices())
-          .with_hint(formatted("pass one of these{}, or give its path",
-                               has_steps ? ", or --tag latest for the highest step" : ""));
+      throw ambiguous("{}: it holds more than one checkpoint:", root_)
+          .with_choices(choices())
+          .with_hint(message("pass one of these{}, or give its path",
+                             has_steps
+                                 ? message(", or {} for the highest step", option::kTag("latest"))
+                                 : Message()));
     }
     Chosen chosen{*left_[0]};
     for (const Found& found : all_) {
@@ -99,25 +100,26 @@ class Chooser {
 
  private:
   std::string tag_of(const Found& found) const {
-    return found.candidate.path.lexically_proximate(root_);
+    return found.candidate.path.path().lexically_proximate(root_.path());
   }
 
   /// The Trainer numbers the folder that holds DeepSpeed's pointer and its one tag.
   std::optional<RunStep> step_of(const Found& found) const {
-    const fs::path& pointer = found.candidate.pointer;
+    const Location& pointer = found.candidate.pointer;
     const auto outer =
-        pointer.empty() ? std::nullopt : step_in(pointer.parent_path().lexically_proximate(root_));
+        pointer.empty() ? std::nullopt
+                        : step_in(pointer.path().parent_path().lexically_proximate(root_.path()));
     return outer ? outer : step_in(tag_of(found));
   }
 
   /// A save begins by making its folder. Where a pointer file names the step, that has the last
   /// word.
   void require_no_later_folder(const Found& newest) const {
-    fs::path folder = root_;
-    for (const fs::path& part : fs::path(tag_of(newest))) {
-      const std::optional<RunStep> own = step_in_name(lowercase(part.native()));
-      const fs::path above = std::exchange(folder, folder / part);
-      const fs::path& pointer = newest.candidate.pointer;
+    Location folder = root_;
+    for (const Path& part : Path(tag_of(newest))) {
+      const std::optional<RunStep> own = step_in_name(lowercase(part.string()));
+      const Location above = std::exchange(folder, folder / part);
+      const Location& pointer = newest.candidate.pointer;
       if (!own || (!pointer.empty() && is_same_file(above, parent_of(pointer)))) continue;
       for (const std::string& name : Folder::list(above).names) {
         const std::optional<RunStep> other = step_in_name(lowercase(name));
@@ -125,9 +127,9 @@ class Chooser {
             !is_folder(above / name))
           continue;
         throw damaged("{}: it is the newest step, but only half written: it has no weights",
-                      (above / name).string())
+                      above / name)
             .with_hint(formatted("give the path of the step that you want, such as {}",
-                                 shell_quoted(folder.native())));
+                                 shell_quoted(folder.string())));
       }
     }
   }
@@ -148,14 +150,14 @@ class Chooser {
     return before;
   }
 
-  bool is_tagged(const Found& found, const fs::path& tag) const {
+  bool is_tagged(const Found& found, const Path& tag) const {
     return contains("/" + tag_of(found) + "/", ("/" / tag / "").lexically_normal().string());
   }
 
   /// The shortest that picks it.
   std::string short_tag_of(const Found& found) const {
-    fs::path tag;
-    for (const fs::path& part : fs::path(tag_of(found))) {
+    Path tag;
+    for (const Path& part : Path(tag_of(found))) {
       tag /= part;
       if (std::ranges::count_if(left_,
                                 [&](const Found* other) { return is_tagged(*other, tag); }) == 1)
@@ -164,22 +166,22 @@ class Chooser {
     return tag;
   }
 
-  std::vector<std::string> choices() const {
+  std::vector<Message> choices() const {
     // The tags take quadratic time, so a very long list ends in whole paths.
     constexpr size_t kMostShortened = 200;
-    std::vector<std::string> lines;
+    std::vector<Message> lines;
     for (const Found* found : left_) {
       const std::string tag = lines.size() < kMostShortened ? short_tag_of(*found) : tag_of(*found);
-      lines.push_back(formatted("--tag {}  ({})", shell_quoted(tag), found->candidate.detail));
+      lines.push_back(message("{}  ({})", option::kTag(tag), found->candidate.detail));
     }
     return lines;
   }
 
   /// A run that says which of its checkpoints is the latest whole one is taken at its word.
   void follow_pointers() {
-    std::map<fs::path, fs::path> targets;
+    std::map<Location, Location> targets;
     for (const Found* found : left_) {
-      const fs::path& pointer = found->candidate.pointer;
+      const Location& pointer = found->candidate.pointer;
       if (found->depth > 0 && !pointer.empty()) targets.emplace(pointer, pointed_at(pointer));
     }
     for (const auto& entry : targets) {
@@ -187,9 +189,10 @@ class Chooser {
         return is_same_file(found->folder, entry.second);
       };
       if (std::ranges::none_of(left_, is_target)) {
-        throw not_found("{}: it names {}, {}. There is:", entry.first.string(),
-                        entry.second.string(), phrases::kDanglingPointer)
-            .with_details(choices());
+        throw not_found("{}: it names {}, where there is no checkpoint. There is:", entry.first,
+                        entry.second)
+            .with_cause(Cause::kDanglingPointer)
+            .with_choices(choices());
       }
       std::erase_if(left_, [&](const Found* found) {
         return found->candidate.pointer == entry.first && !is_target(found);
@@ -200,8 +203,8 @@ class Chooser {
   void keep_tagged(const std::string& tag) {
     const auto is_other = [&](const Found* found) { return !is_tagged(*found, tag); };
     if (std::ranges::all_of(left_, is_other)) {
-      throw not_found("{}: it has no checkpoint called '{}'. It has:", root_.string(), tag)
-          .with_details(choices());
+      throw not_found("{}: it has no checkpoint called '{}'. It has:", root_, tag)
+          .with_choices(choices());
     }
     std::erase_if(left_, is_other);
   }
@@ -213,8 +216,8 @@ class Chooser {
     if (!std::ranges::all_of(left_, is_other)) {
       std::erase_if(left_, is_other);
     } else if (index) {
-      throw not_found("{}: it has no model with --model-index {}. It has:", root_.string(), *index)
-          .with_details(choices());
+      throw not_found("{}: it has no model with {}. It has:", root_, option::kModelIndex(*index))
+          .with_choices(choices());
     }
   }
 
@@ -234,21 +237,21 @@ class Chooser {
   void drop_second_names() {
     std::ranges::stable_partition(
         left_, [&](const Found* found) { return step_in(tag_of(*found)).has_value(); });
-    std::set<fs::path> seen;
+    std::set<Location> seen;
     std::erase_if(left_,
                   [&](const Found* found) { return !seen.insert(identity_of(*found)).second; });
   }
 
-  const fs::path& root_;
+  const Location& root_;
   const std::vector<Found>& all_;
   std::vector<const Found*> left_;
 };
 
 }  // namespace
 
-Chosen choose(const fs::path& root, const std::vector<Found>& all, const SourceOptions& options) {
+Chosen choose(const Location& root, const std::vector<Found>& all, const SourceOptions& options) {
   if (all.empty()) {
-    throw not_found("{}: there is no checkpoint in this folder", root.string())
+    throw not_found("{}: there is no checkpoint in this folder", root)
         .with_hint("give a run folder, a checkpoint folder or a weights file");
   }
   return Chooser(root, all).choose(options);

@@ -1,14 +1,14 @@
 // Picks one of the checkpoints that lie below a folder.
 #pragma once
 
-#include "formats/format.h"
+#include "formats/driver.h"
 #include "reshard/options.h"
 
 namespace reshard {
 
 struct Found {
   Candidate candidate;
-  fs::path folder;
+  Location folder;
   /// How far below the given folder it lies.
   int depth = 0;
 };
@@ -22,6 +22,6 @@ struct Chosen {
 
 /// A training checkpoint wins wherever it lies, and otherwise the nearest does. Where that and the
 /// options leave several, the error lists them.
-Chosen choose(const fs::path& root, const std::vector<Found>& all, const SourceOptions& options);
+Chosen choose(const Location& root, const std::vector<Found>& all, const SourceOptions& options);
 
 }  // namespace reshard

@@ -9,12 +9,10 @@
 #include "formats/lone_file.h"
 #include "formats/pointer.h"
 #include "formats/registry.h"
-#include "formats/side_files.h"
-#include "jobs/check/damage.h"
 #include "jobs/locate/choose.h"
-#include "state/ungathered.h"
 #include "storage/input_file.h"
 #include "storage/staging.h"
+#include "transforms/side_files.h"
 
 namespace reshard {
 namespace {
@@ -25,7 +23,7 @@ using Priority = Candidate::Priority;
 constexpr int kDeepestSearch = 3;
 constexpr size_t kMostFolders = 20000;
 
-std::optional<Folder> try_listing(const fs::path& path) {
+std::optional<Folder> try_listing(const Location& path) {
   try {
     return Folder::list(path);
   } catch (const Error&) {
@@ -34,7 +32,7 @@ std::optional<Folder> try_listing(const fs::path& path) {
 }
 
 /// The checkpoint that `path` is a part of, as an inner folder or one of several files.
-std::optional<Found> find_around(const fs::path& path) {
+std::optional<Found> find_around(const Location& path) {
   const std::optional<Folder> folder = try_listing(parent_of(path));
   if (!folder) return std::nullopt;
   for (Candidate& candidate : detect_all(*folder)) {
@@ -52,7 +50,7 @@ std::optional<Found> find_around(const fs::path& path) {
   return std::nullopt;
 }
 
-std::vector<Found> find_below(const fs::path& root) {
+std::vector<Found> find_below(const Location& root) {
   std::vector<Found> all;
   std::deque<std::pair<Folder, int>> queue{{Folder::list(root), 0}};
   for (size_t visited = 0; !queue.empty(); queue.pop_front()) {
@@ -66,7 +64,7 @@ std::vector<Found> find_below(const fs::path& root) {
     for (const std::string& name : folder.names) {
       if (!is_folder(folder / name)) continue;
       if (++visited > kMostFolders) {
-        throw usage_error("{}: it has too many folders to search", root.string())
+        throw usage_error("{}: it has too many folders to search", root)
             .with_hint("give the checkpoint's own folder");
       }
       if (std::optional<Folder> below = try_listing(folder / name)) {
@@ -77,7 +75,7 @@ std::vector<Found> find_below(const fs::path& root) {
   return all;
 }
 
-void add_files_at(const fs::path& path, int depth, std::set<fs::path>& files) {
+void add_files_at(const Location& path, int depth, std::set<Location>& files) {
   if (!is_folder(path)) {
     if (is_present(path)) files.insert(path);
   } else if (depth > 0) {
@@ -100,7 +98,7 @@ std::vector<std::string> unclaimed_in(const Folder& folder) {
   return names;
 }
 
-Located located_at(Found found, const fs::path& given) {
+Located located_at(Found found, const Location& given) {
   Located located{.candidate = std::move(found.candidate), .folder = found.folder};
   // What lies beside a lone file need have nothing to do with it.
   if (located.candidate.priority != Priority::kLooseFile || is_folder(given)) {
@@ -110,10 +108,10 @@ Located located_at(Found found, const fs::path& given) {
       if (is_folder(folder / name)) located.side_folders.push_back(folder / name);
     }
   }
-  if (const fs::path& home = located.candidate.home; !home.empty()) {
+  if (const Location& home = located.candidate.home; !home.empty()) {
     const Checkpoint inner{.side_files = located.side_files};
-    for (fs::path& file : side_files_in(home)) {
-      if (!inner.side_file(file.filename().string())) located.side_files.push_back(std::move(file));
+    for (Location& file : side_files_in(home)) {
+      if (!inner.side_file(file.filename())) located.side_files.push_back(std::move(file));
     }
   }
   return located;
@@ -126,59 +124,24 @@ void require_all_parts(const Located& newest, const Located& previous) {
   if (newest.candidate.companions.empty() && !previous.candidate.companions.empty())
     missing.push_back(previous.candidate.companions[0]);
   const Checkpoint beside{.side_files = newest.side_files};
-  for (const fs::path& file : previous.side_files) {
-    const bool is_of_each_step =
-        kind_of_side_file(file) == SideFile::kTrainingState || file.filename() == "meta.pt";
-    if (is_of_each_step && !beside.side_file(file.filename().native()))
-      missing.push_back(file.filename());
+  for (const Location& file : previous.side_files) {
+    const bool is_of_each_step = kind_of_side_file(file.filename()) == SideFile::kTrainingState ||
+                                 file.filename() == "meta.pt";
+    if (is_of_each_step && !beside.side_file(file.filename())) missing.push_back(file.filename());
   }
   if (missing.empty()) return;
   throw damaged(
       "{}: it is the newest step, but only half written: unlike the step before, it lacks:",
-      newest.folder.string())
-      .with_details(std::move(missing))
+      newest.folder)
+      .with_details(missing)
       .with_hint(formatted("give the path of the step that you want, such as {}",
-                           shell_quoted(previous.folder.native())));
-}
-
-/// Reads with the reader that can obey the options.
-Checkpoint read_candidate(const Candidate& candidate, const ReadOptions& options) {
-  const std::string where = candidate.path.string();
-  if (!options.shapes.empty() && candidate.format != "fsdp-ranks")
-    throw usage_error("{}: --shapes applies only to the flat buffers of FSDP's LOCAL_STATE_DICT",
-                      where);
-  const std::string& key = options.parts.key;
-  if (key.empty() || candidate.takes_key) return candidate.read(options);
-  const fs::path file = candidate.read({.rules = options.rules}).origin.tree_file;
-  if (file.empty()) {
-    throw usage_error("{}: --key cannot pick '{}', since its weights are joined from several files",
-                      where, key)
-        .with_hint("to take a subtree of one file, give a copy of that file under another name");
-  }
-  return lone_file(file).read(options);
-}
-
-/// No output may replace any part of a checkpoint, not even one that its job does not read.
-void list_unread_files(const Located& located, Origin& origin) {
-  if (!origin.pointer.empty()) origin.unread_files.push_back(origin.pointer);
-  std::vector<Candidate> parts{located.candidate};
-  if (located.candidate.priority == Priority::kTraining) {
-    std::ranges::copy_if(detect_all(Folder::list(located.folder)), std::back_inserter(parts),
-                         [&](const Candidate& other) {
-                           return other.priority == Priority::kTraining &&
-                                  other.members != located.candidate.members;
-                         });
-  }
-  for (const Candidate& part : parts) {
-    for (const std::string& name : own_files(part, located.folder))
-      origin.unread_files.push_back(located.folder / name);
-  }
+                           shell_quoted(previous.folder.string())));
 }
 
 }  // namespace
 
-std::vector<fs::path> side_files_in(const fs::path& path) {
-  std::vector<fs::path> files;
+std::vector<Location> side_files_in(const Location& path) {
+  std::vector<Location> files;
   const std::optional<Folder> folder = try_listing(path);
   if (!folder) return files;
   for (const std::string& name : unclaimed_in(*folder)) {
@@ -191,22 +154,17 @@ std::vector<fs::path> side_files_in(const fs::path& path) {
   // Megatron keeps its tokenizer one level down too.
   if (folder->has("tokenizer") && folder->has("train_state.pt"))
     std::ranges::move(side_files_in(*folder / "tokenizer"), std::back_inserter(files));
-  if (const fs::path config = *folder / "lora_adapter" / "adapter_config.json";
+  if (const Location config = *folder / "lora_adapter" / "adapter_config.json";
       !folder->has("adapter_config.json") && is_file(config))
     files.push_back(config);
   return files;
 }
 
-fs::path lasting_path(const fs::path& path) {
-  refuse_url(path);
-  return path.empty() ? path : fs::absolute(path);
-}
-
-Located locate(const fs::path& path, const SourceOptions& choice) {
+Located locate(const Location& path, const SourceOptions& choice) {
   if (path.empty()) throw usage_error("the checkpoint's path is empty");
-  refuse_url(path);
-  const fs::path given =
-      path.has_filename() || !path.has_relative_path() ? path : path.parent_path();
+
+  const Location given =
+      path.path().has_filename() || !path.path().has_relative_path() ? path : path.parent_path();
   if (!is_folder(given)) stamp_of(given);  // Says why, if it is not a file either.
 
   std::optional<Found> part = find_around(given);
@@ -214,8 +172,8 @@ Located locate(const fs::path& path, const SourceOptions& choice) {
   if (part) {
     if (!choice.tag.empty() ||
         choice.model_index.value_or(part->candidate.model_index) != part->candidate.model_index) {
-      throw usage_error("{}: it is one checkpoint, so --tag and --model-index have nothing to pick",
-                        given.string())
+      throw usage_error("{}: it is one checkpoint, so {} and {} have nothing to pick", given,
+                        option::kTag, option::kModelIndex)
           .with_hint("give the folder that holds the checkpoints");
     }
     return located_at(std::move(*part), given);
@@ -225,21 +183,21 @@ Located locate(const fs::path& path, const SourceOptions& choice) {
   Located located = located_at(std::move(chosen.found), given);
   if (chosen.previous) require_all_parts(located, located_at(std::move(*chosen.previous), given));
   if (!chosen.passed_over.empty())
-    located.notes.emplace_back("left out other weights here (--tag picks them)",
-                               std::move(chosen.passed_over));
+    located.notes.add(message("left out other weights here ({} picks them)", option::kTag),
+                      std::move(chosen.passed_over));
   return located;
 }
 
-std::vector<fs::path> files_of(const Located& located) {
-  std::set<fs::path> files;
+std::vector<Location> files_of(const Located& located) {
+  std::set<Location> files;
   const Folder folder{located.folder};
   for (const auto* names : {&located.candidate.members, &located.candidate.companions}) {
     for (const std::string& name : *names) add_files_at(folder / name, kDeepestSearch, files);
   }
   std::ranges::copy_if(located.side_files, std::inserter(files, files.end()),
-                       [](const fs::path& file) {
-                         return kind_of_side_file(file) != SideFile::kUnknown ||
-                                is_one_of(file.extension().string(), {".pt", ".pth", ".pkl"}) ||
+                       [](const Location& file) {
+                         return kind_of_side_file(file.filename()) != SideFile::kUnknown ||
+                                is_one_of(file.extension(), {".pt", ".pth", ".pkl"}) ||
                                 file.filename() == "metadata.json";
                        });
   return {files.begin(), files.end()};
@@ -249,46 +207,6 @@ std::optional<Error> unfinished_commit_in(const Located& located) {
   if (located.candidate.priority == Priority::kLooseFile) return std::nullopt;
   const std::optional<Error> unfinished = Staging::unfinished_commit_in(located.folder);
   return unfinished ? unfinished : Staging::unfinished_commit_in(located.candidate.home);
-}
-
-ReadOptions read_options(const SourceOptions& options, PartsToRead wanted) {
-  wanted.key = options.key;
-  if (options.optimizer_order == OptimizerOrder::kModel) wanted.order = PartsToRead::Order::kModel;
-  return {std::move(wanted), options.shapes,
-          options.rules.empty() ? RulesFile() : read_rules_file(options.rules),
-          options.source_ranks};
-}
-
-Checkpoint read_located(const Located& located, const ReadOptions& options) {
-  Checkpoint checkpoint = reading(located.candidate.path.string(),
-                                  [&] { return read_candidate(located.candidate, options); });
-  if (checkpoint.rules.empty()) checkpoint.rules = options.rules.rules;
-  checkpoint.origin.model_index = located.candidate.model_index;
-  Origin& origin = checkpoint.origin;
-  if (origin.format.empty()) origin.format = located.candidate.format;
-  if (origin.detail.empty()) origin.detail = located.candidate.detail;
-  origin.path = located.candidate.path;
-  origin.home = located.candidate.home;
-  origin.pointer = located.candidate.pointer;
-  list_unread_files(located, origin);
-  checkpoint.side_files = located.side_files;
-  checkpoint.side_folders = located.side_folders;
-  refuse_ungathered_weights(checkpoint);
-  checkpoint.notes.insert(checkpoint.notes.begin(), located.notes.begin(), located.notes.end());
-  return checkpoint;
-}
-
-Checkpoint read_checked(const Located& located, const ReadOptions& options) {
-  if (const std::optional<Error> unfinished = unfinished_commit_in(located))
-    throw Error(*unfinished);
-  Checkpoint checkpoint = read_located(located, options);
-  require_undamaged(checkpoint, options.source_ranks);
-  return checkpoint;
-}
-
-Checkpoint open_checkpoint(const fs::path& path, const SourceOptions& options, PartsToRead wanted) {
-  const Located located = locate(path, options);
-  return read_checked(located, read_options(options, std::move(wanted)));
 }
 
 }  // namespace reshard

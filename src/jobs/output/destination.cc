@@ -7,8 +7,8 @@
 #include "containers/weight_files.h"
 #include "formats/pointer.h"
 #include "formats/registry.h"
-#include "formats/side_files.h"
 #include "storage/staging.h"
+#include "transforms/side_files.h"
 
 namespace reshard {
 namespace {
@@ -20,7 +20,7 @@ bool writes(const Plan& plan, std::string_view name) {
   return std::ranges::count(plan.outputs, name, &Output::name) > 0;
 }
 
-Names planned_files_in(const fs::path& folder, const Plan& plan) {
+Names planned_files_in(const Location& folder, const Plan& plan) {
   Names names(natural_less);
   for (const Output& output : plan.outputs) {
     if (is_present(folder / output.name)) names.insert(output.name);
@@ -29,9 +29,9 @@ Names planned_files_in(const fs::path& folder, const Plan& plan) {
 }
 
 /// Through a link, a job would change files in some other place. So the link itself gives way.
-std::string outermost_link_or_file(const fs::path& folder, const fs::path& file) {
-  fs::path way;
-  for (const fs::path& part : file) {
+std::string outermost_link_or_file(const Location& folder, const Path& file) {
+  Path way;
+  for (const Path& part : file) {
     way /= part;
     if (is_link(folder / way)) break;
   }
@@ -39,25 +39,24 @@ std::string outermost_link_or_file(const fs::path& folder, const fs::path& file)
 }
 
 /// The output's folder, as "", and each folder in it that gets files.
-std::set<fs::path> folders_of(const Plan& plan) {
-  std::set<fs::path> folders{""};
+std::set<Path> folders_of(const Plan& plan) {
+  std::set<Path> folders{""};
   for (const Output& output : plan.outputs) {
-    for (fs::path inner = fs::path(output.name).parent_path(); !inner.empty();
-         inner = inner.parent_path())
+    for (Path inner = Path(output.name).parent_path(); !inner.empty(); inner = inner.parent_path())
       folders.insert(inner);
   }
   return folders;
 }
 
-Destination own_folder_without(const fs::path& folder, const Plan& plan, const Names& stale) {
+Destination own_folder_without(const Location& folder, const Plan& plan, const Names& stale) {
   Names displaced(natural_less);
   for (const std::string& name : stale) displaced.insert(outermost_link_or_file(folder, name));
-  for (const fs::path& inner : folders_of(plan)) {
+  for (const Path& inner : folders_of(plan)) {
     if (inner.empty() || !is_present(folder / inner)) continue;
     if (is_link(folder / inner) || !is_folder(folder / inner))
       displaced.insert(outermost_link_or_file(folder, inner));
   }
-  Destination destination{.folder = folder, .displaced = {displaced.begin(), displaced.end()}};
+  Destination destination{.displaced = {displaced.begin(), displaced.end()}};
   std::ranges::stable_partition(destination.displaced, is_index_file);
   std::ranges::copy_if(Folder::list(folder).names, std::back_inserter(destination.kept),
                        [&](const std::string& name) { return !displaced.contains(name); });
@@ -78,7 +77,7 @@ bool would_override(const std::string& name, const Folder& folder, const Plan& p
 }
 
 /// A rank's folder that stayed for the sake of a user's file would look like a broken part.
-void require_emptied(const fs::path& folder, const fs::path& part, const Names& stale) {
+void require_emptied(const Location& folder, const Path& part, const Names& stale) {
   if (is_link(folder / part)) return;
   std::vector<std::string> others;
   for (const std::string& file : files_below(folder / part)) {
@@ -86,13 +85,13 @@ void require_emptied(const fs::path& folder, const fs::path& part, const Names& 
   }
   if (others.empty()) return;
   throw already_exists("{}: it is part of the checkpoint that is in the way, but also holds:",
-                       (folder / part).string())
-      .with_details(std::move(others))
+                       folder / part)
+      .with_details(others)
       .with_hint("move those away, or write somewhere else");
 }
 
 /// An export that lies in the folder needs its config and its tokenizer as they are.
-void require_export_untouched(const fs::path& folder, const Candidate& model, const Plan& plan) {
+void require_export_untouched(const Location& folder, const Candidate& model, const Plan& plan) {
   const std::vector<std::string> own = own_files(model, folder);
   const auto is_planned = [&](const std::string& name) { return writes(plan, name); };
   if (std::ranges::all_of(model.members, is_planned))
@@ -104,28 +103,28 @@ void require_export_untouched(const fs::path& folder, const Candidate& model, co
   }
   if (needed.empty()) return;
   throw already_exists("{}: it is another model, and the output would replace files beside it:",
-                       model.path.string())
-      .with_details(std::move(needed))
+                       model.path)
+      .with_details(needed)
       .with_hint("write somewhere else");
 }
 
 /// The files of the training checkpoints that lie in the folders that the plan writes to.
-Names training_files_in(const fs::path& folder, const Plan& plan, int64_t model_index) {
-  const std::set<fs::path> written = folders_of(plan);
+Names training_files_in(const Location& folder, const Plan& plan, int64_t model_index) {
+  const std::set<Path> written = folders_of(plan);
   Names files(natural_less);
-  std::set<fs::path> parts;
-  for (const fs::path& inner : written) {
+  std::set<Path> parts;
+  for (const Path& inner : written) {
     if (!is_folder(folder / inner)) continue;
     for (const Candidate& old : detect_all(Folder::list(folder / inner))) {
       if (old.priority != Candidate::Priority::kTraining || old.model_index != model_index)
         continue;
-      for (const fs::path file : own_files(old, folder / inner)) {
+      for (const Path file : own_files(old, folder / inner)) {
         files.insert(inner / file);
         if (file.has_parent_path()) parts.insert(inner / *file.begin());
       }
     }
   }
-  for (const fs::path& part : parts) {
+  for (const Path& part : parts) {
     if (!written.contains(part)) require_emptied(folder, part, files);
   }
   return files;
@@ -133,28 +132,28 @@ Names training_files_in(const fs::path& folder, const Plan& plan, int64_t model_
 
 }  // namespace
 
-fs::path resolved_output(const fs::path& out) {
+Location resolved_output(const Location& out) {
   if (out.empty()) throw usage_error("the output's path is empty");
-  refuse_url(out);
-  fs::path resolved;
-  for (const fs::path& part : out) {
-    const bool is_back_out = part == ".." && !resolved.empty() && !is_present(resolved);
+  Path resolved;
+  for (const Path& part : out.path()) {
+    const bool is_back_out =
+        part == ".." && !resolved.empty() && !is_present(out.with_path(resolved));
     resolved = is_back_out ? resolved.parent_path() : resolved / part;
   }
-  return resolved.empty() ? "." : resolved;
+  return out.with_path(resolved.empty() ? "." : resolved);
 }
 
 std::string model_file_name(WeightsFormat format) {
   return format == WeightsFormat::kTorch ? "pytorch_model.bin" : "model.safetensors";
 }
 
-Destination files_destination(const fs::path& folder, const Plan& plan) {
+Destination files_destination(const Location& folder, const Plan& plan) {
   const Names names = planned_files_in(folder, plan);
-  return {.folder = folder, .displaced = {names.begin(), names.end()}};
+  return {.displaced = {names.begin(), names.end()}};
 }
 
-Destination weights_destination(const fs::path& folder, const std::string& name) {
-  Destination destination{.folder = folder, .displaced = weight_files_in(folder, name)};
+Destination weights_destination(const Location& folder, const std::string& name) {
+  Destination destination{.displaced = weight_files_in(folder, name)};
   // transformers takes safetensors if it finds both kinds.
   const std::string preferred = model_file_name(WeightsFormat::kSafetensors);
   const std::string fallback = model_file_name(WeightsFormat::kTorch);
@@ -166,8 +165,8 @@ Destination weights_destination(const fs::path& folder, const std::string& name)
   return destination;
 }
 
-Destination export_destination(const fs::path& folder, const Plan& plan) {
-  if (!is_folder(folder)) return {.folder = folder};
+Destination export_destination(const Location& folder, const Plan& plan) {
+  if (!is_folder(folder)) return {};
   Names stale(natural_less);
   const auto add_weights = [&](std::initializer_list<const char*> whole_names) {
     for (const char* whole : whole_names)
@@ -190,10 +189,10 @@ Destination export_destination(const fs::path& folder, const Plan& plan) {
   return own_folder_without(folder, plan, stale);
 }
 
-Destination training_destination(const fs::path& folder, const Plan& plan, int64_t model_index) {
-  if (!is_folder(folder)) return {.folder = folder};
+Destination training_destination(const Location& folder, const Plan& plan, int64_t model_index) {
+  if (!is_folder(folder)) return {};
   for (const Candidate& old : detect_all(Folder::list(folder))) {
-    if (old.priority != Candidate::Priority::kTraining && !old.format.empty())
+    if (old.priority != Candidate::Priority::kTraining && !old.format.name.empty())
       require_export_untouched(folder, old, plan);
   }
   Names stale = training_files_in(folder, plan, model_index);

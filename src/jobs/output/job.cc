@@ -1,183 +1,179 @@
 #include "jobs/output/job.h"
 
 #include <algorithm>
+#include <ranges>
 #include <unordered_set>
 
 #include "base/text.h"
 #include "engine/write/fingerprint.h"
-#include "formats/side_files.h"
+#include "transforms/side_files.h"
 
 namespace reshard {
 namespace {
 
-/// The last point at which a lost rank stops the job.
-constexpr std::string_view kCommit = "the commit";
-
-std::vector<std::string> paths_in(const fs::path& folder, std::span<const std::string> names) {
+std::vector<std::string> paths_in(const Location& folder, std::span<const std::string> names) {
   std::vector<std::string> paths;
   paths.reserve(names.size());
-  for (const std::string& name : names) paths.push_back(folder / name);
+  for (const std::string& name : names)
+    paths.push_back((folder / name).lexically_normal().string());
   return paths;
 }
 
-std::vector<fs::path> displaced_paths(const Destination& destination) {
-  std::vector<fs::path> paths;
-  paths.reserve(destination.displaced.size());
-  for (const std::string& name : destination.displaced)
-    paths.push_back((destination.folder / name).lexically_normal());
-  return paths;
-}
-
-std::optional<Error> lack_of_room(const fs::path& folder, int64_t size_bytes) {
+std::optional<Error> lack_of_room(const Location& folder, int64_t size_bytes) {
   const std::optional<int64_t> free_bytes = free_bytes_at(folder);
   if (!free_bytes || *free_bytes >= size_bytes) return std::nullopt;
-  return Error(ErrorKind::kSystem,
-               formatted("{}: not enough free space: the output needs {}, and {} are free",
-                         folder.string(), human_bytes(size_bytes), human_bytes(*free_bytes)));
-}
-
-/// Waits for all ranks, and adds up their reports.
-ExecutionReport pooled(const ExecutionReport& own, const ProcessGroup& processes) {
-  Packet message;
-  message.put_number(own.checked_bytes).put_number(own.unchecked_bytes).put_number(own.kept_files);
-  message.put_texts(own.notes);
-
-  ExecutionReport total;
-  std::unordered_set<std::string> noted;
-  for (Packet& one : processes.exchange("the report", message)) {
-    total.checked_bytes += one.take_number();
-    total.unchecked_bytes += one.take_number();
-    total.kept_files += one.take_number();
-    for (std::string& note : one.take_texts()) {
-      if (noted.insert(note).second) total.notes.push_back(std::move(note));
-    }
-  }
-  return total;
+  return system_failure("{}: not enough free space: the output needs {}, and {} are free", folder,
+                        human_bytes(size_bytes), human_bytes(*free_bytes));
 }
 
 }  // namespace
 
-void Job::introduce(const Checkpoint& source) {
+Job::Job(const Location& folder, ProcessGroup processes)
+    : folder_(folder), processes_(std::move(processes)) {
+  if (!settings_.dry_run && processes_.is_leader()) Staging::undo_abandoned_commits(folder_);
+}
+
+void Job::add_source(const Checkpoint& source, const SourceOptions& options) {
   const Origin& origin = source.origin;
-  report_.source_format = origin.format;
-  report_.source = origin.path;
+  report_.source_format = origin.format.name;
+  report_.source = origin.path.string();
   step_ = source.step;
   protect(source);
-  std::vector<fs::path> watched = origin.files;
-  // Not logs and the like, which a live run keeps writing.
-  std::ranges::copy_if(source.side_files, std::back_inserter(watched), [](const fs::path& file) {
-    return kind_of_side_file(file) != SideFile::kUnknown;
+  protect(context_.locate(options.rules));
+  protect(context_.locate(options.shapes));
+  std::vector<Location> watched = origin.files;
+  // Logs and the like are not watched, since a live run keeps writing them.
+  std::ranges::copy_if(source.side_files, std::back_inserter(watched), [](const Location& file) {
+    return kind_of_side_file(file.filename()) != SideFile::kUnknown;
   });
   watch_.add(watched);
-  note(formatted("reading {} ({}{})", origin.path.string(), origin.detail,
-                 origin.ranks > 1 ? ", " + counted(origin.ranks, "rank") : ""));
-  for (const Note& one : source.notes) note(one);
-  for (const std::string& text : source.warnings) warn(text);
+  Notes notes;
+  notes.add(formatted("reading {} ({}{})", origin.path, origin.detail,
+                      origin.ranks > 1 ? ", " + counted(origin.ranks, "rank") : ""));
+  notes.add(source.notes);
+  report(notes);
 }
 
 void Job::protect(const Checkpoint& input) {
-  for (const auto* files : {&input.origin.files, &input.origin.unread_files, &input.side_files}) {
+  for (const auto* files : {&input.origin.files, &input.origin.unread_files, &input.side_files})
     inputs_.insert(inputs_.end(), files->begin(), files->end());
+}
+
+void Job::protect(const Location& file) {
+  if (is_file(file)) inputs_.push_back(file);
+}
+
+void Job::report(const Notes& notes) {
+  for (const Note& note : notes) {
+    if (settings_.on_note && note.level == Note::Level::kNormal && !notes_.contains(note))
+      settings_.on_note(note.brief(context_.speller()));
+    notes_.add(note);
   }
 }
 
-void Job::protect(const fs::path& file) {
-  if (!file.empty()) inputs_.push_back(file);
+void Job::execute(const Plan& plan, DestinationFinder find_destination, const OutputCheck& check) {
+  require_same_plan(plan);
+  find_destination_ = std::move(find_destination);
+  const Destination destination = find_destination_();
+  announce(plan);
+  report_.is_verified = settings_.verify && check && !settings_.dry_run;
+  execution_.read_back = settings_.verify || destination.is_only_copy;
+  // The old files are gone once the new ones are in place, so those must survive a crash.
+  execution_.sync = settings_.sync || execution_.read_back || !destination.displaced.empty();
+  execution_.processes = processes_;
+  if (settings_.resume && finds_finished(plan, destination)) {
+    run_check(check, folder_);
+    if (!settings_.dry_run && processes_.is_leader()) Staging::remove_abandoned(folder_);
+    return;
+  }
+  check_destination(destination);
+  announce_removals(destination);
+  const Plan share{processes_.share_of(plan.outputs, &Output::size_bytes)};
+  if (settings_.dry_run) {
+    if (const std::optional<Error> lack = lack_of_room(folder_, plan.size_bytes()))
+      notes_.warn(lack->message());
+    dry_execute(share, context_);
+    return;
+  }
+  context_.report_progress(0, share.size_bytes());
+  folder_.store().abilities().renames ? write_staged(plan, check) : write_in_place(plan, check);
 }
 
-void Job::note(const Note& note) {
-  if (!said_.insert(note.full()).second) return;
-  if (settings_.on_note && !note.is_routine()) settings_.on_note(note.brief());
-  report_.notes.push_back(note.full());
-}
-
-void Job::warn(std::string text) {
-  if (said_.insert(text).second) report_.warnings.push_back(std::move(text));
-}
-
-void Job::report_on(Checkpoint& checkpoint, const std::function<void()>& step) {
-  step();
-  for (const Note& one : checkpoint.notes) note(one);
-  for (const std::string& text : checkpoint.warnings) warn(text);
-}
-
-void Job::recover(const fs::path& folder) const {
-  if (!settings_.dry_run && processes_.is_leader()) Staging::undo_abandoned_commits(folder);
+JobReport Job::commit(int64_t tensors) {
+  // This is the last point at which a lost rank stops the job.
+  processes_.exchange("the commit");
+  if (staging_) {
+    const auto find_displaced = [&] {
+      Destination now = find_destination_();
+      check_destination(now);
+      const std::vector<std::string> removed = paths_in(folder_, now.displaced);
+      report_.removed.assign(removed.begin(), removed.end());
+      return std::move(now.displaced);
+    };
+    staging_->commit(find_displaced, execution_.sync);
+    staging_.reset();
+  }
+  report_.tensors = tensors;
+  report_.notes = note_texts(notes_.all(), context_.speller());
+  report_.warnings = warning_texts(notes_.all(), context_.speller());
+  report_.seconds =
+      std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count();
+  return report_;
 }
 
 void Job::check_destination(const Destination& destination) const {
-  const fs::path& folder = destination.folder;
-  fs::path nearest = folder;
+  Location nearest = folder_;
   while (!nearest.empty() && !is_present(nearest)) nearest = nearest.parent_path();
   if (!nearest.empty() && !is_folder(nearest)) {
-    throw already_exists("{}: it is not a folder, so the output cannot go into it",
-                         nearest.string());
+    throw already_exists("{}: it is not a folder, so the output cannot go into it", nearest);
   }
-  const Ancestors inputs(destination.displaced.empty() ? std::span<const fs::path>() : inputs_);
+  const Ancestors inputs(destination.displaced.empty() ? std::span<const Location>() : inputs_);
   for (const std::string& name : destination.displaced) {
-    const fs::path path = folder / name;
+    const Location path = folder_ / name;
     if (inputs.includes(path)) {
-      throw already_exists("{}: it is part of the checkpoint, which is never changed",
-                           path.string())
+      throw already_exists("{}: it is part of the checkpoint, which is never changed", path)
           .with_hint("write somewhere else");
     }
-    if (is_folder(path) && !is_link(path))
-      throw already_exists("{}: a folder is in the way", path.string());
+    if (is_folder(path) && !is_link(path)) throw already_exists("{}: a folder is in the way", path);
   }
-  if (!settings_.force && !(destination.displaced.empty() && destination.hidden.empty())) {
-    std::vector<std::string> existing = paths_in(folder, destination.displaced);
-    std::ranges::move(paths_in(folder, destination.hidden), std::back_inserter(existing));
+  if (!destination.displaced.empty() && !folder_.store().abilities().renames) {
+    throw already_exists("{}: it cannot rename files, so these could not be replaced safely:",
+                         folder_)
+        .with_details(destination.displaced)
+        .with_hint("remove them, or write somewhere else");
+  }
+  if (!settings_.force && !destination.is_forced &&
+      !(destination.displaced.empty() && destination.hidden.empty())) {
+    std::vector<std::string> existing = paths_in(folder_, destination.displaced);
+    std::ranges::move(paths_in(folder_, destination.hidden), std::back_inserter(existing));
     throw already_exists("the output would replace, hide or be hidden by what already exists:")
-        .with_details(std::move(existing))
-        .with_hint("write somewhere else, or pass --force");
+        .with_details(existing)
+        .with_hint(message("write somewhere else, or pass {}", option::kForce(true)));
   }
   if (!settings_.force && !destination.kept.empty()) {
-    throw already_exists("{}: the folder is not empty: it has:", folder.string())
+    throw already_exists("{}: the folder is not empty: it has:", folder_)
         .with_details(destination.kept)
-        .with_hint("write somewhere else, or pass --force");
+        .with_hint(message("write somewhere else, or pass {}", option::kForce(true)));
   }
 }
 
-void Job::announce(const Plan& plan, const fs::path& folder) {
+void Job::announce(const Plan& plan) {
   for (const Output& output : plan.outputs)
-    report_.files.push_back({(folder / output.name).lexically_normal(), output.size_bytes});
-  report_.folder = folder;
+    report_.files.push_back(
+        {(folder_ / output.name).lexically_normal().string(), output.size_bytes});
+  report_.folder = folder_.string();
   report_.size_bytes = plan.size_bytes();
   report_.is_dry_run = settings_.dry_run;
 }
 
 void Job::announce_removals(const Destination& destination) {
-  report_.removed = displaced_paths(destination);
-  if (!destination.displaced.empty()) note({"replacing", destination.displaced});
-  if (!destination.hidden.empty()) {
-    warn(formatted("the output hides {} from transformers", join(destination.hidden, ", ")));
-  }
-}
-
-/// Whether the folder already has every byte of the plan, and nothing that would have to go.
-bool Job::finds_finished(const Plan& plan, const Destination& destination) {
-  const auto place = [&](const Output& output) { return destination.folder / output.name; };
-  const auto has_its_size = [&](const Output& output) {
-    return is_file(place(output)) && stamp_of(place(output)).size_bytes == output.size_bytes;
-  };
-  if (destination.displaced.size() > plan.outputs.size() ||
-      !std::ranges::all_of(plan.outputs, has_its_size))
-    return false;
-  ExecutionOptions options = execution_options(destination);
-  options.only_compares = true;
-  options.read_back = false;
-  ExecutionReport compared =
-      pooled(execute({processes_.share_of(plan.outputs, &Output::size_bytes)}, place, options),
-             processes_);
-  if (compared.kept_files < std::ssize(plan.outputs)) return false;
-  take(std::move(compared));
-  return true;
-}
-
-void Job::run_check(const OutputCheck& check, const fs::path& folder) const {
-  if (!report_.is_verified || !processes_.is_leader()) return;
-  reading(folder.string(), [&] { check(folder, {settings_.threads, settings_.on_progress}); });
-  close_idle_files();
+  const std::vector<std::string> removed = paths_in(folder_, destination.displaced);
+  report_.removed.assign(removed.begin(), removed.end());
+  Notes notes;
+  if (!removed.empty()) notes.add("replacing", destination.displaced);
+  if (!destination.hidden.empty())
+    notes.warn(formatted("the output hides {} from transformers", join(destination.hidden, ", ")));
+  report(notes);
 }
 
 void Job::require_same_plan(const Plan& plan) const {
@@ -188,105 +184,97 @@ void Job::require_same_plan(const Plan& plan) const {
                 settings_.verify, settings_.sync, settings_.checksums));
 }
 
-ExecutionOptions Job::execution_options(const Destination& destination) const {
-  const bool reads_back = settings_.verify || destination.is_only_copy;
-  return {.threads = settings_.threads,
-          .checksums = settings_.checksums,
-          .first_replica = settings_.first_replica,
-          // The old files are gone once the new ones are in place, so those must survive a crash.
-          .sync = settings_.sync || reads_back || !destination.displaced.empty(),
-          .read_back = reads_back,
-          .on_progress = settings_.on_progress,
-          .processes = processes_};
+/// Whether the folder already has every byte of the plan, and nothing that would have to go.
+bool Job::finds_finished(const Plan& plan, const Destination& destination) {
+  const auto place = [&](const Output& output) { return folder_ / output.name; };
+  const auto has_its_size = [&](const Output& output) {
+    return is_file(place(output)) && stamp_of(place(output)).size_bytes == output.size_bytes;
+  };
+  if (destination.displaced.size() > plan.outputs.size() ||
+      !std::ranges::all_of(plan.outputs, has_its_size))
+    return false;
+  const ExecutionReport compared =
+      write_share(plan.outputs, place,
+                  {.sync = execution_.sync, .only_compares = true, .processes = processes_});
+  if (compared.kept_files < std::ssize(plan.outputs)) return false;
+  take(compared);
+  return true;
 }
 
-void Job::prepare(Staging& staging, const Plan& plan, const fs::path& folder) {
+void Job::write_staged(const Plan& plan, const OutputCheck& check) {
+  if (!processes_.is_leader()) {
+    // NFS cannot remove a folder while a file in it is open, so this ends before the commit.
+    const JoinedStaging staging(folder_, processes_.exchange("staging")[0].take_text());
+    take(
+        write_share(plan.outputs, std::bind_front(&JoinedStaging::path_for, &staging), execution_));
+    watch_.require_unchanged();
+    return;
+  }
+  Staging& staging = staging_.emplace(folder_);
   if (settings_.resume) staging.keep_on_failure();
   const int64_t kept_bytes = staging.clear_abandoned(settings_.resume ? std::span(plan.outputs)
                                                                       : std::span<const Output>());
-  if (kept_bytes > 0) note(formatted("resuming with {} of staged files", human_bytes(kept_bytes)));
-  if (const std::optional<Error> lack = lack_of_room(folder, plan.size_bytes() - kept_bytes))
+  Notes notes;
+  if (kept_bytes > 0)
+    notes.add(formatted("resuming with {} of staged files", human_bytes(kept_bytes)));
+  report(notes);
+  if (const std::optional<Error> lack = lack_of_room(folder_, plan.size_bytes() - kept_bytes))
     throw Error(*lack);
   // Other ranks may still be writing when this one fails.
   if (!processes_.is_alone()) staging.keep_on_failure();
-}
-
-void Job::follow(const Plan& share, const fs::path& folder, const ExecutionOptions& options) {
-  ExecutionReport own;
-  {
-    // Left before the leader goes on: NFS cannot remove a folder while a file in it is open.
-    const JoinedStaging staging(folder, processes_.exchange("staging")[0].take_text());
-    own = execute(share, std::bind_front(&JoinedStaging::path_for, &staging), options);
-  }
-  watch_.require_unchanged();
-  take(pooled(own, processes_));
-  processes_.exchange(kCommit);
-}
-
-void Job::write(const Plan& plan, const DestinationFinder& find_destination,
-                const OutputCheck& check) {
-  require_same_plan(plan);
-  const Destination destination = find_destination();
-  announce(plan, destination.folder);
-  report_.is_verified = settings_.verify && check && !settings_.dry_run;
-  if (settings_.resume && finds_finished(plan, destination)) {
-    run_check(check, destination.folder);
-    watch_.require_unchanged();
-    if (!settings_.dry_run && processes_.is_leader()) Staging::remove_abandoned(destination.folder);
-    return;
-  }
-  check_destination(destination);
-  announce_removals(destination);
-  const ExecutionOptions options = execution_options(destination);
-  const Plan share{processes_.share_of(plan.outputs, &Output::size_bytes)};
-  if (settings_.dry_run) {
-    if (const std::optional<Error> lack = lack_of_room(destination.folder, plan.size_bytes()))
-      warn(lack->message());
-    dry_execute(share, options);
-    return;
-  }
-  if (options.on_progress) options.on_progress(0, share.size_bytes());
-  if (!processes_.is_leader()) {
-    follow(share, destination.folder, options);
-    return;
-  }
-
-  Staging staging(destination.folder);
-  prepare(staging, plan, destination.folder);
   processes_.exchange("staging", Packet().put_text(staging.name()));
-  take(pooled(execute(share, std::bind_front(&Staging::path_for, &staging), options), processes_));
+  take(write_share(plan.outputs, std::bind_front(&Staging::path_for, &staging), execution_));
   run_check(check, staging.seal(plan.outputs));
-  watch_.require_unchanged();
-  processes_.exchange(kCommit);
-  staging.commit(
-      [&] {
-        Destination now = find_destination();
-        check_destination(now);
-        report_.removed = displaced_paths(now);
-        return std::move(now.displaced);
-      },
-      options.sync);
 }
 
-void Job::take(ExecutionReport execution) {
+/// Without renames, only the order of the files keeps an unfinished output from looking whole.
+void Job::write_in_place(const Plan& plan, const OutputCheck& check) {
+  std::vector<Output> data;
+  std::vector<Output> indexes;
+  for (const Output& output : plan.outputs)
+    (is_index_file(output.name) ? indexes : data).push_back(output);
+  const auto place = [&](const Output& output) { return folder_ / output.name; };
+  processes_.exchange("the start");  // No rank may write while another still looks at the folder.
+  try {
+    take(write_share(data, place, execution_));
+    watch_.require_unchanged();
+    for (const Output& index : indexes) write_share({index}, place, execution_);
+    run_check(check, folder_);
+  } catch (...) {
+    for (const Output& output : std::views::reverse(plan.outputs)) remove_tree(place(output));
+    throw;
+  }
+}
+
+ExecutionReport Job::write_share(const std::vector<Output>& outputs, const Placer& place,
+                                 const ExecutionOptions& options) const {
+  const ExecutionReport own = reshard::execute({processes_.share_of(outputs, &Output::size_bytes)},
+                                               place, options, context_);
+  Packet packet;
+  packet.put_number(own.checked_bytes).put_number(own.unchecked_bytes).put_number(own.kept_files);
+  ExecutionReport total;
+  for (Packet& one : processes_.exchange("the report", packet.put_texts(own.notes))) {
+    total.checked_bytes += one.take_number();
+    total.unchecked_bytes += one.take_number();
+    total.kept_files += one.take_number();
+    std::ranges::move(one.take_texts(), std::back_inserter(total.notes));
+  }
+  return total;
+}
+
+void Job::run_check(const OutputCheck& check, const Location& folder) const {
+  if (report_.is_verified && processes_.is_leader()) {
+    reading(folder, [&] { check(folder); });
+    context_.open_files().close_all();
+  }
+  watch_.require_unchanged();
+}
+
+void Job::take(const ExecutionReport& execution) {
   report_.checked_bytes = execution.checked_bytes;
   report_.unchecked_bytes = execution.unchecked_bytes;
   report_.kept_files = execution.kept_files;
-  for (std::string& text : execution.notes) warn(std::move(text));
-}
-
-JobReport Job::finish(int64_t tensors) && {
-  report_.tensors = tensors;
-  report_.seconds =
-      std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count();
-  return std::move(report_);
-}
-
-std::vector<std::string> file_names(std::span<const fs::path> paths) {
-  std::vector<std::string> names;
-  names.reserve(paths.size());
-  for (const fs::path& path : paths) names.push_back(path.filename());
-  return names;
+  for (const std::string& text : execution.notes) notes_.warn(text);
 }
 
 }  // namespace reshard

@@ -1,14 +1,9 @@
-// What the jobs that write have in common: settings, the report, and getting a plan safely to disk.
+// The last two steps of every job that writes: executing a plan, and committing its files.
 #pragma once
 
 #include <chrono>
-#include <functional>
-#include <string>
-#include <unordered_set>
-#include <vector>
 
 #include "core/checkpoint.h"
-#include "engine/read/scanner.h"
 #include "engine/write/executor.h"
 #include "jobs/output/destination.h"
 #include "storage/input_file.h"
@@ -17,60 +12,59 @@
 namespace reshard {
 
 /// Throws unless the output in `folder` is right.
-using OutputCheck = std::function<void(const fs::path& folder, const ScanSettings&)>;
+using OutputCheck = std::function<void(const Location& folder)>;
 
+/// Each rank of a process group writes some of the files, and the first rank commits them all. A
+/// job that ends before its commit leaves nothing behind.
 class Job {
  public:
-  /// Each rank of a process group writes some of the files, and the leader moves them into place.
-  explicit Job(JobSettings settings, ProcessGroup processes = {})
-      : settings_(std::move(settings)), processes_(std::move(processes)) {}
+  /// Puts back what a killed job had half replaced in the output's `folder`. The source may lie
+  /// there too, so this comes before it is read.
+  explicit Job(const Location& folder, ProcessGroup processes = {});
 
-  /// Reports what was opened and what its reader had to say.
-  void introduce(const Checkpoint& source);
-  /// Keeps the output from replacing any of its files.
+  const Location& folder() const { return folder_; }
+
+  /// Protects and watches the source's files, and reports what its reader had to say.
+  void add_source(const Checkpoint& source, const SourceOptions& options = {});
+  /// Keeps the output from replacing the files of an input.
   void protect(const Checkpoint& input);
-  /// The same for a file that an option names. An empty path stands for none.
-  void protect(const fs::path& file);
-  /// Each note and each warning is reported once, however often it is made.
-  void note(const Note& note);
-  void warn(std::string text);
-  /// Runs a step that changes a checkpoint, and reports the notes and warnings that it adds.
-  void report_on(Checkpoint& checkpoint, const std::function<void()>& step);
+  void protect(const Location& file);
+  /// Each note is reported once, however often it is given.
+  void report(const Notes& notes);
 
-  /// Puts back what a killed job had half replaced in `folder`. The source may lie there too, so
-  /// this comes before it is read.
-  void recover(const fs::path& folder) const;
-
-  /// Checks the destination, then writes the plan or, in a dry run, only rehearses it. `check`
-  /// runs if the settings ask for it, before the output is moved into place.
-  void write(const Plan& plan, const DestinationFinder& find_destination,
-             const OutputCheck& check = {});
-  bool verifies() const { return settings_.verify; }
-
-  JobReport finish(int64_t tensors) &&;
+  /// Checks the destination, and writes the plan where it cannot be seen yet. A dry run only opens
+  /// the headers. `check` then looks at the files, if the settings ask for that.
+  void execute(const Plan& plan, DestinationFinder find_destination, const OutputCheck& check = {});
+  /// Moves the files into place. The report gives `tensors` as the number that was written.
+  JobReport commit(int64_t tensors);
 
  private:
   void check_destination(const Destination& destination) const;
-  void announce(const Plan& plan, const fs::path& folder);
+  void announce(const Plan& plan);
   void announce_removals(const Destination& destination);
-  bool finds_finished(const Plan& plan, const Destination& destination);
-  void run_check(const OutputCheck& check, const fs::path& folder) const;
   void require_same_plan(const Plan& plan) const;
-  ExecutionOptions execution_options(const Destination& destination) const;
-  void prepare(Staging& staging, const Plan& plan, const fs::path& folder);
-  void follow(const Plan& share, const fs::path& folder, const ExecutionOptions& options);
-  void take(ExecutionReport execution);
+  bool finds_finished(const Plan& plan, const Destination& destination);
+  void write_staged(const Plan& plan, const OutputCheck& check);
+  void write_in_place(const Plan& plan, const OutputCheck& check);
+  /// Writes this rank's share of `outputs`, waits for the other ranks, and adds up all reports.
+  ExecutionReport write_share(const std::vector<Output>& outputs, const Placer& place,
+                              const ExecutionOptions& options) const;
+  void run_check(const OutputCheck& check, const Location& folder) const;
+  void take(const ExecutionReport& execution);
 
-  JobSettings settings_;
+  Location folder_;
+  Context& context_ = folder_.context();
+  const JobSettings& settings_ = context_.settings();
   ProcessGroup processes_;
   std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
-  std::vector<fs::path> inputs_;
+  std::vector<Location> inputs_;
   std::optional<int64_t> step_;
   InputWatch watch_;
+  Notes notes_;
   JobReport report_;
-  std::unordered_set<std::string> said_;
+  DestinationFinder find_destination_;
+  ExecutionOptions execution_;
+  std::optional<Staging> staging_;
 };
-
-std::vector<std::string> file_names(std::span<const fs::path> paths);
 
 }  // namespace reshard

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <map>
 
-#include "base/phrases.h"
 #include "base/text.h"
 #include "jobs/check/steps.h"
 #include "storage/files.h"
@@ -22,12 +21,12 @@ void count(const StoredFile& stored, const Leaf& leaf,
   const std::string counter = leaf.path.size() == 1 ? leaf.path[0].text : "step";
   // A DCP's folder tells one of accelerate's optimizers from another.
   const std::string role =
-      is_folder(stored.path) ? stored.path.string() : without_numbers(stored.path.native());
+      is_folder(stored.path) ? stored.path.string() : without_numbers(stored.path.string());
   StepCounts& counts = all_counts[counter + '\0' + role];
   if (leaf.tensor() != nullptr) {
     counts.add(*leaf.tensor());
   } else if (leaf.value().root.is(Value::Kind::kInteger)) {
-    counts.add(stored.path, leaf.value().root.real());
+    counts.add(stored.path.string(), leaf.value().root.real());
   }
 }
 
@@ -44,40 +43,33 @@ void report(const StepCounts::Mixture& mixture, Findings& findings) {
 }
 
 void find_surplus_shards(const Origin& origin, Findings& findings) {
-  std::set<fs::path> folders;
+  std::set<Location> folders;
   std::set<std::string> patterns;
   std::set<std::string> names;
-  for (const fs::path& file : origin.files) {
-    if (!contains(file.filename().native(), "-of-")) continue;
+  for (const Location& file : origin.files) {
+    if (!contains(file.filename(), "-of-")) continue;
     folders.insert(parent_of(file));
-    patterns.insert(without_numbers(file.filename().native()));
+    patterns.insert(without_numbers(file.filename()));
     names.insert(file.filename());
   }
-  for (const fs::path& path : folders) {
+  for (const Location& path : folders) {
     const Folder folder = Folder::list(path);
     for (const std::string& name : folder.names) {
       if (names.contains(name) || !patterns.contains(without_numbers(name))) continue;
-      findings.add(Problem::Kind::kSurplus,
-                   damaged("{}: the index does not name it", (folder / name).string())
-                       .with_hint(kMixedHint));
+      findings.add(
+          Problem::Kind::kSurplus,
+          damaged("{}: the index does not name it", folder / name).with_cause(Cause::kMixedSaves));
     }
   }
 }
 
-/// The names of the shards prove them complete, but transformers cannot load them without it.
-void find_missing_index(const Located& located, const Origin& origin, Findings& findings) {
-  const std::vector<std::string>& names = located.candidate.members;
-  const auto is_index = [](const std::string& name) { return name.ends_with(".index.json"); };
-  if (origin.format == "hf" && names.size() > 1 && std::ranges::none_of(names, is_index))
-    findings.add(not_found("{}: its shards have no index", located.folder.string()));
-}
-
 /// For names that end in a rank, as those of RNG state and of FSDP's per-rank files do.
 void find_rank_gaps(std::span<const StoredFile> stored, int64_t least_ranks, Findings& findings) {
+  if (stored.empty()) return;
   std::set<std::pair<std::string, std::string>> sets;
   int64_t count = least_ranks;
   for (const StoredFile& file : stored) {
-    const std::string stem = fs::path(file.path).replace_extension();
+    const std::string stem = (file.path.parent_path() / file.path.stem()).string();
     const std::string prefix = stem.substr(0, stem.find_last_not_of("0123456789") + 1);
     const std::optional<int64_t> rank = parse_count(stem.substr(prefix.size()));
     const bool is_of_every_rank = prefix.ends_with("rng_state_") ||
@@ -93,24 +85,13 @@ void find_rank_gaps(std::span<const StoredFile> stored, int64_t least_ranks, Fin
     std::vector<std::string> missing;
     for (int64_t rank = 0; rank < count; ++rank) {
       std::string path = formatted("{}{}{}", ends.first, rank, ends.second);
-      if (!is_present(path)) missing.push_back(std::move(path));
+      if (!is_present(stored[0].path.context().locate(path))) missing.push_back(std::move(path));
     }
     if (missing.empty() || findings.has_one_naming(Problem::Kind::kMissing, missing)) continue;
     findings.add(
         not_found("{}*{}: of {} ranks' files, these are missing:", ends.first, ends.second, count)
-            .with_details(std::move(missing)));
+            .with_details(missing));
   }
-}
-
-/// A job may choose any tag, so this is only a suspicion.
-void compare_step_with_tag(const Checkpoint& model, Findings& findings) {
-  const auto named = match_numbered("global_step#", own_name(model.origin.path));
-  const std::optional<Document> steps = model.extra("global_steps");
-  if (!named || !steps || !steps->root.is(Value::Kind::kInteger) ||
-      steps->root.integer() == named->front())
-    return;
-  findings.skip(formatted("whether the model files are of this save: they record step {}",
-                          steps->root.integer()));
 }
 
 }  // namespace
@@ -140,12 +121,12 @@ void find_file_faults(const Located& located, std::span<const StoredFile> stored
   for (const StoredFile& file : stored) {
     for (const Error& problem : file.problems) {
       // No framework writes such a zip.
-      const bool is_odd_zip = contains(problem.message(), phrases::kZipMethod);
-      findings.add(is_odd_zip ? damaged("{}", problem.message()) : problem);
+      const bool is_odd_zip = problem.cause() == Cause::kUnknownCompression;
+      findings.add(is_odd_zip ? Error(ErrorKind::kDamaged, problem.message()) : problem);
     }
-    for (const fs::path& path : file.surplus) {
+    for (const Location& path : file.surplus) {
       findings.add(Problem::Kind::kSurplus,
-                   damaged("{}: the metadata do not name it", path.string()).with_hint(kMixedHint));
+                   damaged("{}: the metadata do not name it", path).with_cause(Cause::kMixedSaves));
     }
   }
   find_rank_gaps(stored, model != nullptr ? model->origin.ranks : 1, findings);
@@ -153,8 +134,7 @@ void find_file_faults(const Located& located, std::span<const StoredFile> stored
     findings.add(*unfinished);
   if (model == nullptr) return;
   find_surplus_shards(model->origin, findings);
-  find_missing_index(located, model->origin, findings);
-  compare_step_with_tag(*model, findings);
+  for (const Error& flaw : model->origin.flaws) findings.add(flaw);
 }
 
 }  // namespace reshard

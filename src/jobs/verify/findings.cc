@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "base/phrases.h"
 #include "base/text.h"
 
 namespace reshard {
@@ -13,40 +12,38 @@ using Kind = Problem::Kind;
 Kind kind_of(const Error& error) {
   if (error.kind() == ErrorKind::kNotFound) return Kind::kMissing;
   if (error.kind() == ErrorKind::kSystem) return Kind::kUnreadable;
-  if (contains(error.message(), phrases::kCrcMismatch)) return Kind::kChecksum;
-  return error.hint() == kMixedHint ? Kind::kMixed : Kind::kDamaged;
-}
-
-/// Messages start with the file that they are about.
-std::string_view subject_of(const Problem& problem) {
-  const std::string_view message = problem.error.message();
-  return message.substr(0, message.find(": "));
+  if (error.cause() == Cause::kChecksum) return Kind::kChecksum;
+  return error.cause() == Cause::kMixedSaves ? Kind::kMixed : Kind::kDamaged;
 }
 
 bool are_of_one_fault(const Problem& left, const Problem& right) {
   return left.kind == right.kind && left.tensor.empty() && right.error.details().empty() &&
-         subject_of(left) == subject_of(right);
+         !left.error.file().empty() && left.error.file() == right.error.file();
 }
 
 }  // namespace
 
 void Findings::add(const Error& error) {
-  if (contains(error.message(), phrases::kMastersDiffer)) {
+  if (error.cause() == Cause::kMastersDiffer) {
     add(Kind::kMaster, error.with_hint(""));  // Megatron's reader goes by them, and so asks first.
   } else if (error.kind() == ErrorKind::kAmbiguous || error.kind() == ErrorKind::kUnsupported) {
-    const bool has_hint = !error.hint().empty() && !error.hint().ends_with("--no-optimizer") &&
-                          error.hint() != phrases::kExcludeHint;
-    skip(Note::of(has_hint ? error : error.with_hint("")));
+    // To leave something out is no way to have it checked.
+    const std::vector<Option> options = error.parts().hint.options();
+    const bool has_hint = error.cause() != Cause::kUnreadableTensor &&
+                          (options.empty() || options[0].name != option::kOptimizer.name);
+    skip(note_of(has_hint ? error : error.with_hint("")));
   } else {
     add(kind_of(error), error);
   }
 }
 
 void Findings::skip(Note what) {
-  if (seen_.insert(what.full()).second) verdict_.unchecked.push_back(std::move(what));
+  what.level = Note::Level::kNormal;
+  if (seen_.insert(what.full(speller_)).second) verdict_.unchecked.push_back(std::move(what));
 }
 
 void Findings::add(Kind kind, Error error, std::string tensor) {
+  error = error.spelled(speller_);
   if (seen_.insert(error.message() + join(error.details(), "\n")).second)
     verdict_.problems.push_back({kind, std::move(error), std::move(tensor)});
 }
@@ -60,24 +57,21 @@ bool Findings::has_one_naming(Kind kind, std::span<const std::string> files) con
   });
 }
 
-void Findings::pool(const ProcessGroup& processes) {
+void Findings::gather_from(const ProcessGroup& processes) {
   if (processes.is_alone()) return;
   Packet own;
   own.put_number(std::exchange(verdict_.checked_bytes, 0));
   own.put_number(std::exchange(verdict_.unchecked_bytes, 0));
-  own.put_texts(full_texts(verdict_.unchecked)).put_texts(full_texts(verdict_.notes));
+  own.put_texts(note_texts(verdict_.unchecked, speller_))
+      .put_texts(note_texts(notes_.all(), speller_));
   for (const auto& [kind, error, tensor] : verdict_.problems)
     own.put_number(static_cast<int64_t>(kind)).put_error(error).put_text(tensor);
 
-  const std::vector<std::string> own_notes = full_texts(verdict_.notes);
-  std::set<std::string> noted(own_notes.begin(), own_notes.end());
   for (Packet& one : processes.exchange("the findings", own)) {
     verdict_.checked_bytes += one.take_number();
     verdict_.unchecked_bytes += one.take_number();
     for (std::string& what : one.take_texts()) skip(std::move(what));
-    for (std::string& text : one.take_texts()) {
-      if (noted.insert(text).second) note(std::move(text));
-    }
+    for (std::string& text : one.take_texts()) note(std::move(text));
     while (one.has_more()) {
       Problem problem{static_cast<Kind>(one.take_number()), one.take_error(), one.take_text()};
       add(problem.kind, std::move(problem.error), std::move(problem.tensor));
@@ -96,10 +90,12 @@ void Findings::finish() {
     std::vector<std::string> details = first.error.details();
     for (; next != all.end() && are_of_one_fault(first, *next); ++next)
       details.push_back(next->error.message());
-    first.error = first.error.with_details(std::move(details));
+    first.error = first.error.with_details(details);
   }
-  std::ranges::sort(verdict_.unchecked, natural_less, &Note::full);
-  std::erase_if(verdict_.notes, [&](const Note& note) { return seen_.contains(note.full()); });
+  std::ranges::sort(verdict_.unchecked, natural_less, [](const Note& note) { return note.full(); });
+  for (const Note& note : notes_) {
+    if (seen_.insert(note.full(speller_)).second) verdict_.notes.push_back(note);
+  }
 }
 
 }  // namespace reshard

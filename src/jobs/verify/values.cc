@@ -71,7 +71,7 @@ void ValueChecks::report(const Subject& subject, const NonFinite& total) {
   findings_.add(Kind::kNotFinite,
                 damaged("{}'{}' has {}:", subject.is_master ? "the master weight " : "",
                         subject.name, describe(total))
-                    .with_details(std::move(lines)),
+                    .with_details(lines),
                 subject.name);
 }
 

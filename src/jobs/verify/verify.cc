@@ -7,7 +7,6 @@
 #include <map>
 #include <unordered_set>
 
-#include "base/phrases.h"
 #include "base/text.h"
 #include "jobs/check/damage.h"
 #include "jobs/verify/files.h"
@@ -43,15 +42,16 @@ bool can_be_rounded(const Parameter& one) {
 
 class Verifier {
  public:
-  Verifier(bool is_quick, const ScanSettings& settings, ProcessGroup processes)
+  Verifier(bool is_quick, const Context& context, ProcessGroup processes)
       : processes_(std::move(processes)),
         verdict_{.is_quick = is_quick},
-        scanner_(settings, [this](const Error& error) { findings_.add(error); }) {}
+        findings_(verdict_, context.speller()),
+        scanner_(context, [this](const Error& error) { findings_.add(error); }) {}
 
-  Verdict run(const fs::path& path, const SourceOptions& options) && {
-    verdict_.path = path;
+  Verdict run(const Location& path, const SourceOptions& options) && {
+    verdict_.path = path.string();
     if (const std::optional<Located> located = find(path, options))
-      check(*located, read_options(options, {}),
+      check(*located, read_options(path.context(), options, {}),
             /*was_named=*/is_within(path, located->candidate.path));
     return finish();
   }
@@ -66,17 +66,17 @@ class Verifier {
   Verdict finish() {
     if (verdict_.tensors == 0 && verdict_.problems.empty()) {
       if (obstacle_) throw Error(*obstacle_);
-      findings_.add(not_found("{}: there are no weights and no optimizer state in it",
-                              verdict_.path.string()));
+      findings_.add(
+          not_found("{}: there are no weights and no optimizer state in it", verdict_.path));
     }
     findings_.finish();
     return std::move(verdict_);
   }
-  std::optional<Located> find(const fs::path& path, const SourceOptions& options) {
+  std::optional<Located> find(const Location& path, const SourceOptions& options) {
     try {
       return locate(path, options);
     } catch (const Error& error) {
-      const bool is_dangling = contains(error.message(), phrases::kDanglingPointer);
+      const bool is_dangling = error.cause() == Cause::kDanglingPointer;
       if (error.kind() != ErrorKind::kDamaged && !is_dangling) throw;
       findings_.add(error);
       findings_.skip("all else, as it is not clear which checkpoint is meant");
@@ -85,9 +85,9 @@ class Verifier {
   }
 
   void check(const Located& located, const ReadOptions& options, bool was_named) {
-    verdict_.path = located.candidate.path;
-    verdict_.format = located.candidate.format;
-    const std::vector<fs::path> files = files_of(located);
+    verdict_.path = located.candidate.path.string();
+    verdict_.format = located.candidate.format.name;
+    const std::vector<Location> files = files_of(located);
     const std::vector<FileStamp> stamps = stamps_of(files);
     verdict_.files = std::ssize(files);
 
@@ -106,7 +106,7 @@ class Verifier {
     const std::vector<FileStamp> later = stamps_of(files);
     for (size_t i = 0; i < files.size(); ++i)
       attempt([&] { require_unchanged(files[i], stamps[i], later[i]); });
-    findings_.pool(processes_);
+    findings_.gather_from(processes_);
     explain_limits(located, stored);
   }
 
@@ -116,7 +116,7 @@ class Verifier {
     Packet seen;
     for (const FileStamp& stamp : stamps) seen.put_number(stamp.size_bytes);
     for (const StoredFile& file : stored) {
-      seen.put_text(file.path.native());
+      seen.put_text(file.path.string());
       for (const uint32_t crc : file.storage_crcs) seen.put_number(crc);
     }
     processes_.require_same("the list of files",
@@ -125,7 +125,7 @@ class Verifier {
 
   bool attempt(const std::function<void()>& action) {
     try {
-      reading(verdict_.path.string(), action);
+      reading(verdict_.path, action);
       return true;
     } catch (const Error& error) {
       if (error.kind() == ErrorKind::kUsage || error.kind() == ErrorKind::kCancelled) throw;
@@ -171,12 +171,11 @@ class Verifier {
 
   /// `was_named` is false if it was found by a search.
   void check_model(const Checkpoint& model, bool was_named) {
-    verdict_.format = model.origin.format;
-    verdict_.notes = model.notes;
-    for (const std::string& warning : model.warnings) findings_.skip(warning);
+    verdict_.format = model.origin.format.name;
+    for (const Note& note : model.notes)
+      note.level == Note::Level::kWarning ? findings_.skip(note) : findings_.note(note);
     if (model.weights().empty() && !was_named)
-      findings_.add(
-          not_found("{}: there are no weights in it or beside it", verdict_.path.string()));
+      findings_.add(not_found("{}: there are no weights in it or beside it", verdict_.path));
     if (is_whole_ && !model.optimizer) findings_.skip("optimizer state, as there is none");
 
     const Settings args = args_of(model);
@@ -267,7 +266,8 @@ class Verifier {
   void explain_limits(const Located& located, std::span<const StoredFile> stored) {
     for (const Note& other_weights : located.notes) findings_.skip(other_weights);
     if (verdict_.is_quick) {
-      findings_.skip("checksums, replicas, master weights, NaN and Inf: --quick reads no data");
+      findings_.skip(message("checksums, replicas, master weights, NaN and Inf: {} reads no data",
+                             option::kQuick));
     } else if (!is_whole_) {
       findings_.skip("replicas and master weights of what could not be put together");
     }
@@ -283,7 +283,7 @@ class Verifier {
 
   ProcessGroup processes_;
   Verdict verdict_;
-  Findings findings_{verdict_};
+  Findings findings_;
   Scanner scanner_;
   ValueChecks values_{scanner_, findings_};
   bool is_whole_ = false;
@@ -295,14 +295,16 @@ class Verifier {
 
 }  // namespace
 
-Verdict verify(const fs::path& checkpoint, const SourceOptions& options, bool is_quick,
-               const ScanSettings& settings, const ProcessGroup& processes) {
-  return Verifier(is_quick, settings, processes).run(checkpoint, options);
+Verdict verify(const Location& checkpoint, const VerifyOptions& options,
+               const ProcessGroup& processes) {
+  Verdict verdict =
+      Verifier(options.is_quick, checkpoint.context(), processes).run(checkpoint, options.source);
+  checkpoint.context().throw_if_cancelled();
+  return verdict;
 }
 
-Verdict verify(const Located& located, const ReadOptions& options, bool is_quick,
-               const ScanSettings& settings) {
-  return Verifier(is_quick, settings, {}).run(located, options);
+Verdict verify(const Located& located, const ReadOptions& options, bool is_quick) {
+  return Verifier(is_quick, located.folder.context(), {}).run(located, options);
 }
 
 }  // namespace reshard

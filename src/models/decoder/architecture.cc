@@ -44,8 +44,9 @@ class Examination {
       problems_.push_back(formatted("'{}' has no counterpart", name));
     if (problems_.empty()) return std::move(found_);
     throw unsupported("the weights are not those of the model that {} describes:", model_.source)
-        .with_details(std::move(problems_))
-        .with_hint("--exclude leaves a tensor out, by the name that `inspect --tensors` gives it");
+        .with_details(problems_)
+        .with_hint(message("{} leaves a tensor out, by the name that `inspect` lists it under",
+                           option::kExclude));
   }
 
  private:

@@ -154,7 +154,8 @@ class ConfigWriter {
     if (model_.max_positions) put_count("max_position_embeddings", *model_.max_positions);
     if (model_.window.value_or(0) > 0) {
       throw unsupported("{}: window_size is set, which only some architectures have", model_.source)
-          .with_hint("pass --like with a Mistral model that has the same sliding_window");
+          .with_hint(message("pass {} with a Mistral model that has the same sliding_window",
+                             option::kLike));
     }
     if (type_ == "mixtral") put("sliding_window", {});
     if (type_ != "llama") return;
@@ -189,7 +190,8 @@ class ConfigWriter {
   T known(const std::optional<T>& setting, std::string_view what) const {
     if (setting) return *setting;
     throw ambiguous("{}: it does not record {}", model_.source, what)
-        .with_hint("pass --like with a folder that has the model's config.json");
+        .with_hint(
+            message("pass {} with a folder that has the model's config.json", option::kLike));
   }
   void put(std::string_view key, Value value) { arena_->insert(root_, key, value); }
   void put_count(std::string_view key, int64_t count) { put(key, arena_->integer(count)); }

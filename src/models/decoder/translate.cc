@@ -89,7 +89,7 @@ class Translator {
     checkpoint_.set_extra("args", args_for(model_, anatomy_));
     if (const double factor = model_.rope_scaling.value_or(1);
         factor != 1 && factor != kDefaultRopeScaling) {
-      checkpoint_.warnings.push_back(
+      checkpoint_.notes.warn(
           formatted("the job needs --rope-scaling-factor {}, which Megatron's own script ignores "
                     "up to release 0.19",
                     factor));
@@ -103,9 +103,10 @@ class Translator {
     if (!config_) {
       checkpoint_.config = config_for(model_, anatomy_);
       if (model_.max_positions) return;
-      checkpoint_.warnings.push_back(model_.source +
-                                     " does not record the context length: set "
-                                     "max_position_embeddings in config.json, or pass --like");
+      checkpoint_.notes.warn(
+          message("{} does not record the context length: set max_position_embeddings in "
+                  "config.json, or pass {}",
+                  model_.source, option::kLike));
       return;
     }
     const auto arena = std::make_shared<Arena>();
@@ -116,7 +117,7 @@ class Translator {
     if (model_.has_tanh_gelu != architecture_in_config(*config_).has_tanh_gelu) {
       const char* activation = model_.has_tanh_gelu == true ? "gelu_new" : "gelu";
       config = arena->with(config, "activation_function", arena->string(activation));
-      checkpoint_.notes.emplace_back(
+      checkpoint_.notes.add(
           formatted("set activation_function to {}, which the run used", activation));
     }
     if (config.identity() != given.identity()) checkpoint_.config = {arena, config};
@@ -130,8 +131,8 @@ class Translator {
     if (family_ == Family::kUnknown) return std::nullopt;
     if (family_ == Family::kGlm || family_ == Family::kPlug) {
       throw unsupported("{}: GLM and PLUG have no counterpart in transformers or Megatron",
-                        checkpoint_.origin.path.string())
-          .with_hint("`reshard merge` and --to modelscope keep their names");
+                        checkpoint_.origin.path)
+          .with_hint(message("`reshard merge` and {} keep their names", option::kTo("modelscope")));
     }
     if (const Settings args = args_of(checkpoint_); args.has("num_layers"))
       return architecture_in_args(args);
@@ -161,8 +162,9 @@ class Translator {
       model_ = *recorded;
     } else {
       throw ambiguous("{}: nothing beside the weights describes the model, such as its heads",
-                      checkpoint_.origin.path.string())
-          .with_hint("pass --like with a folder that has the model's Hugging Face config.json");
+                      checkpoint_.origin.path)
+          .with_hint(message("pass {} with a folder that has the model's Hugging Face config.json",
+                             option::kLike));
     }
     if (model_.obstacles.empty()) return;
     throw unsupported("{}: these settings change what the weights mean, and cannot be translated:",
@@ -180,9 +182,9 @@ class Translator {
         "{}: rope_scaling_factor is {}, but up to release 0.19 Megatron ignores that and runs with "
         "{}",
         recorded.source, *recorded.ignored_rope_scaling, usual)
-        .with_hint(formatted("pass --like with a config.json whose factor is {}; if your training "
-                             "script did use {}, set that in the output's config.json afterwards",
-                             usual, *recorded.ignored_rope_scaling));
+        .with_hint(message("pass {} with a config.json whose factor is {}; if your training script "
+                           "did use {}, set that in the output's config.json afterwards",
+                           option::kLike, usual, *recorded.ignored_rope_scaling));
   }
 
   std::optional<Settings> config_beside() const {
@@ -190,7 +192,7 @@ class Translator {
       return json_beside(&checkpoint_, "config.json");
     } catch (const Error& error) {
       if (!args_of(checkpoint_).has("num_layers")) throw;
-      checkpoint_.notes.emplace_back("passed over " + error.message());
+      checkpoint_.notes.add("passed over " + error.message());
       return std::nullopt;
     }
   }
@@ -209,14 +211,13 @@ class Translator {
       lines = {error.message()};
     }
     if (!lines.empty())
-      checkpoint_.warnings.push_back("passed over a config.json that does not fit: " + lines[0]);
+      checkpoint_.notes.warn("passed over a config.json that does not fit: " + lines[0]);
     return lines.empty();
   }
 
   void reconcile_with(const Architecture& recorded) {
     if (std::vector<std::string> lines = differences(recorded, model_); !lines.empty()) {
-      throw usage_error("{}: it describes another model:", model_.source)
-          .with_details(std::move(lines));
+      throw usage_error("{}: it describes another model:", model_.source).with_details(lines);
     }
     if (recorded.has_tanh_gelu) model_.has_tanh_gelu = recorded.has_tanh_gelu;
     std::ranges::copy(recorded.obstacles, std::back_inserter(model_.obstacles));
@@ -229,7 +230,7 @@ class Translator {
       if (is_computed(parameter)) names.push_back(parameter.name);
     }
     if (std::erase_if(parameters_, is_computed) > 0)
-      checkpoint_.notes.emplace_back("left out tables that the model computes", names);
+      checkpoint_.notes.add("left out tables that the model computes", names);
   }
 
   void to_common_names() {
@@ -253,23 +254,23 @@ class Translator {
     if (model_.vocabulary < recorded_vocabulary_) {
       throw usage_error("{}: its vocab_size would cut off some of the checkpoint's {} tokens",
                         model_.source, recorded_vocabulary_.value_or(0))
-          .with_hint("pass --vocab-size with the number to keep");
+          .with_hint(message("pass {} with the number to keep", option::kVocabSize));
     }
     const std::string_view tokenizer = args_of(checkpoint_).text("tokenizer_type");
     const bool is_certain =
         recorded_vocabulary_ && (config_ || tokenizer.empty() || tokenizer.starts_with("Null") ||
                                  tokenizer.starts_with("TikToken"));
     if (!model_.vocabulary) {
-      checkpoint_.warnings.push_back(formatted(
-          "the size of the vocabulary is not recorded, so all {} rows stay, padding included; pass "
-          "--vocab-size or --like to cut them",
-          rows));
+      checkpoint_.notes.warn(
+          message("the size of the vocabulary is not recorded, so all {} rows stay, padding "
+                  "included; pass {} or {} to cut them",
+                  rows, option::kVocabSize, option::kLike));
     } else if (!is_certain && model_.vocabulary < rows) {
       require_only_padding(rows - *model_.vocabulary);
-      checkpoint_.warnings.push_back(
-          formatted("only the run's tokenizer knew the size of the vocabulary; took {} from {}, so "
-                    "pass --vocab-size if it had more tokens",
-                    *model_.vocabulary, model_.source));
+      checkpoint_.notes.warn(
+          message("only the run's tokenizer knew the size of the vocabulary; took {} from {}, so "
+                  "pass {} if it had more tokens",
+                  *model_.vocabulary, model_.source, option::kVocabSize));
     }
     return model_.vocabulary;
   }
@@ -284,7 +285,7 @@ class Translator {
       return;
     throw ambiguous("{}: its vocab_size would cut {} off '{}', which is more than Megatron pads",
                     model_.source, counted(cut_rows, "row"), kEmbeddingName)
-        .with_hint("pass --vocab-size with the number of tokens");
+        .with_hint(message("pass {} with the number of tokens", option::kVocabSize));
   }
 
   void trim_vocabulary(std::optional<int64_t> given) {
@@ -297,7 +298,7 @@ class Translator {
                         model_.source, size, kEmbeddingName, rows);
     }
     if (size == rows) return;
-    checkpoint_.notes.emplace_back(
+    checkpoint_.notes.add(
         formatted("cut the vocabulary from {} rows to its {} tokens", rows, size));
     for (Parameter& parameter : parameters_) {
       if (is_one_of(parameter.name, {kEmbeddingName, kHeadName}) && !shape_of(parameter).empty() &&
@@ -314,15 +315,15 @@ class Translator {
     if (model_.is_tied) {
       parameters_.erase(head);
     } else {
-      checkpoint_.warnings.push_back(
-          model_.source + " ties the head to the embedding, but they differ: kept both, untied");
+      checkpoint_.notes.warn(model_.source +
+                             " ties the head to the embedding, but they differ: kept both, untied");
     }
   }
 
   void finish(std::string_view target) {
     follow_new_names(checkpoint_);
     checkpoint_.origin.was_joined_by_rules = false;
-    checkpoint_.notes.emplace_back(formatted("translated the names into those of {}", target));
+    checkpoint_.notes.add(formatted("translated the names into those of {}", target));
   }
 
   Checkpoint& checkpoint_;
@@ -342,7 +343,8 @@ bool has_foreign_names(const Checkpoint& checkpoint) {
   const Family family = family_of(checkpoint.parameters);
   // A model with code of its own may be published under any names.
   return family != Family::kUnknown &&
-         (checkpoint.origin.format != "hf" || !checkpoint.side_file("config.json"));
+         (checkpoint.origin.format.framework != Framework::kTransformers ||
+          !checkpoint.side_file("config.json"));
 }
 
 void translate_for_transformers(Checkpoint& checkpoint, const Translation& translation) {

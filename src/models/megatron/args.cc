@@ -162,7 +162,7 @@ void add_experts(const Architecture& model, const Anatomy& anatomy, ArgsEditor& 
 Settings args_of(const Checkpoint& checkpoint) {
   Document args = checkpoint.extra("args").value_or(Document());
   if (!args.root.find("num_attention_heads")) args = {};
-  return {std::move(args), formatted("the args of {}", checkpoint.origin.path.string())};
+  return {std::move(args), formatted("the args of {}", checkpoint.origin.path)};
 }
 
 Document portable_args(const Settings& args) {

@@ -252,7 +252,7 @@ double qkv_version(const Checkpoint& checkpoint, std::span<const Parameter> para
     return *version;
   throw ambiguous(
       "{}: it has no checkpoint_version, which gives the order of the rows of query_key_value",
-      checkpoint.origin.path.string())
+      checkpoint.origin.path)
       .with_hint("convert the files that Megatron saved");
 }
 

@@ -37,14 +37,14 @@ int64_t tensor_ranks_of(std::span<const Parameter> share, int64_t files,
   return std::max(by_shapes.value_or(1), files);
 }
 
-std::vector<fs::path> tensor_rank_files(const fs::path& folder, int64_t ranks, int64_t found,
+std::vector<Location> tensor_rank_files(const Location& folder, int64_t ranks, int64_t found,
                                         std::string (*name_of_rank)(int64_t)) {
   if (found > ranks) {
-    throw damaged("{}: the checkpoint has only {}", (folder / name_of_rank(found - 1)).string(),
+    throw damaged("{}: the checkpoint has only {}", (folder / name_of_rank(found - 1)),
                   counted(ranks, "rank"))
-        .with_hint(kMixedHint);
+        .with_cause(Cause::kMixedSaves);
   }
-  std::vector<fs::path> files;
+  std::vector<Location> files;
   for (int64_t rank = 0; rank < std::min<int64_t>(ranks, UINT16_MAX); ++rank)
     files.push_back(folder / name_of_rank(rank));
   require_files(files, folder.string());

@@ -15,8 +15,7 @@ int64_t tensor_ranks_of(std::span<const Parameter> share, int64_t files,
                         std::optional<int64_t> recorded, Checkpoint& checkpoint);
 
 /// The files of `ranks` ranks. Throws if any is missing, or if the `found` ones are more.
-std::vector<std::filesystem::path> tensor_rank_files(const std::filesystem::path& folder,
-                                                     int64_t ranks, int64_t found,
-                                                     std::string (*name_of_rank)(int64_t));
+std::vector<Location> tensor_rank_files(const Location& folder, int64_t ranks, int64_t found,
+                                        std::string (*name_of_rank)(int64_t));
 
 }  // namespace reshard

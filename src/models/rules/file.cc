@@ -114,13 +114,14 @@ Value value_of(const Rule& rule, std::span<const std::string> patterns, Arena& a
 
 }  // namespace
 
-RulesFile read_rules_file(const std::filesystem::path& path) {
+RulesFile read_rules_file(const Location& path) {
   const Document document = read_json(path);
   try {
     return parse(document.root);
   } catch (const Malformed& problem) {
-    throw usage_error("{}: {}", path.string(), problem.what())
-        .with_hint("`reshard inspect CHECKPOINT --rules` prints a file to start from");
+    throw usage_error("{}: {}", path, problem.what())
+        .with_hint(
+            message("`inspect` with {} gives a file to start from", option::kWithRules(true)));
   }
 }
 

@@ -1,8 +1,7 @@
 // The file that --rules takes and `inspect --rules` prints. docs/rules.md has its format.
 #pragma once
 
-#include <filesystem>
-
+#include "base/location.h"
 #include "core/partition.h"
 
 namespace reshard {
@@ -13,7 +12,7 @@ struct RulesFile {
   std::optional<int64_t> tensor_ranks;
 };
 
-RulesFile read_rules_file(const std::filesystem::path& path);
+RulesFile read_rules_file(const Location& path);
 
 /// Only the patterns that decide for one of `names`, and a list of the names that none matches.
 std::string rules_file_for(std::span<const Rule> rules, std::span<const std::string> names,

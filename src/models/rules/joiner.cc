@@ -34,7 +34,7 @@ void Joiner::join_into(Checkpoint& checkpoint, std::span<const Rule> rules) {
     const ReplicaEvidence evidence{
         whole.name, shares.parts > 1 ? (whole.weight ? whole.weight : whole.master) : std::nullopt};
     const auto joined = [&](std::vector<Held>& held) {
-      return reading(formatted("{}: '{}'", checkpoint.origin.path.string(), whole.name),
+      return reading(formatted("{}: '{}'", checkpoint.origin.path, whole.name),
                      [&] { return join(evidence, std::move(held), shares.parts, rule); });
     };
     if (!shares.weights.empty()) whole.weight = joined(shares.weights);
@@ -79,24 +79,26 @@ Tensor Joiner::join_by_cut(std::span<const Held> held, int64_t parts, const Cut&
 
 /// Unlike copies that drifted, these are not the user's to wave through.
 Tensor Joiner::if_all_equal(const ReplicaEvidence& evidence, std::vector<Held> held) {
-  constexpr const char* kHint =
-      "pass --rules FILE, starting from what `reshard inspect CHECKPOINT --rules` prints, or leave "
-      "it out with --exclude";
+  const auto hint = [] {
+    return message(
+        "pass {} with a file, starting from what `inspect` gives with {}, or leave it out with {}",
+        option::kRules, option::kWithRules(true), option::kExclude);
+  };
   Tensor first = held[0].tensor;
   if (held.size() == 1) return first;
-  return Tensor::deferred(first.dtype(), first.shape(), [evidence, all = std::move(held)] {
+  return Tensor::deferred(first.dtype(), first.shape(), [hint, evidence, all = std::move(held)] {
     for (const Held& other : all) {
       if (are_identical(all[0].tensor, other.tensor)) continue;
       throw ambiguous("'{}' differs between {} and {}, and no rule says how its parts join",
                       evidence.name, all[0].where, other.where)
-          .with_hint(kHint);
+          .with_hint(hint());
     }
     if (evidence.share && is_repetitive(*evidence.share)) {
       throw ambiguous(
           "{}: all ranks have the same constant for '{}', and no rule says whether that is all of "
           "it or a part",
           all[0].where, evidence.name)
-          .with_hint(kHint);
+          .with_hint(hint());
     }
     return all[0].tensor;
   });

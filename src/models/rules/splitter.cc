@@ -8,12 +8,12 @@
 
 namespace reshard {
 
-void DegreeCheck::must_divide(int64_t count, std::string_view what) {
+void DegreeCheck::must_divide(int64_t count, const Message& what) {
   common_divisor_ = std::gcd(common_divisor_, count);
   if (count % degree_ != 0 && first_misfit_.empty()) first_misfit_ = what;
 }
 
-void DegreeCheck::must_divide_or_be_multiple_of(int64_t count, std::string_view what) {
+void DegreeCheck::must_divide_or_be_multiple_of(int64_t count, const Message& what) {
   divided_or_multiplied_ = count;
   if (count % degree_ != 0 && degree_ % count != 0 && first_misfit_.empty()) first_misfit_ = what;
 }
@@ -28,8 +28,8 @@ void DegreeCheck::finish(std::string_view where) const {
       possible.push_back(std::to_string(degree));
     }
   }
-  throw usage_error("{}: {} {} does not divide {}", where, flag_, degree_, first_misfit_)
-      .with_hint(formatted("{} can be {}", flag_, join(possible, ", ")));
+  throw usage_error("{}: {} does not divide {}", where, option_(degree_), first_misfit_)
+      .with_hint(message("{} can be {}", option_, join(possible, ", ")));
 }
 
 void require_joinable(const Checkpoint& model, std::span<const Rule> when_read) {
@@ -40,10 +40,10 @@ void require_joinable(const Checkpoint& model, std::span<const Rule> when_read) 
       continue;
     throw ambiguous(
         "{}: the output would not show how '{}' is cut, so it could not be joined again",
-        model.origin.path.string(), parameter.name)
-        .with_hint(
-            "pass --rules FILE with what `reshard inspect CHECKPOINT --rules` prints, and keep "
-            "that file for reading the output");
+        model.origin.path, parameter.name)
+        .with_hint(message(
+            "pass {} with what `inspect` gives with {}, and keep that file for reading the output",
+            option::kRules, option::kWithRules(true)));
   }
 }
 
@@ -65,8 +65,8 @@ void Splitter::check(const Parameter& parameter, int64_t parts, DegreeCheck& deg
                        formatted("'{}' of shape {}", parameter.name, to_string(shape)));
   } else if (!was_cut_) {
     throw ambiguous("{}: no rule says how to cut '{}'", where_, parameter.name)
-        .with_hint(
-            "pass --rules FILE, starting from what `reshard inspect CHECKPOINT --rules` prints");
+        .with_hint(message("pass {} with a file, starting from what `inspect` gives with {}",
+                           option::kRules, option::kWithRules(true)));
   }
 }
 

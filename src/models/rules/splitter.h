@@ -11,19 +11,19 @@ namespace reshard {
 /// Collects what a degree must divide, and refuses one that does not with those that would.
 class DegreeCheck {
  public:
-  DegreeCheck(std::string flag, int64_t degree) : flag_(std::move(flag)), degree_(degree) {}
+  DegreeCheck(OptionName option, int64_t degree) : option_(option), degree_(degree) {}
 
   /// `what` reads as "the 8 attention heads". A count of zero sets no limit.
-  void must_divide(int64_t count, std::string_view what);
-  void must_divide_or_be_multiple_of(int64_t count, std::string_view what);
+  void must_divide(int64_t count, const Message& what);
+  void must_divide_or_be_multiple_of(int64_t count, const Message& what);
   void finish(std::string_view where) const;
 
  private:
-  std::string flag_;
+  OptionName option_;
   int64_t degree_;
   int64_t common_divisor_ = 0;
   int64_t divided_or_multiplied_ = 1;
-  std::string first_misfit_;
+  Message first_misfit_;
 };
 
 /// Throws unless `when_read`, the rules that a reader of the output will have, cover every tensor

@@ -6,7 +6,8 @@ from typing import Any
 
 from reshard import _core
 from reshard._errors import UsageError
-from reshard._jobs import StrPath, report_from
+from reshard._jobs import result_from
+from reshard._options import StrPath, request
 from reshard.compat.accelerate import _ranks
 
 _DESCRIPTION = "Merges a sharded FSDP checkpoint into one file of whole tensors."
@@ -27,8 +28,12 @@ def merge_fsdp_weights(
         if _ranks.rank() == 0:
             if not os.path.exists(checkpoint_dir):
                 raise UsageError(f"{checkpoint_dir}: there is no such checkpoint to merge")
-            flags = bool(safe_serialization), bool(remove_checkpoint_dir)
-            report_from(_core.merge_weights(checkpoint_dir, output_path, *flags))
+            options = {
+                "safe_serialization": bool(safe_serialization),
+                "remove_checkpoint_dir": bool(remove_checkpoint_dir),
+            }
+            job = request(_core.Verb.MERGE_WEIGHTS, [checkpoint_dir, output_path], options)
+            result_from(_core.run(job, _core.ProcessGroup()))
 
 
 def merge_command(args: argparse.Namespace) -> None:

@@ -12,7 +12,7 @@ from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_mo
 from torch.distributed.fsdp import FullyShardedDataParallel
 
 from reshard._errors import UsageError
-from reshard._jobs import StrPath
+from reshard._options import StrPath
 from reshard.compat.accelerate import _adapter, _modes, _ranks
 from reshard.compat.accelerate._parameters import originals
 from reshard.compat.accelerate._saves import MODEL, Form

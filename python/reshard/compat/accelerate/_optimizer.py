@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from reshard._core import without_wrappers
 from reshard._errors import UsageError
-from reshard._jobs import StrPath
+from reshard._options import StrPath
 from reshard.compat.accelerate import _modes, _ranks
 from reshard.compat.accelerate._saves import OPTIMIZER, Form
 from reshard.compat.accelerate._slots import with_all_slots

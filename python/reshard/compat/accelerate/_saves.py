@@ -11,7 +11,7 @@ from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.fsdp import StateDictType
 
 from reshard import _core, _torch_file
-from reshard._jobs import StrPath
+from reshard._options import StrPath
 from reshard.compat.accelerate import _ranks
 from reshard.dcp import Reader, Writer
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from reshard import _core
 from reshard._errors import DamagedError
-from reshard._jobs import StrPath
+from reshard._options import StrPath
 from reshard.compat.deepspeed import _grid, _padding, _saved
 from reshard.compat.deepspeed._grid import Degrees, GridError, model_3d_desc
 from reshard.compat.deepspeed._padding import STATE

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from reshard import _arrays, _core
 from reshard._errors import NotFoundError, UsageError
-from reshard._jobs import StrPath, report_from
+from reshard._jobs import result_from
+from reshard._options import StrPath, request
 
 if TYPE_CHECKING:
     import torch
@@ -55,9 +56,7 @@ def get_fp32_state_dict_from_zero_checkpoint(
     The names of a tied weight share one tensor. With `lazy_mode`, `.contiguous()` reads a value.
     """
     folder = _tag_folder(checkpoint_dir, tag)
-    weights = _core.zero_fp32_weights(
-        folder, _core.SourceOptions(), bool(exclude_frozen_parameters)
-    )
+    weights = _core.zero_fp32_weights(folder, bool(exclude_frozen_parameters))
     make = UnreadTensor if lazy_mode else _arrays.read_torch
     made = {tensor: make(tensor) for tensor in dict.fromkeys(weights.values())}
     return {name: made[tensor] for name, tensor in weights.items()}
@@ -79,15 +78,13 @@ def convert_zero_checkpoint_to_state_dict(
     name = str(dtype).removeprefix("torch.").lower()
     if name not in _OUTPUT_DTYPES:
         raise UsageError(f"dtype must be one of {', '.join(_OUTPUT_DTYPES)}, not {dtype!r}")
-    options = _core.MergeOptions(
-        _core.SourceOptions(),
-        _core.Selection([], [], [], True, name, []),
-        "master",
-        "safetensors" if safe_serialization else "torch",
-        None if max_shard_size is None else str(max_shard_size),
-    )
-    folder = _tag_folder(checkpoint_dir, tag)
-    report_from(_core.zero_to_fp32(folder, output_dir, options, bool(exclude_frozen_parameters)))
+    options = {
+        "dtype": name,
+        "format": "safetensors" if safe_serialization else "torch",
+        "max_shard_size": max_shard_size,
+    }
+    job = request(_core.Verb.MERGE, [_tag_folder(checkpoint_dir, tag), output_dir], options)
+    result_from(_core.zero_to_fp32(job, bool(exclude_frozen_parameters)))
 
 
 def convert_zero_checkpoint_to_fp32_state_dict(

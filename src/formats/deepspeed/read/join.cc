@@ -60,8 +60,8 @@ void trim_vocabulary(Checkpoint& whole) {
     if (!size || rule == nullptr || !rule->is_vocabulary || !tensor || tensor->rank() == 0 ||
         tensor->shape()[0] <= *size)
       continue;
-    whole.notes.emplace_back(formatted("cut '{}' from {} rows to the original_vocab_size of {}",
-                                       parameter.name, tensor->shape()[0], *size));
+    whole.notes.add(formatted("cut '{}' from {} rows to the original_vocab_size of {}",
+                              parameter.name, tensor->shape()[0], *size));
     parameter = with_rows(parameter, *size);
   }
 }

@@ -21,8 +21,8 @@ std::vector<LayerName> layers_of(const TagFolder& tag, int64_t tensor_ranks,
     has_tensor_axis = has_tensor_axis || layer.tensor_rank;
     if (layer.tensor_rank >= tensor_ranks) {
       throw damaged("{}: the checkpoint has only {} tensor-parallel ranks",
-                    (tag.path() / layer.file()).string(), tensor_ranks)
-          .with_hint(kMixedHint);
+                    (tag.path() / layer.file()), tensor_ranks)
+          .with_cause(Cause::kMixedSaves);
     }
   }
   for (const Checkpoint& rank : ranks) {
@@ -31,8 +31,7 @@ std::vector<LayerName> layers_of(const TagFolder& tag, int64_t tensor_ranks,
     }
   }
   if (numbers.empty())
-    throw not_found("{}: it is a pipeline's, and its layer_NN files are missing",
-                    tag.path().string());
+    throw not_found("{}: it is a pipeline's, and its layer_NN files are missing", tag.path());
   std::vector<LayerName> layers;
   for (const int64_t number : numbers) {
     for (int64_t rank = 0; rank < tensor_ranks; ++rank)
@@ -60,7 +59,7 @@ void require_tied_layers(const TagFolder& tag, int64_t tensor_ranks,
       if (!key || (first_layers.contains(*key) && first_layers.at(*key) < next_stage_start))
         continue;
       throw not_found("{}: param_shapes names '{}', but the layer file that holds it is missing",
-                      tag.path().string(), one.optimizer_name);
+                      tag.path(), one.optimizer_name);
     }
     next_stage_start = start;
   }
@@ -91,8 +90,9 @@ void require_whole_ties(const Checkpoint& checkpoint) {
     throw unsupported(
         "{}: '{}' is part of a tied module, but differs from its other uses, so no one state fits "
         "all",
-        checkpoint.origin.path.string(), one.name)
-        .with_hint("change only --dp, or pass --part model or --no-optimizer");
+        checkpoint.origin.path, one.name)
+        .with_hint(message("change only {}, or pass {} or {}", option::kDp, option::kPart("model"),
+                           option::kOptimizer(false)));
   }
 }
 
@@ -100,7 +100,7 @@ void require_whole_ties(const Checkpoint& checkpoint) {
 
 void add_layer_weights(const TagFolder& tag, int64_t tensor_ranks, std::span<Checkpoint> ranks) {
   const std::vector<LayerName> layers = layers_of(tag, tensor_ranks, ranks);
-  std::vector<fs::path> files;
+  std::vector<Location> files;
   files.reserve(layers.size());
   for (const LayerName& layer : layers) files.push_back(tag.path() / layer.file());
   require_files(files, tag.path().string());
@@ -111,12 +111,12 @@ void add_layer_weights(const TagFolder& tag, int64_t tensor_ranks, std::span<Che
     for (size_t i = 0; i < parameters.size(); ++i)
       trainable[{rank % tensor_ranks, parameters[i].optimizer_name}] = {&ranks[rank], i};
   }
-  Prefetcher<TorchFile> opened = open_torch_files(files);
+  Prefetcher<TorchFile> opened = open_torch_files(tag.path().context(), files);
   for (const LayerName& layer : layers) {
     const int64_t tensor_rank = layer.tensor_rank.value_or(0);
     Checkpoint& first_stage = ranks[tensor_rank];
     TorchFile file = opened.next();
-    first_stage.origin.files.emplace_back(file.name());
+    first_stage.origin.files.push_back(file.path());
     first_stage.templates[layer.file()] = file.keep(file.root());
     for (auto& [key, tensor] : reading(file.name(), [&] { return file.tensors_in(file.root()); })) {
       const std::string name = formatted("{}.{}", layer.layer, key);
@@ -130,9 +130,9 @@ void add_layer_weights(const TagFolder& tag, int64_t tensor_ranks, std::span<Che
   for (const auto& [place, holder] : trainable) {
     if (!pipeline_layer_of(place.second) || holder.first->parameters[holder.second].weight)
       continue;
-    throw damaged("{}: param_shapes names '{}', but its layer's file lacks it", tag.path().string(),
+    throw damaged("{}: param_shapes names '{}', but its layer's file lacks it", tag.path(),
                   place.second)
-        .with_hint(kMixedHint);
+        .with_cause(Cause::kMixedSaves);
   }
   require_tied_layers(tag, tensor_ranks, ranks);
 }

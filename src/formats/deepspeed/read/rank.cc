@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <unordered_map>
 
-#include "base/phrases.h"
 #include "base/text.h"
 #include "containers/torch/file.h"
 #include "formats/deepspeed/partition.h"
@@ -51,7 +50,7 @@ class RankReader {
         first_(first),
         file_(tag.model_file(model_rank)),
         fields_(file_.keep(file_.root()), file_.name()) {
-    rank_.origin.path = file_.name();
+    rank_.origin.path = file_.path();
     rank_.templates[kModelTemplate] = fields_.document();
   }
 
@@ -99,14 +98,14 @@ class RankReader {
   void add_experts() {
     constexpr int64_t kMostExperts = 1 << 16;
     const Dims counts = fields_.has("num_experts") ? fields_.get("num_experts").dims() : Dims();
-    std::vector<fs::path>& files = rank_.origin.files;
+    std::vector<Location>& files = rank_.origin.files;
     for (size_t layer = 0; layer < counts.size(); ++layer) {
       for (int64_t expert = 0; expert < std::min(counts[layer], kMostExperts); ++expert)
         files.push_back(tag_.path() /
                         expert_file(static_cast<int64_t>(layer), expert, model_rank_));
     }
     require_files(files, tag_.path().string());
-    Prefetcher<TorchFile> opened = open_torch_files(files);
+    Prefetcher<TorchFile> opened = open_torch_files(tag_.path().context(), files);
     for (size_t i = 0; i < files.size(); ++i) {
       TorchFile file = opened.next();
       add_weights(reading(file.name(), [&] { return file.tensors_in(file.root()); }));
@@ -117,7 +116,7 @@ class RankReader {
     const int64_t ranks = partition_ranks(fields_);
     const std::span<const Pair> shapes = fields_.get("frozen_param_shapes").fields();
     std::vector<std::vector<Tensor>> pieces(shapes.size());
-    Prefetcher<std::vector<Tensor>> of_ranks(ranks, [&](size_t data_rank) {
+    Prefetcher<std::vector<Tensor>> of_ranks(tag_.path().context(), ranks, [&](size_t data_rank) {
       TorchFile file(tag_.model_file(model_rank_, static_cast<int64_t>(data_rank)));
       require_same_step(file, first_);
       return reading(file.name(), [&] { return frozen_pieces_in(file, shapes, ranks); });
@@ -149,7 +148,7 @@ class RankReader {
         ran_as_float ? frozen.weight->dtype() : training_dtype(fields_), whole.shape(),
         unsupported("{}: with {}, '{}' was saved as int8 codes without their scales", file_.name(),
                     kSetting, frozen.name)
-            .with_hint(phrases::kExcludeHint));
+            .with_cause(Cause::kUnreadableTensor));
   }
 
   void add_trainable(bool reads_state) {
@@ -182,7 +181,7 @@ class RankReader {
                              ? parameter.master->cast(dtype)
                              : Tensor::unreadable(dtype, entry.shape,
                                                   not_found("{}: '{}' is in none of its files",
-                                                            tag_.path().string(), entry.name));
+                                                            tag_.path(), entry.name));
     } else if (parameter.weight && parameter.weight->shape() != entry.shape) {
       throw Malformed("'{}' is {}, but param_shapes has {}", entry.name,
                       parameter.weight->describe(), to_string(entry.shape));
@@ -233,7 +232,7 @@ class RankReader {
                              not_found("{}: '{}' is frozen or tied, and this release of DeepSpeed "
                                        "saved only a stand-in for it",
                                        file_.name(), parameter.name)
-                                 .with_hint(phrases::kExcludeHint));
+                                 .with_cause(Cause::kUnreadableTensor));
     }
   }
 
@@ -250,7 +249,7 @@ class RankReader {
 
 Checkpoint read_model_rank(const TagFolder& tag, int64_t model_rank, const TorchFile& first,
                            bool reads_state) {
-  return reading(tag.model_file(model_rank).string(),
+  return reading(tag.model_file(model_rank),
                  [&] { return RankReader(tag, model_rank, first).read(reads_state); });
 }
 

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <map>
 
-#include "base/phrases.h"
 #include "containers/torch/file.h"
 #include "state/attach_optimizer.h"
 #include "state/parameters.h"
+#include "state/training_tree.h"
 
 namespace reshard::deepspeed {
 namespace {
@@ -22,7 +22,7 @@ Error unnamed_masters(const TorchFile& file) {
 /// flat tensor.
 void add_masters(TorchFile& file, Value saved, SavedOptimizer& state) {
   if (saved.find("fp32_groups_flat"))
-    throw unnamed_masters(file).with_hint(phrases::kWeightsOnlyHint);
+    throw unnamed_masters(file).with_cause(Cause::kUnreadableOptimizer);
   const Value masters = saved.get("fp32_groups");
   for (size_t group = 0; !masters.is_none() && group < state.optimizer.groups.size(); ++group) {
     const std::vector<std::string>& members = state.optimizer.groups[group].members;
@@ -54,7 +54,7 @@ void add_stage0_optimizer(const TagFolder& tag, const PartsToRead& wanted, Check
     throw ambiguous(
         "{}: without ZeRO a model-parallel run's optimizer has no names, and cannot be placed",
         file.name())
-        .with_hint(phrases::kWeightsOnlyHint);
+        .with_cause(Cause::kUnreadableOptimizer);
   }
   const Value saved = file.root().at("optimizer");
   checkpoint.origin.has_model_order = true;
@@ -64,9 +64,8 @@ void add_stage0_optimizer(const TagFolder& tag, const PartsToRead& wanted, Check
   const bool has_masters = !state.masters.empty();
   attach_optimizer(checkpoint, std::move(state), wanted.order);
   if (has_masters && !checkpoint.optimizer.value().has_names) {
-    throw unnamed_masters(file).with_hint(formatted(
-        "{}{}", checkpoint.optimizer.value().fits_model_order ? phrases::kModelOrderHint : "",
-        phrases::kWeightsOnlyHint));
+    throw unnamed_masters(file).with_hint(
+        suggest_model_order(checkpoint.optimizer.value(), hint_for(Cause::kUnreadableOptimizer)));
   }
   share_masters_with_tied_names(checkpoint.parameters);
 }

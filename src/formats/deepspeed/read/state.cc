@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <map>
 
-#include "base/phrases.h"
 #include "containers/torch/file.h"
 #include "engine/read/gather.h"
 #include "formats/deepspeed/config.h"
@@ -69,10 +68,11 @@ void require_same_step(const FlatState& own, const FlatState& first) {
   if (steps_in(own) != steps_in(first)) {
     throw damaged("{}: its step is {}, but that of {} is {}", own.file, steps_in(own), first.file,
                   steps_in(first))
-        .with_hint(kMixedHint);
+        .with_cause(Cause::kMixedSaves);
   }
   if (!std::ranges::equal(own.slices, first.slices, {}, &NamedTensor::name, &NamedTensor::name))
-    throw damaged("{}: it has other slots than {}", own.file, first.file).with_hint(kMixedHint);
+    throw damaged("{}: it has other slots than {}", own.file, first.file)
+        .with_cause(Cause::kMixedSaves);
 }
 
 /// The same for an optimizer that counts in its groups.
@@ -113,7 +113,7 @@ std::vector<Parameter> join_flat(std::span<const NamedShape> shapes, const Dims&
           unsupported(
               "{}: its {} is not cut as the master weights are, and Muon's state cannot be read",
               states[0]->file, what)
-              .with_hint(phrases::kWeightsOnlyHint);
+              .with_cause(Cause::kUnreadableOptimizer);
       for (Parameter& one : parameters)
         one.slots.push_back(
             {what, Tensor::unreadable(DType::kFloat32, one.master.value().shape(), problem)});
@@ -126,7 +126,7 @@ std::vector<Parameter> join_flat(std::span<const NamedShape> shapes, const Dims&
       if (slice.rank() != 1 || slice.numel() < least || slice.numel() > partition.slice_numel()) {
         throw damaged("{}: its slice of {} is {}, but param_shapes implies {} elements",
                       state->file, what, slice.describe(), partition.slice_numel())
-            .with_hint(kMixedHint);
+            .with_cause(Cause::kMixedSaves);
       }
     }
     const std::vector<Tensor> flats = partition.join(slices);
@@ -183,7 +183,7 @@ std::vector<std::vector<FlatState>> read_files(const TagFolder& tag, int64_t mod
                                                int64_t ranks, size_t flats, Checkpoint& rank) {
   std::vector<std::vector<FlatState>> states;
   const bool is_zenflow = zenflow_in(template_of(rank, kModelTemplate)).has_value();
-  Prefetcher<TorchFile> files(ranks, [&](size_t data_rank) {
+  Prefetcher<TorchFile> files(tag.path().context(), ranks, [&](size_t data_rank) {
     return TorchFile(tag.optimizer_file(model_rank, static_cast<int64_t>(data_rank)));
   });
   for (int64_t data_rank = 0; data_rank < ranks; ++data_rank) {
@@ -230,7 +230,7 @@ std::vector<Parameter> join_files(const TagFolder& tag, int64_t model_rank, Chec
     if (ranks % expert_ranks != 0 || slices != ranks / expert_ranks) {
       throw unsupported("{}: its partition_count is {}, but dp_world_size is {}",
                         states[0][flat].file, slices, ranks)
-          .with_hint(kMixedHint);
+          .with_cause(Cause::kMixedSaves);
     }
     const Value gaps = entry_for(saved.root.get("param_alignment_paddings"), flat);
     for (int64_t expert_rank = 0; expert_rank < expert_ranks; ++expert_rank) {
@@ -253,7 +253,7 @@ std::vector<Parameter> join_files(const TagFolder& tag, int64_t model_rank, Chec
 
 std::vector<Parameter> read_zero_state(const TagFolder& tag, int64_t model_rank, Checkpoint& rank) {
   try {
-    return reading(rank.origin.path.string(), [&] { return join_files(tag, model_rank, rank); });
+    return reading(rank.origin.path, [&] { return join_files(tag, model_rank, rank); });
   } catch (const Error&) {
     // What looks like damage may be the layout that the key announces.
     if (const std::optional<Error> unknown = unknown_key_in(rank)) throw Error(*unknown);

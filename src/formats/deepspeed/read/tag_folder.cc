@@ -68,8 +68,8 @@ void require_same_save(const Checkpoint& rank) {
   throw damaged(
       "{}: its weights are not the rounded master weights of the *_optim_states.pt files, as if "
       "those were from another step",
-      rank.origin.path.string())
-      .with_hint(kMixedHint);
+      rank.origin.path)
+      .with_cause(Cause::kMixedSaves);
 }
 
 /// A job may choose any tag, so a model file of another step than its folder's is only a suspicion.
@@ -81,7 +81,7 @@ void require_own_step(const TagFolder& tag, const Folder& folder, const TorchFil
   try {
     require_same_save(read_model_rank(tag, 0, first_file, true));
   } catch (const Error& error) {
-    if (error.hint() == kMixedHint) throw;
+    if (error.cause() == Cause::kMixedSaves) throw;
   }
 }
 
@@ -123,10 +123,9 @@ void take_from_ranks(std::vector<Checkpoint> ranks, const TagFolder& tag, const 
 
 void tell_what_is_absent(const Settings& first, bool has_state, Checkpoint& whole) {
   if (!has_state && first.has("param_shapes"))
-    whole.notes.emplace_back(
-        "it has no *_optim_states.pt files; the model file has the weights whole");
+    whole.notes.add("it has no *_optim_states.pt files; the model file has the weights whole");
   if (!first.has("module") && !first.has("param_shapes")) {
-    whole.warnings.emplace_back(
+    whole.notes.warn(
         "without ZeRO a pipeline does not list its layers, so a lost layer file would go "
         "unnoticed");
   }
@@ -144,9 +143,18 @@ void tell_of_lost_moments(const Settings& first, Checkpoint& whole) {
     if (!one.optimizer_name.empty() && one.slots.empty()) names.push_back(one.optimizer_name);
   }
   if (names.empty()) return;
-  whole.warnings.push_back(
+  whole.notes.warn(
       formatted("DeepSpeed did not save the moments that Twin-Flow or SuperOffload kept for {}",
                 abridged(names)));
+}
+
+/// A job may choose any tag, so a step that differs is only a suspicion.
+void compare_step_with_tag(const Settings& model_file, Origin& origin) {
+  const auto named = match_numbered("global_step#", own_name(origin.path));
+  const Value steps = model_file.get("global_steps");
+  if (named && steps.is(Value::Kind::kInteger) && steps.integer() != named->front())
+    origin.flaws.push_back(ambiguous(
+        "whether the model files are of this save: they record step {}", steps.integer()));
 }
 
 }  // namespace
@@ -178,7 +186,7 @@ Checkpoint read_tag_folder(const Folder& folder, const ReadOptions& options) {
     throw not_found(
         "{}: its *_optim_states.pt files are missing, and in ZeRO stage 3 only they hold the "
         "weights",
-        folder.path.string());
+        folder.path);
   }
   tell_what_is_absent(first, has_state, whole);
   whole.origin.files =
@@ -195,12 +203,13 @@ Checkpoint read_tag_folder(const Folder& folder, const ReadOptions& options) {
   if (!reads_state && tag.has_optimizer_files() && !tag.is_stage3())
     require_own_step(tag, folder, first_file);
   if (model_ranks == 1 && !tag.is_stage3() && first.has("module") && !first.has("num_experts"))
-    whole.origin.tree_file = first_file.name();
+    whole.origin.tree_file = first_file.path();
   if (tag.is_universal() && reads_state) add_universal_groups(tag, ranks);
   take_from_ranks(std::move(ranks), tag, options.parts, whole);
   if (tag.is_universal()) add_universal_state(tag, reads_state, whole);
   if (tag.is_stage3() && reads_state) tell_of_lost_moments(first, whole);
   if (has_plain_state && reads_state) add_stage0_optimizer(tag, options.parts, whole);
+  compare_step_with_tag(first, whole.origin);
   if (whole.optimizer) whole.origin.degrees.ep = expert_degree_of(*whole.optimizer);
   return whole;
 }

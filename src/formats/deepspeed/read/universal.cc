@@ -14,19 +14,19 @@
 namespace reshard::deepspeed {
 namespace {
 
-Tensor tensor_in(const fs::path& path) {
+Tensor tensor_in(const Location& path) {
   TorchFile file(path, TorchFile::Root::kAny);
   return reading(file.name(), [&] {
     const Value value = file.root().is_mapping() ? file.root().at("param") : file.root();
     const std::optional<Tensor> number = scalar_of(value);
-    return number ? *number : file.tensor(value, path.stem().string());
+    return number ? *number : file.tensor(value, path.stem());
   });
 }
 
 /// A vocabulary comes without its padding.
-Tensor in_shape(const Tensor& tensor, const Dims& shape, const fs::path& path) {
+Tensor in_shape(const Tensor& tensor, const Dims& shape, const Location& path) {
   if (tensor.rank() > 1 && tensor.rank() == shape.size()) return tensor;
-  return reading(path.string(), [&] { return tensor.reshape(shape); });
+  return reading(path, [&] { return tensor.reshape(shape); });
 }
 
 std::optional<Tensor> common_step(const Checkpoint& whole) {
@@ -43,16 +43,16 @@ std::optional<Tensor> common_step(const Checkpoint& whole) {
 struct SavedState {
   Tensor master;
   std::vector<NamedTensor> slots;
-  std::vector<fs::path> files;
+  std::vector<Location> files;
 };
 
-SavedState state_in(const fs::path& folder, const Dims& shape, bool with_slots) {
+SavedState state_in(const Location& folder, const Dims& shape, bool with_slots) {
   SavedState state{.master = in_shape(tensor_in(folder / "fp32.pt"), shape, folder),
                    .files = {folder / "fp32.pt"}};
   if (!with_slots) return state;
   require_files(std::vector{folder / "exp_avg.pt", folder / "exp_avg_sq.pt"}, folder.string());
   for (const std::string& name : Folder::list(folder).names) {
-    const fs::path path = folder / name;
+    const Location path = folder / name;
     if (path.extension() != ".pt" || name == "fp32.pt") continue;
     state.slots.push_back(
         {path.stem(),
@@ -64,16 +64,16 @@ SavedState state_in(const fs::path& folder, const Dims& shape, bool with_slots) 
 
 /// All parameters have the same slots, so a file that only some of them lack was lost.
 void require_same_slots(std::span<const SavedState> states) {
-  std::set<fs::path> names;
+  std::set<std::string> names;
   for (const SavedState& state : states) {
-    for (const fs::path& file : state.files) names.insert(file.filename());
+    for (const Location& file : state.files) names.insert(file.filename());
   }
   for (const SavedState& state : states) {
     if (state.files.size() == names.size()) continue;
-    const fs::path folder = state.files[0].parent_path();
-    std::vector<fs::path> files;
+    const Location folder = state.files[0].parent_path();
+    std::vector<Location> files;
     files.reserve(names.size());
-    for (const fs::path& name : names) files.push_back(folder / name);
+    for (const std::string& name : names) files.push_back(folder / name);
     require_files(files, folder.string());
   }
 }
@@ -100,7 +100,7 @@ void add_universal_state(const TagFolder& tag, bool reads_state, Checkpoint& who
         (reads_state || one.weight->problem() != nullptr))
       wanted.push_back(&one);
   }
-  Prefetcher<SavedState> opened(wanted.size(), [&](size_t i) {
+  Prefetcher<SavedState> opened(tag.path().context(), wanted.size(), [&](size_t i) {
     return state_in(
         path_inside(tag.path() / "zero", wanted[i]->optimizer_name, tag.path().string()),
         wanted[i]->weight->shape(), reads_state);

@@ -6,6 +6,7 @@
 #include "containers/torch/file.h"
 #include "containers/torch/save.h"
 #include "formats/deepspeed/fields.h"
+#include "formats/deepspeed/job.h"
 #include "state/scheduler.h"
 #include "state/training_step.h"
 #include "state/training_tree.h"
@@ -58,7 +59,7 @@ void fit_scheduler_file(const Checkpoint& source, Plan& plan) {
   const Value saved = saver.arena().retain(file.keep(file.root()));
   *output = Output::of(output->name,
                        saver.lay_out(without_empty_groups("", saved, source, saver.arena())));
-  output->original = file.name();
+  output->original = file.path();
 }
 
 void add_scheduler_file(const Checkpoint& source, const Checkpoint& model,
@@ -79,7 +80,7 @@ void convert_client_state(Checkpoint& model, const WriteOptions& options) {
   StateDict scheduler = saved_scheduler(model);
   // DeepSpeed's own schedulers get their counter too. Only a save shows that the job has none of
   // those, and even then a counter that an earlier conversion added must not stay behind.
-  const bool is_job_known = options.like && options.like->origin.format == "deepspeed";
+  const bool is_job_known = follows_like(options);
   if (scheduler_kind(model) == SchedulerKind::kTorch &&
       (!is_job_known || has_field(scheduler, "last_batch_iteration")))
     set_field(scheduler, "last_batch_iteration", arena->integer(last_batch_iteration(model)),

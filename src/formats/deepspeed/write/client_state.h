@@ -1,7 +1,7 @@
 // What another framework saved beside its tensors, as DeepSpeed wants it.
 #pragma once
 
-#include "formats/format.h"
+#include "formats/driver.h"
 
 namespace reshard::deepspeed {
 

@@ -20,8 +20,8 @@ Dims numels_of(std::span<const Parameter* const> members) {
 Flat whole_group(size_t group, const Members& members, int64_t expert_ranks,
                  const ResumingJob& job) {
   if (job.data_ranks % expert_ranks != 0) {
-    throw usage_error("--dp {} is no multiple of the {} ranks that the experts are spread over",
-                      job.data_ranks, expert_ranks);
+    throw usage_error("{} is no multiple of the {} ranks that the experts are spread over",
+                      option::kDp(job.data_ranks), expert_ranks);
   }
   if (members.size() % expert_ranks != 0)
     throw Malformed("its experts differ between the expert ranks");

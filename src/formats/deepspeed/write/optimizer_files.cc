@@ -123,7 +123,7 @@ class StateWriter {
         "ZeRO needs the same slots, in the weight's shape, for all of a group, and '{}' of '{}' "
         "does not fit",
         slot, member.optimizer_name)
-        .with_hint("pass --no-optimizer");
+        .with_hint(message("pass {}", option::kOptimizer(false)));
   }
 
   Value fragments_in(const Flat& flat, int64_t slice) {

@@ -7,7 +7,9 @@
 #include "base/text.h"
 #include "containers/pickle/pickle.h"
 #include "engine/read/replicas.h"
+#include "formats/deepspeed/driver.h"
 #include "formats/deepspeed/fields.h"
+#include "formats/deepspeed/job.h"
 #include "state/adam.h"
 #include "state/adapter.h"
 #include "state/names.h"
@@ -18,14 +20,16 @@ namespace reshard::deepspeed {
 namespace {
 
 using Kind = Parameter::Kind;
-constexpr const char* kLikeHint =
-    "pass --like with a checkpoint of the job that is to resume, or --no-optimizer";
+Message like_hint() {
+  return message("pass {} with a checkpoint of the job that is to resume, or {}", option::kLike,
+                 option::kOptimizer(false));
+}
 
 /// The saved groups replace the job's, so they must have all that its Adam reads. Unset if the
 /// job is taken to have the source's optimizer.
 std::optional<AdamForm> adam_of_job(const Checkpoint& source, const WriteOptions& options) {
-  const bool is_foreign = source.origin.format != "deepspeed";
-  if (options.like && options.like->origin.format == "deepspeed") {
+  const bool is_foreign = source.origin.format != kDeepSpeedFormat;
+  if (follows_like(options)) {
     if (const std::optional<AdamForm> form = AdamForm::of(*options.like)) return form;
   }
   const Settings config = options.job_config.value_or(Settings({}, ""));
@@ -53,7 +57,7 @@ class ModelPreparation {
         where_(model.origin.path.string()) {}
 
   void run() {
-    const bool is_foreign = model_.origin.format != "deepspeed";
+    const bool is_foreign = model_.origin.format != kDeepSpeedFormat;
     if (is_foreign) tie_head();
     if (!model_.optimizer) {
       // A pipeline never runs in stage 3, and its param_shapes says what is trained.
@@ -135,8 +139,8 @@ class ModelPreparation {
         "{}: these have no optimizer state, and DeepSpeed's layout depends on whether they are "
         "frozen or only unused:",
         where_)
-        .with_details(std::move(frozen))
-        .with_hint(kLikeHint);
+        .with_details(frozen)
+        .with_hint(like_hint());
   }
 
   void check_order() {
@@ -145,7 +149,7 @@ class ModelPreparation {
           "{}: it does not record the optimizer's groups in their order, and DeepSpeed loads by "
           "position",
           where_)
-          .with_hint(kLikeHint);
+          .with_hint(like_hint());
     }
     std::unordered_map<std::string, size_t> positions;
     for (const Parameter& parameter : model_.parameters)
@@ -159,9 +163,9 @@ class ModelPreparation {
           "{}: its groups list their parameters in another order than its weights, and DeepSpeed "
           "loads by position",
           where_)
-          .with_hint(kLikeHint);
+          .with_hint(like_hint());
     }
-    result_.notes.emplace_back(
+    result_.notes.add(
         "DeepSpeed loads by position: give its optimizer the source's groups, in the model's "
         "order");
   }
@@ -170,7 +174,7 @@ class ModelPreparation {
   void follow_like(const Checkpoint& like) {
     if (!like.optimizer || !like.optimizer->has_names || like.optimizer->is_flattened)
       throw usage_error("{}: it has no optimizer whose groups name their parameters in order",
-                        like.origin.path.string());
+                        like.origin.path);
     std::unordered_map<std::string, std::pair<std::string, Document>> own;
     for (const Parameter& parameter : model_.parameters) {
       if (!parameter.optimizer_name.empty())
@@ -203,8 +207,8 @@ class ModelPreparation {
     for (const auto& [name, entry] : own)
       mismatches.push_back(formatted("'{}' is not in the base's optimizer", name));
     if (mismatches.empty()) return;
-    throw usage_error("the optimizer's groups do not match those of {}:", like.origin.path.string())
-        .with_details(std::move(mismatches));
+    throw usage_error("the optimizer's groups do not match those of {}:", like.origin.path)
+        .with_details(mismatches);
   }
 
   /// Only stage 3 tells these apart, and refuses a wrong choice when it loads.
@@ -240,8 +244,10 @@ class ModelPreparation {
       if (!parameter.optimizer_name.empty()) make_trainable(parameter);
     }
     if (!buffers.empty())
-      result_.notes.emplace_back(
-          "took these as buffers; if one is a frozen parameter, stage 3 needs --like", buffers);
+      result_.notes.add(
+          message("took these as buffers; if one is a frozen parameter, stage 3 needs {}",
+                  option::kLike),
+          buffers);
   }
 
   Checkpoint& model_;

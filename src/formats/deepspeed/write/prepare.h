@@ -1,7 +1,7 @@
 // Gives any checkpoint what DeepSpeed's files need to know about a model.
 #pragma once
 
-#include "formats/format.h"
+#include "formats/driver.h"
 
 namespace reshard::deepspeed {
 

@@ -7,6 +7,7 @@
 
 #include "base/text.h"
 #include "formats/deepspeed/autotp.h"
+#include "formats/deepspeed/driver.h"
 #include "formats/deepspeed/join_rules.h"
 #include "models/megatron/args.h"
 #include "models/rules/builtin.h"
@@ -24,18 +25,18 @@ class Stages {
     if (stages == 1) return;
     const Settings model_file = template_of(whole, kModelTemplate);
     if (model_file.has("module") || !model_file.has("mp_world_size"))
-      throw usage_error("{}: it is not from a DeepSpeed pipeline, so --pp does not apply",
-                        whole.origin.path.string());
+      throw usage_error("{}: it is not from a DeepSpeed pipeline, so {} does not apply",
+                        whole.origin.path, option::kPp);
     int64_t last = 0;
     for (const Parameter& parameter : whole.parameters)
       last = std::max(last, pipeline_layer_of(parameter.name).value_or(0));
     std::inclusive_scan(counts.begin(), counts.end(), std::back_inserter(ends_));
     if (std::ssize(ends_) == stages && ends_.back() > last) return;
     throw ambiguous("{}: the files do not tell which layers each of {} stages gets",
-                    whole.origin.path.string(), stages)
-        .with_hint(formatted("pass --stage-layers with {} counts, as the job's PipelineModule "
-                             "prints them; functions count, so they add up to {} or more",
-                             stages, last + 1));
+                    whole.origin.path, stages)
+        .with_hint(message("pass {} with {} counts, as the job's PipelineModule prints them; "
+                           "functions count, so they add up to {} or more",
+                           option::kStageLayers, stages, last + 1));
   }
 
   std::set<int64_t> of(const Parameter& parameter) const {
@@ -98,8 +99,9 @@ std::optional<int64_t> pad_vocabulary(Checkpoint& whole, int64_t tensor_ranks,
   if (!multiple && info.count("padded_vocab_size") > size) {
     throw ambiguous(
         "{}: its vocabulary was padded, and the files do not tell how far the new job pads it",
-        whole.origin.path.string())
-        .with_hint("pass --vocab-multiple with the job's make_vocab_size_divisible_by");
+        whole.origin.path)
+        .with_hint(
+            message("pass {} with the job's make_vocab_size_divisible_by", option::kVocabMultiple));
   }
   if (!multiple) return std::nullopt;
   const Splitter splitter(whole);
@@ -166,10 +168,10 @@ class TensorSplitter {
           continue;
         }
         throw ambiguous("{}: nothing tells how AutoTP lays out the fused '{}' on {} ranks",
-                        whole.origin.path.string(), one.name, ranks)
+                        whole.origin.path, one.name, ranks)
             .with_hint(
-                "pass --like with a checkpoint of the new job from DeepSpeed 0.20, or --rules "
-                "FILE");
+                message("pass {} with a checkpoint of the new job from DeepSpeed 0.20, or {}",
+                        option::kLike, option::kRules));
       }
     }
   }
@@ -219,8 +221,8 @@ void update_client_state(Checkpoint& whole, const ResumingJob& job,
 }
 
 void require_fit(const Checkpoint& whole, const TensorSplitter& splitter, int64_t tensor_ranks) {
-  DegreeCheck degree("--tp", tensor_ranks);
-  const std::optional<fs::path> path = whole.side_file("config.json");
+  DegreeCheck degree(option::kTp, tensor_ranks);
+  const std::optional<Location> path = whole.side_file("config.json");
   for (const Settings& settings :
        {args_of(whole), path ? Settings::from_json(*path) : Settings({}, "")}) {
     for (const char* key : {"num_attention_heads", "num_key_value_heads"}) {
@@ -260,18 +262,18 @@ void keep_own_members(Checkpoint& rank, const Stages& stages, int64_t stage) {
 std::vector<Checkpoint> split_for(const ResumingJob& job, Checkpoint whole,
                                   const WriteOptions& options, WritePlan& result) {
   const Degrees& from = whole.origin.degrees;
-  if (whole.origin.format == "deepspeed" &&
+  if (whole.origin.format == kDeepSpeedFormat &&
       (from.tp != job.tensor_ranks || from.pp != job.stages) && !whole.extras.empty())
-    result.notes.emplace_back(
-        "every rank gets the first one's client state, with any RNG state in it");
+    result.notes.add("every rank gets the first one's client state, with any RNG state in it");
   std::optional<int64_t> rows;
-  if (job.tensor_ranks > 1 || (whole.origin.format == "deepspeed" && from.tp > 1)) {
+  if (job.tensor_ranks > 1 || (whole.origin.format == kDeepSpeedFormat && from.tp > 1)) {
     rows = pad_vocabulary(whole, job.tensor_ranks, options);
     update_client_state(whole, job, rows);
   }
   if ((options.vocabulary || options.vocabulary_multiple) && !rows)
-    throw usage_error("{} has no effect, since no vocabulary is padded for --tp",
-                      options.vocabulary ? "--vocab-size" : "--vocab-multiple");
+    throw usage_error("{} has no effect, since no vocabulary is padded for {}",
+                      options.vocabulary ? option::kVocabSize : option::kVocabMultiple,
+                      option::kTp);
   const Stages stages(whole, job.stages, options.parallel.stage_layers);
   const AutoTp as_saved(template_of(whole, kModelTemplate), whole.parameters);
   update_affine_maps(whole, job, options);

@@ -5,6 +5,7 @@
 
 #include "base/text.h"
 #include "engine/read/gather.h"
+#include "formats/deepspeed/driver.h"
 #include "formats/deepspeed/files.h"
 #include "formats/deepspeed/float32.h"
 #include "formats/deepspeed/read/state.h"
@@ -14,10 +15,10 @@
 #include "formats/deepspeed/write/optimizer_files.h"
 #include "formats/deepspeed/write/prepare.h"
 #include "formats/deepspeed/write/split.h"
-#include "formats/side_files.h"
 #include "state/names.h"
 #include "state/parameters.h"
 #include "state/training_step.h"
+#include "transforms/side_files.h"
 
 namespace reshard {
 namespace {
@@ -32,7 +33,7 @@ struct Ranks {
 };
 
 std::string tag_for(const Checkpoint& checkpoint) {
-  if (checkpoint.origin.format == "deepspeed")
+  if (checkpoint.origin.format == kDeepSpeedFormat)
     return replaced(own_name(checkpoint.origin.path), "_universal", "");
   return formatted("global_step{}", training_step(checkpoint).value_or(0));
 }
@@ -57,14 +58,14 @@ void require_untrained_listed(const Checkpoint& model, const std::optional<Check
   if (names.empty() || (listed.is_none() && !excludes_frozen(model_file))) return;
   if (listed.is_none()) {
     throw unsupported("it was saved without its frozen weights, so stage 3 has no place for these:")
-        .with_details(std::move(names))
-        .with_hint("leave them out with --exclude");
+        .with_details(names)
+        .with_hint(message("leave them out with {}", option::kExclude));
   }
   throw ambiguous(
       "these are neither frozen nor in the optimizer, so stage 3 would silently not load them:")
-      .with_details(std::move(names))
-      .with_hint(
-          "pass --zero-stage 2, or freeze them in the job and pass --like with a checkpoint of it");
+      .with_details(names)
+      .with_hint(message("pass {}, or freeze them in the job and pass {} with a checkpoint of it",
+                         option::kZeroStage(2), option::kLike));
 }
 
 void require_possible(const Checkpoint& source, const ResumingJob& job) {
@@ -102,14 +103,15 @@ std::vector<Flat> flats_without_optimizer(Checkpoint& model, const ResumingJob& 
   const std::vector<OptimizerGroup> groups =
       has_plain_zero ? groups_of_job(model, options.like) : std::vector<OptimizerGroup>();
   if (groups.empty() && !job.is_stage3()) {
-    result.notes.emplace_back("without an optimizer, load it with load_module_only=True");
+    result.notes.add("without an optimizer, load it with load_module_only=True");
     return {};
   }
-  result.notes.emplace_back("without an optimizer, load it with load_optimizer_states=False");
+  result.notes.add("without an optimizer, load it with load_optimizer_states=False");
   if (groups.empty()) {
-    result.notes.emplace_back(
-        "DeepSpeed 0.20 loads by position: give its optimizer one group in the model's order, or "
-        "pass --like with a checkpoint of the job");
+    result.notes.add(
+        message("DeepSpeed 0.20 loads by position: give its optimizer one group in the model's "
+                "order, or pass {} with a checkpoint of the job",
+                option::kLike));
   }
   for (Parameter& one : model.parameters) {
     if (one.weight && !one.master && !one.optimizer_name.empty())
@@ -131,7 +133,7 @@ void require_one_step(const Flat& flat) {
         "'{}' has taken another number of steps than the rest of its group, which ZeRO cannot "
         "express",
         member->optimizer_name)
-        .with_hint("pass --no-optimizer");
+        .with_hint(message("pass {}", option::kOptimizer(false)));
   }
 }
 
@@ -148,8 +150,8 @@ void require_all_moments(const Flat& flat) {
   throw unsupported(
       "these have no saved moments, as after Twin-Flow (an offload ratio below 1), but would share "
       "a flat tensor with parameters that have:")
-      .with_details(std::move(names))
-      .with_hint("keep the source's layout, or pass --no-optimizer");
+      .with_details(names)
+      .with_hint(message("keep the source's layout, or pass {}", option::kOptimizer(false)));
 }
 
 /// In stages 1 and 2, Muon wants whole matrices on each rank that has a part of them.
@@ -158,7 +160,7 @@ void require_no_muon(const Checkpoint& model, const ResumingJob& job) {
   for (const OptimizerGroup& group : model.optimizer->groups) {
     if (Settings(group.settings, "").is_set("use_muon"))
       throw unsupported("Muon's state cannot be written for several ranks of stage 1 or 2")
-          .with_hint("pass --no-optimizer");
+          .with_hint(message("pass {}", option::kOptimizer(false)));
   }
 }
 
@@ -180,8 +182,8 @@ std::optional<TagFolder> files_to_copy(const Checkpoint& source, const ResumingJ
   return std::nullopt;
 }
 
-void add_rank_files(const std::shared_ptr<const Ranks>& ranks, int64_t model_rank,
-                    const fs::path& tag, const std::optional<TagFolder>& copied, Plan& plan) {
+void add_rank_files(const std::shared_ptr<const Ranks>& ranks, int64_t model_rank, const Path& tag,
+                    const std::optional<TagFolder>& copied, Plan& plan) {
   const ResumingJob& job = ranks->job;
   const auto add = [&](const std::string& name, int64_t data_rank, auto lay_out_file) {
     const auto lay_out = [=] {
@@ -218,10 +220,10 @@ WritePlan write_deepspeed(const Checkpoint& checkpoint, const WriteOptions& opti
   const std::optional<TagFolder> copied = files_to_copy(checkpoint, job);
   if (!options.like && job.float32_parameters.empty()) require_group_order(checkpoint);
   if (uses_mics(template_of(checkpoint, kModelTemplate)))
-    result.notes.emplace_back("the output is for plain stage 3, so resume without mics_shard_size");
+    result.notes.add("the output is for plain stage 3, so resume without mics_shard_size");
   if (ranks->models.empty()) {
     Checkpoint whole = checkpoint;
-    if (whole.origin.format != "deepspeed") convert_client_state(whole, options);
+    if (whole.origin.format != kDeepSpeedFormat) convert_client_state(whole, options);
     prepare_model(whole, options, result);
     ranks->models = split_for(job, std::move(whole), options, result);
   }
@@ -232,8 +234,9 @@ WritePlan write_deepspeed(const Checkpoint& checkpoint, const WriteOptions& opti
                                : flats_without_optimizer(model, job, options, result));
     if (job.is_stage3() && ranks->flats.back().empty()) {
       throw ambiguous("{}: nothing tells which of its tensors are trained, and stage 3 needs some",
-                      checkpoint.origin.path.string())
-          .with_hint("pass --zero-stage 2, whose model file has the weights whole");
+                      checkpoint.origin.path)
+          .with_hint(
+              message("pass {}, whose model file has the weights whole", option::kZeroStage(2)));
     }
     std::ranges::for_each(ranks->flats.back(), require_all_moments);
     std::ranges::for_each(ranks->flats.back(), require_one_step);
@@ -242,11 +245,11 @@ WritePlan write_deepspeed(const Checkpoint& checkpoint, const WriteOptions& opti
   }
 
   carry_side_files(checkpoint, options, result);
-  if (checkpoint.origin.format != "deepspeed") fit_scheduler_file(checkpoint, result.plan);
+  if (checkpoint.origin.format != kDeepSpeedFormat) fit_scheduler_file(checkpoint, result.plan);
   add_scheduler_file(checkpoint, ranks->models[0], options, result.plan);
   const std::string tag = tag_for(checkpoint);
   for (Output& output : layer_and_expert_files(ranks->models, job)) {
-    output.name = fs::path(tag) / output.name;
+    output.name = Path(tag) / output.name;
     result.plan.outputs.push_back(std::move(output));
   }
   for (int64_t rank = 0; rank < std::ssize(ranks->models); ++rank)

@@ -39,8 +39,12 @@ Tensor untiled(const Tensor& stored, const Dims& shape) {
 
 class DistReader {
  public:
-  DistReader(const fs::path& folder, const ReadOptions& options)
+  DistReader(const Location& folder, const ReadOptions& options)
       : folder_(folder), options_(options) {
+    // Megatron writes this file last.
+    if (const Location file = folder / "metadata.json"; !is_present(file))
+      checkpoint_.origin.damage.push_back(
+          not_found("{}: it is missing", file).with_cause(Cause::kInterruptedSave));
     if (is_file(folder / "metadata.json")) {
       const Settings metadata = Settings::from_json(folder / "metadata.json");
       if (metadata.text("sharded_backend") != "torch_dist") {
@@ -110,7 +114,7 @@ class DistReader {
     require_known_weight_layout(args, grid);
     if (Settings({{}, common}, "").section("content_metadata").is_set("singleton_local_shards")) {
       throw unsupported("{}: it was saved with singleton_local_shards, whose keys are not known",
-                        folder_.string());
+                        folder_);
     }
   }
 
@@ -135,12 +139,11 @@ class DistReader {
                              [&](const Parameter& one) { return one.name.starts_with(kWrapper); }))
       return;
     for (Parameter& parameter : stacked_) parameter.name.erase(0, kWrapper.size());
-    if (!stacked_.empty())
-      checkpoint_.notes.emplace_back(formatted("took '{}' off the names", kWrapper));
+    if (!stacked_.empty()) checkpoint_.notes.add(formatted("took '{}' off the names", kWrapper));
   }
 
   Document read_common_state() {
-    const fs::path path = folder_ / "common.pt";
+    const Location path = folder_ / "common.pt";
     if (common_item_ && !is_present(path)) return item_of(*common_item_);
     const TorchFile file(path);
     checkpoint_.origin.files.push_back(path);
@@ -177,8 +180,8 @@ class DistReader {
       const auto owner =
           dot == std::string::npos ? by_name.end() : by_name.find(key.substr(dot + 1));
       if (owner == by_name.end() || leaf.tensor() == nullptr) {
-        throw unsupported("{}: the optimizer's '{}' belongs to no weight", folder_.string(), key)
-            .with_hint(kOptimizerHint);
+        throw unsupported("{}: the optimizer's '{}' belongs to no weight", folder_, key)
+            .with_cause(Cause::kUnreadableOptimizer);
       }
       Parameter& parameter = *owner->second;
       const std::string slot = key.substr(start + kPrefix.size(), dot - start - kPrefix.size());
@@ -210,7 +213,7 @@ class DistReader {
     add_groups(checkpoint_, links, common.arena);
   }
 
-  const fs::path& folder_;
+  const Location& folder_;
   const ReadOptions& options_;
   Checkpoint checkpoint_;
   std::vector<Parameter> stacked_;
@@ -220,8 +223,8 @@ class DistReader {
 
 }  // namespace
 
-Checkpoint read_megatron_dist(const fs::path& folder, const ReadOptions& options) {
-  return reading(folder.string(), [&] { return DistReader(folder, options).read(); });
+Checkpoint read_megatron_dist(const Location& folder, const ReadOptions& options) {
+  return reading(folder, [&] { return DistReader(folder, options).read(); });
 }
 
 }  // namespace reshard

@@ -2,10 +2,10 @@
 // common.pt or, from release 0.19 on, in an item of its own.
 #pragma once
 
-#include "formats/format.h"
+#include "formats/driver.h"
 
 namespace reshard {
 
-Checkpoint read_megatron_dist(const fs::path& folder, const ReadOptions& options);
+Checkpoint read_megatron_dist(const Location& folder, const ReadOptions& options);
 
 }  // namespace reshard

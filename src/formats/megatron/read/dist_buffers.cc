@@ -22,7 +22,7 @@ class BufferReader {
                         args_.has("num_layers")
                             ? "its pipeline_model_parallel_layout cannot be read"
                             : "it has neither args nor run_config.yaml")
-          .with_hint(kOptimizerHint);
+          .with_cause(Cause::kUnreadableOptimizer);
     }
     const bool is_chain = items_.begin()->first.starts_with("chained_");
     const auto prefix_of = [&](Scope scope, int64_t rank) {

@@ -68,8 +68,8 @@ void UnknownKeys::apply_to(Checkpoint& checkpoint) const {
   if (refusal_) {
     for (Parameter& parameter : checkpoint.parameters) withhold_state(parameter, *refusal_);
   } else if (!harmless_.empty()) {
-    checkpoint.notes.emplace_back("left out unknown keys of the optimizer",
-                                  std::vector(harmless_.begin(), harmless_.end()));
+    checkpoint.notes.add("left out unknown keys of the optimizer",
+                         std::vector(harmless_.begin(), harmless_.end()));
   }
 }
 
@@ -97,7 +97,7 @@ void UnknownKeys::add(std::string_view key, bool could_be_layout, const std::str
   if (!could_be_layout) {
     harmless_.emplace(key);
   } else if (!refusal_) {
-    refusal_ = unknown_key_error(file, key).with_hint(kOptimizerHint);
+    refusal_ = unknown_key_error(file, key).with_cause(Cause::kUnreadableOptimizer);
   }
 }
 

@@ -21,7 +21,7 @@ namespace {
 
 class RankFilesReader {
  public:
-  RankFilesReader(const fs::path& folder, const std::vector<std::string>& rank_folders,
+  RankFilesReader(const Location& folder, const std::vector<std::string>& rank_folders,
                   const ReadOptions& options)
       : folder_(folder),
         rank_folders_(rank_folders),
@@ -44,16 +44,16 @@ class RankFilesReader {
       throw damaged(
           "{}: it was saved with TP {} and expert TP {}, so ranks with different parts of the "
           "experts overwrote each other's files",
-          folder_.string(), grid_.tp, grid_.etp);
+          folder_, grid_.tp, grid_.etp);
     }
     const std::vector<Grid::Rank> ranks = grid_.saving_ranks();
     find_files(ranks);
 
     std::vector<RankShare> shares;
     shares.reserve(ranks.size());
-    Prefetcher<RankSave> saves(ranks.size(), [this, files = checkpoint_.origin.files](size_t i) {
-      return open_rank(files[i]);
-    });
+    Prefetcher<RankSave> saves(
+        checkpoint_.origin.files[0].context(), ranks.size(),
+        [this, files = checkpoint_.origin.files](size_t i) { return open_rank(files[i]); });
     for (const Grid::Rank& rank : ranks) {
       RankSave save = saves.next();
       shares.push_back(reading(save.file.name(), [&] { return read_rank(rank, save); }));
@@ -69,27 +69,27 @@ class RankFilesReader {
         arena, arena->integer(count_elements(checkpoint_.parameters))};
 
     if (has_module_state_)
-      checkpoint_.notes.emplace_back("left out the modules' _extra_state, such as FP8 scales");
+      checkpoint_.notes.add("left out the modules' _extra_state, such as FP8 scales");
     grid_.record_in(checkpoint_.origin);
     checkpoint_.origin.ranks = std::ssize(ranks);
-    if (ranks.size() == 1) checkpoint_.origin.tree_file = first_.name();
+    if (ranks.size() == 1) checkpoint_.origin.tree_file = first_.path();
     return std::move(checkpoint_);
   }
 
  private:
   struct RankSave {
     TorchFile file;
-    fs::path buffers_path;
+    Location buffers_path;
     /// Of a distributed optimizer, if that is wanted and this rank saved any.
     std::optional<TorchFile> buffers;
   };
 
-  fs::path file_in(const std::string& rank_folder) const {
+  Location file_in(const std::string& rank_folder) const {
     return folder_ / rank_folder / kRankFileName;
   }
 
   void find_files(std::span<const Grid::Rank> ranks) {
-    std::vector<fs::path>& files = checkpoint_.origin.files;
+    std::vector<Location>& files = checkpoint_.origin.files;
     for (const Grid::Rank& rank : ranks) files.push_back(file_in(grid_.folder_of(rank)));
     // A model that was never cut may have been taken out of its folders.
     if (files.size() == 1 && rank_folders_[0].empty()) files = {file_in("")};
@@ -99,10 +99,9 @@ class RankFilesReader {
     std::vector<std::string> surplus = rank_folders_;
     std::erase_if(surplus, [&](const std::string& name) { return expected.contains(name); });
     if (!surplus.empty()) {
-      throw damaged("{}: {} was saved with TP {}, PP {} and EP {}, which have no {}",
-                    folder_.string(), rank_folders_[0], grid_.tp, grid_.pp, grid_.ep,
-                    join(surplus, ", "))
-          .with_hint(kMixedHint);
+      throw damaged("{}: {} was saved with TP {}, PP {} and EP {}, which have no {}", folder_,
+                    rank_folders_[0], grid_.tp, grid_.pp, grid_.ep, join(surplus, ", "))
+          .with_cause(Cause::kMixedSaves);
     }
     if (first_.root().get("optimizer").is_none() ||
         !wants_master_at(checkpoint_, options_.parts, folder_))
@@ -150,7 +149,7 @@ class RankFilesReader {
     return rules;
   }
 
-  RankSave open_rank(const fs::path& path) const {
+  RankSave open_rank(const Location& path) const {
     RankSave save{TorchFile(path), path.parent_path() / kBuffersFileName};
     if (reads_buffers_ && is_file(save.buffers_path))
       save.buffers.emplace(save.buffers_path, TorchFile::Root::kAny);
@@ -159,7 +158,7 @@ class RankFilesReader {
 
   RankShare read_rank(const Grid::Rank& rank, RankSave& save) {
     TorchFile& file = save.file;
-    const fs::path& buffers = save.buffers_path;
+    const Location& buffers = save.buffers_path;
     require_same_save(file);
     if (const Value saver = file.root().get("args").get("rank"); saver.is(Value::Kind::kInteger))
       savers_.push_back(saver.integer());
@@ -188,7 +187,7 @@ class RankFilesReader {
 
   /// An optimizer that cannot be laid out anew can still go to the same ranks as it is.
   void keep_as_saved(const Grid::Rank& rank, const RankSave& save) {
-    const fs::path folder = grid_.folder_of(rank);
+    const Path folder = grid_.folder_of(rank);
     checkpoint_.templates[folder / kRankFileName] = save.file.keep(save.file.root());
     if (save.buffers)
       checkpoint_.templates[folder / kBuffersFileName] = save.buffers->keep(save.buffers->root());
@@ -212,7 +211,7 @@ class RankFilesReader {
   /// Each file's args name the process that saved it, and the folders follow the order of those. A
   /// conversion script writes all files from one process, which tells nothing.
   void require_ranks_in_order() const {
-    const std::vector<fs::path>& files = checkpoint_.origin.files;
+    const std::vector<Location>& files = checkpoint_.origin.files;
     const auto misplaced = std::ranges::is_sorted_until(savers_);
     if (grid_.ep > 1 || misplaced == savers_.end() ||
         std::ssize(std::set(savers_.begin(), savers_.end())) != grid_.tp * grid_.pp)
@@ -220,7 +219,7 @@ class RankFilesReader {
     throw damaged(
         "{}: it was saved by rank {}, but the file before it by rank {}, so the ranks' files have "
         "changed places",
-        files[misplaced - savers_.begin()].string(), *misplaced, misplaced[-1]);
+        files[misplaced - savers_.begin()], *misplaced, misplaced[-1]);
   }
 
   void require_whole_model(const Settings& args) const {
@@ -228,17 +227,17 @@ class RankFilesReader {
     if (grid_.pp > 1 && !args.has("num_layers") &&
         std::ranges::none_of(parameters, is_final_norm, &Parameter::name)) {
       throw not_found("{}: the last pipeline stages are missing: none of the {} has the final norm",
-                      folder_.string(), grid_.pp);
+                      folder_, grid_.pp);
     }
     const int64_t layers = count_layers(parameters);
     if (grid_.pp > 1 && args.count("num_layers").value_or(layers) != layers) {
-      throw damaged("{}: the stages hold {}, but args.num_layers is {}", folder_.string(),
+      throw damaged("{}: the stages hold {}, but args.num_layers is {}", folder_,
                     counted(layers, "layer"), args.required_count("num_layers"))
-          .with_hint(kMixedHint);
+          .with_cause(Cause::kMixedSaves);
     }
   }
 
-  const fs::path& folder_;
+  const Location& folder_;
   const std::vector<std::string>& rank_folders_;
   const ReadOptions& options_;
   TorchFile first_;
@@ -256,10 +255,9 @@ class RankFilesReader {
 
 }  // namespace
 
-Checkpoint read_megatron_torch(const fs::path& folder, const std::vector<std::string>& rank_folders,
+Checkpoint read_megatron_torch(const Location& folder, const std::vector<std::string>& rank_folders,
                                const ReadOptions& options) {
-  return reading(folder.string(),
-                 [&] { return RankFilesReader(folder, rank_folders, options).read(); });
+  return reading(folder, [&] { return RankFilesReader(folder, rank_folders, options).read(); });
 }
 
 }  // namespace reshard

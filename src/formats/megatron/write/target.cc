@@ -4,6 +4,7 @@
 
 #include "base/text.h"
 #include "formats/megatron/common_state.h"
+#include "formats/megatron/driver.h"
 #include "formats/megatron/layout_settings.h"
 #include "formats/megatron/optimizer.h"
 #include "formats/megatron/write/target_grid.h"
@@ -28,15 +29,16 @@ Spelling spelling_for(LayerNames names) {
 
 /// The save of the new job, if --like names one.
 const Checkpoint* job_in(const WriteOptions& options) {
-  return options.like && options.like->origin.format.starts_with("megatron") ? &*options.like
-                                                                             : nullptr;
+  return options.like && options.like->origin.format.framework == Framework::kMegatron
+             ? &*options.like
+             : nullptr;
 }
 
 /// The layers that --names or a save of the new job asks for.
 std::optional<Spelling> asked_spelling(const WriteOptions& options) {
   std::optional<Spelling> of_job;
   if (const Checkpoint* job = job_in(options)) {
-    if (job->origin.format == "megatron") {
+    if (job->origin.format == kMegatronFormat) {
       of_job = spelling_of(job->parameters);
     } else if (const Settings args = args_of(*job); args.has("num_attention_heads")) {
       of_job = spelling_in(args);
@@ -46,8 +48,9 @@ std::optional<Spelling> asked_spelling(const WriteOptions& options) {
   if (!options.names) return of_job;
   const Spelling named = spelling_for(*options.names);
   if (of_job && (of_job == Spelling::kLocal) != (named == Spelling::kLocal)) {
-    throw usage_error("--names is for other layers than the job that --like names has")
-        .with_hint("leave --names out");
+    throw usage_error("{} is for other layers than the job that {} names has", option::kNames,
+                      option::kLike)
+        .with_hint(message("leave {} out", option::kNames));
   }
   return named;
 }
@@ -66,17 +69,17 @@ class Preparation {
     const double version = checkpoint_version_of(model_);
     grid_ = target_grid(model_, options_.parallel);
     if (!is_dist_ && !grid_.has_folder_for_each_rank()) {
-      throw usage_error("--etp {} must divide --tp {}, or two ranks would need the same folder",
-                        grid_.etp, grid_.tp)
-          .with_hint("pass another --etp, or --to megatron-dist");
+      throw usage_error("{} must divide {}, or two ranks would need the same folder",
+                        option::kEtp(grid_.etp), option::kTp(grid_.tp))
+          .with_hint(message("pass another {}, or {}", option::kEtp, option::kTo("megatron-dist")));
     }
     respell();
     pad_vocabulary();
-    require_fit(model_, grid_, /*is_cut=*/!is_dist_, result_.warnings);
+    require_fit(model_, grid_, /*is_cut=*/!is_dist_, result_.notes);
     require_known_weight_layout(args_, grid_);
     if (model_.optimizer) require_resumable_optimizer();
     if (model_.optimizer && args_.is_set("use_precision_aware_optimizer") && args_.is_set("bf16")) {
-      result_.notes.emplace_back(
+      result_.notes.add(
           "the master weights are whole, and Transformer Engine loads remainders from neither "
           "format: resume without --use-precision-aware-optimizer");
     }
@@ -90,23 +93,24 @@ class Preparation {
   void respell() {
     const std::optional<Spelling> asked = asked_spelling(options_);
     std::vector<Parameter>& parameters = model_.parameters;
-    const std::string& format = model_.origin.format;
+    const FormatInfo& format = model_.origin.format;
     const Spelling stored = spelling_of(parameters);
-    const Spelling own = format == "megatron-dist" ? spelling_in(args_) : stored;
+    const Spelling own = format == kMegatronDistFormat ? spelling_in(args_) : stored;
     const bool shows_spelling =
-        format == "megatron" ||
-        (format == "megatron-dist" && (is_dist_ || args_.has("num_attention_heads")));
+        format == kMegatronFormat ||
+        (format == kMegatronDistFormat && (is_dist_ || args_.has("num_attention_heads")));
     if (!asked && (!shows_spelling || (own == Spelling::kLegacy && is_dist_))) {
       throw ambiguous(
           "{}: nothing tells which layers the Megatron job uses, and Megatron silently skips names "
           "that it does not know",
-          model_.origin.path.string())
-          .with_hint(
-              "pass --names local for --transformer-impl local, --names te for transformer_engine, "
-              "or --names te-grouped for that with --moe-grouped-gemm");
+          model_.origin.path)
+          .with_hint(message("pass {} for --transformer-impl local, {} for transformer_engine, or "
+                             "{} for that with --moe-grouped-gemm",
+                             option::kNames("local"), option::kNames("te"),
+                             option::kNames("te-grouped")));
     }
     spelling_ = asked.value_or(own);
-    has_saved_order_ = format == "megatron" && spelling_ == stored && !is_dist_;
+    has_saved_order_ = format == kMegatronFormat && spelling_ == stored && !is_dist_;
     if (has_saved_order_ && spelling_ == Spelling::kLegacy) return;
 
     const double version = stored == Spelling::kLegacy ? qkv_version(model_, parameters) : 3;
@@ -114,7 +118,7 @@ class Preparation {
       modernize_qkv(parameters, version, args_.required_count("num_attention_heads"));
     set_version();
     const bool has_stored_names =
-        format == "megatron-dist" && is_dist_ &&
+        format == kMegatronDistFormat && is_dist_ &&
         (!asked || (args_.has("num_attention_heads") && spelling_ == own));
     if (has_saved_order_ || has_stored_names) return;
 
@@ -125,10 +129,11 @@ class Preparation {
     if (is_dist_) spell_as_stored(spelling_, parameters);
     follow_new_names(model_);
     if (!asked) {
-      result_.notes.emplace_back(formatted(
-          "the names stay those of {}; --names picks others, and Megatron skips any that it does "
-          "not know",
-          spelling_ == Spelling::kLocal ? "--transformer-impl local" : "Transformer Engine"));
+      result_.notes.add(
+          message("the names stay those of {}; {} picks others, and Megatron skips any that it "
+                  "does not know",
+                  spelling_ == Spelling::kLocal ? "--transformer-impl local" : "Transformer Engine",
+                  option::kNames));
     }
   }
 
@@ -168,7 +173,7 @@ class Preparation {
     const bool passes_factor = version >= kTextKeysVersion;
     if (passes_factor ? model.ignored_rope_scaling.has_value()
                       : model.rope_scaling != kDefaultRopeScaling) {
-      result_.warnings.push_back(formatted(
+      result_.notes.warn(formatted(
           "the model ran with a RoPE scaling factor of {}; see that the new job does too, since "
           "Megatron's own script obeys --rope-scaling-factor only from release 0.20 on",
           model.rope_scaling.value_or(1)));
@@ -182,8 +187,9 @@ class Preparation {
     if (unknown == model_.parameters.end()) return;
     throw unsupported(
         "{}: it is not known what the job would call '{}' in another format or with other layers",
-        model_.origin.path.string(), unknown->name)
-        .with_hint("a Megatron run can keep its format and its names: leave out --to and --names");
+        model_.origin.path, unknown->name)
+        .with_hint(message("a Megatron run can keep its format and its names: leave out {} and {}",
+                           option::kTo, option::kNames));
   }
 
   void pad_vocabulary() {
@@ -206,15 +212,14 @@ class Preparation {
       if (!is_word_embedding(parameter.name)) continue;
       editor_.set_count("padded_vocab_size", padded);
       if (padded != rows) {
-        result_.notes.emplace_back(formatted(
-            "the vocabulary has {} rows for {}, a multiple of {} × TP", padded, rows, multiple));
+        result_.notes.add(formatted("the vocabulary has {} rows for {}, a multiple of {} × TP",
+                                    padded, rows, multiple));
       }
       if (!size && !is_dist_ && model_.origin.degrees.tp != grid_.tp) {
-        result_.warnings.push_back(
-            formatted("the size of the vocabulary is not recorded, so all {} rows stay, and "
-                      "Megatron may expect "
-                      "fewer; pass --vocab-size",
-                      rows));
+        result_.notes.warn(
+            message("the size of the vocabulary is not recorded, so all {} rows stay, and Megatron "
+                    "may expect fewer; pass {}",
+                    rows, option::kVocabSize));
       }
     }
     if (options_.vocabulary) editor_.set_count("vocab_size", options_.vocabulary);
@@ -222,10 +227,10 @@ class Preparation {
   }
 
   void require_resumable_optimizer() const {
-    const auto refusal = [&](std::string_view reason, std::string_view way = "") {
+    const auto refusal = [&](std::string_view reason, const Message& way = "") {
       return unsupported("{}: the optimizer's state cannot be carried, since {}",
-                         model_.origin.path.string(), reason)
-          .with_hint(formatted("pass {}--no-optimizer", way));
+                         model_.origin.path, reason)
+          .with_hint(message("pass {}{}", way, option::kOptimizer(false)));
     };
     const Splitter splitter(model_);
     const std::optional<DType> dtype = main_dtype(model_.weights());
@@ -235,7 +240,7 @@ class Preparation {
       throw refusal("the weights are cast");
     if (!is_dist_ && !quantizing_setting(args_).empty())
       throw refusal(formatted("{} changes its buffers", quantizing_setting(args_)),
-                    "--to megatron-dist, or ");
+                    message("{}, or ", option::kTo("megatron-dist")));
     for (const Parameter& parameter : model_.parameters) {
       if (parameter.master &&
           std::ranges::any_of(parameter.slots, is_narrow_float, &NamedTensor::tensor) &&
@@ -249,7 +254,7 @@ class Preparation {
         throw refusal(
             formatted("the torch format goes by position, and that of '{}' is not certain",
                       parameter.name),
-            "--to megatron-dist, or ");
+            message("{}, or ", option::kTo("megatron-dist")));
       }
     }
     const bool is_chain = chain_of(model_.optimizer.value()).size() > 1;

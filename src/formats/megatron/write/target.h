@@ -1,7 +1,7 @@
 // A model made ready to be written for Megatron: spelled, padded, and with `args` that say so.
 #pragma once
 
-#include "formats/format.h"
+#include "formats/driver.h"
 #include "formats/megatron/grid.h"
 #include "models/megatron/names.h"
 

@@ -12,11 +12,11 @@ namespace reshard {
 namespace {
 
 Dims even_stages(const Grid& grid, int64_t layers, const std::string& where) {
-  DegreeCheck stages("--pp", grid.pp);
-  stages.must_divide(
-      layers, formatted("the {} (--stage-layers gives uneven stages)", counted(layers, "layer")));
+  DegreeCheck stages(option::kPp, grid.pp);
+  stages.must_divide(layers, message("the {} ({} gives uneven stages)", counted(layers, "layer"),
+                                     option::kStageLayers));
   stages.finish(where);
-  DegreeCheck chunks("--vpp", grid.vpp);
+  DegreeCheck chunks(option::kVpp, grid.vpp);
   chunks.must_divide(layers / grid.pp,
                      formatted("a stage's {}", counted(layers / grid.pp, "layer")));
   chunks.finish(where);
@@ -28,11 +28,12 @@ void require_expressible(const Grid& grid, int64_t layers) {
   const Dims& counts = grid.stage_layers;
   if (std::ssize(counts) != grid.pp || grid.vpp > 1 ||
       std::accumulate(counts.begin(), counts.end(), int64_t{0}) != layers) {
-    throw usage_error("--stage-layers takes a number for each of {}, adding up to {}, and no --vpp",
-                      counted(grid.pp, "stage"), layers);
+    throw usage_error("{} takes a number for each of {}, adding up to {}, and no {}",
+                      option::kStageLayers, counted(grid.pp, "stage"), layers, option::kVpp);
   }
   if (grid.pp > 2 && std::count(counts.begin() + 1, counts.end() - 1, counts[1]) != grid.pp - 2)
-    throw usage_error("--stage-layers: Megatron lets only the first and the last stage differ");
+    throw usage_error("{}: Megatron lets only the first and the last stage differ",
+                      option::kStageLayers);
 }
 
 /// Expert ranks all hold the same names, so no expert may lack a tensor that another has.
@@ -44,8 +45,8 @@ void require_every_expert(const Checkpoint& model, int64_t experts) {
   }
   for (const auto& [names, count] : counts) {
     if (count == experts) continue;
-    throw usage_error("{}: only {} of the {} experts have '{}'", model.origin.path.string(), count,
-                      experts, names)
+    throw usage_error("{}: only {} of the {} experts have '{}'", model.origin.path, count, experts,
+                      names)
         .with_hint("leave a tensor out of all experts or of none");
   }
 }
@@ -54,7 +55,7 @@ void require_every_expert(const Checkpoint& model, int64_t experts) {
 
 Grid target_grid(const Checkpoint& source, const ModelParallel& asked) {
   const Origin& origin = source.origin;
-  const Degrees from = origin.format.starts_with("megatron") ? origin.degrees : Degrees();
+  const Degrees from = origin.format.framework == Framework::kMegatron ? origin.degrees : Degrees();
   const int64_t layers = count_layers(source.parameters);
   const int64_t listed_stages = std::ssize(asked.stage_layers);
   Grid grid{.tp = asked.tp.value_or(from.tp.value_or(1)),
@@ -65,9 +66,10 @@ Grid target_grid(const Checkpoint& source, const ModelParallel& asked) {
       asked.vpp.value_or(grid.pp == from.pp && listed_stages == 0 ? from.vpp.value_or(1) : 1);
   grid.etp = asked.etp.value_or(from.etp == from.tp ? grid.tp : from.etp.value_or(1));
   if (count_experts(source.parameters) == 0 && (grid.ep > 1 || grid.etp != grid.tp))
-    throw usage_error("{}: it has no experts, so --ep and --etp do not apply",
-                      origin.path.string());
-  if (grid.vpp > 1 && grid.pp == 1) throw usage_error("--vpp needs --pp above 1");
+    throw usage_error("{}: it has no experts, so {} and {} do not apply", origin.path, option::kEp,
+                      option::kEtp);
+  if (grid.vpp > 1 && grid.pp == 1)
+    throw usage_error("{} needs {} above 1", option::kVpp, option::kPp);
 
   if (listed_stages > 0) {
     require_expressible(grid, layers);
@@ -79,20 +81,20 @@ Grid target_grid(const Checkpoint& source, const ModelParallel& asked) {
   return grid;
 }
 
-void require_fit(const Checkpoint& model, const Grid& grid, bool is_cut,
-                 std::vector<std::string>& warnings) {
+void require_fit(const Checkpoint& model, const Grid& grid, bool is_cut, Notes& notes) {
   const Settings args = args_of(model);
-  DegreeCheck dense("--tp", grid.tp);
-  DegreeCheck own_grid("--etp", grid.etp);
+  DegreeCheck dense(option::kTp, grid.tp);
+  DegreeCheck own_grid(option::kEtp, grid.etp);
   DegreeCheck& of_experts = grid.etp == grid.tp ? dense : own_grid;
   if (const std::optional<int64_t> heads = args.count("num_attention_heads")) {
     const int64_t groups = query_groups_in(args);
     dense.must_divide(*heads, formatted("the {} attention heads", *heads));
     dense.must_divide_or_be_multiple_of(groups, formatted("the {} query groups", groups));
     if (grid.tp > groups && *heads % grid.tp == 0)
-      warnings.emplace_back("only recent releases of Megatron take more ranks than query groups");
+      notes.warn("only recent releases of Megatron take more ranks than query groups");
   } else if (grid.tp > 1) {
-    warnings.emplace_back("the number of attention heads is not recorded, and --tp must divide it");
+    notes.warn(message("the number of attention heads is not recorded, and {} must divide it",
+                       option::kTp));
   }
   const Splitter splitter(model);
   for (const Parameter& parameter : model.parameters) {
@@ -103,7 +105,7 @@ void require_fit(const Checkpoint& model, const Grid& grid, bool is_cut,
     splitter.check(parameter, is_expert ? grid.etp : grid.tp, is_expert ? of_experts : dense);
   }
   const int64_t count = count_experts(model.parameters);
-  DegreeCheck experts("--ep", grid.ep);
+  DegreeCheck experts(option::kEp, grid.ep);
   experts.must_divide(count, formatted("the {} experts", count));
   for (const DegreeCheck* check : {&dense, &own_grid, &experts})
     check->finish(model.origin.path.string());
@@ -120,7 +122,7 @@ void record_in_args(const Grid& grid, const Origin& source, ArgsEditor& args) {
   args.set_count("world_size", world);
   args.set_count("data_parallel_size", world / grid.tp / grid.pp);
   const Dims& layers = grid.stage_layers;
-  if (source.format.starts_with("megatron") && source.degrees.pp == grid.pp &&
+  if (source.format.framework == Framework::kMegatron && source.degrees.pp == grid.pp &&
       source.stage_layers == layers)
     return;
 

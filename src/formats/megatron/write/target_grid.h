@@ -12,8 +12,7 @@ Grid target_grid(const Checkpoint& source, const ModelParallel& asked);
 
 /// Throws, with the degrees that would do, unless the grid's divide the model.
 /// Only tensors that are to be cut, as `is_cut` says, need a rule.
-void require_fit(const Checkpoint& model, const Grid& grid, bool is_cut,
-                 std::vector<std::string>& warnings);
+void require_fit(const Checkpoint& model, const Grid& grid, bool is_cut, Notes& notes);
 
 void record_in_args(const Grid& grid, const Origin& source, ArgsEditor& args);
 

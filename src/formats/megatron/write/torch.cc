@@ -43,7 +43,7 @@ Value model_value(std::span<const Parameter> chunk, Spelling spelling, TorchSave
 /// The reader keeps it only for an optimizer with unknown keys.
 std::optional<Document> as_saved(const MegatronTarget& target, const Grid::Rank& rank,
                                  const char* file) {
-  const auto saved = target.model.templates.find(fs::path(target.grid.folder_of(rank)) / file);
+  const auto saved = target.model.templates.find(Path(target.grid.folder_of(rank)) / file);
   if (!target.has_saved_layout || saved == target.model.templates.end()) return std::nullopt;
   return saved->second;
 }
@@ -64,7 +64,7 @@ WritePlan write_megatron_torch(const Checkpoint& checkpoint, const WriteOptions&
   RankSplitter splitter(model, target.grid);
   int64_t process = 0;
   for (const Grid::Rank& rank : target.grid.loading_ranks()) {
-    const fs::path folder = fs::path(iteration_folder(model)) / target.grid.folder_of(rank);
+    const Path folder = Path(iteration_folder(model)) / target.grid.folder_of(rank);
     Chunks chunks = splitter.share_of(rank);
     TorchSaver saver;
     Arena& arena = saver.arena();

@@ -1,7 +1,7 @@
 // Both take a model with Megatron's names, and write a run folder with one iteration.
 #pragma once
 
-#include "formats/format.h"
+#include "formats/driver.h"
 
 namespace reshard {
 

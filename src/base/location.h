@@ -1,0 +1,74 @@
+// A path in a store. Everything here is arithmetic on names; storage/files.h asks the store.
+#pragma once
+
+#include <filesystem>
+#include <memory>
+
+#include "base/formatted.h"
+#include "reshard/store.h"
+
+namespace reshard {
+
+class Context;
+
+/// A path as text, such as a name relative to some folder. It is never opened.
+using Path = std::filesystem::path;
+
+/// A location keeps the context of the job that made it. So whatever opens it has that job's
+/// threads and open files at hand.
+class Location {
+ public:
+  /// A store, and what comes before its paths when users write them.
+  struct Mount {
+    std::string prefix;
+    std::shared_ptr<Store> store;
+    Context* context = nullptr;
+  };
+
+  /// The empty location, at which there is nothing.
+  Location();
+  Location(std::shared_ptr<const Mount> mount, Path path);
+  // These are not inline because a path's own take long to compile.
+  Location(const Location& other);
+  Location(Location&& other) noexcept;
+  Location& operator=(const Location& other);
+  Location& operator=(Location&& other) noexcept;
+  ~Location();
+
+  bool empty() const { return path_.empty(); }
+  Context& context() const { return *mount_->context; }
+  Store& store() const { return *mount_->store; }
+  /// The path within the store.
+  const Path& path() const { return path_; }
+  /// The path as users write it.
+  std::string string() const;
+
+  /// These mean what they do for a Path.
+  std::string filename() const;
+  std::string stem() const;
+  std::string extension() const;
+  Location parent_path() const;
+  Location lexically_normal() const;
+  Location operator/(const Path& inner) const;
+  /// Another path in the same store.
+  Location with_path(Path path) const;
+
+  bool operator==(const Location& other) const { return (*this <=> other) == 0; }
+  std::strong_ordering operator<=>(const Location& other) const;
+
+ private:
+  std::string_view prefix() const;
+
+  std::shared_ptr<const Mount> mount_;
+  Path path_;
+};
+
+std::vector<std::string> file_names(std::span<const Location> files);
+
+}  // namespace reshard
+
+template <>
+struct fmt::formatter<reshard::Location> {
+  static constexpr auto parse(fmt::format_parse_context& context) { return context.begin(); }
+  fmt::appender format(const reshard::Location& location, fmt::format_context& context) const;
+};

@@ -1,0 +1,14 @@
+// Megatron's checkpoints, as a file for each model-parallel rank or as torch_dist.
+#pragma once
+
+#include "formats/driver.h"
+
+namespace reshard {
+
+inline constexpr FormatInfo kMegatronFormat{.name = "megatron", .framework = Framework::kMegatron};
+inline constexpr FormatInfo kMegatronDistFormat{.name = "megatron-dist",
+                                                .framework = Framework::kMegatron};
+
+FormatDriver megatron_driver();
+
+}  // namespace reshard

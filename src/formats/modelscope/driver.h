@@ -1,0 +1,38 @@
+// ModelScope's checkpoints, with a file for each tensor-parallel rank. Its state dict is either
+// bare, or lies under "module" beside the trainer's fields.
+#pragma once
+
+#include "containers/torch/file.h"
+#include "formats/driver.h"
+
+namespace reshard {
+
+inline constexpr FormatInfo kModelScopeFormat{.name = "modelscope",
+                                              .framework = Framework::kModelScope};
+
+FormatDriver modelscope_driver();
+
+// The drop-in for ModelScope's converter writes one rank's file at a time, and uses these too.
+
+std::string modelscope_file_name(int64_t rank);
+std::optional<int64_t> modelscope_rank_of(std::string_view file_name);
+
+/// GPT-MoE has one for each expert.
+bool is_expert_file(std::string_view file_name);
+void refuse_expert_files(const Folder& folder);
+
+/// What one rank's file holds of the model.
+std::vector<Parameter> modelscope_share(TorchFile& file);
+
+/// `names` are the rank files in `folder`, in order. `home` may have a configuration.json.
+Checkpoint read_modelscope(const Location& folder, const std::vector<std::string>& names,
+                           const Location& home, const ReadOptions& options);
+
+/// One rank's state dict. Throws unless `ranks` divides the model.
+std::vector<NamedTensor> modelscope_rank_weights(const Checkpoint& checkpoint, int64_t rank,
+                                                 int64_t ranks);
+
+/// Keeps the form of a ModelScope source; any other gets bare state dicts in model/.
+WritePlan write_modelscope(const Checkpoint& checkpoint, const WriteOptions& options);
+
+}  // namespace reshard

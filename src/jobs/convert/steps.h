@@ -1,0 +1,29 @@
+// Turns the options of `convert` into what each of its steps takes.
+#pragma once
+
+#include "formats/driver.h"
+
+namespace reshard {
+
+/// A step from one checkpoint to another. It changes only recipes, and reads no tensor.
+using Transform = std::function<Checkpoint(Checkpoint)>;
+
+Checkpoint apply(std::span<const Transform> transforms, Checkpoint checkpoint);
+
+/// By default it is the source's format. Throws for an option that is out of range, or that means
+/// nothing for the target.
+const Target& target_for(const ConvertOptions& options, const FormatInfo& source,
+                         const Location& path);
+
+PartsToRead parts_to_read(const ConvertOptions& options, const Target& target);
+
+/// This reads the checkpoint or the config that `options.like` names.
+WriteOptions write_options_for(const Checkpoint& source, const ConvertOptions& options,
+                               const Target& target);
+
+/// The transforms that leave what the user has asked for, in the types that the user has asked for.
+/// The arguments must outlive them.
+std::vector<Transform> transforms_for(const ConvertOptions& options,
+                                      const WriteOptions& write_options, const Target& target);
+
+}  // namespace reshard

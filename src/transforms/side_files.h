@@ -1,0 +1,39 @@
+// The files beside the tensors, and which of them a writer carries along. Only files of known names
+// are ever copied, since an output may be shared, and a run folder may hold tokens or data.
+#pragma once
+
+#include "core/checkpoint.h"
+#include "core/plan.h"
+
+namespace reshard {
+
+enum class SideFile : uint8_t {
+  kConfig,  ///< config.json, which a writer may have to edit.
+  kAdapterConfig,
+  kModelSettings,  ///< What transformers reads beside config.json, such as the generation config.
+  kVocabulary,
+  kTokenizerSettings,
+  kChatTemplate,
+  kProcessor,
+  kModules,      ///< What makes a model one of sentence-transformers.
+  kOfFramework,  ///< What Lightning, Meta's code or ModelScope needs to load the weights.
+  kTrainingState,
+  kOfOneRank,  ///< RNG state and the like, which another set of ranks cannot use.
+  kUnknown,
+};
+
+SideFile kind_of_side_file(const std::string& name);
+bool is_of_tokenizer(const std::string& name);
+/// Whether it is a name that `merge --part optimizer` gives its file.
+bool is_merged_optimizer_name(std::string_view name);
+
+Output copy_of(const Location& file);
+/// An output of the same name as `file`, with other text.
+Output edition_of(const Location& file, std::string text);
+
+/// The names of the checkpoint's side files and folders, other than those that are in `used` or
+/// hold one that is.
+std::vector<std::string> names_left_behind(const Checkpoint& checkpoint,
+                                           std::span<const Location> used);
+
+}  // namespace reshard
