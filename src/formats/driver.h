@@ -8,12 +8,12 @@
 #include <vector>
 
 #include "core/plan.h"
-#include "models/decoder/translate.h"
 #include "models/rules/file.h"
 #include "reshard/options.h"
 #include "state/assemble.h"
 #include "state/settings.h"
 #include "storage/files.h"
+#include "transforms/translate.h"
 
 namespace reshard {
 

@@ -14,7 +14,7 @@
 namespace reshard {
 namespace {
 
-/// The adapter's own tensors, and any that the optimizer has trained, stay in any case.
+/// Removes the base's tensors that `is_wanted` rejects. One that the optimizer has trained stays.
 void keep_of_base(Checkpoint& model, const std::function<bool(const std::string&)>& is_wanted,
                   Notes& notes) {
   std::unordered_set<std::string> repeated;

@@ -5,17 +5,20 @@
 
 namespace reshard {
 
-/// The same for a tensor's live name and for its saved name, with wrappers or without.
+/// Gives one name for a tensor, whether it has its live name or its saved one, and whatever wraps
+/// it.
 std::string common_adapter_name(std::string_view name);
 
 /// Whether this weight of `model` is the trainable tokens of a tied head. Those are the
 /// embedding's, and only the live model lists them twice.
 bool repeats_embedding_tokens(const std::string& name, const Checkpoint& model);
-/// Goes by `save`, which is of the adapter alone. Does nothing for any other two checkpoints.
+
+/// If `model` is a whole peft run and `save` holds only its adapter, removes the tensors of the
+/// base that `save` lacks. It does nothing for any other two checkpoints.
 void leave_out_base_model(Checkpoint& model, const Checkpoint& save, Notes& notes);
 
-/// A live save of the adapter alone also has the base's buffers, and the second name of a tied
-/// embedding. peft neither saves nor loads those.
+/// Removes what a live save of an adapter has of the base: its buffers, and the second name of a
+/// tied embedding. peft neither saves nor loads those.
 void leave_out_base_remnants(Checkpoint& model, Notes& notes);
 
 }  // namespace reshard

@@ -1,14 +1,8 @@
 #include "models/experts.h"
 
-#include <algorithm>
-#include <array>
-#include <map>
-#include <set>
-
 #include "base/text.h"
-#include "containers/json.h"
-#include "models/name_map.h"
 #include "state/parameters.h"
+#include "state/settings.h"
 
 namespace reshard {
 namespace {
@@ -16,22 +10,31 @@ namespace {
 constexpr std::string_view kGateUp = "experts.gate_up_proj";  // [experts, 2 × width, hidden]
 constexpr std::string_view kDown = "experts.down_proj";       // [experts, hidden, width]
 
-/// The gate, up and down projections.
+/// How save_pretrained names the experts of some types of model.
+struct ExpertFiles {
+  std::string_view model_types;
+  ExpertNames names = ExpertNames::kQwen;
+  /// The router's module in the live model. The files call it `gate`.
+  std::string_view live_router = ".mlp.gate.";
+};
+
+const ExpertFiles* expert_files_of(std::string_view model_type) {
+  static constexpr auto kRows = std::to_array<ExpertFiles>(
+      {{"mixtral minimax minimax_m2", ExpertNames::kMixtral},
+       {"phimoe", ExpertNames::kMixtral, ".mlp.router."},
+       {"qwen2_moe qwen3_moe qwen3_next deepseek_v2 deepseek_v3 deepseek_v32 dots1 glm4_moe "
+        "glm4_moe_lite glm_moe_dsa hunyuan_v1_moe longcat_flash olmoe flex_olmo afmoe cohere2_moe "
+        "solar_open"}});
+  for (const ExpertFiles& row : kRows) {
+    if (std::ranges::count(split(row.model_types, ' '), model_type) > 0) return &row;
+  }
+  return nullptr;
+}
+
+/// Gives the names of the gate, up and down projections.
 std::array<std::string_view, 3> leaves_of(ExpertNames names) {
   if (names == ExpertNames::kMixtral) return {"w1", "w3", "w2"};
   return {"gate_proj", "up_proj", "down_proj"};
-}
-
-const NameMap& mixtral_names() {
-  static const NameMap map{
-      {"model.layers.#.mlp.gate.@", "model.layers.#.block_sparse_moe.gate.@"},
-      {"model.layers.#.mlp.experts.#.gate_proj.@",
-       "model.layers.#.block_sparse_moe.experts.#.w1.@"},
-      {"model.layers.#.mlp.experts.#.up_proj.@", "model.layers.#.block_sparse_moe.experts.#.w3.@"},
-      {"model.layers.#.mlp.experts.#.down_proj.@",
-       "model.layers.#.block_sparse_moe.experts.#.w2.@"},
-  };
-  return map;
 }
 
 std::optional<std::string> block_of(const NamedTensor& weight, std::string_view suffix) {
@@ -97,15 +100,8 @@ std::array<Parameter, 2> stacks_of(const std::string& block, std::map<std::strin
 }  // namespace
 
 std::optional<ExpertNames> expert_names_for(std::string_view model_type) {
-  if (is_one_of(model_type, {"mixtral", "minimax", "minimax_m2", "phimoe"}))
-    return ExpertNames::kMixtral;
-  if (is_one_of(model_type, {"qwen2_moe", "qwen3_moe", "qwen3_next", "deepseek_v2", "deepseek_v3",
-                             "deepseek_v32", "dots1", "glm4_moe", "glm4_moe_lite", "glm_moe_dsa",
-                             "hunyuan_v1_moe", "longcat_flash", "olmoe", "flex_olmo", "afmoe",
-                             "cohere2_moe", "solar_open"})) {
-    return ExpertNames::kQwen;
-  }
-  return std::nullopt;
+  const ExpertFiles* files = expert_files_of(model_type);
+  return files != nullptr ? std::optional(files->names) : std::nullopt;
 }
 
 std::optional<ExpertNames> expert_names_in(std::span<const NamedTensor> weights) {
@@ -131,13 +127,11 @@ std::optional<std::vector<Parameter>> with_stacked_experts(const Checkpoint& che
   if (!names || !path ||
       (format.framework != Framework::kTransformers && format.framework != Framework::kMegatron))
     return std::nullopt;
-  const Document config = read_json(*path);
-  const Value type = config.root.get("model_type");
+  const Settings config = Settings::from_json(*path);
+  const ExpertFiles* files = expert_files_of(config.text("model_type"));
   // Quantized experts have scales of their own, which this does not stack.
-  if (!type.is(Value::Kind::kString) || expert_names_for(type.text()) != names ||
-      !config.root.get("quantization_config").is_none()) {
+  if (files == nullptr || files->names != names || config.has("quantization_config"))
     return std::nullopt;
-  }
 
   std::map<std::string, Parameter> left;
   for (const Parameter& parameter : checkpoint.parameters) left.emplace(parameter.name, parameter);
@@ -156,7 +150,7 @@ std::optional<std::vector<Parameter>> with_stacked_experts(const Checkpoint& che
   std::ranges::move(stacked, std::back_inserter(result));
   for (Parameter& weight : result) {
     weight.name = replaced(weight.name, ".block_sparse_moe.", ".mlp.");
-    if (type.is_string("phimoe")) weight.name = replaced(weight.name, ".mlp.gate.", ".mlp.router.");
+    weight.name = replaced(weight.name, ".mlp.gate.", files->live_router);
   }
   return result;
 }
@@ -195,14 +189,6 @@ bool split_experts(std::vector<NamedTensor>& weights, ExpertNames names) {
   const bool has_split = split_experts(model.parameters, names);
   weights = model.weights();
   return has_split;
-}
-
-std::string with_mixtral_names(const std::string& qwen_name) {
-  return mixtral_names().forward(qwen_name).value_or(qwen_name);
-}
-
-std::string with_qwen_names(const std::string& mixtral_name) {
-  return mixtral_names().backward(mixtral_name).value_or(mixtral_name);
 }
 
 }  // namespace reshard

@@ -11,10 +11,10 @@ namespace reshard {
 /// Whether frameworks keep this tensor in float32 when the rest of the model runs in `dtype`.
 /// `model_type` is that of config.json, and may be empty.
 bool stays_float32(std::string_view name, std::string_view model_type, DType dtype);
-/// The same, but only by the lists that transformers has for that type of model.
+/// Whether transformers' own lists for that type of model keep the tensor in float32.
 bool is_listed_as_float32(std::string_view name, std::string_view model_type, DType dtype);
 
-/// The tensors of quantized layers: the codes, and the scales and tables that give them their
+/// Finds the tensors of quantized layers: the codes, and the scales and tables that give them their
 /// meaning. Each name maps to the codes of its layer.
 std::unordered_map<std::string, NamedTensor> quantized_tensors(
     std::span<const NamedTensor> weights);

@@ -7,7 +7,7 @@
 
 namespace reshard {
 
-/// For each of the `live` names that `published` spells in another way, that spelling.
+/// Maps each of the `live` names that `published` spells in another way to that spelling.
 std::map<std::string, std::string> published_names(std::span<const NamedTensor> live,
                                                    std::span<const NamedTensor> published);
 

@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "base/text.h"
-#include "models/decoder/megatron.h"
 #include "models/megatron/args.h"
+#include "models/megatron/names.h"
 #include "models/rules/builtin.h"
 #include "state/adapter.h"
 #include "state/names.h"

@@ -1,7 +1,7 @@
 // What several drivers need to give a checkpoint the form that their framework loads.
 #pragma once
 
-#include "models/decoder/translate.h"
+#include "transforms/translate.h"
 
 namespace reshard {
 

@@ -162,3 +162,14 @@ def test_a_base_model_of_other_settings_is_refused(reshard, cases):
     set_args(cases.copy(name, "run"), rotary_base=500)
     command = ["convert", "run", "out", "--to", "hf", "--like", cases.hf(name)]
     reshard.refuses(*command, saying=["another model", "500"])
+
+
+@pytest.mark.parametrize(
+    ("kind", "saying"), [("mistral", "model_type"), ("llama3", "attention_bias")]
+)
+def test_a_config_that_would_drop_the_biases_is_refused(reshard, kind, saying):
+    build("llama")
+    reshard("convert", "base", "run", *TO_MEGATRON)
+    Path("run/config.json").unlink()
+    build(kind, rope_parameters={"rope_type": "default", "rope_theta": 1e4})
+    reshard.refuses("convert", "run", "out", "--to", "hf", "--like", "base", saying=[saying])

@@ -9,7 +9,7 @@
 #include "formats/hf/folder.h"
 #include "formats/hf/read.h"
 #include "formats/hf/torchtune.h"
-#include "models/decoder/hf_config.h"
+#include "models/families/families.h"
 #include "models/megatron/args.h"
 #include "storage/files.h"
 #include "transforms/for_target.h"
@@ -152,7 +152,7 @@ bool runs_under_own_names(const Checkpoint& source, const Checkpoint* like) {
   if (!path && like != nullptr) path = like->side_file("config.json");
   if (!path || args_of(source).has("num_layers")) return false;
   const Settings config = Settings::from_json(*path);
-  return config.has("model_type") && !is_translatable(config.text("model_type")) &&
+  return config.has("model_type") && find_family(config.text("model_type")) == nullptr &&
          (like == nullptr || config.has("auto_map"));
 }
 

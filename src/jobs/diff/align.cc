@@ -5,7 +5,6 @@
 
 #include "base/text.h"
 #include "jobs/diff/align_export.h"
-#include "models/decoder/translate.h"
 #include "models/experts.h"
 #include "models/megatron/args.h"
 #include "models/rules/builtin.h"
@@ -14,6 +13,7 @@
 #include "state/parameters.h"
 #include "transforms/common_form.h"
 #include "transforms/select.h"
+#include "transforms/translate.h"
 
 namespace reshard {
 namespace {

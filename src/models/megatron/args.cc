@@ -1,112 +1,22 @@
 #include "models/megatron/args.h"
 
-#include <algorithm>
-#include <array>
 #include <cmath>
 
 #include "base/text.h"
+#include "models/megatron/settings.h"
 
 namespace reshard {
 namespace {
 
-/// Each of these changes what the weights compute, mostly without changing a name or a shape.
-constexpr auto kObstaclesIfSet =
-    std::to_array<std::string_view>({"layernorm_zero_centered_gamma",
-                                     "apply_layernorm_1p",
-                                     "rotary_interleaved",
-                                     "squared_relu",
-                                     "quick_geglu",
-                                     "geglu",
-                                     "reglu",
-                                     "liglu",
-                                     "apply_residual_connection_post_layernorm",
-                                     "no_rope_freq",
-                                     "window_attn_skip_freq",
-                                     "attention_output_gate",
-                                     "multi_latent_attention",
-                                     "experimental_attention_variant",
-                                     "qk_l2_norm",
-                                     "use_mup",
-                                     "glu_linear_offset",
-                                     "activation_func_clamp_value",
-                                     "rotary_seq_len_interpolation_factor",
-                                     "mrope_section",
-                                     "moe_router_enable_expert_bias",
-                                     "moe_router_group_topk",
-                                     "moe_apply_probs_on_input",
-                                     "moe_mlp_glu_interleave_size",
-                                     "moe_shared_expert_intermediate_size",
-                                     "moe_latent_size",
-                                     "use_alibi_position_embeddings",
-                                     "parallel_attention",
-                                     "attn_logit_softcapping",
-                                     "activation_func_tanh_clamp_scale",
-                                     "activation_func_tanh_clamp_scale_linear",
-                                     "moe_router_topk_limited_devices",
-                                     "moe_router_force_load_balancing",
-                                     "moe_router_force_biased",
-                                     "moe_shortcut_connection",
-                                     "moe_num_hash_layers",
-                                     "enable_mhc_connections",
-                                     "wide_residual",
-                                     "wide_residual_num_streams",
-                                     "hybrid_layer_pattern",
-                                     "heterogeneous_layers_config_path"});
-
-/// These are harmless with this value, or with none.
-constexpr auto kUsualTexts = std::to_array<std::pair<std::string_view, std::string_view>>(
-    {{"moe_router_score_function", "softmax"},
-     {"softmax_type", "vanilla"},
-     {"rope_type", "rope"},
-     {"activation_func", ""},
-     {"model_class", ""}});
-
-constexpr auto kUsualNumbers =
-    std::to_array<std::pair<std::string_view, double>>({{"rotary_percent", 1},
-                                                        {"moe_router_topk_scaling_factor", 1},
-                                                        {"mup_embedding_mult", 1},
-                                                        {"mup_output_mult", 1},
-                                                        {"low_freq_factor", 1},
-                                                        {"high_freq_factor", 4},
-                                                        {"old_context_len", 8192}});
-
-/// These routers choose other experts than the top scores give.
-void add_balancing_obstacles(const Settings& args, std::vector<std::string>& found) {
-  constexpr std::string_view kKey = "moe_router_load_balancing_type";
-  const Value given = args.get(kKey);
-  for (const Value type : given.is_sequence() ? given.items() : std::span(&given, 1)) {
-    if (type.is_string("sinkhorn") || type.is_string("quantile_balancing"))
-      found.push_back(formatted("{} = {}", kKey, type.text()));
-  }
-}
-
-std::vector<std::string> obstacles_in(const Settings& args, bool is_gpt2, int64_t head_size) {
-  std::vector<std::string> found;
-  for (const std::string_view key : kObstaclesIfSet) {
-    if (args.is_set(key)) found.emplace_back(key);
-  }
-  for (const auto& [key, usual] : kUsualTexts) {
-    if (!args.text(key).empty() && args.text(key) != usual)
-      found.push_back(formatted("{} = {}", key, args.text(key)));
-  }
-  for (const auto& [key, usual] : kUsualNumbers) {
-    if (const double value = args.number(key).value_or(usual); value != usual)
-      found.push_back(formatted("{} = {}", key, value));
-  }
-  if (const std::optional<double> scale = args.number("softmax_scale");
-      scale && std::abs((*scale * std::sqrt(head_size)) - 1) > 1e-9)
-    found.push_back(formatted("softmax_scale = {}", *scale));
-  const std::string_view positions = args.text("position_embedding_type");
-  if (args.has("position_embedding_type") && !is_one_of(positions, {"learned_absolute", "rope"}))
-    found.push_back(formatted("position_embedding_type = {}", positions));
-  const std::string_view beside = is_gpt2 ? "learned positions" : "rotary positions";
-  if ((args.text("normalization") == "RMSNorm") == is_gpt2)
-    found.push_back(formatted("normalization = {}, with {}", args.text("normalization"), beside));
-  if (args.is_set("swiglu") == is_gpt2)
-    found.push_back(formatted("swiglu = {}, with {}", is_gpt2, beside));
-  add_balancing_obstacles(args, found);
-  return found;
-}
+/// The sizes that `args` and an architecture hold alike.
+constexpr auto kArgsSizes = std::to_array<std::pair<std::string_view, Size>>({
+    {"num_layers", &Architecture::layers},
+    {"hidden_size", &Architecture::hidden_size},
+    {"ffn_hidden_size", &Architecture::mlp_width},
+    {"num_attention_heads", &Architecture::heads},
+    {"kv_channels", &Architecture::head_size},
+    {"max_position_embeddings", &Architecture::max_positions},
+});
 
 /// Up to release 0.19, Megatron's training script records --rope-scaling-factor but never gives it
 /// to the model. Only a training run has a seed among its args.
@@ -127,14 +37,11 @@ void read_window(const Settings& args, Architecture& model) {
   if (sides.size() == 2 && sides[0] >= 0 && sides[1] == 0) {
     model.window = checked_add(sides[0], 1);
   } else {
-    model.obstacles.emplace_back("window_size");
+    model.refused_settings.emplace_back("window_size");
   }
 }
 
-void add_positions(const Architecture& model, ArgsEditor& args) {
-  args.set_text("position_embedding_type", model.is_gpt2 ? "learned_absolute" : "rope");
-  args.set_count("max_position_embeddings", model.max_positions);
-  if (model.is_gpt2) return;
+void write_rotary_args(const Architecture& model, ArgsEditor& args) {
   const double base = model.rope_base.value_or(1e4);
   const bool is_whole = base == std::floor(base) && std::abs(base) < 1e15;
   args.set("rotary_base",
@@ -146,15 +53,15 @@ void add_positions(const Architecture& model, ArgsEditor& args) {
     args.set("window_size", args.arena().integers({window - 1, 0}, Value::Kind::kTuple));
 }
 
-void add_experts(const Architecture& model, const Anatomy& anatomy, ArgsEditor& args) {
-  args.set_count("num_experts", anatomy.experts);
-  args.set_count("moe_ffn_hidden_size", anatomy.expert_width);
+void write_expert_args(const Architecture& model, ArgsEditor& args) {
+  args.set_count("num_experts", model.experts);
+  args.set_count("moe_ffn_hidden_size", model.expert_width);
   args.set_count("moe_router_topk", model.experts_per_token);
-  args.set_flag("moe_router_pre_softmax", model.normalizes_routing == false);
+  args.set_flag("moe_router_pre_softmax", model.has(Feature::kSoftmaxBeforeTopK));
   Dims has_experts(model.layers, 1);
-  for (const int64_t layer : anatomy.dense_layers) has_experts[layer] = 0;
-  args.set("moe_layer_freq", anatomy.dense_layers.empty() ? args.arena().integer(1)
-                                                          : args.arena().integers(has_experts));
+  for (const int64_t layer : model.dense_layers) has_experts[layer] = 0;
+  args.set("moe_layer_freq", model.dense_layers.empty() ? args.arena().integer(1)
+                                                        : args.arena().integers(has_experts));
 }
 
 }  // namespace
@@ -218,24 +125,27 @@ bool was_quantized(const Settings& args, const std::string& name, int64_t first_
 }
 
 Architecture architecture_in_args(const Settings& args) {
+  using enum Feature;
+  const bool is_rotary = args.text("position_embedding_type") == "rope" ||
+                         args.is_set("use_rotary_position_embeddings");
   Architecture model{
-      .is_gpt2 = args.text("position_embedding_type") != "rope" &&
-                 !args.is_set("use_rotary_position_embeddings"),
-      .layers = args.required_count("num_layers"),
-      .hidden_size = args.required_count("hidden_size"),
-      .heads = args.required_count("num_attention_heads"),
+      .features = {is_rotary ? kRotaryPositions : kLearnedPositions,
+                   args.text("normalization") == "RMSNorm" ? kRmsNorm : kLayerNorm,
+                   args.is_set("swiglu") ? kGatedMlp : kPlainMlp},
       .query_groups = query_groups_in(args),
-      .mlp_width = args.count("ffn_hidden_size"),
       .vocabulary = vocabulary_in(args),
-      .max_positions = args.count("max_position_embeddings"),
       .norm_epsilon = args.number(args.has("norm_epsilon") ? "norm_epsilon" : "layernorm_epsilon"),
       .is_tied = !args.is_set("untie_embeddings_and_output_weights"),
       .source = args.where()};
-  model.head_size = args.count("kv_channels").value_or(model.hidden_size / model.heads);
-  model.obstacles = obstacles_in(args, model.is_gpt2, model.head_size);
-  if (model.is_gpt2) {
+  for (const char* key : {"num_layers", "hidden_size", "num_attention_heads"})
+    args.required_count(key);
+  for (const auto& [key, size] : kArgsSizes) model.*size = args.count(key).value_or(0);
+  if (model.head_size == 0) model.head_size = model.hidden_size / model.heads;
+  model.refused_settings = untranslatable_settings(args, model);
+  if (model.has(kPlainMlp))
     model.has_tanh_gelu = args.is_set("bias_gelu_fusion") || args.is_set("openai_gelu");
-    if (args.is_set("window_size")) model.obstacles.emplace_back("window_size");
+  if (!is_rotary) {
+    if (args.is_set("window_size")) model.refused_settings.emplace_back("window_size");
     return model;
   }
   model.rope_base = args.number(args.has("rope_theta") ? "rope_theta" : "rotary_base");
@@ -244,36 +154,36 @@ Architecture architecture_in_args(const Settings& args) {
   read_rope_scaling(args, model);
   read_window(args, model);
   if (args.is_set("num_experts")) {
-    model.experts_per_token = args.count("moe_router_topk");
-    model.normalizes_routing = !args.is_set("moe_router_pre_softmax");
+    model.experts_per_token = args.count("moe_router_topk").value_or(0);
+    model.features.set(kSoftmaxBeforeTopK, args.is_set("moe_router_pre_softmax"));
   }
   return model;
 }
 
-Document args_for(const Architecture& architecture, const Anatomy& anatomy) {
-  const Architecture& model = architecture;
+Document args_for(const Architecture& model) {
+  using enum Feature;
   ArgsEditor args;
-  args.set_count("num_layers", model.layers);
-  args.set_count("hidden_size", model.hidden_size);
-  args.set_count("ffn_hidden_size", anatomy.mlp_width > 0 ? anatomy.mlp_width : model.mlp_width);
-  args.set_count("num_attention_heads", model.heads);
-  args.set_flag("group_query_attention", model.query_groups != model.heads);
+  for (const auto& [key, size] : kArgsSizes)
+    args.set_count(key, model.*size > 0 ? std::optional(model.*size) : std::nullopt);
+  args.set_flag("group_query_attention", model.has(kGroupedQueries));
   args.set_count("num_query_groups", model.query_groups);
-  args.set_count("kv_channels", model.head_size);
-  args.set_count("vocab_size", anatomy.vocabulary_rows);
-  args.set_text("normalization", model.is_gpt2 ? "LayerNorm" : "RMSNorm");
+  args.set_count("vocab_size", model.vocabulary_rows);
+  args.set_text("normalization", model.has(kRmsNorm) ? "RMSNorm" : "LayerNorm");
   args.set_number("norm_epsilon", model.norm_epsilon);
   args.set_number("layernorm_epsilon", model.norm_epsilon);
-  args.set_flag("swiglu", !model.is_gpt2);
-  args.set_flag("add_bias_linear", anatomy.has_bias);
-  args.set_flag("add_qkv_bias", anatomy.has_qkv_bias);
-  args.set_flag("qk_layernorm", anatomy.has_qk_norm);
+  args.set_flag("swiglu", model.has(kGatedMlp));
+  args.set_flag("add_bias_linear", model.has(kLinearBias));
+  args.set_flag("add_qkv_bias", model.features.has_any({kLinearBias, kQkvBias}));
+  args.set_flag("qk_layernorm", model.has(kQkNorm));
   args.set_flag("untie_embeddings_and_output_weights", !model.is_tied);
-  add_positions(model, args);
-  if (anatomy.experts > 0) add_experts(model, anatomy, args);
-  if (model.is_gpt2) {
+  args.set_text("position_embedding_type",
+                model.has(kRotaryPositions) ? "rope" : "learned_absolute");
+  if (model.has(kRotaryPositions)) write_rotary_args(model, args);
+  if (model.has(kExperts)) write_expert_args(model, args);
+  if (model.has(kPlainMlp)) {
     args.set_flag("bias_gelu_fusion", model.has_tanh_gelu.value_or(false));
-    args.set_text("tokenizer_type", "GPT2BPETokenizer");  // Compared where there is a vocab_file.
+    // Megatron compares this on loading if the job has a vocab_file.
+    args.set_text("tokenizer_type", "GPT2BPETokenizer");
   }
   return args.finish();
 }

@@ -1,7 +1,7 @@
 // Megatron's `args`: the command line of the run, as an argparse.Namespace.
 #pragma once
 
-#include "models/decoder/architecture.h"
+#include "models/blocks/architecture.h"
 #include "models/megatron/names.h"
 #include "state/settings.h"
 
@@ -11,33 +11,34 @@ namespace reshard {
 inline constexpr double kDefaultRopeScaling = 8;
 /// A flag of our own among the args. It says that the model did get their `rope_scaling_factor`.
 inline constexpr std::string_view kRopeFactorRanKey = "reshard_rope_scaling_factor_ran";
-/// Empty if the checkpoint has none that are Megatron's.
+
+/// Gives the checkpoint's `args`. They are empty if it has none, or if they are not Megatron's.
 Settings args_of(const Checkpoint& checkpoint);
 
-/// With None in the fields that only an installed Megatron can unpickle. They do not shape the
-/// model.
+/// Gives `args` with None in the fields that only an installed Megatron can unpickle. Those fields
+/// do not shape the model.
 Document portable_args(const Settings& args);
 
 int64_t query_groups_in(const Settings& args);
 Spelling spelling_in(const Settings& args);
-/// Without padding. Unset unless the recorded size accounts for the padded one: a tokenizer that
-/// is read from a file overrules it.
+/// Gives the number of tokens. It is unset unless the recorded number accounts for the padded one,
+/// since a tokenizer that is read from a file overrules the setting.
 std::optional<int64_t> vocabulary_in(const Settings& args);
 
-/// The setting under which the job kept weights in 8 or 4 bits, or nothing if it did not.
+/// Gives the setting under which the job kept weights in 8 or 4 bits, or nothing if it did not.
 std::string_view quantizing_setting(const Settings& args);
-/// Whether the job kept this weight so. What it saved is then a much coarser copy of the master
-/// weights. `first_layer` is added to the number in the name.
+/// Whether the job kept this weight in 8 or 4 bits. What it saved is then a much coarser copy of
+/// the master weights. `first_layer` is added to the layer's number in the name.
 bool was_quantized(const Settings& args, const std::string& name, int64_t first_layer = 0);
+
 Architecture architecture_in_args(const Settings& args);
+/// Makes the `args` that Megatron checks on loading, and that --use-checkpoint-args builds from.
+Document args_for(const Architecture& model);
 
-/// What Megatron checks on loading, and what --use-checkpoint-args needs to build the model.
-Document args_for(const Architecture& architecture, const Anatomy& anatomy);
-
-/// Sets fields in a copy of a Namespace.
+/// Sets fields in a copy of `args`.
 class ArgsEditor {
  public:
-  /// Starts a new one if `args` is empty.
+  /// Starts a new Namespace if `args` is empty.
   explicit ArgsEditor(const Document& args = {});
 
   Arena& arena() { return *arena_; }

@@ -1,11 +1,12 @@
 #include "models/megatron/names.h"
 
-#include <algorithm>
-#include <array>
 #include <set>
 
 #include "base/text.h"
-#include "models/name_map.h"
+#include "models/blocks/blocks.h"
+#include "models/blocks/fusion.h"
+#include "models/blocks/name_map.h"
+#include "state/parameters.h"
 
 namespace reshard {
 namespace {
@@ -80,30 +81,49 @@ void fuse_norms(std::vector<Parameter>& parameters, const NameMap& map, std::str
   }
 }
 
-/// The modules of a layer, in the order in which it makes them. A module's own parameters come
-/// before those of the modules in it.
-constexpr auto kLayerOrder = std::to_array<std::string_view>(
-    {".input_layernorm.", ".core_attention.", ".linear_proj.", ".linear_qkv.", ".q_layernorm.",
-     ".k_layernorm.", ".pre_mlp_layernorm.", ".router.", ".experts.", ".shared_experts.gate_weight",
-     ".shared_experts.", ".mlp."});
+/// The row of the table of blocks that a parameter belongs to.
+struct Row {
+  int64_t block = 0;
+  int64_t module = 0;
+  /// False if the parameter lies deeper than in the module itself, as an adapter's does.
+  bool is_direct = false;
+};
 
-std::array<int64_t, 7> registration_key(const std::string& name) {
-  const int64_t is_bias = contains(name.substr(name.rfind('.') + 1), "bias") ? 1 : 0;
+std::optional<Row> row_of(const std::string& name) {
   const std::optional<Numbered> layer = layer_in(name);
-  if (!layer) {
-    if (name.starts_with("embedding.")) return {-1, is_word_embedding(name) ? 0 : 1};
-    return {INT64_MAX, is_final_norm(name) ? 0 : 1, is_bias};
+  const std::string path = (layer ? layer->suffix : "." + name) + ".";
+  for (int64_t index = 0; index < std::ssize(all_blocks()); ++index) {
+    const Block& block = all_blocks()[index];
+    if (block.is_in_layers() != layer.has_value() ||
+        !path.substr(1).starts_with(block.megatron_prefix))
+      continue;
+    for (int64_t module = 0; module < std::ssize(block.modules); ++module) {
+      const std::string part = formatted(".{}.", block.modules[module].name);
+      const size_t at = path.find(part);
+      // Only an expert has a further name between its block and its module.
+      if (at == std::string::npos ||
+          (at != block.megatron_prefix.size() && block.place != Place::kEachExpert))
+        continue;
+      return Row{index, module, std::ranges::count(path.substr(at + part.size()), '.') <= 1};
+    }
   }
-  const int64_t module =
-      std::ranges::find_if(kLayerOrder, std::bind_front(contains, name)) - kLayerOrder.begin();
+  return std::nullopt;
+}
+
+/// Sorts a parameter that the table lacks to the end of its layer, or beside the output layer.
+std::array<int64_t, 7> registration_key(const std::string& name) {
+  const Row row = row_of(name).value_or(Row{.block = std::ssize(all_blocks()) - 1});
+  const std::optional<Numbered> layer = layer_in(name);
+  const int64_t outer = all_blocks()[row.block].place == Place::kBeforeLayers ? -1 : INT64_MAX;
   const int64_t expert = expert_in(name).value_or(Numbered()).number;
-  return {layer->number,
-          module,
+  // Grouped experts share their modules, and a fused norm comes before its linear layer's weight.
+  return {layer ? layer->number : outer,
+          row.block,
           contains(name, ".local_experts.") ? expert : 0,
-          contains(name, ".linear_fc2.") ? 1 : 0,
+          row.module,
           contains(name, ".layer_norm_") ? 0 : 1,
           expert,
-          is_bias};
+          contains(name.substr(name.rfind('.') + 1), "bias") ? 1 : 0};
 }
 
 }  // namespace
@@ -191,6 +211,16 @@ void spell_as_stored(Spelling spelling, std::vector<Parameter>& parameters) {
              spelling == Spelling::kLocal ? ".mlp." : ".mlp.linear_fc1.");
 }
 
+void modernize_qkv(std::vector<Parameter>& parameters, double version, int64_t heads) {
+  for (Parameter& parameter : parameters) {
+    if (version >= 2 || !contains(parameter.name, ".query_key_value.")) continue;
+    const Dims& shape = shape_of(parameter);
+    const int64_t head_size = shape.empty() ? 0 : shape[0] / 3 / heads;
+    parameter = version == 0 ? with_rows_permuted(parameter, {3, heads, head_size}, {1, 0, 2})
+                             : with_rows_permuted(parameter, {heads, head_size, 3}, {0, 2, 1});
+  }
+}
+
 std::vector<std::string> modules_with_state(const std::string& name, Spelling spelling) {
   const size_t dot = name.rfind('.');
   if (spelling == Spelling::kLegacy || dot == std::string::npos ||
@@ -206,17 +236,7 @@ std::vector<std::string> modules_with_state(const std::string& name, Spelling sp
                                                     : std::vector<std::string>();
 }
 
-bool has_known_position(const std::string& name) {
-  if (!layer_in(name)) {
-    return name.starts_with("embedding.") || name.starts_with("output_layer.") ||
-           name.starts_with("decoder.final_");
-  }
-  const std::vector<std::string> parts = split(name, '.');
-  return is_one_of(
-      parts.end()[-2],
-      {"input_layernorm", "core_attention", "linear_proj", "linear_qkv", "q_layernorm",
-       "k_layernorm", "pre_mlp_layernorm", "router", "shared_experts", "linear_fc1", "linear_fc2"});
-}
+bool has_known_position(const std::string& name) { return row_of(name).value_or(Row()).is_direct; }
 
 bool has_known_spellings(const std::string& name) {
   if (!contains(name, ".layers.")) return true;

@@ -5,14 +5,15 @@
 
 namespace reshard {
 
+/// Which modules a job builds its layers from. That decides the names of their parameters.
 enum class Spelling : uint8_t {
-  kLocal,
-  kTransformerEngine,  ///< Norms are part of the linear layer that follows them.
-  kGroupedExperts,     ///< The same, and a layer's experts share modules.
-  kLegacy,
+  kLocal,              ///< Megatron core's own modules.
+  kTransformerEngine,  ///< Each norm is part of the linear layer that follows it.
+  kGroupedExperts,     ///< Like Transformer Engine's, and a layer's experts share their modules.
+  kLegacy,             ///< The model from before Megatron core.
 };
 
-/// A number within a name.
+/// A name, taken apart around a number in it.
 struct Numbered {
   std::string prefix;
   int64_t number = 0;
@@ -21,15 +22,16 @@ struct Numbered {
   std::string with(int64_t other) const { return formatted("{}{}{}", prefix, other, suffix); }
 };
 
-/// Of the stack that pipeline stages share out.
+/// Finds the number of a layer, if the name is in the stack that pipeline stages share out.
 std::optional<Numbered> layer_in(std::string_view name);
+/// Finds the number of a routed expert.
 std::optional<Numbered> expert_in(std::string_view name);
-/// Whether it lies on the experts' own grid of ranks. Shared experts do not.
+/// Whether a parameter lies on the experts' own grid of ranks. Shared experts do not.
 bool is_of_experts(std::string_view name);
 bool is_word_embedding(std::string_view name);
 bool is_output_layer(std::string_view name);
 bool is_final_norm(std::string_view name);
-/// Whether an optimizer would have it, as opposed to a buffer.
+/// Whether an optimizer would have this parameter, which it does not for a buffer.
 bool is_trainable(const Parameter& parameter);
 
 int64_t count_layers(std::span<const Parameter> parameters);
@@ -37,22 +39,25 @@ int64_t count_experts(std::span<const Parameter> parameters);
 
 Spelling spelling_of(std::span<const Parameter> parameters);
 
-/// From any spelling. A legacy model's QKV rows must be in today's order.
+/// Renames from any spelling to the local one. A legacy model needs `modernize_qkv` first.
 void spell_as_local(std::vector<Parameter>& parameters);
-/// From the local spelling, to any but the legacy one.
+/// Renames from the local spelling to any other but the legacy one.
 void spell_as(Spelling spelling, std::vector<Parameter>& parameters);
-/// From the local spelling to that of torch_dist, which differs from the model's in `spelling`.
+/// Renames from the local spelling to the keys under which a job of `spelling` saves in torch_dist.
 void spell_as_stored(Spelling spelling, std::vector<Parameter>& parameters);
+/// Brings the rows of a legacy model's QKV weights from the order of `version` into today's.
+void modernize_qkv(std::vector<Parameter>& parameters, double version, int64_t heads);
 
-/// The modules that save an `_extra_state` and are made together with this parameter.
+/// Gives the modules that save an `_extra_state` and are made together with this parameter.
 std::vector<std::string> modules_with_state(const std::string& name, Spelling spelling);
 
-/// Whether `sort_as_registered` knows where a parameter belongs.
-bool has_known_position(const std::string& name);
 /// Whether the functions above know every spelling of a parameter. Mamba, the delta net, latent
 /// attention, multi-token prediction and the towers of a multimodal model have rules of their own.
 bool has_known_spellings(const std::string& name);
-/// Into the order of named_parameters(), which an optimizer without names goes by.
+
+/// Sorts into the order of named_parameters(). An optimizer that saves no names goes by that order.
 void sort_as_registered(std::vector<Parameter>& parameters);
+/// Whether `sort_as_registered` knows where a parameter belongs.
+bool has_known_position(const std::string& name);
 
 }  // namespace reshard

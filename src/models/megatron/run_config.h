@@ -11,9 +11,10 @@
 
 namespace reshard {
 
-/// A flag of our own, in the `args` that were made from such a file.
+/// A flag of our own. It marks the `args` that were made from such a file.
 inline constexpr std::string_view kFromRunConfigKey = "reshard_from_run_config";
-/// The `args` that would build and train the same model. Unset if it does not describe a model.
+
+/// Makes the `args` that would build and train the same model, if the file describes a model.
 std::optional<Document> args_from_run_config(const Settings& config);
 
 }  // namespace reshard

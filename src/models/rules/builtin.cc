@@ -1,10 +1,9 @@
 #include "models/rules/builtin.h"
 
-#include <algorithm>
-#include <map>
 #include <unordered_map>
 
 #include "base/text.h"
+#include "models/blocks/blocks.h"
 #include "models/megatron/names.h"
 #include "state/parameters.h"
 
@@ -38,28 +37,48 @@ void add_rows(Rules& rules, const Globs& modules) {
   rules.push_back(replicated(with_leaves(modules, {"bias"})));
 }
 
+/// Gives a glob for a module that also matches it in cross attention, a tower or an MTP layer.
+std::string glob_of(const Block& block, const Module& module) {
+  const std::string name = replaced(block.megatron_name(module.name), "decoder.layers.#.", "");
+  return "*" +
+         replaced(replaced(replaced(name, "self_attention.", "."), "embedding.", ""), "#", "*");
+}
+
+/// Gives the rule for the weight of a module in the table of blocks, and that for its bias.
+Rules rules_of(const Module& module, const std::string& glob, size_t mlp_sections) {
+  Rules rules;
+  // Each rank holds whole groups, so a module that has groups is cut as one section.
+  const bool has_sections = module.projections.size() > 1 && module.groups == nullptr;
+  switch (module.split) {
+    case Split::kColumns: return {columns({glob}, has_sections ? mlp_sections : 1)};
+    case Split::kRows: add_rows(rules, {glob}); break;
+    case Split::kReplicated: return {replicated({glob, glob + ".weight", glob + ".*bias"})};
+    case Split::kUndeclared: break;
+  }
+  return rules;
+}
+
 /// Experts that share one tensor have no rule, as they are cut in ways of their own.
 Rules megatron_core_rules(size_t mlp_sections) {
   Rules rules{
-
-      columns({"*.linear_qkv"}),
-      columns({"*mlp.linear_fc1", "*.local_experts.*.linear_fc1", "*.shared_experts.linear_fc1"},
-              mlp_sections),
-      {{"*.experts.linear_fc1.weight[0-9]*", "*.experts.linear_fc1.bias[0-9]*"},
-       {0, Dims(mlp_sections, 1)}},
-      {{"*.experts.linear_fc2.weight[0-9]*"}, {.axis = 1}},
-      replicated({"*layernorm.*", "*.layer_norm_weight", "*.layer_norm_bias",
-                  "*position_embeddings.weight", "*tokentype_embeddings.weight", "*.router.weight",
-                  "*.router.bias", "*.router.expert_bias", "*.shared_experts.gate_weight",
-                  "*.experts.linear_fc2.bias[0-9]*", "*.inv_freq"})};
-  add_rows(rules, {"*.linear_proj", "*mlp.linear_fc2", "*.local_experts.*.linear_fc2",
-                   "*.shared_experts.linear_fc2"});
+      replicated({"*layernorm.*", "*.layer_norm_weight", "*.layer_norm_bias", "*.inv_freq"})};
+  for (const Block& block : all_blocks()) {
+    for (const Module& module : block.modules) {
+      std::ranges::move(rules_of(module, glob_of(block, module), mlp_sections),
+                        std::back_inserter(rules));
+      if (block.place != Place::kEachExpert) continue;
+      // Grouped experts share a module, in which each has a numbered weight and bias.
+      for (Rule& rule : rules_of(module, formatted("*.experts.{}", module.name), mlp_sections)) {
+        for (std::string& pattern : rule.patterns) pattern += "[0-9]*";
+        rules.push_back(std::move(rule));
+      }
+    }
+  }
   return rules;
 }
 
 Rules megatron_legacy_rules(size_t qkv_sections, size_t mlp_sections) {
   Rules rules{
-
       columns({"*.query_key_value"}, qkv_sections), columns({"*.dense_h_to_4h"}, mlp_sections),
       replicated({"*layernorm.*", "*.input_norm.*", "*.post_attention_norm.*", "*.final_norm.*",
                   "*position_embeddings.weight", "*tokentype_embeddings.weight", "*.inv_freq"})};

@@ -77,7 +77,8 @@ Tensor Joiner::join_by_cut(std::span<const Held> held, int64_t parts, const Cut&
   return cut.join(pieces);
 }
 
-/// Unlike copies that drifted, these are not the user's to wave through.
+/// Gives the tensor that all ranks hold. If they differ, they may be parts and not copies, so no
+/// option lets the user take the first one.
 Tensor Joiner::if_all_equal(const ReplicaEvidence& evidence, std::vector<Held> held) {
   const auto hint = [] {
     return message(

@@ -14,11 +14,11 @@ class Joiner {
   /// must be equal; it may come without the optimizer's state.
   void add(Parameter share, int64_t part, int64_t parts, const std::string& where);
 
-  /// The first share of each parameter.
+  /// Gives the first share of each parameter.
   std::vector<Parameter> samples() const;
 
-  /// Appends them in the order in which they first came. A tensor without a rule can be read only
-  /// if all ranks have the same, and that is no constant.
+  /// Appends the whole parameters in the order in which they first came. A tensor without a rule
+  /// can be read only if all ranks have the same values, and those are not one constant.
   void join_into(Checkpoint& checkpoint, std::span<const Rule> rules);
 
  private:
@@ -37,7 +37,7 @@ class Joiner {
   /// Tells whether equal values on all ranks prove that a parameter was not cut.
   struct ReplicaEvidence {
     std::string name;
-    /// One tensor rank's weight. Unset if there is only one such rank.
+    /// One tensor rank's weight. It is unset if there is only one such rank.
     std::optional<Tensor> share;
   };
 
@@ -48,7 +48,7 @@ class Joiner {
 
   std::vector<Shares> shares_;
   std::unordered_map<std::string, size_t> positions_;
-  /// Keeps tied names tied.
+  /// The joins made so far. Tied names get the same result, and so stay tied.
   std::map<std::pair<const Rule*, std::vector<const void*>>, Tensor> joined_;
 };
 

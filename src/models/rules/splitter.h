@@ -8,7 +8,8 @@
 
 namespace reshard {
 
-/// Collects what a degree must divide, and refuses one that does not with those that would.
+/// Collects the counts that a degree must divide. If it does not, `finish` throws an error that
+/// lists the degrees that would.
 class DegreeCheck {
  public:
   DegreeCheck(OptionName option, int64_t degree) : option_(option), degree_(degree) {}
@@ -29,21 +30,23 @@ class DegreeCheck {
 /// Throws unless `when_read`, the rules that a reader of the output will have, cover every tensor
 /// of the model that is cut.
 void require_joinable(const Checkpoint& model, std::span<const Rule> when_read);
+
 class Splitter {
  public:
   explicit Splitter(const Checkpoint& checkpoint);
 
-  /// Null if there is none.
+  /// Gives the first rule that matches the parameter, or null.
   const Rule* rule_for(const Parameter& parameter) const;
-  /// Adds what cutting it in `parts` asks of that number. Throws if nothing says how to cut it.
+  /// Tells `degree` what `parts` must divide to cut the parameter. Throws if no rule covers it.
   void check(const Parameter& parameter, int64_t parts, DegreeCheck& degree) const;
-  /// Tied weights stay tied.
+  /// Gives the share of rank `part` of `parts`. Tied weights stay tied.
   Parameter share_of(const Parameter& parameter, int64_t part, int64_t parts);
 
  private:
   std::vector<Rule> rules_;
   std::string where_;
-  /// Then its reader checks that all ranks had the same of a tensor without a rule.
+  /// Whether the source was cut too. Its reader has then shown each tensor without a rule to be
+  /// whole.
   bool was_cut_;
   std::map<std::tuple<const void*, const Rule*, int64_t, int64_t>, Tensor> shares_;
 };

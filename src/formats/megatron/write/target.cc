@@ -8,8 +8,8 @@
 #include "formats/megatron/layout_settings.h"
 #include "formats/megatron/optimizer.h"
 #include "formats/megatron/write/target_grid.h"
-#include "models/decoder/megatron.h"
 #include "models/megatron/args.h"
+#include "models/megatron/names.h"
 #include "models/rules/builtin.h"
 #include "state/parameters.h"
 

@@ -1,4 +1,4 @@
-#include "models/decoder/fusion.h"
+#include "models/blocks/fusion.h"
 
 #include <algorithm>
 #include <unordered_map>

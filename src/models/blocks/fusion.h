@@ -1,14 +1,15 @@
-// Several projections as one tensor, whose rows are `groups` blocks with a stretch of each.
+// Fuses several projections into one tensor, and takes such a tensor apart.
 #pragma once
 
 #include "core/checkpoint.h"
 
 namespace reshard {
 
+/// The rows of the fused tensor are `groups` equal groups. Each has a stretch of every member.
 struct Fusion {
   struct Member {
     std::string module;
-    /// Its rows in proportion to the others'.
+    /// The number of its rows, in proportion to those of the other members.
     int64_t share = 1;
   };
 
@@ -22,7 +23,7 @@ struct Fusion {
   void put_together(std::vector<Parameter>& parameters) const;
 };
 
-/// Views the rows as the `axes`, and puts those in another order.
+/// Reorders the rows. It views them as a tensor of the shape `axes`, and permutes that by `order`.
 Parameter with_rows_permuted(const Parameter& parameter, Dims axes, std::vector<size_t> order);
 
 }  // namespace reshard

@@ -1,54 +1,33 @@
-#include "models/decoder/translate.h"
-
-#include <algorithm>
+#include "transforms/translate.h"
 
 #include "base/text.h"
 #include "engine/read/replicas.h"
-#include "models/decoder/gpt2.h"
-#include "models/decoder/hf_config.h"
-#include "models/decoder/megatron.h"
-#include "models/decoder/meta.h"
+#include "models/blocks/blocks.h"
+#include "models/blocks/shapes.h"
 #include "models/experts.h"
+#include "models/families/other_sources.h"
 #include "models/megatron/args.h"
-#include "models/megatron/names.h"
+#include "models/megatron/settings.h"
 #include "models/rules/builtin.h"
 #include "state/parameters.h"
 
 namespace reshard {
 namespace {
 
-std::optional<Settings> json_beside(const Checkpoint* checkpoint, std::string_view name) {
+std::optional<Settings> find_json(const Checkpoint* checkpoint, std::string_view name) {
   const auto path = checkpoint != nullptr ? checkpoint->side_file(name) : std::nullopt;
   return path ? std::optional(Settings::from_json(*path)) : std::nullopt;
 }
 
-/// The defaults are those of ModelScope's GPT3Config.
-Architecture architecture_of_gpt3(const Settings& config) {
-  Architecture model{
-      .is_gpt2 = true,
-      .layers = config.required_count("num_hidden_layers"),
-      .hidden_size = config.required_count("hidden_size"),
-      .heads = config.required_count("num_attention_heads"),
-      .vocabulary = config.count("vocab_size"),
-      .max_positions = config.count("max_position_embeddings").value_or(2048),
-      .norm_epsilon = config.number("layernorm_epsilon").value_or(1e-12),
-      .has_tanh_gelu = !config.has("bias_gelu_fusion") || config.is_set("bias_gelu_fusion"),
-      .is_tied = true,
-      .source = config.where()};
-  model.query_groups = model.heads;
-  model.head_size = config.count("kv_channels").value_or(model.hidden_size / model.heads);
-  if (config.is_set("apply_residual_connection_post_layernorm"))
-    model.obstacles.emplace_back("apply_residual_connection_post_layernorm");
-  return model;
-}
-
-/// Tables that follow from the settings, which some files hold among their weights.
+/// Whether this is a table that follows from the settings. Some files hold those among the weights.
 bool is_computed(const Parameter& parameter) {
   const auto ends_in = std::bind_front(ends_in_component, parameter.name);
   return ends_in("inv_freq") || ends_in("rope.freqs") || ends_in("freqs_cis") ||
          ends_in("attn.bias") || ends_in("attn.masked_bias");
 }
 
+/// The constructor brings the parameters to the common names, and checks them against the model's
+/// description. A `finish_` function then takes them on to the target's names.
 class Translator {
  public:
   Translator(Checkpoint& checkpoint, const Translation& translation)
@@ -60,33 +39,28 @@ class Translator {
     leave_out_computed();
     to_common_names();
     trim_vocabulary(translation.vocabulary);
-    anatomy_ = examine(parameters_, model_);
+    check_shapes(parameters_, model_);
   }
 
   void finish_for_transformers() {
-    const std::string type = model_type_for(model_, anatomy_);
-    if (config_ && replaced(config_->text("model_type"), "mistral", "llama") != type) {
-      throw usage_error("{}: its model_type is {}, but the weights are those of {}",
-                        config_->where(), config_->text("model_type"), type);
-    }
+    if (config_) require_features_of(*config_, model_);
+    const ModelFamily& family = config_ ? family_in_config(*config_) : family_for(model_);
     if (makes_config_) settle_config();
     if (find_parameter(parameters_, kHeadName) == nullptr) {
       parameters_.push_back(
           {.name = kHeadName, .weight = find_parameter(parameters_, kEmbeddingName)->weight});
     }
-    if (model_.is_gpt2) to_gpt2(parameters_);
-    if (type == "mixtral") {
-      for (Parameter& parameter : parameters_) parameter.name = with_mixtral_names(parameter.name);
-    }
-    finish(formatted("transformers' {}", config_ ? config_->text("model_type") : type));
+    family.naming.from_common(parameters_);
+    finish(formatted("transformers' {}", family.model_type));
   }
 
   void finish_for_megatron() {
-    if (!model_.is_gpt2 && !model_.rope_scaling) config_for(model_, anatomy_);  // Says what lacks.
+    // Megatron needs the scaling factor. If that is unknown, this throws an error that says so.
+    if (model_.has(Feature::kRotaryPositions) && !model_.rope_scaling) config_for(model_);
     if (model_.is_tied) drop_tied_head();
-    to_megatron(parameters_, model_);
+    megatron_naming(model_).from_common(parameters_);
     sort_as_registered(parameters_);
-    checkpoint_.set_extra("args", args_for(model_, anatomy_));
+    checkpoint_.set_extra("args", args_for(model_));
     if (const double factor = model_.rope_scaling.value_or(1);
         factor != 1 && factor != kDefaultRopeScaling) {
       checkpoint_.notes.warn(
@@ -101,8 +75,8 @@ class Translator {
   /// Makes a config.json, or corrects the one that there is where the run did something else.
   void settle_config() {
     if (!config_) {
-      checkpoint_.config = config_for(model_, anatomy_);
-      if (model_.max_positions) return;
+      checkpoint_.config = config_for(model_);
+      if (model_.max_positions > 0) return;
       checkpoint_.notes.warn(
           message("{} does not record the context length: set max_position_embeddings in "
                   "config.json, or pass {}",
@@ -112,8 +86,8 @@ class Translator {
     const auto arena = std::make_shared<Arena>();
     const Value given = arena->retain(config_->document());
     Value config = given;
-    if (model_.vocabulary != anatomy_.vocabulary_rows)
-      config = arena->with(config, "vocab_size", arena->integer(anatomy_.vocabulary_rows));
+    if (model_.vocabulary != model_.vocabulary_rows)
+      config = arena->with(config, "vocab_size", arena->integer(model_.vocabulary_rows));
     if (model_.has_tanh_gelu != architecture_in_config(*config_).has_tanh_gelu) {
       const char* activation = model_.has_tanh_gelu == true ? "gelu_new" : "gelu";
       config = arena->with(config, "activation_function", arena->string(activation));
@@ -125,7 +99,7 @@ class Translator {
 
   std::optional<Architecture> recorded_architecture(const std::optional<Settings>& config) const {
     if (family_ == Family::kMeta) {
-      const std::optional<Settings> params = json_beside(&checkpoint_, "params.json");
+      const std::optional<Settings> params = find_json(&checkpoint_, "params.json");
       return params ? std::optional(architecture_in_params(*params)) : std::nullopt;
     }
     if (family_ == Family::kUnknown) return std::nullopt;
@@ -135,25 +109,26 @@ class Translator {
           .with_hint(message("`reshard merge` and {} keep their names", option::kTo("modelscope")));
     }
     if (const Settings args = args_of(checkpoint_); args.has("num_layers"))
-      return architecture_in_args(args);
-    if (config && config->text("model_type") == "gpt3") return architecture_of_gpt3(*config);
-    return std::nullopt;
+      return architecture_in_args(without_settings(args, checkpoint_.ignored_settings));
+    return config ? architecture_in_modelscope_config(*config) : std::nullopt;
   }
 
+  /// Sets `model_` from the run's own settings, from a config.json, or from both if they agree.
   void describe(const Checkpoint* like) {
     const std::optional<Settings> own = config_beside();
     const std::optional<Architecture> recorded = recorded_architecture(own);
     if (recorded) recorded_vocabulary_ = recorded->vocabulary;
-    config_ = json_beside(like, "config.json");
+    config_ = find_json(like, "config.json");
     const bool is_own_right =
         own && (recorded ? can_stand_for(*own, *recorded)
-                         : !config_ || is_translatable(own->text("model_type")));
+                         : !config_ || find_family(own->text("model_type")) != nullptr);
     if (is_own_right) {
       config_ = own;
     } else {
       std::erase_if(checkpoint_.side_files,
                     [](const auto& file) { return file.filename() == "config.json"; });
     }
+    if (recorded) require_translatable(*recorded);
     if (recorded && makes_config_) require_settled_rope_scaling(*recorded);
     if (config_) {
       model_ = architecture_in_config(*config_);
@@ -166,10 +141,19 @@ class Translator {
           .with_hint(message("pass {} with a folder that has the model's Hugging Face config.json",
                              option::kLike));
     }
-    if (model_.obstacles.empty()) return;
-    throw unsupported("{}: these settings change what the weights mean, and cannot be translated:",
-                      recorded && !recorded->obstacles.empty() ? recorded->source : model_.source)
-        .with_details(model_.obstacles);
+    if (config_) require_translatable(model_);
+  }
+
+  void require_translatable(const Architecture& model) const {
+    if (model.refused_settings.empty()) return require_possible_family(model);
+    const Error error =
+        unsupported("{}: these settings change what the weights mean, and cannot be translated:",
+                    model.source)
+            .with_details(model.refused_settings);
+    if (model.source != args_of(checkpoint_).where()) throw Error(error);
+    throw error.with_hint(
+        message("if you know that one has no effect on this model, pass {} with its name",
+                option::kIgnoreSetting));
   }
 
   /// A fork may pass the factor on, so the files alone do not tell which one ran.
@@ -189,7 +173,7 @@ class Translator {
 
   std::optional<Settings> config_beside() const {
     try {
-      return json_beside(&checkpoint_, "config.json");
+      return find_json(&checkpoint_, "config.json");
     } catch (const Error& error) {
       if (!args_of(checkpoint_).has("num_layers")) throw;
       checkpoint_.notes.add("passed over " + error.message());
@@ -199,12 +183,12 @@ class Translator {
 
   /// A config.json that merely lies beside a run may be from before a change of settings.
   bool can_stand_for(const Settings& config, const Architecture& recorded) const {
-    if (!is_translatable(config.text("model_type"))) return false;
+    if (find_family(config.text("model_type")) == nullptr) return false;
     std::vector<std::string> lines;
     try {
       const Architecture described = architecture_in_config(config);
       lines = differences(recorded, described);
-      std::ranges::copy(described.obstacles, std::back_inserter(lines));
+      std::ranges::copy(described.refused_settings, std::back_inserter(lines));
       if (recorded.vocabulary && recorded.vocabulary != described.vocabulary)
         lines.emplace_back("vocab_size");
     } catch (const Error& error) {
@@ -220,7 +204,6 @@ class Translator {
       throw usage_error("{}: it describes another model:", model_.source).with_details(lines);
     }
     if (recorded.has_tanh_gelu) model_.has_tanh_gelu = recorded.has_tanh_gelu;
-    std::ranges::copy(recorded.obstacles, std::back_inserter(model_.obstacles));
     model_.is_tied = recorded.is_tied;
   }
 
@@ -239,12 +222,10 @@ class Translator {
     } else if (family_ != Family::kUnknown) {
       modernize_qkv(parameters_, qkv_version(checkpoint_, parameters_), model_.heads);
       spell_as_local(parameters_);
-      from_megatron(parameters_, model_);
-    } else if (model_.is_gpt2) {
-      from_gpt2(parameters_);
+      megatron_naming(model_).to_common(parameters_);
     } else {
       split_experts(parameters_, ExpertNames::kQwen);
-      for (Parameter& parameter : parameters_) parameter.name = with_qwen_names(parameter.name);
+      family_in_config(config_.value()).naming.to_common(parameters_);
     }
   }
 
@@ -323,6 +304,8 @@ class Translator {
   void finish(std::string_view target) {
     follow_new_names(checkpoint_);
     checkpoint_.origin.was_joined_by_rules = false;
+    if (!checkpoint_.ignored_settings.empty())
+      checkpoint_.notes.add("took these settings as not set", checkpoint_.ignored_settings);
     checkpoint_.notes.add(formatted("translated the names into those of {}", target));
   }
 
@@ -334,7 +317,6 @@ class Translator {
   std::optional<Settings> config_;
   Architecture model_;
   std::optional<int64_t> recorded_vocabulary_;
-  Anatomy anatomy_;
 };
 
 }  // namespace

@@ -6,21 +6,23 @@
 namespace reshard {
 
 struct Translation {
-  /// A model whose config.json describes this one. May be null.
+  /// A model whose config.json describes this one, or null.
   const Checkpoint* like = nullptr;
-  /// Without padding, where nothing records it.
+  /// The number of tokens, for a checkpoint that does not record it.
   std::optional<int64_t> vocabulary;
   /// False if only the tensors are wanted, so that no setting has to be known for a config.json.
   bool makes_config = true;
 };
 
-/// Whether it has Megatron's or Meta's names.
+/// Whether the checkpoint has Megatron's or Meta's names, which transformers cannot load.
 bool has_foreign_names(const Checkpoint& checkpoint);
 
-/// From those. Sets the checkpoint's config, unless there is one that fits.
+/// Translates Megatron's or Meta's names into those of transformers. It also makes a config.json,
+/// unless the checkpoint or `like` has one that fits.
 void translate_for_transformers(Checkpoint& checkpoint, const Translation& translation);
 
-/// From transformers', Meta's or ModelScope's, into the local spelling. Adds `args`.
+/// Translates the names of transformers, Meta or ModelScope into Megatron's local spelling. It also
+/// makes the `args` that describe the model.
 void translate_for_megatron(Checkpoint& checkpoint, const Translation& translation);
 
 }  // namespace reshard

@@ -1,4 +1,4 @@
-#include "models/name_map.h"
+#include "models/blocks/name_map.h"
 
 #include "base/text.h"
 
@@ -15,10 +15,12 @@ std::optional<std::string> rewritten(std::string_view name, std::string_view fro
 }  // namespace
 
 NameMap::NameMap(std::initializer_list<std::pair<std::string_view, std::string_view>> pairs) {
-  for (const auto& [left, right] : pairs) {
-    for (const std::string_view leaf : {"weight", "bias"})
-      pairs_.emplace_back(replaced(left, "@", leaf), replaced(right, "@", leaf));
-  }
+  for (const auto& [left, right] : pairs) add(left, right);
+}
+
+void NameMap::add(std::string_view left, std::string_view right) {
+  for (const std::string_view leaf : {"weight", "bias"})
+    pairs_.emplace_back(replaced(left, "@", leaf), replaced(right, "@", leaf));
 }
 
 std::optional<std::string> NameMap::forward(std::string_view name) const {

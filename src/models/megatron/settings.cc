@@ -1,0 +1,177 @@
+#include "models/megatron/settings.h"
+
+#include <cmath>
+
+#include "base/text.h"
+
+namespace reshard {
+namespace {
+
+// Each of the lists that are text holds globs, with a space after each.
+
+/// The settings that a translation carries over, or that the readers act on.
+constexpr std::string_view kMappedSettings =
+    // Sizes and kinds of blocks, under their names in `args` and in the config classes.
+    "num_layers hidden_size num_attention_heads num_query_groups kv_channels ffn_hidden_size "
+    "norm_epsilon layernorm_epsilon gated_linear_unit bias_activation_fusion "
+    "window_size rotary_base rope_theta rope_scaling_factor num_moe_experts moe_router_topk "
+    "moe_router_pre_softmax "
+    // The tensors show these, and one that has no counterpart is refused by its own name.
+    "add_bias_linear add_qkv_bias qk_layernorm moe_ffn_hidden_size moe_layer_freq mtp_num_layers "
+    "transformer_impl moe_grouped_gemm moe_use_legacy_grouped_gemm moe_single_grouped_weight "
+    "moe_single_grouped_bias hetereogenous_dist_checkpoint "
+    // These decide the layout of the files, which the readers follow or refuse.
+    "tensor_model_parallel_size pipeline_model_parallel_size virtual_pipeline_model_parallel_size "
+    "expert_model_parallel_size expert_tensor_parallel_size *tensor_parallel_num_weight_shards "
+    "*gtp_weight_remat_size num_layers_in_*_pipeline_stage pipeline_model_parallel_layout "
+    "account_for_*_in_pipeline_split params_dtype fp16 bf16 fp8_param fp4_param "
+    "first_last_layers_bf16 num_layers_at_*_in_bf16 moe_shared_expert_glu_interleave_size "
+    // Code below checks the values of these.
+    "softmax_scale moe_router_load_balancing_type ";
+
+/// The settings that leave the function of the weights as it is.
+constexpr std::string_view kHarmlessSettings =
+    // These have an effect only together with a block that is refused.
+    "mtp_* freeze_base_model_for_mtp keep_mtp_in_bf16 dsa_* csa_* gdn_* gdp_* mamba_* "
+    "use_mamba_mem_eff_path linear_attention_freq linear_conv_kernel_dim linear_*_head_dim "
+    "linear_num_*_heads mhc_* use_fused_mhc mup_width_mult mup_base_* mup_attn_scale_power "
+    "experimental_attention_variant_loss_scale_func moe_shared_expert_gate "
+    "moe_shared_expert_overlap moe_shortcut_post_norm moe_shortcut_disable_mtp "
+    "moe_shortcut_parallel moe_router_num_groups moe_router_bias_update_rate "
+    "moe_router_quantile_balancing_* moe_router_qb_num_bins hash_moe_vocab_size "
+    "moe_use_norm_before_up_proj qk_head_dim qk_pos_emb_head_dim attention_latent_norm_epsilon "
+    "rotary_scaling_factor "
+    // These shape the training, and not the trained model.
+    "*init_method *init_method_std init_model_with_meta_device perform_initialization "
+    "use_cpu_initialization embedding_min_norm embedding_path moe_use_upcycling "
+    "moe_upcycling_granularity *_dropout calculate_per_token_loss qk_clip qk_clip_alpha "
+    "qk_clip_threshold moe_*loss_coeff moe_input_jitter_eps moe_*capacity_factor moe_min_capacity "
+    "moe_token_dropping moe_token_drop_policy moe_top2_2nd_expert_sampling moe_router_skip_muon "
+    "moe_enable_routing_replay *grad_scale_func finalize_model_grads_func "
+    // These choose the precision of a computation.
+    "fp32_residual_connection apply_query_key_layer_scaling attention_softmax_in_fp32 "
+    "embedding_weights_in_fp32 logit_dtype moe_router_dtype pipeline_dtype *autocast* "
+    "disable_bf16_reduced_precision_matmul fp8 fp8_* fp4 fp4_* tp_only_amax_red quant_recipe "
+    "*kitchen* activation_func_fp8_input_store moe_dispatch_fwd_dtype moe_combine_bwd_dtype "
+    "deterministic_mode batch_invariant_* moe_ep_invariant_combine moe_training_matches_inference "
+    // These choose kernels.
+    "*_fusion attention_backend attn_impl flash_attention_version flash_decode rmsnorm_impl "
+    "cross_entropy_* persist_layer_norm memory_efficient_layer_norm fused_single_qkv_rope "
+    "fused_residual_rmsnorm use_fused_weighted_squared_relu use_transformer_engine_op_fuser "
+    "use_te_* use_grouped_gemm_for_* moe_use_grouped_tensor moe_megakernel_* moe_router_padding_* "
+    "moe_pad_* mlp_chunks_for_* mlp_padding_free *cuda_graph* inference_* "
+    "use_inference_optimized_layers "
+    // These arrange the work and the communication of the ranks.
+    "sequence_parallel *context_parallel* tensor_parallel_num_sequence_shards *_cp_layout "
+    "linear_cp_mode cp_comm_type max_seqlen_per_dp_cp_rank max_seq_length_per_sample "
+    "variable_seq_lengths sequence_packing_scheduler pad_packed_seq_alignment gtp_*remat_nccl_ub "
+    "gtp_remat_opt_in_modules tp_comm_* overlap_* ep_overlap_* *_p2p batch_p2p_* "
+    "pipeline_model_parallel_comm_backend microbatch_group_size_per_vp_stage *_sync_func "
+    "*wgrad_compute wgrad_deferral_limit high_priority_a2a_comm_stream symmetric_ar_type "
+    "nccl_all_reduce_for_prefill moe_token_dispatcher_type moe_flex_dispatcher_* moe_*deepep* "
+    "moe_*hybridep* moe_ncclep_* moe_virtual_expert_load_balance moe_extended_tp "
+    "moe_expert_parallel_size "
+    // These save memory.
+    "*recompute* num_microbatches_with_partial_activation_checkpoints "
+    "distribute_saved_activations *offload* moe_paged_stash* deallocate_pipeline_outputs "
+    "clone_scatter_output_in_embedding disable_parameter_transpose_cache "
+    // These observe the run.
+    "timers barrier_with_L1_time test_mode config_logger_dir log_max_attention_logit "
+    "moe_per_layer_logging moe_routing_trace_* ";
+
+/// The settings that are refused if they are switched on.
+constexpr std::string_view kRefusedSettings =
+    "layernorm_zero_centered_gamma apply_layernorm_1p apply_residual_connection_post_layernorm "
+    "rotary_interleaved rotary_seq_len_interpolation_factor no_rope_freq mrope_section "
+    "use_alibi_position_embeddings squared_relu quick_geglu geglu reglu liglu glu_linear_offset "
+    "activation_func_clamp_value activation_func_tanh_clamp_scale "
+    "activation_func_tanh_clamp_scale_linear window_attn_skip_freq attention_output_gate "
+    "attn_logit_softcapping multi_latent_attention experimental_attention_variant "
+    "parallel_attention qk_l2_norm use_mup moe_router_enable_expert_bias moe_router_group_topk "
+    "moe_router_topk_limited_devices moe_router_force_load_balancing moe_router_force_biased "
+    "moe_apply_probs_on_input moe_mlp_glu_interleave_size moe_shared_expert_intermediate_size "
+    "moe_latent_size moe_shortcut_connection moe_num_hash_layers enable_mhc_connections "
+    "wide_residual wide_residual_num_streams is_hybrid_model hybrid_layer_pattern "
+    "heterogeneous_block_specs heterogeneous_layers_config_path ";
+
+/// The settings that are refused unless they have the value that is given here, or none.
+constexpr auto kUsualValues = std::to_array<std::pair<std::string_view, std::string_view>>({
+    {"moe_router_score_function", "softmax"},
+    {"moe_router_topk_scaling_factor", "1"},
+    {"softmax_type", "vanilla"},
+    {"position_embedding_type", "rope learned_absolute"},
+    {"normalization", "LayerNorm RMSNorm"},
+    {"rope_type", "rope"},
+    {"rotary_percent", "1"},
+    {"low_freq_factor", "1"},
+    {"high_freq_factor", "4"},
+    {"old_context_len", "8192"},
+    {"mup_embedding_mult", "1"},
+    {"mup_output_mult", "1"},
+    {"mlp_type", "standard"},
+    {"activation_func", ""},
+    {"model_class", ""},
+});
+
+/// Forks add settings of their own. One with such a name is taken to change a block.
+constexpr std::string_view kBlockSettings =
+    "moe_* router_* rotary_* rope_* attn_* attention_* qk_* softmax_* sliding_* window_* mlp_* "
+    "activation_* glu_* norm_* layernorm_* residual_* embedding_* *logit_* ";
+
+bool is_in_list(const std::string& name, std::string_view globs) {
+  return std::ranges::any_of(split(globs, ' '),
+                             [&](const std::string& glob) { return matches_glob(glob, name); });
+}
+
+/// Gives a text as it is, and a number in its shortest form. Any other value gives nothing.
+std::string text_of_setting(Value value) {
+  if (value.is(Value::Kind::kString)) return std::string(value.text());
+  const bool is_number = value.is(Value::Kind::kInteger) || value.is(Value::Kind::kFloat);
+  return is_number ? formatted("{}", value.real()) : "";
+}
+
+/// Gives the line that refuses one setting, or an empty one if the setting can be translated.
+std::string refusal_of(const std::string& name, const Settings& args, const Architecture& model) {
+  const Value value = args.get(name);
+  const std::string text = text_of_setting(value);
+  const std::string assignment = formatted("{} = {}", name, text);
+  for (const auto& [key, usual] : kUsualValues) {
+    if (key == name) return text.empty() || is_in_list(text, usual) ? "" : assignment;
+  }
+  if (name == "softmax_scale" && !value.is_none())
+    return std::abs((*args.number(name) * std::sqrt(model.head_size)) - 1) > 1e-9 ? assignment : "";
+  if (name == "moe_router_load_balancing_type") {
+    // These routers choose other experts than the top scores give.
+    for (const Value type : value.is_sequence() ? value.items() : std::span(&value, 1)) {
+      if (type.is_string("sinkhorn") || type.is_string("quantile_balancing"))
+        return formatted("{} = {}", name, type.text());
+    }
+  }
+  if (!args.is_set(name)) return "";
+  if (is_in_list(name, kRefusedSettings)) return name;
+  const bool is_unknown = is_in_list(name, kBlockSettings) && !is_in_list(name, kMappedSettings) &&
+                          !is_in_list(name, kHarmlessSettings);
+  return is_unknown ? name + ", which no known release of Megatron has" : "";
+}
+
+}  // namespace
+
+std::vector<std::string> untranslatable_settings(const Settings& args, const Architecture& model) {
+  std::vector<std::string> lines;
+  for (const Pair& field : args.document().root.fields()) {
+    if (std::string line = refusal_of(text_of_setting(field.key), args, model); !line.empty())
+      lines.push_back(std::move(line));
+  }
+  return lines;
+}
+
+Settings without_settings(const Settings& args, std::span<const std::string> names) {
+  const auto arena = std::make_shared<Arena>();
+  Value fields = arena->retain(args.document());
+  for (const std::string& name : names) {
+    if (args.has(name)) fields = arena->with(fields, name, {});
+  }
+  return {{arena, fields}, args.where()};
+}
+
+}  // namespace reshard
