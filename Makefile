@@ -18,19 +18,26 @@ demo: build
 	build/reshard merge examples/llama-fsdp build/demo
 	build/reshard inspect build/demo --tensors
 
-$(VENV)/.installed: requirements-dev.txt requirements-megatron.txt
+# Makes the environment that holds the target. torch is installed first and alone, or pip may take
+# another build of it for what depends on it.
+define make_venv
 	@scripts/require-tools python
-	python3 -m venv $(VENV)
-	@# First and alone, or pip may take another build of torch for what depends on it.
-	$(BIN)/pip install --quiet "$$(grep '^torch==' $<)"
-	$(BIN)/pip install --quiet -r $<
+	python3 -m venv $(@D)
+	$(@D)/bin/pip install --quiet "$$(grep '^torch==' requirements-dev.txt)"
+	$(@D)/bin/pip install --quiet -r requirements-dev.txt
+endef
+
+$(VENV)/.installed: requirements-dev.txt requirements-megatron.txt
+	$(make_venv)
 	$(BIN)/pip install --quiet --no-deps --ignore-requires-python -r requirements-megatron.txt
 	touch $@
 
+TEST_FLAGS = $(CMAKE_FLAGS) -DRESHARD_TESTS=ON -DRESHARD_WERROR=ON -DRESHARD_PYTHON=ON \
+	-DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python"
+
 build/.configured-for-tests: $(VENV)/.installed
 	@scripts/require-tools compiler cmake
-	cmake -B build $(CMAKE_FLAGS) -DRESHARD_TESTS=ON -DRESHARD_WERROR=ON -DRESHARD_PYTHON=ON \
-		-DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python"
+	cmake -B build $(TEST_FLAGS)
 	touch build/.configured $@
 
 .PHONY: build-all
@@ -50,6 +57,7 @@ pytest_in = $(call python_in,$(1)) -m pytest -q --numprocesses $(JOBS) --maxproc
 	touch $@
 
 test: build-all $(VENV)/.compiled
+	@scripts/require-tools zsh fish
 	build/reshard_tests --gtest_brief=1
 	$(call pytest_in,$(VENV))
 
@@ -67,10 +75,7 @@ JUDGES := tests/model_parallel/test_megatron_loads.py tests/compat/test_save_and
 	$(addprefix tests/convert/test_,accelerate_*.py transformers_runs.py hf_*.py experts.py)
 
 $(PREVIOUS)/.installed: requirements-dev.txt
-	@scripts/require-tools python
-	python3 -m venv $(PREVIOUS)
-	$(PREVIOUS)/bin/pip install --quiet "$$(grep '^torch==' $<)"
-	$(PREVIOUS)/bin/pip install --quiet -r $<
+	$(make_venv)
 	$(PREVIOUS)/bin/pip install --quiet $(PREVIOUS_PINS)
 	$(PREVIOUS)/bin/pip install --quiet --no-deps --ignore-requires-python $(PREVIOUS_MEGATRON)
 	touch $@
@@ -89,12 +94,15 @@ sanitize: build/.configured-for-tests
 fuzz:
 	scripts/fuzz $(or $(FUZZ_SECONDS),600)
 
-lint: build/.configured-for-tests
+# clang-tidy reads each file alone, which also shows that it includes all that it needs.
+lint: $(VENV)/.installed
+	@scripts/require-tools compiler cmake
+	cmake -B build/lint $(TEST_FLAGS) -DRESHARD_UNITY=OFF
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
 	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
-	@printf '%s\n' $(filter %.cc,$(CXX_FILES)) | xargs -P $(JOBS) -n 1 $(BIN)/clang-tidy -p build --quiet
+	@printf '%s\n' $(filter %.cc,$(CXX_FILES)) | xargs -P $(JOBS) -n 1 $(BIN)/clang-tidy -p build/lint --quiet
 
 # Run this after a change to the table of options.
 stubs: build-all

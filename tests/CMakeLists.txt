@@ -18,3 +18,17 @@ add_library(fuzz_entry OBJECT fuzz/fuzz.cc)
 target_link_libraries(fuzz_entry PRIVATE reshard_library)
 add_executable(first_rows "${PROJECT_SOURCE_DIR}/examples/cpp/first_rows.cc")
 target_link_libraries(first_rows PRIVATE reshard_library)
+
+# The command with the example format of CONTRIBUTING.md, added by the one line that it describes.
+set(registry "${PROJECT_SOURCE_DIR}/src/formats/registry.cc")
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${registry}")
+file(READ "${registry}" registry)
+string(REPLACE "hf_driver()," "hf_driver(), acme_driver()," registry "${registry}")
+file(CONFIGURE OUTPUT acme/registry.cc CONTENT "${registry}" @ONLY)
+file(CONFIGURE OUTPUT acme/format_drivers.h
+  CONTENT "${drivers}#include \"${PROJECT_SOURCE_DIR}/examples/acme/driver.h\"\n")
+add_executable(reshard_acme
+  "${CMAKE_CURRENT_BINARY_DIR}/acme/registry.cc" "${PROJECT_SOURCE_DIR}/src/cli/main.cc")
+target_compile_options(reshard_acme PRIVATE -O0)
+target_link_libraries(reshard_acme PRIVATE reshard_command)
+set_target_properties(reshard_acme PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
