@@ -39,11 +39,11 @@ enum class DType : uint8_t {
   kBits1x8,
 };
 
-/// PyTorch's name for it, such as "bfloat16".
+/// PyTorch's name for a dtype, such as "bfloat16".
 RESHARD_API std::string_view name_of(DType dtype);
 /// The size of one element in bytes.
 RESHARD_API int64_t width_of(DType dtype);
-/// Takes PyTorch's names and the usual short ones ("bf16", "fp32", "half").
+/// Parses PyTorch's name for a dtype, or a usual short one such as "bf16", "fp32" or "half".
 RESHARD_API std::optional<DType> parse_dtype(std::string_view name);
 
 }  // namespace reshard

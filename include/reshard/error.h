@@ -35,17 +35,17 @@ enum class Cause : uint8_t {
   kNoWeights,            ///< The checkpoint has no weights, but may hold an optimizer.
 };
 
-/// Every failure of the library. `what()` is the whole text, safe to print on a terminal. The
-/// accessors give its parts as they are.
+/// The exception for every failure of the library. `what()` is the whole text, escaped so that it
+/// is safe to print on a terminal. The other accessors give the parts of that text, unescaped.
 class RESHARD_API Error : public std::exception {
  public:
-  /// What an error says, before its options are spelled.
+  /// The contents of an error, in which options are still data and not yet text.
   struct Parts {
     ErrorKind kind = ErrorKind::kUsage;
     Message message;
     /// The file or the folder that is at fault. Empty if the error is not about one.
     std::string file{};
-    /// Empty if the error is not about one tensor.
+    /// The name of the tensor that is at fault. Empty if the error is not about one.
     std::string tensor{};
     Cause cause = Cause::kOther;
     /// A list that follows the message, such as every missing file.
@@ -57,14 +57,15 @@ class RESHARD_API Error : public std::exception {
   Error(ErrorKind kind, Message message);
   explicit Error(Parts parts, Speller speller = spell_as_field);
 
+  /// Each `with_` function returns a copy of the error with one part replaced.
   [[nodiscard]] Error with_hint(Message hint) const;
   [[nodiscard]] Error with_details(const std::vector<std::string>& details) const;
-  /// Gives it details that name options, of which the user is to pick one.
+  /// Sets details that name options, of which the user is to pick one.
   [[nodiscard]] Error with_choices(std::vector<Message> choices) const;
   [[nodiscard]] Error with_tensor(std::string name) const;
-  /// Also adds the usual hint for the cause, if it has one.
+  /// Sets the cause, and replaces the hint with the usual one for that cause, or with none.
   [[nodiscard]] Error with_cause(Cause cause) const;
-  /// The same error for the users of another interface.
+  /// A copy of the error whose text spells options as `speller` does.
   [[nodiscard]] Error spelled(Speller speller) const { return Error(parts(), speller); }
 
   const Parts& parts() const;
@@ -72,7 +73,7 @@ class RESHARD_API Error : public std::exception {
   Cause cause() const { return parts().cause; }
   const std::string& file() const { return parts().file; }
   const std::string& tensor() const { return parts().tensor; }
-  /// The options that it names, in the order of its text. Those in the hint would settle it.
+  /// The options that the error names, in the order of its text. Those in the hint would fix it.
   std::vector<Option> options() const;
 
   const std::string& message() const;

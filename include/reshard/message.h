@@ -17,9 +17,9 @@ struct Option {
   using Value = std::variant<std::monostate, bool, int64_t, std::string, std::vector<std::string>,
                              std::pair<std::string, std::string>>;
 
-  /// Its keyword in Python, such as "like".
+  /// The option's keyword in Python, such as "like".
   std::string name;
-  /// Its field in C++, such as "ConvertOptions::like".
+  /// The option's field in C++, such as "ConvertOptions::like".
   std::string field{};
   Value value{};
 };
@@ -27,9 +27,10 @@ struct Option {
 /// Writes an option as the users of one interface type it.
 using Speller = std::string (*)(const Option&);
 
-/// The speller for C++.
+/// The speller for C++, which writes an option as the field that sets it.
 RESHARD_API std::string spell_as_field(const Option& option);
 
+/// Text with options embedded in it. `spelled` turns it into a plain string.
 class RESHARD_API Message {
  public:
   Message(const char* text = "");
@@ -58,9 +59,9 @@ class RESHARD_API Message {
 /// What a job tells its user about a choice that it made, or about something that it left out.
 struct RESHARD_API Note {
   enum class Level : uint8_t {
-    kRoutine,  ///< The user asked for it or would expect it. Only reports have it.
-    kNormal,   ///< A terminal shows it too.
-    kWarning,  ///< The user may not expect it. It never stands for a result that may be wrong.
+    kRoutine,  ///< The user would expect it, so only reports include the note.
+    kNormal,   ///< A terminal shows the note too.
+    kWarning,  ///< The user may be surprised. A doubtful result is an error, never a warning.
   };
 
   Message text;

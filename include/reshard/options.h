@@ -15,6 +15,7 @@
 
 namespace reshard {
 
+/// The sets of tensors in a checkpoint: weights, their float32 master copies, optimizer state.
 enum class Part : uint8_t { kModel, kMaster, kOptimizer };
 enum class WeightsFormat : uint8_t { kSafetensors, kTorch };
 /// The formats that can be written. One that has no constant here is found with `parse_format`.
@@ -28,11 +29,11 @@ enum class Format : uint8_t {
   kModelScope,
   kDeepSpeed
 };
-/// Takes the names that the command has for them, such as "hf".
+/// Parses the name that the command has for a format, such as "hf".
 RESHARD_API std::optional<Format> parse_format(std::string_view name);
 
-/// Megatron's layers as --transformer-impl local or transformer_engine names them, the latter also
-/// with --moe-grouped-gemm.
+/// How Megatron's layers are named: as with --transformer-impl local, as with transformer_engine,
+/// or as with transformer_engine and --moe-grouped-gemm.
 enum class LayerNames : uint8_t { kLocal, kTransformerEngine, kGroupedExperts };
 
 /// The order in which an optimizer that recorded no names was given its parameters.
@@ -41,7 +42,7 @@ enum class OptimizerOrder : uint8_t {
   kModel,    ///< The optimizer was given model.parameters().
 };
 
-/// Settles what the path alone does not.
+/// Says how to read a checkpoint, where its path alone leaves that open.
 struct SourceOptions {
   std::string tag;
   std::optional<int64_t> model_index;
@@ -61,13 +62,14 @@ struct DTypeOverride {
   DType dtype = DType::kFloat32;
 };
 
+/// Which tensors a job takes, and how it renames and casts them.
 struct Selection {
   std::vector<std::string> include;
   std::vector<std::string> exclude;
   std::vector<std::string> strip_prefixes;
   bool keep_wrappers = false;
   std::optional<DType> dtype;
-  /// The first one that matches a tensor decides, whatever `dtype` says.
+  /// The first override that matches a tensor decides its type, whatever `dtype` says.
   std::vector<DTypeOverride> dtype_of;
 };
 
@@ -75,20 +77,20 @@ struct MergeOptions {
   SourceOptions source;
   Selection selection;
   Part part = Part::kModel;
-  /// By default what the output's name says, or else safetensors.
+  /// The container to write. By default the output's name decides, or else it is safetensors.
   std::optional<WeightsFormat> format;
-  /// By default 5 GB for a folder, and no limit for a file.
+  /// The size limit of a shard. By default it is 5 GB for a folder, and a file has no limit.
   std::optional<int64_t> max_shard_bytes;
 };
 
-/// Each is the source's by default.
+/// The degrees of model parallelism to write. A degree that is unset stays as in the source.
 struct ModelParallel {
   std::optional<int64_t> tp, pp, vpp, ep, etp;
-  /// For stages of unequal size.
+  /// The number of layers in each pipeline stage, for stages of unequal size.
   std::vector<int64_t> stage_layers;
 };
 
-/// As in the ds_config of the job that is to resume. Each is the source's by default.
+/// The ZeRO settings in the ds_config of the job that will resume. Unset ones stay the source's.
 struct ZeroOptions {
   std::optional<int64_t> stage;
   std::optional<int64_t> sub_group_size;
@@ -98,12 +100,12 @@ struct ZeroOptions {
 struct ConvertOptions {
   SourceOptions source;
   Selection selection;
-  /// These two are the source's by default.
+  /// The format and the data-parallel degree to write. Both are the source's by default.
   std::optional<Format> to;
   std::optional<int64_t> dp;
   bool with_optimizer = true;
   std::filesystem::path like;
-  /// For kHuggingFace.
+  /// The size limit of a shard, for Format::kHuggingFace.
   std::optional<int64_t> max_shard_bytes;
   ModelParallel parallel;
   std::optional<LayerNames> names;
@@ -115,9 +117,9 @@ struct ConvertOptions {
 
 struct InspectOptions {
   SourceOptions source;
-  /// This reads the header of every piece.
+  /// Also finds which file holds which layers. That reads the header of every piece.
   bool with_map = false;
-  /// This reads all data.
+  /// Also computes digests. That reads all data.
   bool with_digests = false;
   bool with_rules = false;
 };
@@ -136,11 +138,11 @@ struct Tolerance {
 
 struct DiffOptions {
   std::array<SourceOptions, 2> sources;
-  /// Applied to both.
+  /// The selection applies to both checkpoints.
   Selection selection;
-  /// By default all that both have.
+  /// The part to compare. By default it is every part that both checkpoints have.
   std::optional<Part> part;
-  /// With one, floating dtypes may differ too.
+  /// How far floating values may differ. With a tolerance, their dtypes may differ too.
   std::optional<Tolerance> tolerance;
   /// The number of tokens. Any further rows of an embedding are padding.
   std::optional<int64_t> vocab_size;
@@ -148,7 +150,7 @@ struct DiffOptions {
 
 /// How any job runs. A job that only reads uses `threads`, `on_progress`, `stop` and `stores`.
 struct JobSettings {
-  /// Zero picks a number for this machine.
+  /// The number of worker threads. Zero picks a number for this machine.
   int threads = 0;
   bool checksums = true;
   bool first_replica = false;
@@ -156,10 +158,10 @@ struct JobSettings {
   /// Whether the job waits until its output would survive a power cut.
   bool sync = true;
   bool dry_run = false;
-  /// Told what is read, chosen and left out, before any byte moves. It gets the notes that a
-  /// terminal shows, with long lists cut short. The report has all notes in full.
+  /// Is told what the job reads, chooses and leaves out, before any byte moves. It gets the notes
+  /// that a terminal shows, with long lists cut short. The report has all notes in full.
   std::function<void(const std::string&)> on_note;
-  /// Called on the caller's thread. Throwing from it stops the job, which cleans up.
+  /// Is called on the caller's thread. If it throws, the job stops and cleans up.
   std::function<void(int64_t done_bytes, int64_t total_bytes)> on_progress;
   bool verify = false;
   bool resume = false;
@@ -189,7 +191,7 @@ struct JobReport {
   std::vector<File> files;
   int64_t tensors = 0;
   int64_t size_bytes = 0;
-  /// Input bytes whose CRC was right, and those that no CRC vouches for.
+  /// The input bytes whose CRC was checked and right, and those that no CRC covered.
   int64_t checked_bytes = 0;
   int64_t unchecked_bytes = 0;
   /// Always empty, since a cast that overflows is an error.

@@ -13,26 +13,27 @@
 
 namespace reshard {
 
-/// `reshard merge`.
+/// Joins one part of a checkpoint into whole tensors in weight files, as `reshard merge` does.
 RESHARD_API JobReport merge(const std::filesystem::path& checkpoint,
                             const std::filesystem::path& out, const MergeOptions& options = {},
                             const JobSettings& settings = {});
 
-/// `reshard convert`.
+/// Writes a checkpoint in another format or for other ranks, as `reshard convert` does.
 RESHARD_API JobReport convert(const std::filesystem::path& checkpoint,
                               const std::filesystem::path& out, const ConvertOptions& options = {},
                               const JobSettings& settings = {});
 
-/// `reshard inspect`.
+/// Describes a checkpoint, as `reshard inspect` does.
 RESHARD_API Inspection inspect(const std::filesystem::path& checkpoint,
                                const InspectOptions& options = {},
                                const JobSettings& settings = {});
 
-/// `reshard verify`. Damage is listed in the verdict. It throws only if nothing could be checked.
+/// Checks a checkpoint, as `reshard verify` does. Damage is listed in the verdict. It throws only
+/// if nothing could be checked.
 RESHARD_API Verdict verify(const std::filesystem::path& checkpoint,
                            const VerifyOptions& options = {}, const JobSettings& settings = {});
 
-/// `reshard diff`.
+/// Compares two checkpoints, as `reshard diff` does.
 RESHARD_API Comparison diff(const std::filesystem::path& a, const std::filesystem::path& b,
                             const DiffOptions& options = {}, const JobSettings& settings = {});
 
@@ -41,17 +42,17 @@ RESHARD_API std::vector<PartDigest> digest(const std::filesystem::path& checkpoi
                                            const SourceOptions& options = {},
                                            const JobSettings& settings = {});
 
-/// A checkpoint of any format, with the names that `merge` writes. It holds no tensor data, and
-/// may be used from many threads.
+/// Reads tensors from a checkpoint of any format, under the names that `merge` writes. It holds no
+/// tensor data, and may be used from many threads.
 class RESHARD_API CheckpointReader {
  public:
   explicit CheckpointReader(const std::filesystem::path& path, const SourceOptions& options = {},
                             const JobSettings& settings = {});
 
-  /// Empty for a part that the checkpoint does not have.
+  /// Lists the tensors of a part. The list is empty if the checkpoint does not have that part.
   std::vector<TensorInfo> list(Part part = Part::kModel) const;
 
-  /// `into` must have exactly the size of what is read.
+  /// Reads a whole tensor. `into` must have exactly the size of what is read.
   void read(Part part, const std::string& name, std::span<std::byte> into) const;
   /// Reads only the box of that `shape` which starts at `origin`.
   void read(Part part, const std::string& name, const std::vector<int64_t>& origin,
@@ -66,21 +67,21 @@ class RESHARD_API CheckpointReader {
 /// has returned.
 class RESHARD_API CheckpointBuilder {
  public:
-  /// A vector becomes a tuple, as Adam's "betas" are.
+  /// An optimizer's setting. A vector is saved as a tuple, as Adam's "betas" are.
   using Setting = std::variant<bool, int64_t, double, std::vector<double>>;
 
   CheckpointBuilder();
 
   void add_weight(const TensorInfo& weight, std::span<const std::byte> elements);
-  /// `slot.name` is "exp_avg", "step" or the like. The weight must have been added.
+  /// Adds optimizer state to a weight that was added before. `slot.name` is, say, "exp_avg".
   void add_slot(const std::string& weight, const TensorInfo& slot,
                 std::span<const std::byte> elements);
   void add_group(const std::vector<std::string>& weights,
                  const std::map<std::string, Setting>& settings);
-  /// A config.json, a tokenizer's file or the like, to be copied.
+  /// Adds a file to be copied beside the tensors, such as a config.json or a tokenizer's file.
   void add_side_file(const std::filesystem::path& file);
 
-  /// `options.to` must be set.
+  /// Writes the checkpoint in the format `options.to`, which must be set.
   JobReport write(const std::filesystem::path& out, const ConvertOptions& options,
                   const JobSettings& settings = {}) const;
 

@@ -15,7 +15,7 @@ struct TensorInfo {
 /// The numbers of ranks in each kind of parallelism. Each is unset where the files do not tell.
 struct Degrees {
   std::optional<int64_t> dp, tp, pp, ep;
-  /// Virtual stages on each rank, and the tensor-parallel degree of the experts.
+  /// The number of virtual stages on each rank, and the tensor-parallel degree of the experts.
   std::optional<int64_t> vpp, etp;
 };
 
@@ -53,9 +53,9 @@ struct Inspection {
 
   struct ListedTensor : TensorInfo {
     int64_t size_bytes = 0;
-    /// The first name of the same weight, if this is another name for it.
+    /// If this tensor is tied to an earlier one, the name of that one.
     std::string tied_to;
-    /// Why it cannot be read, if it cannot.
+    /// Why the tensor cannot be read, if it cannot.
     std::optional<Error> problem;
   };
 
@@ -69,7 +69,7 @@ struct Inspection {
 
   std::string path;
   std::string format;
-  /// The format for people, with its variant.
+  /// The format and its variant, described for people.
   std::string detail;
   int64_t ranks = 1;
   Degrees degrees;
@@ -82,14 +82,15 @@ struct Inspection {
   std::vector<std::string> files;
   std::vector<std::string> side_files;
   std::vector<Note> notes;
-  /// The unusual classes and functions that a framework would import to load it. Each comes with
-  /// one of the files that name it.
+  /// The unusual classes and functions that a framework would import to load the checkpoint. Each
+  /// maps to one of the files that name it.
   std::map<std::string, std::string> unknown_globals;
   std::vector<PartDigest> digests;
-  /// The partition rules that apply to it, as the text of a rules file.
+  /// The partition rules that apply to the checkpoint, as the text of a rules file.
   std::string rules;
 };
 
+/// One fault that `verify` found.
 struct Problem {
   enum class Kind : uint8_t {
     kMissing,
@@ -105,7 +106,7 @@ struct Problem {
 
   Kind kind = Kind::kDamaged;
   Error error;
-  /// Empty if it is not about one tensor.
+  /// The name of the tensor that is at fault. Empty if the problem is not about one.
   std::string tensor;
 };
 
@@ -123,6 +124,7 @@ struct Verdict {
   std::vector<Note> notes;
 };
 
+/// One difference that `diff` found.
 struct Mismatch {
   enum class Kind : uint8_t { kOnlyInA, kOnlyInB, kShape, kDtype, kValues, kSetting };
 
@@ -147,14 +149,14 @@ struct Comparison {
   int64_t tensors = 0;
   /// The largest error in any of them, within the tolerance or not.
   double largest_error = 0;
-  /// The checkpoints are equal if there is none.
+  /// Every difference. The checkpoints are equal if this list is empty.
   std::vector<Mismatch> mismatches;
   std::vector<Note> notes;
 };
 
-/// "model", "master" or "optimizer".
+/// The name of a part: "model", "master" or "optimizer".
 RESHARD_API std::string_view name_of(Part part);
-/// The name that JSON has for it, such as "checksum".
+/// The name that JSON reports have for a kind of problem, such as "checksum".
 RESHARD_API std::string_view name_of(Problem::Kind kind);
 
 }  // namespace reshard

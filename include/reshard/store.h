@@ -25,10 +25,10 @@ struct FileStatus {
   /// A number that changes whenever the file's bytes do, such as the time of the last write.
   int64_t version = 0;
   uint32_t permissions = kUsualPermissions;
-  /// These two matter only where a file can have several names.
+  /// The link count and the (device, inode) pair matter only where a file can have several names.
   int64_t hard_links = 1;
   std::optional<std::pair<uint64_t, uint64_t>> inode{};
-  /// Set if it counts as missing for another reason than that it is not there.
+  /// Why the file could not be examined, if `kind` is kMissing although it may exist.
   std::error_code problem{};
 };
 
@@ -39,19 +39,19 @@ class RESHARD_API Store {
  public:
   /// What the store can do, which decides how a job writes to it.
   struct Abilities {
-    /// Without it, each file is created once and written from front to back.
+    /// Whether it writes at any offset. If not, each file is written once from front to back.
     bool writes_anywhere = true;
-    /// Without it, files are written under their own names, and indexes last. A job then refuses
-    /// to replace any file. A store that renames must also be able to write anywhere.
+    /// Whether it can rename files. If not, files are written under their final names with indexes
+    /// last, and a job refuses to replace any file. A store that renames must also write anywhere.
     bool renames = true;
   };
 
   enum class Mode : uint8_t {
     kRead,
-    kCreate,  ///< Fails if the file is there.
+    kCreate,  ///< Creates the file, and fails if it exists.
     kWrite,   ///< This and the following modes are used only if the store writes anywhere.
     kUpdate,  ///< Reads and writes.
-    kLock,    ///< Creates the file unless it is there.
+    kLock,    ///< Opens a file for `try_lock`, and creates it if it is missing.
   };
 
   enum class Lock : uint8_t { kTaken, kBusy, kUnsupported };
@@ -63,7 +63,7 @@ class RESHARD_API Store {
 
     /// The status of the version that was opened.
     virtual FileStatus status() const = 0;
-    /// Fills all of `into`.
+    /// Fills all of `into` from `offset` on, or throws.
     virtual void read(int64_t offset, std::span<char> into) const = 0;
     virtual void write(int64_t offset, std::string_view bytes) = 0;
     /// Ends the writing. A file that is dropped without this call belongs to a job that failed.
@@ -71,7 +71,7 @@ class RESHARD_API Store {
 
     /// Gives a new file its final size, and claims the room for it if that is possible.
     virtual void allocate(int64_t /*size_bytes*/) {}
-    /// Has the disk begin on what was written so far, so that a later `sync` is short.
+    /// Starts flushing what was written so far, so that a later `sync` is short.
     virtual void start_writeback() {}
     /// Waits until what was written would survive a power cut.
     virtual void sync() {}
@@ -79,7 +79,7 @@ class RESHARD_API Store {
     virtual void drop_cache() {}
     /// Takes away any permission beyond these.
     virtual void restrict_to(uint32_t /*permissions*/) {}
-    /// The lock lasts until the file is closed. Any number of shared locks can be held at once.
+    /// Locks the file until it is closed, without waiting. Many can hold a shared lock at once.
     virtual Lock try_lock(bool /*is_shared*/) { return Lock::kUnsupported; }
     /// False if open files are getting scarce, so that this one should not be kept for later.
     virtual bool may_stay_open() const { return true; }
@@ -91,7 +91,7 @@ class RESHARD_API Store {
   virtual FileStatus status(const std::string& path, bool follows_links) = 0;
   /// The names in a folder, in any order.
   virtual std::vector<std::string> list(const std::string& folder) = 0;
-  /// `permissions` are those of a file that this creates.
+  /// Opens a file. `permissions` apply only if this call creates it.
   virtual std::unique_ptr<File> open(const std::string& path, Mode mode, uint32_t permissions) = 0;
   /// Removes a file, or a folder with all that is in it. It is no error if there is none.
   virtual void remove(const std::string& path) = 0;
@@ -100,13 +100,13 @@ class RESHARD_API Store {
   virtual void rename(const std::string& /*from*/, const std::string& /*to*/) {}
   /// Makes a folder and those above it, unless they are there.
   virtual void make_folder(const std::string& /*folder*/) {}
-  /// Returns whether it did.
+  /// Removes a folder if it is empty, and returns whether it was removed.
   virtual bool remove_if_empty(const std::string& /*folder*/) { return false; }
   /// Waits until the names in a folder would survive a power cut.
   virtual void sync_folder(const std::string& /*folder*/) {}
-  /// The path from the root. With `follows_links` it has no links, as far as it exists.
+  /// Makes a path absolute. With `follows_links` it also resolves links, as far as the path exists.
   virtual std::string absolute(const std::string& path, bool /*follows_links*/) { return path; }
-  /// The room in a folder that exists. Unset if it is not known.
+  /// The free space in a folder that exists. Unset if it is not known.
   virtual std::optional<int64_t> free_bytes(const std::string& /*folder*/) { return std::nullopt; }
 };
 

@@ -5,11 +5,11 @@
 
 namespace reshard {
 
-/// About what stays in a core's cache between being read and being written.
+/// The usual size of a read or write. It stays in a core's cache between the two.
 inline constexpr int64_t kWindowBytes = int64_t{256} << 10;
-/// A window or a block grows until the pieces that it reads are about this long.
-inline constexpr int64_t kWantedReadBytes = int64_t{32} << 10;
-/// About what a decompressor keeps for its own window.
+/// Reads of about this size are efficient, so windows and blocks grow until their pieces reach it.
+inline constexpr int64_t kEfficientReadBytes = int64_t{32} << 10;
+/// About how much memory a decompressor needs for its own window.
 inline constexpr int64_t kDecompressorBytes = int64_t{4} << 20;
 
 using Bytes = std::span<char>;
@@ -17,6 +17,7 @@ using Bytes = std::span<char>;
 /// Uninitialized memory that grows on demand, so that what a job never needs is never resident.
 class Buffer {
  public:
+  /// Returns `size_bytes` of memory. It stays valid until the next call.
   Bytes take(int64_t size_bytes);
 
  private:

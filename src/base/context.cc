@@ -5,7 +5,7 @@
 namespace reshard {
 namespace {
 
-/// Python's pathlib turns the two slashes of a URL into one, so a single one counts too.
+/// The scheme of a URL, or "" for a path. One slash is enough, as Python's pathlib drops the other.
 std::string scheme_of(std::string_view path) {
   const size_t colon = path.find(":/");
   const std::string scheme = lowercase(path.substr(0, colon));

@@ -18,7 +18,8 @@ struct Frontend {
   std::function<void()> check_signals;
 };
 
-/// It lives as long as any Location that it has made. storage/local_store.h makes one.
+/// A job's settings, stores and open files. Every Location that it makes keeps it alive.
+/// `make_context` in storage/local_store.h creates one.
 class Context : public std::enable_shared_from_this<Context> {
  public:
   Context(JobSettings settings, Frontend frontend, std::shared_ptr<Store> local_files);
@@ -29,14 +30,14 @@ class Context : public std::enable_shared_from_this<Context> {
   int64_t buffer_budget() const { return buffer_budget_; }
   OpenFiles& open_files() { return open_files_; }
 
-  /// The place that a user's path stands for. Throws for a URL whose scheme has no store.
+  /// Finds the store for a user's path. Throws for a URL whose scheme has no store.
   Location locate(const Path& path);
 
   void throw_if_cancelled() const;
-  /// Also throws if the job is cancelled. It must be called on the job's own thread.
+  /// Reports progress, and throws if the job is cancelled. Call it only on the job's own thread.
   void report_progress(int64_t done_bytes, int64_t total_bytes) const;
 
-  /// Lets a later step find what an earlier one has parsed, for as long as that is still in use.
+  /// A weak cache, in which a later step finds what an earlier one parsed, while that is in use.
   void remember(const std::string& key, const std::shared_ptr<const void>& parsed);
   std::shared_ptr<const void> recall(const std::string& key);
 
@@ -45,7 +46,7 @@ class Context : public std::enable_shared_from_this<Context> {
   Frontend frontend_;
   std::thread::id thread_ = std::this_thread::get_id();
   int64_t buffer_budget_ = int64_t{16} << 20;
-  /// By their schemes, which for local files is empty.
+  /// The stores by their URL schemes. Local files have the empty scheme.
   std::map<std::string, Location::Mount> mounts_;
   OpenFiles open_files_;
   std::mutex mutex_;

@@ -1,10 +1,17 @@
 #include "base/error.h"
 
-#include <algorithm>
-
 #include "base/text.h"
 
 namespace reshard {
+namespace {
+
+template <typename T>
+Error with_part(Error::Parts parts, T Error::Parts::* part, T value) {
+  parts.*part = std::move(value);
+  return Error(std::move(parts));
+}
+
+}  // namespace
 
 struct Error::State {
   Parts parts;
@@ -38,9 +45,7 @@ const std::string& Error::hint() const { return state_->hint; }
 const char* Error::what() const noexcept { return state_->text.c_str(); }
 
 Error Error::with_hint(Message hint) const {
-  Parts changed = parts();
-  changed.hint = std::move(hint);
-  return Error(std::move(changed));
+  return with_part(parts(), &Parts::hint, std::move(hint));
 }
 
 Error Error::with_details(const std::vector<std::string>& details) const {
@@ -48,22 +53,15 @@ Error Error::with_details(const std::vector<std::string>& details) const {
 }
 
 Error Error::with_choices(std::vector<Message> choices) const {
-  Parts changed = parts();
-  changed.details = std::move(choices);
-  return Error(std::move(changed));
+  return with_part(parts(), &Parts::details, std::move(choices));
 }
 
 Error Error::with_tensor(std::string name) const {
-  Parts changed = parts();
-  changed.tensor = std::move(name);
-  return Error(std::move(changed));
+  return with_part(parts(), &Parts::tensor, std::move(name));
 }
 
 Error Error::with_cause(Cause cause) const {
-  Parts changed = parts();
-  changed.cause = cause;
-  changed.hint = hint_for(cause);
-  return Error(std::move(changed));
+  return with_part(parts(), &Parts::cause, cause).with_hint(hint_for(cause));
 }
 
 std::vector<Option> Error::options() const {

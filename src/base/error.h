@@ -1,17 +1,16 @@
 // Short ways to make an Error, and to give a parser's complaints the name of their file.
 #pragma once
 
-#include <stdexcept>
-
 #include "base/message.h"
 #include "reshard/error.h"
 
 namespace reshard {
 
-/// Makes the error for a format string. If that starts with "{}: ", its first argument is the
-/// file at fault, perhaps followed by ": " and a place in that file.
+/// Makes an error of `text`. If `format` starts with "{}: ", then `first` is recorded as the file
+/// at fault. It may go on with ": " and a place in the file, which is left out.
 Error make_error(ErrorKind kind, Message text, fmt::string_view format, fmt::format_args first);
 
+/// Formats an error of one kind, as in `throw damaged("{}: it is empty", path)`.
 template <ErrorKind kKind>
 struct ErrorMaker {
   [[nodiscard]] Error operator()(const char* text) const { return {kKind, text}; }
@@ -44,7 +43,7 @@ class Malformed : public std::runtime_error {
       : std::runtime_error(formatted(format, std::forward<Args>(args)...)) {}
   Malformed(Cause cause, const std::string& text) : std::runtime_error(text), cause_(cause) {}
 
-  /// The same as an error about a file.
+  /// Turns this into an Error that reports damage to `file`.
   Error in(std::string_view file) const;
 
  private:

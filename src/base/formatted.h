@@ -17,7 +17,7 @@ fmt::string_view format_text(const Format& format) {
 #endif
 }
 
-/// The same as fmt::format, but with fmt's engine compiled once and not in every file.
+/// Works like fmt::format, but fmt's engine is compiled once and not in every file.
 template <typename... Args>
 std::string formatted(fmt::format_string<Args...> format, Args&&... args) {
   return formatted_from(format_text(format), fmt::make_format_args(args...));

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <filesystem>
-#include <memory>
 
 #include "base/formatted.h"
 #include "reshard/store.h"
@@ -14,11 +13,11 @@ class Context;
 /// A path as text, such as a name relative to some folder. It is never opened.
 using Path = std::filesystem::path;
 
-/// A location keeps the context of the job that made it. So whatever opens it has that job's
+/// A file or folder in a store. It carries its job's Context, so code that opens it has that job's
 /// threads and open files at hand.
 class Location {
  public:
-  /// A store, and what comes before its paths when users write them.
+  /// A store, and the prefix such as "s3:/" that users write before its paths.
   struct Mount {
     std::string prefix;
     std::shared_ptr<Store> store;
@@ -28,7 +27,7 @@ class Location {
   /// The empty location, at which there is nothing.
   Location();
   Location(std::shared_ptr<const Mount> mount, Path path);
-  // These are not inline because a path's own take long to compile.
+  // These are not inline, because those of std::filesystem::path take long to compile.
   Location(const Location& other);
   Location(Location&& other) noexcept;
   Location& operator=(const Location& other);
@@ -43,7 +42,7 @@ class Location {
   /// The path as users write it.
   std::string string() const;
 
-  /// These mean what they do for a Path.
+  /// These work like the members of std::filesystem::path that have the same names.
   std::string filename() const;
   std::string stem() const;
   std::string extension() const;

@@ -77,10 +77,11 @@ concept NamesOptions =
 template <typename... Args>
 using MessageFormat = fmt::format_string<std::conditional_t<NamesOptions<Args>, int, Args>...>;
 
-/// Puts one of `parts` in the place of each "{}".
+/// Replaces each "{}" in `format` with the next of `parts`.
 Message compose(fmt::string_view format, std::span<const Message> parts);
 
-/// As `formatted`, but an argument may be an option or a message. The fields must then be "{}".
+/// Works like `formatted`, but an argument may be an option or a message. If one is, every field
+/// must be a plain "{}".
 template <typename... Args>
 Message message(MessageFormat<Args...> format, const Args&... args) {
   if constexpr ((NamesOptions<Args> || ...)) {

@@ -5,7 +5,7 @@
 namespace reshard {
 namespace {
 
-/// The message of an error that has details ends in a colon of its own.
+/// Appends ": " and the list. The text of an error with details already ends in a colon.
 std::string with_list(std::string text, const std::string& list) {
   if (list.empty()) return text;
   if (text.ends_with(':')) text.pop_back();

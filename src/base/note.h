@@ -2,13 +2,12 @@
 #pragma once
 
 #include <set>
-#include <span>
 
 #include "base/error.h"
 
 namespace reshard {
 
-/// A list in which each note stands once, however often it is made.
+/// A list of notes that drops duplicates.
 class Notes {
  public:
   void add(Note note);
@@ -27,11 +26,11 @@ class Notes {
   std::set<std::string> texts_;
 };
 
-/// The full texts of the warnings, and those of all other notes.
+/// These give the full texts of the warnings, and of the notes that are not warnings.
 std::vector<std::string> warning_texts(std::span<const Note> notes, Speller speller);
 std::vector<std::string> note_texts(std::span<const Note> notes, Speller speller);
 
-/// A note that tells of an error that does not stop the job. `lead` comes before its message.
+/// Turns an error that does not stop the job into a note. `lead` comes before its message.
 Note note_of(const Error& error, const std::string& lead = "",
              Note::Level level = Note::Level::kNormal);
 

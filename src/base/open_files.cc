@@ -1,6 +1,14 @@
 #include "base/open_files.h"
 
+#include <sys/resource.h>
+
 namespace reshard {
+
+int64_t open_file_limit() {
+  rlimit limit{};
+  if (::getrlimit(RLIMIT_NOFILE, &limit) != 0) return 256;
+  return static_cast<int64_t>(std::min<rlim_t>(limit.rlim_cur, 1 << 20));
+}
 
 OpenFiles::Handle OpenFiles::find(const void* owner) {
   const std::scoped_lock lock(mutex_);

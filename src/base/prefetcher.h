@@ -3,8 +3,6 @@
 
 #include <algorithm>
 #include <exception>
-#include <optional>
-#include <vector>
 
 #include "base/worker_pool.h"
 

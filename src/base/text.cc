@@ -26,7 +26,7 @@ CodePoint first_code_point(std::string_view text) {
   return rapidjson::UTF8<>::Decode(stream, &value) ? CodePoint{value, stream.Tell()} : CodePoint();
 }
 
-bool steers_a_terminal(char32_t value) {
+bool is_control(char32_t value) {
   return value < 0x20 || (value >= 0x7F && value <= 0x9F) || (value >= 0x2028 && value <= 0x202E) ||
          (value >= 0x2066 && value <= 0x2069);
 }
@@ -37,14 +37,7 @@ std::string_view leading_digits(std::string_view text) {
 
 }  // namespace
 
-bool is_utf8(std::string_view text) {
-  while (!text.empty()) {
-    const size_t length = first_code_point(text).length;
-    if (length == 0) return false;
-    text.remove_prefix(length);
-  }
-  return true;
-}
+bool is_utf8(std::string_view text) { return valid_utf8(text) == text; }
 
 std::string valid_utf8(std::string_view text) {
   std::string result;
@@ -60,9 +53,9 @@ std::string printable(std::string_view text) {
   std::string result;
   while (!text.empty()) {
     const CodePoint point = first_code_point(text);
-    if (point.length <= 1 && (point.length == 0 || steers_a_terminal(point.value))) {
+    if (point.length <= 1 && (point.length == 0 || is_control(point.value))) {
       result += formatted("\\x{:02x}", static_cast<uint8_t>(text[0]));
-    } else if (steers_a_terminal(point.value)) {
+    } else if (is_control(point.value)) {
       result += formatted("\\u{:04x}", static_cast<uint32_t>(point.value));
     } else {
       result += text.substr(0, point.length);

@@ -1,14 +1,9 @@
 #include "base/worker_pool.h"
 
-#include <algorithm>
-#include <condition_variable>
-#include <mutex>
-#include <optional>
-#include <thread>
-#include <utility>
-#include <vector>
+#include <sched.h>
+#include <sys/resource.h>
 
-#include "base/error.h"
+#include <condition_variable>
 
 namespace reshard {
 namespace {
@@ -16,7 +11,7 @@ namespace {
 constexpr std::chrono::milliseconds kTickInterval{50};
 constexpr int kMostUsualThreads = 8;
 constexpr int kMostWaitingThreads = 32;
-/// For the buffers of all workers, if there are more than the usual number.
+/// The memory for the buffers of all workers, once there are more than kMostUsualThreads.
 constexpr int64_t kWaitingBudget = int64_t{32} << 20;
 
 /// Hands out the steps of some tasks. Two threads that write one file wait for each other, so each
@@ -69,27 +64,39 @@ class TaskQueue {
   size_t next_task_ = 0;
 };
 
-/// Tells workers that wait for the storage from those that compute, or wait for a core.
+int usable_cores() {
+  // A job on a cluster is often confined to a few of the machine's cores.
+  cpu_set_t cores;
+  if (::sched_getaffinity(0, sizeof cores, &cores) == 0) return CPU_COUNT(&cores);
+  return static_cast<int>(std::thread::hardware_concurrency());
+}
+
+/// Finds out whether the workers wait for the storage, as opposed to computing or waiting for a
+/// core. Only then would more threads help.
 class IdleWatch {
  public:
-  /// Since the last call.
+  IdleWatch() { ::getrusage(RUSAGE_SELF, &usage_); }
+
+  /// Judges the time since the last call. The process must have used under half of its cores, and
+  /// its threads must have blocked more often than they were preempted.
   bool were_mostly_waiting(int workers) {
-    const Activity before = std::exchange(activity_, activity_so_far());
+    const rusage before = usage_;
+    ::getrusage(RUSAGE_SELF, &usage_);
     const auto since = std::exchange(time_, std::chrono::steady_clock::now());
     const int cores = std::min(workers, usable_cores());
-    return 2 * (activity_.processor_time - before.processor_time) < cores * (time_ - since) &&
-           activity_.waits - before.waits > activity_.preemptions - before.preemptions;
+    return 2 * (processor_time(usage_) - processor_time(before)) < cores * (time_ - since) &&
+           usage_.ru_nvcsw - before.ru_nvcsw > usage_.ru_nivcsw - before.ru_nivcsw;
   }
 
  private:
-  Activity activity_ = activity_so_far();
+  static std::chrono::microseconds processor_time(const rusage& usage) {
+    return std::chrono::seconds(usage.ru_utime.tv_sec + usage.ru_stime.tv_sec) +
+           std::chrono::microseconds(usage.ru_utime.tv_usec + usage.ru_stime.tv_usec);
+  }
+
+  rusage usage_{};
   std::chrono::steady_clock::time_point time_ = std::chrono::steady_clock::now();
 };
-
-/// Each holds a few descriptors.
-int most_waiting_threads() {
-  return static_cast<int>(std::min<int64_t>(kMostWaitingThreads, open_file_limit() / 8));
-}
 
 }  // namespace
 
@@ -101,9 +108,11 @@ WorkerPool::WorkerPool(const Context& context, std::function<void()> tick)
       tick_(std::move(tick)) {
   if (threads_ <= 0) {
     threads_ = std::clamp(usable_cores(), 2, kMostUsualThreads);
-    most_threads_ = std::max(threads_, most_waiting_threads());
+    // Each worker holds a few file descriptors.
+    most_threads_ =
+        std::clamp(static_cast<int>(open_file_limit() / 8), threads_, kMostWaitingThreads);
   }
-  wanted_threads_ = threads_;
+  useful_threads_ = threads_;
 }
 
 void WorkerPool::run(std::span<const Task> tasks, int64_t bytes_per_worker) {
@@ -137,7 +146,7 @@ void WorkerPool::run(std::span<const Task> tasks, int64_t bytes_per_worker) {
   std::vector<std::jthread> threads;
   const auto start_workers = [&] {
     try {
-      while (std::ssize(threads) < std::min<int64_t>(wanted_threads_, most_workers))
+      while (std::ssize(threads) < std::min<int64_t>(useful_threads_, most_workers))
         threads.emplace_back(work, static_cast<int>(threads.size()));
     } catch (const std::system_error&) {
       if (threads.empty()) throw;  // Under a limit on threads or memory, fewer will do.
@@ -153,7 +162,7 @@ void WorkerPool::run(std::span<const Task> tasks, int64_t bytes_per_worker) {
       context_.throw_if_cancelled();
       tick_();
       if (watch.were_mostly_waiting(static_cast<int>(threads.size())))
-        wanted_threads_ = std::min(4 * wanted_threads_, most_threads_);
+        useful_threads_ = std::min(4 * useful_threads_, most_threads_);
     }
     context_.throw_if_cancelled();
     tick_();

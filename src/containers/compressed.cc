@@ -4,8 +4,6 @@
 #include <zlib.h>
 #include <zstd.h>
 
-#include <algorithm>
-#include <bit>
 #include <climits>
 
 #include "base/error.h"

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <algorithm>
-#include <memory>
 
 #include "core/source.h"
 
@@ -10,7 +9,7 @@ namespace reshard {
 
 enum class Codec : uint8_t { kDeflate, kZstd };
 
-/// The limit for what is expanded in memory. Real pickles shrink to about a tenth.
+/// The most that a stream may expand to in memory. Real pickles compress to about a tenth.
 constexpr int64_t most_expanded_bytes(int64_t compressed_bytes) {
   return (int64_t{8} << 20) + (std::min(compressed_bytes, int64_t{1} << 40) * 64);
 }
@@ -19,7 +18,7 @@ class Decompressor : public Source::Reader {
  public:
   static std::unique_ptr<Decompressor> open(Codec codec, SourcePtr compressed);
 
-  /// Going backwards starts the stream again.
+  /// Reads decompressed bytes. An offset before the last read starts the stream again.
   void read(int64_t offset, Bytes into) final;
   /// Continues from the last read. Fills less than `into` only at the end of the stream.
   size_t read_more(Bytes into);
@@ -27,7 +26,7 @@ class Decompressor : public Source::Reader {
  protected:
   explicit Decompressor(SourcePtr compressed);
 
-  /// Takes from the front of `input` and fills the front of `output`. True at the stream's end.
+  /// Decodes from the front of `input` into the front of `output`. Returns true at the end.
   virtual bool decode(std::string_view& input, Bytes& output) = 0;
   virtual void restart() = 0;
 

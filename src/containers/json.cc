@@ -67,7 +67,12 @@ class Builder : public rj::BaseReaderHandler<rj::UTF8<>, Builder> {
     const auto [end, problem] = std::from_chars(text.begin(), text.end(), integer);
     if (end != text.end()) {
       double real = 0;
-      std::from_chars(text.begin(), text.end(), real);
+      if (std::from_chars(text.begin(), text.end(), real).ec == std::errc::result_out_of_range) {
+        // Python reads a number that is too large as infinity, and one that is too small as zero.
+        long double wide = 0;
+        std::from_chars(text.begin(), text.end(), wide);
+        real = static_cast<double>(wide);
+      }
       return add(arena_->real(real));
     }
     if (problem == std::errc()) return add(arena_->integer(integer));
@@ -126,7 +131,7 @@ void parse_file(const Location& path, Handler& handler) {
   reading(path, [&] { parse<rj::AutoUTF<unsigned>>(text, handler); });
 }
 
-/// Python's spelling, so that an edited config.json differs from its original only where it must.
+/// Spells a number as Python does, so that an edited config.json differs only where it must.
 std::string text_of_number(Value value) {
   if (value.is(Value::Kind::kInteger)) return std::to_string(value.integer());
   if (value.is(Value::Kind::kObject)) return std::string(value.object().arguments.at(0).text());

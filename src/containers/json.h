@@ -1,22 +1,19 @@
-// JSON as Python writes it, which includes NaN and Infinity, to and from Values. Keys keep their
-// order.
+// Reads and writes JSON as Python does, with NaN and Infinity, and with keys in their order.
 #pragma once
-
-#include <string>
 
 #include "base/location.h"
 #include "core/value.h"
 
 namespace reshard {
 
-/// Throws Malformed.
+/// Parses UTF-8 text. Throws Malformed if it is not JSON.
 Document parse_json(std::string_view text);
 
 Document read_json(const Location& path);
 /// Throws unless `read_json` would succeed. A large file, such as a tokenizer, is only streamed.
 void check_json(const Location& path);
 
-/// Text as UTF-8. It may also be in UTF-16 or UTF-32, as PowerShell writes it. JSON files may too.
+/// Converts text to UTF-8. It may be in UTF-16 or UTF-32, as PowerShell writes; so may JSON files.
 std::string decode_text(std::string_view bytes);
 
 enum class JsonStyle : uint8_t {

@@ -15,10 +15,11 @@ constexpr int64_t kLengthBytes = 8;
 constexpr int64_t kLargestHeader = 100'000'000;
 constexpr std::string_view kMetadataKey = "__metadata__";
 
+/// A tensor, and the range of its bytes after the header.
 struct Stored {
-  NamedTensor named;
   int64_t begin = 0;
   int64_t end = 0;
+  NamedTensor named;
 };
 
 /// safetensors counts 4-bit values, where PyTorch counts their pairs.
@@ -39,18 +40,19 @@ Stored parse_entry(const SourcePtr& source, int64_t data_offset, std::string nam
   if (!dtype) {
     Error problem = unsupported("{}: '{}' has the dtype {}, which PyTorch does not have",
                                 source->name(), name, dtype_name);
-    return {{std::move(name), Tensor::unreadable(DType::kBits8, {end - begin}, std::move(problem))},
-            begin,
-            end};
+    return {
+        begin,
+        end,
+        {std::move(name), Tensor::unreadable(DType::kBits8, {end - begin}, std::move(problem))}};
   }
   if (counts_halves(*dtype, shape)) shape.back() /= 2;
   if (checked_numel(shape) * width_of(*dtype) != end - begin) {
     throw Malformed("'{}' is {}{}, but has {} bytes", name, dtype_name, to_string(shape),
                     end - begin);
   }
-  return {{std::move(name), Tensor::dense(source, *dtype, std::move(shape), data_offset + begin)},
-          begin,
-          end};
+  return {begin,
+          end,
+          {std::move(name), Tensor::dense(source, *dtype, std::move(shape), data_offset + begin)}};
 }
 
 SafetensorsFile parse(const SourcePtr& source) {

@@ -2,8 +2,6 @@
 #pragma once
 
 #include <map>
-#include <string>
-#include <vector>
 
 #include "core/plan.h"
 #include "core/state_dict.h"
@@ -11,8 +9,9 @@
 namespace reshard {
 
 using SafetensorsMetadata = std::map<std::string, std::string>;
+
 struct SafetensorsFile {
-  /// In the order of their data.
+  /// The tensors, in the order of their data.
   std::vector<NamedTensor> tensors;
   SafetensorsMetadata metadata;
 };

@@ -8,6 +8,7 @@
 
 namespace reshard {
 
+/// The parts of a shard's file name. `whole` is the name that a single file would have.
 struct ShardName {
   std::string whole;
   int64_t number = 1;
@@ -19,7 +20,7 @@ struct ShardName {
 
 inline constexpr std::string_view kIndexSuffix = ".index.json";
 
-/// The name of the whole that a shard or an index belongs to; any other name as it is.
+/// The single-file name that a shard or an index belongs to. Any other name is returned as it is.
 std::string whole_name_of(std::string_view name);
 
 }  // namespace reshard

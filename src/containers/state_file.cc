@@ -5,7 +5,6 @@
 
 #include "base/text.h"
 #include "containers/dcp/items.h"
-#include "containers/safetensors.h"
 #include "containers/torch/load.h"
 #include "containers/torch/rank_files.h"
 #include "storage/input_file.h"
@@ -16,7 +15,7 @@ namespace {
 constexpr int64_t kSniffedBytes = 512;
 constexpr size_t kTarMagicAt = 257;
 
-/// DCP also records where chunks belong in the ordinary files that it writes: at the origin.
+/// Whether some chunk starts off the origin. DCP records origins in files of whole tensors too.
 bool holds_chunks(const SourcePtr& source) {
   return std::ranges::any_of(read_safetensors_chunks(source), [](const auto& chunk) {
     return !std::ranges::all_of(chunk.second.origin, std::logical_not());

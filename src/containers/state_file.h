@@ -1,18 +1,14 @@
 #pragma once
 
-#include <string_view>
-
-#include "base/location.h"
 #include "containers/safetensors.h"
-#include "core/state_dict.h"
 
 namespace reshard {
 
 struct StateFile {
-  /// "safetensors" or "torch".
+  /// The kind of file: "safetensors" or "torch".
   std::string_view container;
   StateDict leaves;
-  /// What a safetensors header says beyond how this one file was saved.
+  /// The metadata of a safetensors header, without entries that only describe this one file.
   SafetensorsMetadata metadata;
 };
 

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "base/text.h"
-#include "base/worker_pool.h"
 #include "containers/dcp/read.h"
 #include "containers/json.h"
 #include "containers/pickle/unpickle.h"
@@ -26,21 +25,18 @@ void attempt(StoredFile& stored, const std::function<void()>& action) {
   }
 }
 
-void add_records(const SourcePtr& file, StoredFile& stored) {
-  const ZipReader archive(file);
-  for (const ZipRecord& record : archive.records()) {
-    attempt(stored, [&] { stored.records.push_back(archive.open(record)); });
-    if (contains(record.name, "/data/")) stored.storage_crcs.push_back(record.crc);
-  }
-}
-
 void add_torch_file(const SourcePtr& file, std::string_view head, StoredFile& stored) {
   attempt(stored, [&] {
     TorchFile torch(stored.path, TorchFile::Root::kAny);
     stored.globals = global_names(*torch.keep(torch.root()).arena);
     stored.leaves = torch.leaves_in(torch.root());
   });
-  if (head.starts_with(zip::kLocalMagic)) add_records(file, stored);
+  if (!head.starts_with(zip::kLocalMagic)) return;
+  const ZipReader archive(file);
+  for (const ZipRecord& record : archive.records()) {
+    attempt(stored, [&] { stored.records.push_back(archive.open(record)); });
+    if (contains(record.name, "/data/")) stored.storage_crcs.push_back(record.crc);
+  }
 }
 
 void add_file(StoredFile& stored) {
@@ -66,11 +62,8 @@ void add_file(StoredFile& stored) {
 }
 
 void add_dcp(StoredFile& stored, bool with_items) {
-  DcpSalvage salvage = salvage_dcp(stored.path, with_items);
-  stored.globals = std::move(salvage.globals);
-  stored.problems = std::move(salvage.problems);
-  stored.surplus = std::move(salvage.surplus);
-  for (Leaf& leaf : salvage.leaves) {
+  read_dcp_leniently(stored, with_items);
+  for (Leaf& leaf : std::exchange(stored.leaves, {})) {
     if (leaf.tensor() != nullptr) {
       stored.leaves.push_back(std::move(leaf));
     } else {
@@ -99,12 +92,11 @@ std::vector<StoredFile> read_stored_files(std::span<const Location> paths, bool 
   for (const Location& path : paths) {
     if (may_hold_state(path) || (paths.size() == 1 && dcp_folders.empty())) all.push_back({path});
   }
-  WorkerPool(paths[0].context()).run({std::ssize(all), [&](int64_t i, int /*worker*/) {
-                                        const bool is_dcp = i < std::ssize(dcp_folders);
-                                        attempt(all[i], [&] {
-                                          is_dcp ? add_dcp(all[i], with_items) : add_file(all[i]);
-                                        });
-                                      }});
+  const auto read_one = [&](int64_t i, int /*worker*/) {
+    const bool is_dcp = i < std::ssize(dcp_folders);
+    attempt(all[i], [&] { is_dcp ? add_dcp(all[i], with_items) : add_file(all[i]); });
+  };
+  WorkerPool(paths[0].context()).run({std::ssize(all), read_one});
   return all;
 }
 

@@ -1,11 +1,9 @@
 #include "containers/weight_files.h"
 
 #include <algorithm>
-#include <map>
 #include <unordered_map>
 
 #include "containers/json.h"
-#include "containers/safetensors.h"
 #include "containers/shard_names.h"
 #include "containers/torch/save.h"
 #include "storage/files.h"
@@ -19,7 +17,7 @@ struct Shards {
   int64_t numel = 0;
 };
 
-/// In torch.save files a second name costs nothing, as long as it is in the same shard.
+/// Fills shards in order. In torch.save files a tied name joins its tensor's shard, at no cost.
 Shards fill_shards(const std::vector<NamedTensor>& tensors, WeightsFormat format,
                    int64_t max_bytes) {
   Shards shards;
@@ -45,12 +43,6 @@ Shards fill_shards(const std::vector<NamedTensor>& tensors, WeightsFormat format
   return shards;
 }
 
-Layout lay_out(std::vector<NamedTensor> tensors, WeightsFormat format,
-               const SafetensorsMetadata& metadata) {
-  return format == WeightsFormat::kTorch ? lay_out_torch_save(tensors)
-                                         : lay_out_safetensors(std::move(tensors), metadata);
-}
-
 std::string index_text(const Shards& shards, const std::map<std::string, std::string>& files) {
   Arena arena;
   const Value weight_map = arena.dict();
@@ -68,7 +60,10 @@ Plan plan_weight_files(const std::vector<NamedTensor>& tensors, WeightsFormat fo
                        const SafetensorsMetadata& metadata) {
   Shards shards = fill_shards(tensors, format, max_shard_bytes);
   const auto file_of = [&](std::string file_name, std::vector<NamedTensor> contents) {
-    Output file = Output::of(std::move(file_name), lay_out(std::move(contents), format, metadata));
+    Layout layout = format == WeightsFormat::kTorch
+                        ? lay_out_torch_save(contents)
+                        : lay_out_safetensors(std::move(contents), metadata);
+    Output file = Output::of(std::move(file_name), std::move(layout));
     file.holds_weights = true;
     return file;
   };

@@ -1,20 +1,15 @@
 // Whole tensors in one file, or in shards with an index, under Hugging Face's names.
 #pragma once
 
-#include <string>
-#include <vector>
-
 #include "containers/safetensors.h"
-#include "core/plan.h"
-#include "core/state_dict.h"
 #include "reshard/options.h"
 
 namespace reshard {
 
 inline constexpr int64_t kDefaultShardBytes = 5'000'000'000;
 
-/// `whole_name` is the name for a single file. A tensor is never split, so one that exceeds
-/// `max_shard_bytes` has a shard to itself.
+/// Plans one file called `whole_name`, or shards and an index if `max_shard_bytes` is exceeded. A
+/// tensor is never split, so one above the limit has a shard to itself.
 Plan plan_weight_files(const std::vector<NamedTensor>& tensors, WeightsFormat format,
                        const std::string& whole_name, int64_t max_shard_bytes,
                        const SafetensorsMetadata& metadata = {});

@@ -4,7 +4,6 @@
 
 #include <charconv>
 #include <limits>
-#include <map>
 
 #include "base/text.h"
 #include "storage/input_file.h"

@@ -20,7 +20,7 @@ inline constexpr int64_t kMostRanks = int64_t{1} << 20;
 /// Arithmetic on numbers from a file. These throw Malformed rather than wrap.
 int64_t checked_add(int64_t left, int64_t right);
 int64_t checked_multiply(int64_t left, int64_t right);
-/// Also refuses negative sizes and absurd ranks.
+/// Counts the elements of a shape from a file. Also refuses negative sizes and ranks over kMaxRank.
 int64_t checked_numel(const Dims& shape);
 
 constexpr int64_t divide_up(int64_t amount, int64_t divisor) {
@@ -39,9 +39,10 @@ Dims dense_strides(std::span<const int64_t> shape, int64_t unit = 1);
 /// Steps `index` to the next position in row-major order. False once it has wrapped to zero.
 bool next_index(std::span<int64_t> index, std::span<const int64_t> shape);
 
-/// "[2, 3]".
+/// Formats dims as "[2, 3]".
 std::string to_string(const Dims& dims);
 
+/// A rectangular part of a tensor: the index of its first element, and its size on each axis.
 struct Box {
   Dims origin;
   Dims shape;
@@ -52,7 +53,7 @@ struct Box {
   int64_t end(size_t axis) const { return origin[axis] + shape[axis]; }
   int64_t numel() const { return numel_of(shape); }
   bool is_empty() const;
-  /// Safe for any numbers.
+  /// Whether the box lies within the shape `outer`. No numbers can make this check overflow.
   bool fits_in(const Dims& outer) const;
   /// Part `index` of `parts` along `axis`, as torch.chunk cuts: the last parts may be empty.
   Box chunk(size_t axis, int64_t parts, int64_t index) const;
@@ -60,11 +61,11 @@ struct Box {
   auto operator<=>(const Box&) const = default;
 };
 
-/// "[0:2, 4:8]".
+/// Formats a box as "[0:2, 4:8]".
 std::string to_string(const Box& box);
 
 bool overlap(const Box& left, const Box& right);
-/// Requires that they overlap.
+/// The part that two boxes have in common. They must overlap.
 Box intersection(const Box& left, const Box& right);
 
 /// The elements from `begin` to `end` in row-major order, as at most 2 × rank − 1 boxes. Each box

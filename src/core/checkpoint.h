@@ -1,11 +1,6 @@
 // What a training run saved, free of its layout. Every reader makes one and every writer takes one.
 #pragma once
 
-#include <map>
-#include <optional>
-#include <string>
-#include <vector>
-
 #include "base/location.h"
 #include "base/note.h"
 #include "core/partition.h"
@@ -18,17 +13,17 @@ namespace reshard {
 struct Parameter {
   enum class Kind : uint8_t { kUnknown, kTrainable, kFrozen, kBuffer };
 
-  /// Empty if only the optimizer knows of it.
+  /// The name in the model's state dict. Empty if only the optimizer knows the parameter.
   std::string name;
-  /// Empty if the optimizer does not have it. LoRA and pipelines use another name than the model,
-  /// and an optimizer that recorded no names may leave only a position.
+  /// The name in the optimizer, or empty if that lacks the parameter. With LoRA and pipelines it
+  /// differs from `name`. If the optimizer recorded no names, it may be a position.
   std::string optimizer_name;
   Kind kind = Kind::kUnknown;
-  /// As the model ran. The names of a tied weight are parameters that share one Tensor.
+  /// The weight in the dtype that the model ran in. Tied parameters share one Tensor.
   std::optional<Tensor> weight;
   /// The optimizer's float32 copy, where it keeps one.
   std::optional<Tensor> master;
-  /// "exp_avg", "step" and the like.
+  /// The optimizer's state for the parameter, such as "exp_avg" and "step".
   std::vector<NamedTensor> slots;
 };
 
@@ -43,15 +38,15 @@ struct Optimizer {
   std::vector<OptimizerGroup> groups;
   /// False if the names are only positions, which other frameworks cannot use.
   bool has_names = true;
-  /// Set if it has no names, but would get them if the user said that it is in the model's order.
+  /// Set if the optimizer has no names, but OptimizerOrder::kModel would give it some.
   bool fits_model_order = false;
   /// Whether it was saved with flatten_optimizer_state_dict, as torchtitan does.
   bool is_flattened = false;
   /// Whether each setting of each group was a leaf of its own, as in a DCP from torch 2.4 on.
   bool has_item_per_setting = false;
-  /// Its leaves below its root, just as they were saved. Empty once anything has been changed.
+  /// The optimizer's leaves below its root, just as saved. Empty once anything has been changed.
   StateDict as_saved;
-  /// Whether those are nested and keyed by the parameters' names.
+  /// Whether `as_saved` is nested and keyed by the parameters' names.
   bool was_saved_by_name = false;
 };
 
@@ -70,12 +65,11 @@ enum class Framework : uint8_t {
 struct FormatInfo {
   std::string_view name;
   Framework framework = Framework::kPyTorch;
-  /// Whether a job loads it by the names that it saved, with such wrappers as "_orig_mod.".
+  /// Whether a job loads the format by the very names it saved, with wrappers like "_orig_mod.".
   bool keeps_wrappers = false;
-  /// Whether it is a job's whole tree, from which the job asks for each item by its key.
+  /// Whether the format holds a job's whole tree, from which the job asks for each item by key.
   bool is_one_tree = false;
-  /// Whether accelerate saves it. Models are then numbered, and the scheduler is a file beside
-  /// them.
+  /// Whether accelerate saves the format. It numbers models, and gives the scheduler its own file.
   bool is_of_accelerate = false;
 
   bool operator==(const FormatInfo&) const = default;
@@ -84,7 +78,7 @@ struct FormatInfo {
 /// Where a checkpoint was read from, and how it was laid out there.
 struct Origin {
   FormatInfo format;
-  /// The format for people, with its variant.
+  /// The format and its variant, described for people.
   std::string detail;
   Location path;
   /// The parent folder, if the run's config and tokenizer are there.
@@ -98,32 +92,32 @@ struct Origin {
   Degrees degrees;
   /// How many layers each pipeline stage had, virtual ones included, in the order of the layers.
   Dims stage_layers;
-  /// Whether it was joined from several tensor-parallel ranks, which had to agree on any tensor
-  /// that has no rule.
+  /// Whether the tensors were joined from several tensor-parallel ranks. Those ranks had to agree
+  /// on every tensor that has no partition rule.
   bool was_joined_by_rules = false;
-  /// False where the container sorts the weights, or lists them as the ranks reported them.
+  /// Whether the weights are in the model's order, and not sorted or listed as ranks reported them.
   bool has_model_order = false;
-  /// Where accelerate saved several models.
+  /// Which model was read, where accelerate saved several.
   int64_t model_index = 0;
   /// Where the weights and the optimizer lay in the saved tree, which a job that resumes expects.
   KeyPath weights_key;
   std::optional<KeyPath> optimizer_key;
   std::vector<Location> files;
-  /// Parts of it that may not have been read. No output may replace these either.
+  /// Files of the checkpoint that may not have been read. No output may replace these either.
   std::vector<Location> unread_files;
   /// The one torch.save file that holds the whole model, if there is one. Its other subtrees can
   /// then be picked by their keys.
   Location tree_file;
-  /// Faults that only the format's driver can know. Damage stops every job that uses the tensors,
-  /// and only `verify` tells of a flaw.
+  /// Faults that only the format's driver can detect. Damage stops every job that uses the tensors.
+  /// Flaws stop nothing, and only `verify` reports them.
   std::vector<Error> damage;
   std::vector<Error> flaws;
 };
 
 struct Checkpoint {
-  /// In the framework's order.
+  /// The parameters and buffers, in the framework's order.
   std::vector<Parameter> parameters;
-  /// Unset if there is none, or if it was not asked for.
+  /// Unset if no optimizer was saved, or if the job did not ask for it.
   std::optional<Optimizer> optimizer;
   /// Whatever else was saved with the tensors: scheduler, counters, RNG state, arguments.
   StateDict extras;
@@ -142,7 +136,8 @@ struct Checkpoint {
   std::vector<Rule> rules;
   /// Trees as the source saved them, for a writer of the same format to start from.
   std::map<std::string, Document> templates;
-  /// If model parallelism was left as it is: each rank's share. The rest is then the first's.
+  /// Each model-parallel rank's share, if the ranks were not joined. The other fields are then
+  /// those of the first rank.
   std::vector<Checkpoint> model_ranks;
   std::optional<int64_t> step;
   /// The settings of the run that the user has said to be harmless.
@@ -157,10 +152,10 @@ struct Checkpoint {
   void set_extra(std::string_view key, Document value);
 
   std::vector<NamedTensor> weights() const;
-  /// The master copies, also under the optimizer's names where those differ, with the weights that
-  /// have none. Empty if no parameter has one.
+  /// Each parameter's master copy, or its weight if it has none. A master copy is also listed under
+  /// its optimizer name if that differs. Empty if no parameter has a master copy.
   std::vector<NamedTensor> master_weights() const;
-  /// Named by `slot_name`.
+  /// All optimizer slots, under the names that `slot_name` gives.
   std::vector<NamedTensor> optimizer_state() const;
 };
 

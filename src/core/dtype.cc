@@ -1,6 +1,8 @@
 #include "core/dtype.h"
 
+#include <algorithm>
 #include <array>
+#include <functional>
 #include <utility>
 
 #include "base/text.h"
@@ -38,13 +40,10 @@ constexpr auto kDTypes = std::to_array<DTypeInfo>({
     {DType::kBits1x8, 1, Arithmetic::kOpaque, "bits1x8", "", ""},
 });
 
-constexpr bool is_in_enum_order() {
-  for (size_t i = 0; i < kDTypes.size(); ++i) {
-    if (static_cast<size_t>(kDTypes[i].dtype) != i) return false;
-  }
-  return true;
-}
-static_assert(is_in_enum_order());
+// `info_of` indexes the table by the enum.
+static_assert(std::ranges::adjacent_find(kDTypes, std::greater_equal(), &DTypeInfo::dtype) ==
+                  kDTypes.end() &&
+              static_cast<size_t>(kDTypes.back().dtype) + 1 == kDTypes.size());
 
 constexpr auto kShortNames = std::to_array<std::pair<std::string_view, DType>>({
     {"fp64", DType::kFloat64},

@@ -23,7 +23,7 @@ const DTypeInfo& info_of(DType dtype);
 /// The dtype whose `field` is `name`.
 std::optional<DType> find_dtype(std::string_view DTypeInfo::* field, std::string_view name);
 
-/// Whether `--dtype` applies to it. Packed 4-bit floats are opaque, as they are to PyTorch's casts.
+/// Whether a dtype can be cast. Packed 4-bit floats count as opaque, as they do in PyTorch's casts.
 inline bool is_floating(DType dtype) { return info_of(dtype).arithmetic == Arithmetic::kFloat; }
 
 }  // namespace reshard

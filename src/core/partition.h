@@ -1,18 +1,14 @@
 // How tensor parallelism cuts a tensor, and the rules that say so by its name.
 #pragma once
 
-#include <optional>
-#include <string>
-#include <vector>
-
 #include "core/tensor.h"
 
 namespace reshard {
 
-/// Along `axis` the whole tensor is a row of sections, such as the queries, keys and values of a
-/// fused weight. A rank holds its equal part of each section, end to end.
+/// How ranks split one tensor. Along `axis` the whole tensor is a row of sections, such as the
+/// queries, keys and values of a fused weight. A rank holds an equal part of each, end to end.
 struct Cut {
-  /// Unset if every rank holds all of it.
+  /// The axis that is split. Unset if every rank holds the whole tensor.
   std::optional<size_t> axis;
   /// The sections' lengths in proportion to each other.
   Dims sections{1};
@@ -22,21 +18,21 @@ struct Cut {
   /// The largest number of ranks for a tensor of this shape; any that divides it will do too. Zero
   /// if there is no limit. Throws Malformed if the shape does not have these sections.
   int64_t most_parts(const Dims& shape) const;
-  /// Requires that `parts` divides `most_parts`.
+  /// The slice that rank `part` of `parts` holds. `parts` must divide `most_parts`.
   Tensor part_of(const Tensor& whole, int64_t part, int64_t parts) const;
-  /// The inverse. Requires an axis, and throws Malformed if the parts differ in type.
+  /// Joins the ranks' parts into the whole tensor. Throws Malformed if they do not fit together.
   Tensor join(std::span<const Tensor> parts) const;
 };
 
+/// Gives the cut for the tensors whose whole names match one of the glob `patterns`.
 struct Rule {
-  /// Globs over whole names.
   std::vector<std::string> patterns;
   Cut cut;
-  /// Whether it has a row for each token, and may be padded.
+  /// Whether the tensor has a row for each token, and so may be padded.
   bool is_vocabulary = false;
 };
 
-/// The first that matches, or null.
+/// The first rule that matches a tensor's name, or null.
 const Rule* find_rule(std::span<const Rule> rules, const std::string& name);
 
 /// A glob that matches only this name.

@@ -3,7 +3,7 @@
 namespace reshard {
 namespace {
 
-/// Expanded views let a tiny file describe more bytes than can be counted.
+/// Adds sizes, up to a limit. Broadcast views let a tiny file describe more than int64_t can count.
 int64_t grown(int64_t size_bytes, int64_t more_bytes) {
   constexpr int64_t kLargestOutput = int64_t{1} << 60;
   if (more_bytes > kLargestOutput - size_bytes) {

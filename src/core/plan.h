@@ -1,10 +1,6 @@
 // What a job will write, down to the byte, before any byte moves.
 #pragma once
 
-#include <functional>
-#include <string>
-#include <vector>
-
 #include "base/location.h"
 #include "core/tensor.h"
 
@@ -25,7 +21,7 @@ struct Entry {
 class Layout {
  public:
   void append(std::string bytes);
-  /// Returns a handle for `add_crc_field`.
+  /// Appends a tensor's elements, and returns the index of the entry for `add_crc_field`.
   size_t append(Tensor tensor, std::string name);
   void add_crc_field(size_t entry, int64_t field_offset) {
     entries_[entry].crc_fields.push_back(field_offset);
@@ -39,14 +35,15 @@ class Layout {
   int64_t size_bytes_ = 0;
 };
 
+/// One file of a plan.
 struct Output {
   std::string name;  ///< Relative to the output folder.
   int64_t size_bytes = 0;
-  /// Called when the file's turn comes: the headers of a million items do not fit in memory.
+  /// Makes the layout when the file's turn comes, since a million headers would not fit in memory.
   std::function<Layout()> lay_out;
   /// Set for a file of whole tensors, as opposed to the index and the side files beside it.
   bool holds_weights = false;
-  /// The side file that this is a copy or an edition of. The output gets no wider permissions.
+  /// The side file that this output copies or edits, if any. It limits the output's permissions.
   Location original;
 
   static Output of(std::string name, Layout layout);
@@ -54,7 +51,7 @@ struct Output {
 };
 
 struct Plan {
-  /// In the order in which they are to appear: a file that makes the rest look whole comes last.
+  /// The files in the order in which they appear. One that makes the rest look whole comes last.
   std::vector<Output> outputs;
 
   int64_t size_bytes() const;

@@ -1,9 +1,6 @@
 // A tensor's answer to "which stored bytes fill this box, and where do they go?"
 #pragma once
 
-#include <functional>
-#include <vector>
-
 #include "core/box.h"
 #include "core/dtype.h"
 #include "core/source.h"
@@ -22,7 +19,7 @@ struct Step {
 
 class Recipe;
 
-/// A deferred tensor whose header has not been read yet.
+/// A deferred tensor whose header has not been read yet, and where that header lies.
 struct Unopened {
   Extent item;
   const Recipe* recipe = nullptr;
@@ -34,11 +31,11 @@ struct Placement {
   int64_t offset = 0;
   Dims strides;
   std::vector<Step> steps;
-  /// If set, an item that would have to be opened is listed there, and gives no runs.
+  /// If set, a deferred tensor that is still closed is added to this list, and gives no runs.
   std::vector<Unopened>* unopened = nullptr;
 };
 
-/// A strided block of one source. All offsets and strides are in bytes.
+/// A strided copy from one source to a target. All offsets and strides are in bytes.
 struct Run {
   struct Axis {
     int64_t count;

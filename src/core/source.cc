@@ -1,7 +1,5 @@
 #include "core/source.h"
 
-#include <algorithm>
-
 #include "base/error.h"
 
 namespace reshard {
@@ -13,22 +11,15 @@ class MemorySource final : public Source {
       : owned_(std::move(bytes)), bytes_(owned_), name_(std::move(name)) {}
   explicit MemorySource(std::string_view borrowed) : bytes_(borrowed), name_("memory") {}
 
-  std::unique_ptr<Reader> open() const override { return std::make_unique<MemoryReader>(bytes_); }
+  std::unique_ptr<Reader> open() const override {
+    return make_reader([bytes = bytes_](int64_t offset, Bytes into) {
+      bytes.copy(into.data(), into.size(), offset);
+    });
+  }
   std::string name() const override { return name_; }
   int64_t size_bytes() const override { return std::ssize(bytes_); }
 
  private:
-  class MemoryReader final : public Reader {
-   public:
-    explicit MemoryReader(std::string_view bytes) : bytes_(bytes) {}
-    void read(int64_t offset, Bytes into) override {
-      bytes_.copy(into.data(), into.size(), offset);
-    }
-
-   private:
-    std::string_view bytes_;
-  };
-
   std::string owned_;
   std::string_view bytes_;
   std::string name_;
@@ -40,7 +31,9 @@ class RangeSource final : public Source {
       : whole_(std::move(whole)), offset_(offset), size_(size), label_(std::move(label)) {}
 
   std::unique_ptr<Reader> open() const override {
-    return std::make_unique<RangeReader>(whole_->open(), offset_);
+    return make_reader([whole = whole_->open(), start = offset_](int64_t offset, Bytes into) {
+      whole->read(start + offset, into);
+    });
   }
   std::string name() const override { return formatted("{}: {}", whole_->name(), label_); }
   int64_t size_bytes() const override { return size_; }
@@ -50,17 +43,6 @@ class RangeSource final : public Source {
   bool is_sequential() const override { return whole_->is_sequential(); }
 
  private:
-  class RangeReader final : public Reader {
-   public:
-    RangeReader(std::unique_ptr<Reader> whole, int64_t offset)
-        : whole_(std::move(whole)), offset_(offset) {}
-    void read(int64_t offset, Bytes into) override { whole_->read(offset_ + offset, into); }
-
-   private:
-    std::unique_ptr<Reader> whole_;
-    int64_t offset_;
-  };
-
   SourcePtr whole_;
   int64_t offset_;
   int64_t size_;

@@ -1,10 +1,9 @@
 // Where stored bytes come from. The core knows no container: files, zip records and compressed
-// streams all implement this.
+// streams all implement Source.
 #pragma once
 
 #include <cstdint>
-#include <memory>
-#include <span>
+#include <functional>
 #include <string>
 
 #include "base/buffer.h"
@@ -13,6 +12,7 @@ namespace reshard {
 
 struct Computation;
 
+/// A sequence of bytes of known size. Threads share it, and each reads through its own Reader.
 class Source : public std::enable_shared_from_this<Source> {
  public:
   /// One thread's access to a source.
@@ -35,22 +35,37 @@ class Source : public std::enable_shared_from_this<Source> {
   virtual ~Source() = default;
 
   virtual std::unique_ptr<Reader> open() const = 0;
-  /// For messages: the file, and the place in it.
+  /// Names the file, and the place in it, for messages.
   virtual std::string name() const = 0;
   virtual int64_t size_bytes() const = 0;
   virtual FilePosition file_position() const { return {}; }
   virtual bool has_crc() const { return false; }
   /// Whether reading backwards means starting again, as in a compressed stream.
   virtual bool is_sequential() const { return false; }
-  /// Set if its bytes are not stored, but worked out from other tensors. It cannot be opened then.
+  /// Non-null if the bytes are computed from other tensors. Such a source cannot be opened.
   virtual const Computation* computation() const { return nullptr; }
 
   /// Throws if the source is a file that is no longer the one that was opened.
   virtual void require_unchanged() const {}
 
-  /// For headers: one read, checked against the size.
+  /// Reads a small range, such as a header. Throws if the range lies outside the source.
   std::string read(int64_t offset, int64_t size) const;
 };
+
+/// Makes a Reader of two functions, which do what its `read` and `stored_crc` do.
+template <typename Read>
+std::unique_ptr<Source::Reader> make_reader(Read read, std::function<uint32_t()> crc = {}) {
+  struct Adapter final : Source::Reader {
+    Adapter(Read reads, std::function<uint32_t()> gets_crc)
+        : read_bytes(std::move(reads)), get_crc(std::move(gets_crc)) {}
+    void read(int64_t offset, Bytes into) override { read_bytes(offset, into); }
+    uint32_t stored_crc() override { return get_crc ? get_crc() : 0; }
+
+    Read read_bytes;
+    std::function<uint32_t()> get_crc;
+  };
+  return std::make_unique<Adapter>(std::move(read), std::move(crc));
+}
 
 /// Some bytes of a file.
 struct Extent {
@@ -64,11 +79,10 @@ using SourcePtr = std::shared_ptr<const Source>;
 
 SourcePtr memory_source(std::string bytes, std::string name = "memory");
 
-/// The caller's memory, which must outlive the source.
+/// A source over the caller's memory, which must outlive it.
 SourcePtr borrowed_source(std::string_view bytes);
 
-/// `size` bytes of `whole` from `offset`; `label` says what they are. Throws if they are not all
-/// there.
+/// A source for a range of `whole`, which `label` names in messages. Throws if it is out of bounds.
 SourcePtr range_of(SourcePtr whole, int64_t offset, int64_t size, std::string label);
 
 /// Throws unless `source` holds the range. `what` names it for the message.

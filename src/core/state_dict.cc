@@ -14,7 +14,7 @@ class Unflattener {
   Unflattener(Arena& arena, const TensorValue& tensor_value)
       : arena_(arena), tensor_value_(tensor_value) {}
 
-  /// `leaves` agree in their first `depth` keys.
+  /// Builds the subtree for `leaves`, which agree in their first `depth` keys.
   Value build(const std::vector<const Leaf*>& leaves, size_t depth) {
     if (leaves.size() == 1 && leaves[0]->path.size() == depth) return value_of(*leaves[0]);
     std::vector<std::vector<const Leaf*>> children = by_key(leaves, depth);

@@ -1,16 +1,11 @@
 // A saved Python tree, flattened to its leaves. Every container is read into this.
 #pragma once
 
-#include <functional>
-#include <string>
-#include <variant>
-#include <vector>
-
-#include "core/tensor.h"
 #include "core/value.h"
 
 namespace reshard {
 
+/// One step into a tree: a dict's key or a position in a list.
 struct Key {
   enum class Kind : uint8_t { kString, kInteger, kListPosition };
 
@@ -20,7 +15,7 @@ struct Key {
   bool operator==(const Key& other) const { return text == other.text; }
 };
 
-/// Only the path says where a prefix ends, since parameter names have dots of their own.
+/// The keys from the root to a leaf. They stay apart, since parameter names have dots of their own.
 using KeyPath = std::vector<Key>;
 
 /// The keys from `first` on, joined by dots.
@@ -38,7 +33,7 @@ struct Leaf {
   }
 
   const Tensor* tensor() const { return std::get_if<Tensor>(&content); }
-  /// Requires that it is no tensor.
+  /// Loads the value of a leaf that is not a tensor.
   Document value() const { return std::get<ValueLoader>(content)(); }
 };
 
@@ -53,10 +48,10 @@ StateDict state_dict_of(std::span<const NamedTensor> tensors);
 
 int64_t count_tensors(std::span<const Leaf> leaves);
 
-/// For messages: the first key of each path, once, and the second too where the first is a wrapper.
+/// The distinct top-level keys, for messages. A wrapper such as "model" also gets its second key.
 std::vector<std::string> top_keys(std::span<const Leaf> leaves);
 
-/// Gives what stands for a tensor in a tree.
+/// Makes the value that represents a tensor in a tree.
 using TensorValue = std::function<Value(const Tensor&, const KeyPath&)>;
 
 /// Rebuilds the nested dicts and lists, without the first `skipped_keys` of each path.

@@ -2,7 +2,6 @@
 #include "core/tensor.h"
 
 #include <mutex>
-#include <optional>
 
 namespace reshard {
 namespace {

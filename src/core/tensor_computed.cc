@@ -4,7 +4,6 @@
 // slices, casts, tiles and windows treat it as they treat stored bytes.
 
 #include <atomic>
-#include <stdexcept>
 
 #include "core/tensor.h"
 

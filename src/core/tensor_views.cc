@@ -1,7 +1,6 @@
 // The recipes that present one other tensor differently.
 #include <algorithm>
 #include <array>
-#include <optional>
 
 #include "core/tensor.h"
 
@@ -62,9 +61,9 @@ class Permuted final : public View {
   std::vector<size_t> order_;
 };
 
-/// Axes of the two shapes are paired into groups of equal size, [6, 4] and [2, 3, 4] into 6 ↔ 2 × 3
-/// and 4 ↔ 4, and each group is translated on its own. So a box stays a few boxes unless it cuts
-/// across the very axes that are regrouped.
+/// A reshape. The axes of the two shapes are paired into groups of equal size: [6, 4] and [2, 3, 4]
+/// give 6 ↔ 2 × 3 and 4 ↔ 4. Each group is translated on its own, so a box stays a few boxes unless
+/// it cuts across the very axes that are regrouped.
 class Reshaped final : public View {
  public:
   Reshaped(const Tensor& base, Dims shape) : View(base, base.dtype(), std::move(shape)) {
@@ -166,6 +165,7 @@ class Reshaped final : public View {
   std::vector<Group> groups_;
 };
 
+/// Applies a cast or a sign change to each element.
 class Mapped final : public View {
  public:
   Mapped(const Tensor& base, Step::Kind kind, DType dtype,

@@ -4,11 +4,7 @@
 
 #include <deque>
 #include <initializer_list>
-#include <memory>
 #include <memory_resource>
-#include <optional>
-#include <span>
-#include <string_view>
 
 #include "core/tensor.h"
 
@@ -45,7 +41,7 @@ class Value {
     Kind kind;
   };
 
-  /// None.
+  /// Makes None.
   Value() = default;
 
   Kind kind() const { return node_ != nullptr ? node_->kind : Kind::kNone; }
@@ -58,20 +54,20 @@ class Value {
 
   bool boolean() const;
   int64_t integer() const;
-  /// Also takes an integer.
+  /// The value of a float or an integer.
   double real() const;
-  /// Of a string, bytes or a big integer.
+  /// The contents of a string, of bytes or of a big integer.
   std::string_view text() const;
-  /// Of a tuple, a list or a set.
+  /// The items of a tuple, a list or a set.
   std::span<const Value> items() const;
-  /// Of a mapping.
+  /// The keys and values of a mapping.
   std::span<const Pair> pairs() const;
-  /// A sequence of integers, or a torch.Size.
+  /// The numbers in a sequence of integers or in a torch.Size.
   Dims dims() const;
   const Object& object() const;
   Storage& storage() const;
 
-  /// Of a global, or of the class or function that makes an object. Empty for anything else.
+  /// The module and name of a global, or of what makes an object. Empty for any other value.
   std::string_view module_name() const;
   std::string_view type_name() const;
 
@@ -79,13 +75,13 @@ class Value {
   std::span<const Pair> fields() const;
   /// The field called `name`, if there is one.
   std::optional<Value> find(std::string_view name) const;
-  /// The same, with None for a field that is absent.
+  /// The field called `name`, or None if it is absent.
   Value get(std::string_view name) const { return find(name).value_or(Value()); }
   Value at(std::string_view name) const;
   Value at(size_t index) const;
 
   const void* identity() const { return node_; }
-  /// "a list", "a Namespace": for messages.
+  /// Names the value's type for messages, as in "a list" or "argparse.Namespace".
   std::string describe() const;
 
  private:
@@ -124,13 +120,13 @@ struct Object : Value::Node {
 struct Storage : Value::Node {
   DType dtype = DType::kUInt8;
   bool is_untyped = false;
-  /// Set for a storage that was read, for views to address.
+  /// The bytes that tensors view, if the storage was read from a file.
   SourcePtr source;
-  /// What is written for it. Unset if its type is one that cannot be read.
+  /// The elements to write for the storage. Unset if its type cannot be read.
   std::optional<Tensor> elements;
 };
 
-/// Makes values and owns them. Millions of nodes cost no more than their bytes, and go at once.
+/// Makes values and owns them. Nodes cost no more than their bytes, and are all freed at once.
 class Arena {
  public:
   static Value boolean(bool value);
@@ -140,7 +136,7 @@ class Arena {
   Value text_of(Value::Kind kind, std::string_view text);
   Value tuple(std::span<const Value> items);
   Value tuple(std::initializer_list<Value> items) { return tuple(std::span(items)); }
-  /// A list, a set or a frozen set.
+  /// Makes a list, a set or a frozen set.
   Value collection(Value::Kind kind, std::span<const Value> items = {});
   Value list(std::span<const Value> items = {}) { return collection(Value::Kind::kList, items); }
   Value list(std::initializer_list<Value> items) { return list(std::span(items)); }
@@ -172,7 +168,7 @@ class Arena {
 
   /// Keeps another arena alive, so that values here may refer to its values.
   void keep(std::shared_ptr<const Arena> other) { kept_.push_back(std::move(other)); }
-  /// The same, and gives the document's root.
+  /// Keeps a document's arena alive, and returns the document's root.
   Value retain(const Document& document);
 
  private:

@@ -1,7 +1,6 @@
 #include "kernels/compare.h"
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <cstring>
 #include <limits>
@@ -51,9 +50,10 @@ void compare_batch(Elements left, Elements right, int64_t first_position,
   }
 }
 
-/// Whether any code has exactly the bits of `pattern` under `mask`. This vectorizes.
+/// Whether any code has all bits of `pattern` set and all `clear_bits` clear. The loop vectorizes.
 template <typename Code>
-bool has_code(std::string_view bytes, Code mask, Code pattern) {
+bool has_code(std::string_view bytes, Code pattern, Code clear_bits = 0) {
+  const Code mask = pattern | clear_bits;
   Code found = 0;
   for (size_t i = 0; i < bytes.size() / sizeof(Code); ++i) {
     Code code = 0;
@@ -63,23 +63,18 @@ bool has_code(std::string_view bytes, Code mask, Code pattern) {
   return found != 0;
 }
 
-template <typename Code>
-bool has_full_exponent(std::string_view bytes, Code exponent) {
-  return has_code(bytes, exponent, exponent);
-}
-
 bool has_non_finite(Elements elements) {
   const std::string_view bytes = elements.bytes;
   switch (elements.dtype) {
-    case DType::kFloat64: return has_full_exponent<uint64_t>(bytes, 0x7FF0000000000000);
-    case DType::kFloat32: return has_full_exponent<uint32_t>(bytes, 0x7F800000);
-    case DType::kFloat16: return has_full_exponent<uint16_t>(bytes, 0x7C00);
-    case DType::kBFloat16: return has_full_exponent<uint16_t>(bytes, 0x7F80);
-    case DType::kFloat8E5M2: return has_full_exponent<uint8_t>(bytes, 0x7C);
-    case DType::kFloat8E4M3: return has_full_exponent<uint8_t>(bytes, 0x7F);
-    case DType::kFloat8E8M0: return has_full_exponent<uint8_t>(bytes, 0xFF);
+    case DType::kFloat64: return has_code<uint64_t>(bytes, 0x7FF0000000000000);
+    case DType::kFloat32: return has_code<uint32_t>(bytes, 0x7F800000);
+    case DType::kFloat16: return has_code<uint16_t>(bytes, 0x7C00);
+    case DType::kBFloat16: return has_code<uint16_t>(bytes, 0x7F80);
+    case DType::kFloat8E5M2: return has_code<uint8_t>(bytes, 0x7C);
+    case DType::kFloat8E4M3: return has_code<uint8_t>(bytes, 0x7F);
+    case DType::kFloat8E8M0: return has_code<uint8_t>(bytes, 0xFF);
     case DType::kFloat8E4M3Fnuz:
-    case DType::kFloat8E5M2Fnuz: return has_code<uint8_t>(bytes, 0xFF, 0x80);
+    case DType::kFloat8E5M2Fnuz: return has_code<uint8_t>(bytes, 0x80, /*clear_bits=*/0x7F);
     default: return false;
   }
 }
@@ -93,8 +88,7 @@ DType real_part_of(DType dtype) {
   }
 }
 
-/// Puts the saved bfloat16 in the place of the rounded one, wherever it is a tie that was rounded
-/// away from zero.
+/// Wherever the saved bfloat16 is a tie rounded away from zero, copies it into `rounded`.
 void accept_ties(Elements wide, Elements saved, char* rounded) {
   constexpr uint32_t kHalfway = 0x8000;
   if (saved.bytes == std::string_view(rounded, saved.bytes.size())) return;

@@ -1,14 +1,12 @@
 // Looks at elements in memory: how two blocks differ, and what is not finite in one.
 #pragma once
 
-#include <optional>
-#include <string_view>
-
 #include "core/dtype.h"
 #include "reshard/options.h"
 
 namespace reshard {
 
+/// Packed elements in memory.
 struct Elements {
   DType dtype = DType::kUInt8;
   std::string_view bytes;
@@ -16,16 +14,16 @@ struct Elements {
   int64_t count() const { return std::ssize(bytes) / width_of(dtype); }
 };
 
-/// Whether its elements are real numbers.
+/// Whether a dtype holds real numbers: floats, integers or booleans.
 bool is_real(DType dtype);
 
-/// Requires a real dtype.
+/// Converts elements of a real dtype to doubles.
 void to_numbers(Elements elements, double* numbers);
 
 struct Difference {
-  /// The elements that differ.
+  /// How many elements differ.
   int64_t count = 0;
-  /// Of those, the first one with the largest error. That is infinite if one side is NaN.
+  /// The first differing element with the largest error, which is infinite if one side is NaN.
   int64_t position = 0;
   double error = 0;
   double left = 0;
@@ -33,11 +31,12 @@ struct Difference {
   /// The largest error among the elements that were close enough.
   double tolerated_error = 0;
 
-  /// Gives the same result in any order.
+  /// Merges the result for another block. The order of merging does not matter.
   void add(const Difference& other);
 };
 
-/// Without a tolerance, elements of one dtype must have the same bits. Two dtypes must be real.
+/// Compares two blocks that start at `first_position` in their tensors. Without a tolerance,
+/// elements of one dtype must have the same bits. If the dtypes differ, both must be real.
 Difference compare(Elements left, Elements right, int64_t first_position,
                    const std::optional<Tolerance>& tolerance = {});
 
@@ -56,7 +55,7 @@ struct NonFinite {
   }
 };
 
-/// The two parts of a complex number count apart.
+/// Counts NaNs and infinities. The two parts of a complex number are counted separately.
 NonFinite count_non_finite(Elements elements);
 
 }  // namespace reshard

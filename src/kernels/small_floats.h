@@ -25,7 +25,7 @@ constexpr uint32_t select(bool condition, uint32_t yes, uint32_t no) {
   return (yes & mask) | (no & ~mask);
 }
 
-/// PyTorch gives every NaN one code: 0xFFFF in its SIMD kernel for float32, else 0x7FC0.
+/// Narrows every NaN to `kNan`. PyTorch uses 0xFFFF in its SIMD kernel for float32, else 0x7FC0.
 template <uint32_t kNan>
 struct BFloat16 {
   using Code = uint16_t;
@@ -47,6 +47,7 @@ enum class Specials : uint8_t {
   kUnsignedZero,  ///< "fnuz": the code of −0 is NaN, and overflow gives it.
 };
 
+/// A float with a sign, an exponent and a mantissa. It widens to and narrows from float32 bits.
 template <typename CodeType, int kMantissaBits, int kBias, Specials kSpecials>
 struct Minifloat {
   using Code = CodeType;

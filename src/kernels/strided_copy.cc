@@ -4,8 +4,6 @@
 #include <array>
 #include <cstring>
 
-#include "base/error.h"
-#include "base/text.h"
 #include "core/partition.h"
 #include "kernels/elementwise.h"
 

@@ -1,7 +1,5 @@
 #include "storage/files.h"
 
-#include <algorithm>
-
 #include "base/text.h"
 
 namespace reshard {
@@ -9,7 +7,7 @@ namespace {
 
 using FileKind = FileStatus::Kind;
 
-/// The same for all names of one file. Empty if there is no such file.
+/// A key that all names of one file share. Empty if there is no such file.
 std::string identity_of(const Location& path) {
   const FileStatus status = status_of(path);
   if (status.kind == FileKind::kMissing) return "";

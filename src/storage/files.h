@@ -7,19 +7,19 @@
 
 namespace reshard {
 
-/// The error "path: cannot `action`: reason".
+/// Makes the error "`path`: cannot `action`: reason" for a failed system call.
 Error cannot(std::string_view path, std::string_view action, std::error_code code);
 
 FileStatus status_of(const Location& path, bool follows_links = true);
-/// These two follow links, and are false for whatever cannot be seen.
+/// `is_file` and `is_folder` follow links, and are false for a path that cannot be examined.
 bool is_file(const Location& path);
 bool is_folder(const Location& path);
-/// This is also true of a broken link.
+/// Whether anything has this name, even a broken link.
 bool is_present(const Location& path);
 bool is_link(const Location& path);
 bool is_same_file(const Location& left, const Location& right);
 
-/// Tells whether a file has changed. It has no inode, which some network file systems do not keep.
+/// Tells whether a file has changed. It omits the inode, which some network file systems change.
 struct FileStamp {
   int64_t size_bytes = 0;
   int64_t version = 0;
@@ -27,20 +27,20 @@ struct FileStamp {
   bool operator==(const FileStamp&) const = default;
 };
 
-/// Follows links. Throws unless `path` is a regular file.
+/// The stamp of a file, following links. Throws unless `path` is a regular file.
 FileStamp stamp_of(const Location& path);
 
-/// A path that stays right if the caller changes its working folder.
+/// The absolute path, which stays right if the caller changes its working folder.
 Location absolute(const Location& path);
-/// The same without links, as far as the path exists.
+/// The absolute path with links resolved, as far as the path exists.
 Location canonical(const Location& path);
-/// The folder that holds it. Links are not resolved, since in the Hugging Face cache only the link
-/// has its siblings beside it.
+/// The folder that holds `path`. Links are not resolved, since in the Hugging Face cache only the
+/// link has its siblings beside it.
 Location parent_of(const Location& path);
 /// The last part of the path, with "." and ".." resolved.
 std::string own_name(const Location& path);
 
-/// Some files and all folders above them, whatever they are called once links are resolved.
+/// A set of files and all folders above them. It knows each of those under any of its names.
 class Ancestors {
  public:
   explicit Ancestors(std::span<const Location> files);
@@ -56,10 +56,10 @@ bool is_within(const Location& path, const Location& folder);
 /// The names in a folder, with numbers in numeric order.
 std::vector<std::string> list_folder(const Location& folder);
 
-/// A folder with its names.
+/// A folder and its listing.
 struct Folder {
   Location path;
-  /// Without the litter of editors and of macOS.
+  /// The sorted names, without hidden files (but for ".metadata") and editors' or systems' litter.
   std::vector<std::string> names;
 
   static Folder list(Location path);
@@ -72,7 +72,7 @@ struct Folder {
 
 /// The paths of all files below `root`, relative to it. A link counts as a file.
 std::vector<std::string> files_below(const Location& root);
-/// The room for a file at `path`, which need not exist yet. Unset if the store does not tell.
+/// The free space for a file at `path`, which need not exist yet. Unset if the store cannot tell.
 std::optional<int64_t> free_bytes_at(const Location& path);
 
 using FileHandle = std::unique_ptr<Store::File>;
@@ -80,7 +80,7 @@ using FileHandle = std::unique_ptr<Store::File>;
 FileHandle open_handle(const Location& path, Store::Mode mode,
                        uint32_t permissions = kUsualPermissions);
 void make_folder(const Location& folder);
-/// Both paths must lie in one store.
+/// Renames a file. Both paths must lie in one store.
 void move_file(const Location& from, const Location& to);
 void remove_tree(const Location& path);
 /// Removes each folder above `name` that is empty, up to `root`, which stays.

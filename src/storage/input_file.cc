@@ -1,7 +1,5 @@
 #include "storage/input_file.h"
 
-#include <algorithm>
-#include <mutex>
 #include <shared_mutex>
 
 #include "base/prefetcher.h"
@@ -16,8 +14,12 @@ class InputFile final : public Source {
   ~InputFile() override { path_.context().open_files().forget(this); }
 
   std::unique_ptr<Reader> open() const override {
-    return std::make_unique<FileReader>(
-        std::static_pointer_cast<const InputFile>(shared_from_this()));
+    const auto file = std::static_pointer_cast<const InputFile>(shared_from_this());
+    return make_reader([file, opened = OpenFiles::Handle()](int64_t offset, Bytes into) mutable {
+      if (file->copy_from_read_ahead(offset, into)) return;
+      if (!opened) opened = file->handle();
+      opened->read(offset, into);
+    });
   }
   std::string name() const override { return path_.string(); }
   int64_t size_bytes() const override { return stamp_.size_bytes; }
@@ -37,20 +39,6 @@ class InputFile final : public Source {
   }
 
  private:
-  class FileReader final : public Reader {
-   public:
-    explicit FileReader(std::shared_ptr<const InputFile> file) : file_(std::move(file)) {}
-    void read(int64_t offset, Bytes into) override {
-      if (file_->copy_from_read_ahead(offset, into)) return;
-      if (!open_) open_ = file_->handle();
-      open_->read(offset, into);
-    }
-
-   private:
-    std::shared_ptr<const InputFile> file_;
-    OpenFiles::Handle open_;
-  };
-
   OpenFiles::Handle handle() const {
     OpenFiles& open_files = path_.context().open_files();
     if (OpenFiles::Handle file = open_files.find(this)) return file;

@@ -1,21 +1,18 @@
+// Reads input files, and notices when they are missing or change.
 #pragma once
 
-#include <span>
-#include <string>
-
-#include "base/buffer.h"
 #include "core/source.h"
 #include "storage/files.h"
 
 namespace reshard {
 
-/// A file as a source. It holds no descriptor of its own, since a run can have more rank files
-/// than a process may open. Refuses a Git LFS pointer.
+/// Opens a file as a source, and refuses a Git LFS pointer. The source holds no descriptor of its
+/// own, since a run can have more rank files than a process may open.
 SourcePtr open_file(const Location& path, int64_t max_bytes = INT64_MAX);
 
-/// All of a small file.
+/// Reads all of a small file. Throws if it has more than `max_bytes`.
 std::string read_file(const Location& path, int64_t max_bytes);
-/// The same for one that may be large.
+/// Reads all of a file that may be large into `buffer`, which saves a copy.
 std::string_view read_file(const Location& path, int64_t max_bytes, Buffer& buffer);
 
 /// `folder / name` for a name that came from a file. Refuses one that leaves the folder.
@@ -24,15 +21,16 @@ Location path_inside(const Location& folder, std::string_view name, std::string_
 /// Throws one error that lists all of `files` that are missing. `needed_by` says who wants them.
 void require_files(std::span<const Location> files, std::string_view needed_by);
 
-/// What is no file gets a blank stamp.
+/// The stamps of many files, fetched in parallel. A path that is no file gets a blank stamp.
 std::vector<FileStamp> stamps_of(std::span<const Location> files);
 
 void require_unchanged(const Location& file, const FileStamp& before, const FileStamp& now);
 
-/// A run that saves into the same folder again would otherwise give a mixture of two steps.
+/// Detects input files that change during a job. A run that saves into the same folder again would
+/// otherwise give a mixture of two steps.
 class InputWatch {
  public:
-  /// Files that are already open are examined again at their next read.
+  /// Records the files' stamps. Files that are already open are checked again at their next read.
   void add(std::span<const Location> files);
   void require_unchanged() const;
 
@@ -41,7 +39,7 @@ class InputWatch {
   std::vector<FileStamp> stamps_;
 };
 
-/// While it lives, all reads within `extent` are served from one read into `memory`.
+/// Reads `extent` into `memory` at once, and serves all reads within it for as long as it lives.
 class ReadAhead {
  public:
   ReadAhead(const Extent& extent, Bytes memory);
@@ -49,7 +47,7 @@ class ReadAhead {
   ReadAhead& operator=(const ReadAhead&) = delete;
   ~ReadAhead();
 
-  /// False if the bytes are not held.
+  /// Fills `into` from memory, or returns false if those bytes are not all in the extent.
   bool copy(int64_t offset, Bytes into) const;
 
  private:

@@ -104,7 +104,7 @@ class LocalFile final : public Store::File {
       throw cannot(path_, "finish writing it", last_error());
   }
 
-  // posix_fallocate would fall back on writing every block.
+  // posix_fallocate is avoided, since its fallback is to write every block.
   void allocate(int64_t size_bytes) override {
     const std::string action = "reserve " + human_bytes(size_bytes);
     int result = uninterrupted([&] { return ::fallocate(descriptor_, 0, 0, size_bytes); });

@@ -1,10 +1,7 @@
 #include "storage/staging.h"
 
-#include <algorithm>
 #include <random>
 #include <ranges>
-#include <set>
-#include <thread>
 
 #include "base/text.h"
 #include "storage/input_file.h"
@@ -52,8 +49,8 @@ void sync_parents(const Location& root, std::span<const std::string> files) {
   }
 }
 
-/// The lines of a staging folder's journal. One that was cut short is left out, since nothing had
-/// been moved by then.
+/// The lines of a staging folder's journal. A last line that was cut short is dropped, since
+/// nothing had been moved by then.
 std::vector<std::string> journal_of(const Location& staging) {
   constexpr int64_t kLargestJournal = int64_t{256} << 20;
   std::vector<std::string> lines = split(read_file(staging / kJournal, kLargestJournal), '\0');
@@ -61,7 +58,7 @@ std::vector<std::string> journal_of(const Location& staging) {
   return lines;
 }
 
-/// A rename keeps the time, so this tells our output from what someone put there later.
+/// A file's version and name. Renaming keeps the version, which tells our file from a later one.
 std::string journal_line(const Location& folder, const std::string& name) {
   return formatted("{}/{}", status_of(folder / name).version, name) + '\0';
 }
@@ -125,8 +122,8 @@ void for_each_abandoned(const Location& folder, const std::function<void(const L
   }
 }
 
-/// Writing through a link would change some other file.
-bool can_take_over(const Location& file, const Output& output) {
+/// Whether a dead job's file can be resumed. Writing through a link would change some other file.
+bool can_reuse(const Location& file, const Output& output) {
   constexpr uint32_t kOwnerWrite = 0200;
   const FileStatus status = status_of(file, /*follows_links=*/false);
   return status.kind == FileStatus::Kind::kFile && status.hard_links == 1 &&
@@ -155,7 +152,7 @@ Staging::Staging(Location folder) : folder_(std::move(folder)) {
   }
 }
 
-/// Until it holds its lock, another job may take this one for dead.
+/// Returns false if another job took the new folder for abandoned before it was locked.
 bool Staging::try_to_start() {
   std::random_device random;
   staging_ = folder_ / formatted("{}{:08x}{:08x}", kPrefix, random(), random());
@@ -169,7 +166,7 @@ bool Staging::try_to_start() {
   return lock_->try_lock(/*is_shared=*/true) != Lock::kBusy && is_present(staging_ / kLock);
 }
 
-/// Without this test, the lack would show only after hours of writing.
+/// Tries a rename now, since a failure would otherwise show only after hours of writing.
 void Staging::require_renames() const {
   open_handle(staging_ / "probe", Mode::kCreate)->close();
   try {
@@ -206,13 +203,13 @@ std::optional<Error> Staging::unfinished_commit_in(const Location& folder) {
   return std::nullopt;
 }
 
-int64_t Staging::clear_abandoned(std::span<const Output> wanted) const {
+int64_t Staging::clear_abandoned(std::span<const Output> reusable) const {
   int64_t taken_bytes = 0;
   for_each_abandoned(folder_, [&](const Location& dead) {
     if (dead == staging_) return;
-    for (const Output& output : wanted) {
+    for (const Output& output : reusable) {
       for (const Location& file : {partial_path(dead, output), dead / kWhole / output.name}) {
-        if (is_present(path_for(output)) || !can_take_over(file, output)) continue;
+        if (is_present(path_for(output)) || !can_reuse(file, output)) continue;
         make_folder(path_for(output).parent_path());
         move_file(file, path_for(output));
         taken_bytes += output.size_bytes;
@@ -236,12 +233,13 @@ Location Staging::seal(std::span<const Output> outputs) {
   return staging_ / kWhole;
 }
 
-/// Each job shows its journal and then looks for another, which needs no locks.
+/// Waits until no other job is committing. Each job writes its journal and then looks for
+/// another's, and backs off if it finds one. That needs no locks.
 void Staging::wait_for_turn() const {
   constexpr auto kLongestWait = std::chrono::seconds(30);
   std::string journal;
   for (const std::string& name : entries_) journal += journal_line(staging_ / kWhole, name);
-  const auto is_rival = [&](const Location& other) {
+  const auto is_committing = [&](const Location& other) {
     return other != staging_ && is_present(other / kJournal);
   };
   const auto deadline = std::chrono::steady_clock::now() + kLongestWait;
@@ -250,11 +248,11 @@ void Staging::wait_for_turn() const {
     file->write(0, journal);
     file->close();
     const std::vector<Location> stagings = stagings_in(folder_);
-    const auto rival = std::ranges::find_if(stagings, is_rival);
-    if (rival == stagings.end()) return;
+    const auto other_job = std::ranges::find_if(stagings, is_committing);
+    if (other_job == stagings.end()) return;
     remove_tree(staging_ / kJournal);
     if (std::chrono::steady_clock::now() > deadline) {
-      throw already_exists("{}: another job is moving its output into place", rival->string())
+      throw already_exists("{}: another job is moving its output into place", other_job->string())
           .with_hint("if that job is dead, take what you need from this folder, and remove it");
     }
     std::this_thread::sleep_for(std::chrono::milliseconds(1 + (random() % 100)));

@@ -9,24 +9,18 @@
 //   displaced/NAME         the earlier output, until the new one is in place
 #pragma once
 
-#include <functional>
-#include <optional>
-#include <span>
-#include <string>
-#include <vector>
-
 #include "core/plan.h"
 #include "storage/files.h"
 
 namespace reshard {
 
-/// Whether this file makes the files beside it look whole.
+/// Whether this is a file, such as an index, whose presence makes a checkpoint look complete.
 bool is_index_file(const Path& file);
 
-/// Whatever was not committed is removed when this ends, with the folders made for it.
+/// A job's staging folder. Its destructor removes what was not committed, and folders made for it.
 class Staging {
  public:
-  /// Throws if the file system cannot rename files.
+  /// Creates a staging folder in `folder`. Throws if the file system cannot rename files.
   explicit Staging(Location folder);
   Staging(const Staging&) = delete;
   Staging& operator=(const Staging&) = delete;
@@ -37,25 +31,25 @@ class Staging {
   /// Removes all that killed jobs have left in `folder`.
   static void remove_abandoned(const Location& folder);
 
-  /// Says so if a job is moving its output into `folder`, or was killed while it did.
+  /// Returns an error if a job is moving its output into `folder`, or was killed while it did.
   static std::optional<Error> unfinished_commit_in(const Location& folder);
 
-  /// Removes what killed jobs left in the folder, after taking over the files that have the name
-  /// and the size of one of `wanted`. Returns the bytes taken over.
-  int64_t clear_abandoned(std::span<const Output> wanted = {}) const;
-  /// Has the staged files stay if this job fails, for another to take over.
+  /// Removes what killed jobs left in the folder. Their files that have the name and the size of
+  /// one of `reusable` are first moved into this staging folder. Returns the size of those files.
+  int64_t clear_abandoned(std::span<const Output> reusable = {}) const;
+  /// Leaves the staged files in place if this job fails, so that another job can resume from them.
   void keep_on_failure() { keeps_files_ = true; }
 
   Location path_for(const Output& output) const;
-  /// For the other ranks of a job to join it by.
+  /// The name of the staging folder, which the job's other ranks pass to JoinedStaging.
   std::string name() const { return staging_.filename(); }
 
   /// Gives the finished outputs their own names, and returns the hidden folder that has them.
   Location seal(std::span<const Output> outputs);
 
-  /// Moves the sealed outputs into place in their order. `displaced` is asked
-  /// once no other job can commit. It names the files that may give way, in the order in which that
-  /// goes; anything else in the way is an error. On any failure all is put back.
+  /// Moves the sealed outputs into place in their order. On any failure, all is put back.
+  /// `displaced` is called once no other job can commit. It lists the files that may be replaced,
+  /// in the order in which they are to go. Anything else in the way is an error.
   void commit(const std::function<std::vector<std::string>()>& displaced, bool sync);
 
  private:

@@ -28,6 +28,10 @@ TEST(Json, IntegersAreExactAsFarAsTheyFit) {
   EXPECT_THROW(numbers.root.at(1).integer(), Malformed);
 }
 
+TEST(Json, NumbersBeyondADoubleAreInfiniteAsInPython) {
+  EXPECT_EQ(rewritten("[2e308,-1.8e308,1e-400]"), "[Infinity,-Infinity,0.0]");
+}
+
 TEST(Json, TheLastOfEqualKeysCounts) {
   EXPECT_EQ(parse_json(R"({"a": 1, "a": 2})").root.at("a").integer(), 2);
 }

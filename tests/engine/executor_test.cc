@@ -17,7 +17,7 @@ namespace {
 
 using enum DType;
 
-/// A layout beside the file that it should give.
+/// A layout, together with the bytes that writing it should give.
 struct ModelFile {
   Layout layout;
   std::string bytes;

@@ -5,7 +5,6 @@
 #include <thread>
 
 #include "engine/read/read_into.h"
-#include "engine/read/share_checksums.h"
 #include "kernels/crc.h"
 #include "storage/local_store.h"
 #include "support/failures.h"
@@ -111,7 +110,7 @@ TEST(ProcessGroup, PooledSumsCheckARecordOfWhichEachRankReadsAPart) {
       Gatherer gatherer(&tracker);
       for (size_t i = processes.rank(); i < boxes.size(); i += kRanks)
         gatherer.sum(*source, boxes[i].origin[0], boxes[i].shape[0]);
-      share_checksums(tracker, processes);
+      tracker.share_among(processes);
       const auto context = make_context({.threads = 1});
       WorkerPool pool(*context);
       finish_checksums(tracker, pool, [&](int /*worker*/) -> Gatherer& { return gatherer; });

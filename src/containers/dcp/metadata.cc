@@ -31,7 +31,7 @@ constexpr RecordField kItemTransforms(kPlace, "transform_descriptors");
 constexpr RecordField kChunkOrigin(kChunk, "offsets");
 constexpr RecordField kChunkShape(kChunk, "sizes");
 
-/// Of a torch.Size, a plain sequence, or None.
+/// The numbers in a torch.Size or a plain sequence. None has no numbers.
 std::span<const Value> numbers_in(Value size) {
   if (size.is_none()) return {};
   return (size.is(Value::Kind::kObject) && size.type_name() == "Size"
@@ -105,7 +105,7 @@ class Parser {
     stored_[*position].push_back({numbers_in(kItemOrigin.get(item.key)), place});
   }
 
-  /// Each rank lists its items in the order of the entries, as a rule.
+  /// Finds an entry by its key. The next one is tried first, since ranks list their items in order.
   std::optional<size_t> position_of(std::string_view key) {
     if (next_position_ >= result_.entries.size() || result_.entries[next_position_].key != key) {
       const auto found = positions_.find(key);

@@ -2,8 +2,6 @@
 #pragma once
 
 #include <set>
-#include <string>
-#include <vector>
 
 #include "base/location.h"
 #include "core/state_dict.h"
@@ -23,7 +21,7 @@ struct DcpMetadata {
     Box box;
     ItemPlace place;
   };
-  /// A list of chunks that takes no allocation for each.
+  /// A list of chunks, stored flat so that a chunk needs no allocation of its own.
   class Chunks {
    public:
     size_t size() const { return places_.size(); }
@@ -36,7 +34,7 @@ struct DcpMetadata {
     }
     const ItemPlace& place(size_t i) const { return places_[i]; }
 
-    /// All must have the same rank.
+    /// Appends a chunk. All boxes in one list must have the same rank.
     void add(const Box& box, const ItemPlace& place);
     void reserve(size_t count, size_t rank);
 
@@ -48,10 +46,10 @@ struct DcpMetadata {
   struct Entry {
     std::string key;
     KeyPath path;
-    /// Unset for any other Python value, which has one chunk.
+    /// Unset for a Python value that is no tensor. Such a value has one chunk.
     std::optional<DType> dtype;
     Dims shape;
-    /// Without the empty ones.
+    /// The chunks that have elements.
     Chunks chunks;
   };
   struct File {
@@ -64,7 +62,10 @@ struct DcpMetadata {
   std::set<std::string> globals;
 };
 
-/// With `gaps`, an entry whose chunks are wrong is reported there and left out.
+/// Parses a .metadata file. With `gaps`, an entry with bad chunks is reported there and left out.
 DcpMetadata read_dcp_metadata(const Location& path, std::vector<Error>* gaps = nullptr);
+
+/// Writes only the fields and class names that torch 2.0 knows. Every later version accepts them.
+std::string pickle_dcp_metadata(const DcpMetadata& metadata);
 
 }  // namespace reshard

@@ -1,13 +1,11 @@
 #include "containers/dcp/read.h"
 
 #include <algorithm>
-#include <set>
 #include <unordered_map>
 
 #include "base/prefetcher.h"
 #include "base/text.h"
-#include "containers/dcp/chunks.h"
-#include "containers/dcp/safetensors_shards.h"
+#include "containers/dcp/items.h"
 #include "engine/read/batches.h"
 #include "storage/input_file.h"
 
@@ -28,7 +26,11 @@ int64_t ranks_in(std::span<const std::string> names, std::string_view pattern) {
   return ranks;
 }
 
-/// Without a coordinator each rank writes its own, with only its own chunks.
+bool has_only_safetensors(std::span<const std::string> names) {
+  return ranks_in(names, kSafetensorsShardPattern) > 0 && ranks_in(names, kDataPattern) == 0;
+}
+
+/// The .metadata file. Without a coordinator there is one for each rank, with that rank's chunks.
 std::vector<Location> metadata_files(const Location& folder,
                                      const std::vector<std::string>& names) {
   if (is_present(folder / kMetadata)) return {folder / kMetadata};
@@ -48,8 +50,9 @@ std::vector<Location> metadata_files(const Location& folder,
 
 using Positions = std::unordered_map<std::string, size_t>;
 
-/// Adds another rank's chunks to `all`. `positions` of its entries are kept from call to call.
-void unite(DcpMetadata& all, Positions& positions, DcpMetadata more, const Location& more_path) {
+/// Adds another rank's chunks to `all`. `positions` indexes its entries, and is kept between calls.
+void merge_metadata(DcpMetadata& all, Positions& positions, DcpMetadata more,
+                    const Location& more_path) {
   const size_t first_file = all.files.size();
   all.globals.merge(more.globals);
   std::ranges::move(more.files, std::back_inserter(all.files));
@@ -73,7 +76,7 @@ void unite(DcpMetadata& all, Positions& positions, DcpMetadata more, const Locat
 
 class Reader {
  public:
-  /// With `problems`, errors go there as far as possible, and all items are opened at once.
+  /// With `problems`, errors are collected there where possible, and all items are opened at once.
   Reader(const Location& folder, const std::vector<std::string>& names,
          std::vector<Error>* problems = nullptr)
       : context_(folder.context()),
@@ -98,15 +101,15 @@ class Reader {
 
   DcpContents contents(bool with_tensors = true) const {
     DcpContents contents{.origin = origin()};
-    const bool salvages = problems_ != nullptr && with_tensors;
-    std::vector<std::vector<HeldPiece>> salvaged;
-    if (salvages) salvaged = salvage_pieces();
+    const bool is_lenient = problems_ != nullptr && with_tensors;
+    std::vector<std::vector<HeldPiece>> opened;
+    if (is_lenient) opened = open_all_pieces();
     for (size_t i = 0; i < metadata_->entries.size(); ++i) {
       const DcpMetadata::Entry& entry = metadata_->entries[i];
       if (entry.dtype && with_tensors) {
         const auto make = [&] {
-          return salvages ? chunks_->join(entry, std::move(salvaged[i]))
-                          : chunks_->tensor_of(entry);
+          return is_lenient ? chunks_->join(entry, std::move(opened[i]))
+                            : chunks_->tensor_of(entry);
         };
         const std::string where = formatted("{}: '{}'", metadata_paths_[0], entry.key);
         attempt([&] { contents.leaves.push_back({entry.path, reading(where, make)}); });
@@ -137,7 +140,7 @@ class Reader {
     DcpMetadata all = ranks.next();
     Positions positions;
     for (const Location& path : std::span(metadata_paths_).subspan(1))
-      attempt([&] { unite(all, positions, ranks.next(), path); });
+      attempt([&] { merge_metadata(all, positions, ranks.next(), path); });
     for (const std::vector<Error>& some : gaps) {
       for (const Error& gap : some) problems_->push_back(gap);
     }
@@ -171,8 +174,8 @@ class Reader {
     return files;
   }
 
-  /// For each entry, with zeros in the place of those that do not open.
-  std::vector<std::vector<HeldPiece>> salvage_pieces() const {
+  /// Opens the pieces of every entry. A piece that fails to open is replaced by zeros.
+  std::vector<std::vector<HeldPiece>> open_all_pieces() const {
     std::vector<std::vector<HeldPiece>> all;
     std::vector<Tensor> tensors;
     for (const DcpMetadata::Entry& entry : metadata_->entries) {
@@ -241,27 +244,24 @@ bool is_dcp_file(std::string_view name) {
 
 DcpContents read_dcp(const Location& folder) {
   const std::vector<std::string> names = list_folder(folder);
-  if (ranks_in(names, kSafetensorsShardPattern) > 0 && ranks_in(names, kDataPattern) == 0) {
-    return read_safetensors_shards(folder, names);
-  }
+  if (has_only_safetensors(names)) return read_safetensors_shards(folder, names);
   DcpContents contents = Reader(folder, names).contents();
   if (const std::vector<std::string> stale = stale_files(names, contents); !stale.empty())
     contents.notes.add("left out, as no metadata name them", stale);
   return contents;
 }
 
-DcpSalvage salvage_dcp(const Location& folder, bool with_items) {
-  const std::vector<std::string> names = list_folder(folder);
-  DcpSalvage salvage;
-  if (ranks_in(names, kSafetensorsShardPattern) > 0 && ranks_in(names, kDataPattern) == 0)
-    return salvage;
-  const Reader reader(folder, names, &salvage.problems);
+void read_dcp_leniently(StoredFile& stored, bool with_items) {
+  const std::vector<std::string> names = list_folder(stored.path);
+  if (has_only_safetensors(names)) return;
+  std::vector<Error> problems;
+  const Reader reader(stored.path, names, &problems);
   DcpContents contents = reader.contents(with_items);
   for (const std::string& name : stale_files(names, contents))
-    salvage.surplus.push_back(folder / name);
-  salvage.leaves = std::move(contents.leaves);
-  salvage.globals = reader.globals();
-  return salvage;
+    stored.surplus.push_back(stored.path / name);
+  stored.leaves = std::move(contents.leaves);
+  stored.globals = reader.globals();
+  stored.problems = std::move(problems);
 }
 
 }  // namespace reshard

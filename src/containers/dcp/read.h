@@ -1,10 +1,7 @@
 // A folder written by torch.distributed.checkpoint, in any of its variants.
 #pragma once
 
-#include <set>
-#include <string>
-#include <vector>
-
+#include "containers/stored_files.h"
 #include "core/checkpoint.h"
 
 namespace reshard {
@@ -14,25 +11,24 @@ bool is_dcp_file(std::string_view name);
 
 struct DcpContents {
   StateDict leaves;
-  /// Its format, detail and path are the caller's to set.
+  /// The caller fills in the origin's format, detail and path.
   Origin origin;
   Notes notes;
 };
 
-/// Reads the metadata and checks that the data files are there; their items wait until needed.
+/// Reads the metadata and checks that the data files are there. Items are opened when needed.
 DcpContents read_dcp(const Location& folder);
 
-struct DcpSalvage {
-  /// What is missing or damaged of a tensor reads as zeros.
-  StateDict leaves;
-  std::vector<Error> problems;
-  /// Data files that the metadata do not name.
-  std::vector<Location> surplus;
-  /// Those of the metadata.
-  std::set<std::string> globals;
-};
+/// Reads as much as it can of the possibly damaged DCP at `stored.path`, and lists what is wrong in
+/// `stored.problems`. The leaves include tensors only if `with_items` is set.
+void read_dcp_leniently(StoredFile& stored, bool with_items);
 
-/// The same, but goes on past all that it can. Tensors are given only `with_items`.
-DcpSalvage salvage_dcp(const Location& folder, bool with_items);
+/// HuggingFaceStorageWriter(save_distributed=True) writes no metadata, but a safetensors file of
+/// chunks for each rank and group of tensors. The numbers in its name are the rank, the group and
+/// the number of groups, all counted from one.
+inline constexpr std::string_view kSafetensorsShardPattern = "shard-#-model-#-of-#.safetensors";
+
+/// The part of `read_dcp` that reads such files. `names` lists the folder.
+DcpContents read_safetensors_shards(const Location& folder, const std::vector<std::string>& names);
 
 }  // namespace reshard

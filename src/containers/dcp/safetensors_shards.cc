@@ -1,11 +1,11 @@
-#include "containers/dcp/safetensors_shards.h"
-
+// Reads the variant of DCP that has only safetensors files.
 #include <algorithm>
 #include <unordered_map>
 
 #include "base/prefetcher.h"
 #include "base/text.h"
 #include "containers/dcp/items.h"
+#include "containers/dcp/read.h"
 #include "containers/held_pieces.h"
 #include "storage/input_file.h"
 
@@ -39,8 +39,8 @@ std::vector<std::vector<Location>> possible_files(const Location& folder,
   return files;
 }
 
-/// A rank writes no file for a group in which it has nothing. That takes a group of buffers alone,
-/// since each rank has a chunk of every parameter.
+/// Whether a group may rightly lack some ranks' files. A rank writes no file for a group in which
+/// it has nothing. Each rank has a chunk of every parameter, so such a group holds only buffers.
 bool may_lack_ranks(std::span<const Location> group) {
   bool has_any = false;
   for (const Location& file : group) {
@@ -84,7 +84,7 @@ bool proves_all_ranks(std::span<const HeldPiece> pieces, int64_t ranks) {
   return pieces.back().piece.tensor.shape()[0] < share && divide_up(rows, ranks + 1) < share;
 }
 
-/// No file records the full shape: it is as far as the chunks reach.
+/// Joins a tensor's chunks. No file records the full shape, so it is as far as the chunks reach.
 Tensor join(std::vector<HeldPiece> pieces, std::span<const Location> files) {
   const Tensor first = pieces[0].piece.tensor;
   Dims shape(first.rank(), 0);

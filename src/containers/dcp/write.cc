@@ -1,10 +1,8 @@
 #include "containers/dcp/write.h"
 
-#include <algorithm>
 #include <map>
-#include <set>
 
-#include "containers/dcp/write_metadata.h"
+#include "containers/dcp/metadata.h"
 #include "containers/torch/save.h"
 
 namespace reshard {
@@ -25,38 +23,21 @@ struct Item {
   Box box;
 };
 
-void append_item(Layout& layout, const Item& item) {
-  if (const Tensor* tensor = item.leaf->tensor()) {
-    append_dcp_item(layout, tensor->slice(item.box), dotted(item.leaf->path));
-    return;
+Layout lay_out_items(std::span<const Item> items) {
+  Layout layout;
+  for (const Item& item : items) {
+    if (const Tensor* tensor = item.leaf->tensor()) {
+      append_dcp_item(layout, tensor->slice(item.box), dotted(item.leaf->path));
+    } else {
+      const Document value = item.leaf->value();
+      TorchSaver().append_to(layout, value.root);
+    }
   }
-  const Document value = item.leaf->value();
-  TorchSaver().append_to(layout, value.root);
+  return layout;
 }
 
-/// The metadata need all offsets long before a file is laid out.
-class ItemSizes {
- public:
-  int64_t of(const Item& item) {
-    const Tensor* tensor = item.leaf->tensor();
-    if (tensor == nullptr || tensor->problem() != nullptr) return measure(item);
-    int64_t& known = by_type_[{tensor->dtype(), item.box.shape}];
-    if (known == 0) known = measure(item);
-    return known;
-  }
-
- private:
-  static int64_t measure(const Item& item) {
-    Layout layout;
-    append_item(layout, item);
-    return layout.size_bytes();
-  }
-
-  std::map<std::pair<DType, Dims>, int64_t> by_type_;
-};
-
-/// The items of each rank that has any. What cannot be cut goes to the first.
-std::map<int64_t, std::vector<Item>> deal(const StateDict& leaves, int64_t ranks) {
+/// The items of each rank that has any. Values, scalars and empty tensors go to rank 0.
+std::map<int64_t, std::vector<Item>> items_by_rank(const StateDict& leaves, int64_t ranks) {
   std::map<int64_t, std::vector<Item>> items;
   for (size_t entry = 0; entry < leaves.size(); ++entry) {
     const Tensor* tensor = leaves[entry].tensor();
@@ -135,22 +116,29 @@ std::vector<Output> plan_dcp(const StateDict& leaves, int64_t ranks, const std::
   const auto saved = std::make_shared<const StateDict>(leaves);
   DcpMetadata metadata = entries_for(*saved);
   std::vector<Output> outputs;
-  ItemSizes sizes;
-  for (auto& [rank, items] : deal(*saved, ranks)) {
+  // The metadata need every offset before any file is laid out, so each item is measured now.
+  // Chunks of one dtype and shape have the same size, and are measured once.
+  std::map<std::pair<DType, Dims>, int64_t> known_sizes;
+  const auto size_of = [&](const Item& item) {
+    const Tensor* tensor = item.leaf->tensor();
+    if (tensor == nullptr || tensor->problem() != nullptr)
+      return lay_out_items({&item, 1}).size_bytes();
+    int64_t& known = known_sizes[{tensor->dtype(), item.box.shape}];
+    if (known == 0) known = lay_out_items({&item, 1}).size_bytes();
+    return known;
+  };
+  for (auto& [rank, items] : items_by_rank(*saved, ranks)) {
     int64_t offset = 0;
     for (const Item& item : items) {
-      const int64_t size_bytes = sizes.of(item);
+      const int64_t size_bytes = size_of(item);
       metadata.entries[item.entry].chunks.add(item.box,
                                               {metadata.files.size(), offset, size_bytes});
       offset = checked_add(offset, size_bytes);
     }
     metadata.files.push_back({formatted("__{}_0.distcp", rank)});
-    outputs.push_back({prefix + metadata.files.back().name, offset,
-                       [keep_alive = saved, own_items = std::move(items)] {
-                         Layout layout;
-                         for (const Item& item : own_items) append_item(layout, item);
-                         return layout;
-                       }});
+    outputs.push_back(
+        {prefix + metadata.files.back().name, offset,
+         [keep_alive = saved, own = std::move(items)] { return lay_out_items(own); }});
   }
   outputs.push_back(Output::of_text(prefix + ".metadata", pickle_dcp_metadata(metadata)));
   return outputs;

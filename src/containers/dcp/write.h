@@ -10,8 +10,8 @@ namespace reshard {
 /// back on that form, and it does not tie the file to one version's list of hyperparameters.
 StateDict with_plain_containers_whole(const StateDict& leaves);
 
-/// Makes an item of each leaf. Cuts each tensor by rows as FSDP would for `ranks`, and ends with
-/// the metadata. The files' names start with `prefix`.
+/// Plans a DCP with an item for each leaf. Tensors are cut by rows as FSDP would for `ranks`. The
+/// files' names start with `prefix`, and the metadata come last.
 std::vector<Output> plan_dcp(const StateDict& leaves, int64_t ranks, const std::string& prefix);
 
 /// Appends one item, a torch.save of the tensor alone.

@@ -1,8 +1,8 @@
-#include "containers/dcp/write_metadata.h"
-
+// Pickles the .metadata file of a DCP.
 #include <map>
 
 #include "base/text.h"
+#include "containers/dcp/metadata.h"
 #include "containers/pickle/pickle.h"
 
 namespace reshard {
@@ -14,7 +14,7 @@ constexpr std::string_view kShardedModule = "torch.distributed._shard.sharded_te
 
 using Fields = std::initializer_list<std::pair<std::string_view, Value>>;
 
-/// Equal names and sizes are made once, so that the pickle's memo can share them.
+/// Builds the Metadata object. Equal names and sizes are made once, so the memo can share them.
 class Builder {
  public:
   explicit Builder(const DcpMetadata& metadata) : metadata_(metadata) {}

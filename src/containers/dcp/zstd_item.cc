@@ -1,11 +1,10 @@
-// A zip's directory is at the far end of the stream, and torch's local headers have no sizes. So
-// the records are walked from the front: a pickle ends at its STOP, the small records at their
-// descriptors, and the pickle says how long the storage is.
-#include "containers/dcp/zstd_item.h"
-
+// Reads DCP items inside a zstd frame. A zip's directory is at the far end of the stream, and
+// torch's local headers have no sizes. So the records are walked from the front: a pickle ends at
+// its STOP, small records end at their descriptors, and the pickle says how long the storage is.
 #include "base/text.h"
 #include "containers/binary.h"
 #include "containers/compressed.h"
+#include "containers/dcp/items.h"
 #include "containers/pickle/unpickle.h"
 #include "containers/torch/load.h"
 #include "containers/zip/format.h"
@@ -15,7 +14,7 @@
 namespace reshard {
 namespace {
 
-/// Far more than the records before a tensor's data take.
+/// How much is decompressed to find a tensor's data. The records before them take far less.
 constexpr size_t kHeadBytes = size_t{64} << 10;
 constexpr int64_t kLargestValue = int64_t{256} << 20;
 constexpr size_t kDescriptorBytes = 16;
@@ -26,7 +25,16 @@ class StreamedRecord final : public Source {
   StreamedRecord(SourcePtr frame, int64_t offset, int64_t size_bytes, bool has_crc)
       : frame_(std::move(frame)), offset_(offset), size_bytes_(size_bytes), has_crc_(has_crc) {}
 
-  std::unique_ptr<Reader> open() const override { return std::make_unique<RecordReader>(*this); }
+  std::unique_ptr<Reader> open() const override {
+    const std::shared_ptr<Reader> stream = Decompressor::open(Codec::kZstd, frame_);
+    const auto read_crc = [this, stream] {
+      std::string descriptor(kDescriptorBytes, '\0');
+      stream->read(offset_ + size_bytes_, descriptor);
+      return field_at<uint32_t>(descriptor, zip::kDescriptorMagic.size());
+    };
+    return make_reader([this, stream](int64_t at, Bytes into) { stream->read(offset_ + at, into); },
+                       read_crc);
+  }
   std::string name() const override { return frame_->name(); }
   int64_t size_bytes() const override { return size_bytes_; }
   FilePosition file_position() const override { return frame_->file_position(); }
@@ -34,25 +42,6 @@ class StreamedRecord final : public Source {
   bool is_sequential() const override { return true; }
 
  private:
-  class RecordReader final : public Reader {
-   public:
-    explicit RecordReader(const StreamedRecord& record)
-        : record_(record), stream_(Decompressor::open(Codec::kZstd, record.frame_)) {}
-
-    void read(int64_t offset, Bytes into) override {
-      stream_->read(record_.offset_ + offset, into);
-    }
-    uint32_t stored_crc() override {
-      std::string descriptor(kDescriptorBytes, '\0');
-      read(record_.size_bytes_, descriptor);
-      return field_at<uint32_t>(descriptor, zip::kDescriptorMagic.size());
-    }
-
-   private:
-    const StreamedRecord& record_;
-    std::unique_ptr<Decompressor> stream_;
-  };
-
   SourcePtr frame_;
   int64_t offset_;
   int64_t size_bytes_;
@@ -112,15 +101,15 @@ Document load_zstd_tensor(const SourcePtr& frame) {
   const bool has_crc =
       take_descriptor(rest, from_pickle.substr(0, from_pickle.size() - rest.size()));
   if (storages.by_key().size() != 1) throw Malformed("the item does not have exactly one storage");
-  const auto& [key, wanted] = *storages.by_key().begin();
+  const auto& [key, entry] = *storages.by_key().begin();
 
   for (auto name = take_header(rest); !name.ends_with("/data/" + key); name = take_header(rest)) {
     const std::string_view contents = take(rest, rest.find(zip::kDescriptorMagic));
     take_descriptor(rest, contents);
     if (name.ends_with("/byteorder") && contents != "little") throw Malformed("it is big-endian");
   }
-  StorageTable::attach(wanted, std::make_shared<StreamedRecord>(frame, head.size() - rest.size(),
-                                                                wanted.size_bytes, has_crc));
+  StorageTable::attach(entry, std::make_shared<StreamedRecord>(frame, head.size() - rest.size(),
+                                                               entry.size_bytes, has_crc));
   return {std::move(arena), root};
 }
 

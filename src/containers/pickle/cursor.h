@@ -3,15 +3,13 @@
 
 #include <array>
 #include <cstring>
-#include <memory>
-#include <vector>
 
 #include "containers/pickle/opcodes.h"
 #include "containers/pickle/unpickle.h"
 
 namespace reshard {
 
-/// Throws PickleCutShort at the end of the bytes.
+/// A position in a pickle's bytes. Reading past their end throws PickleCutShort.
 class PickleCursor {
  public:
   explicit PickleCursor(std::string_view bytes) : rest_(bytes) {}
@@ -42,10 +40,10 @@ class PickleCursor {
   std::string_view rest_;
 };
 
-/// In pages, so that entries which are never set cost next to nothing.
+/// The values that a pickle can refer back to. They lie in pages, so unset entries cost little.
 class PickleMemo {
  public:
-  /// None if it was never set.
+  /// The value at `index`, or None if it was never set.
   Value get(size_t index) const {
     const size_t page = index / kPageSize;
     return page < pages_.size() && pages_[page] ? (*pages_[page])[index % kPageSize] : Value();
@@ -69,7 +67,7 @@ class PickleMemo {
   size_t revision_ = 0;
 };
 
-/// Python's little-endian two's complement, of at most eight bytes.
+/// Decodes a Python long of at most eight bytes, which is little-endian two's complement.
 inline int64_t long_from(std::string_view bytes) {
   int64_t number = !bytes.empty() && (bytes.back() & 0x80) != 0 ? -1 : 0;
   bytes.copy(reinterpret_cast<char*>(&number), sizeof number);

@@ -3,8 +3,6 @@
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
-#include <algorithm>
-
 namespace reshard {
 
 using enum Opcode;
@@ -72,7 +70,7 @@ std::optional<Value> RecordReader::read_value() {
   return cursor_.accept(kNone) ? Value() : read_string();
 }
 
-/// What follows the class: Size((1, 2)).
+/// Reads the arguments and the call that follow the class in `Size((1, 2))`.
 std::optional<Value> RecordReader::read_size() {
   const std::string_view begin = cursor_.rest();
   const bool is_marked = cursor_.accept(kMark);
@@ -115,7 +113,7 @@ std::optional<Value> RecordReader::read_recalled() {
   const bool is_short = ahead.accept(kBinGet);
   if (!is_short && !ahead.accept(kLongBinGet)) return std::nullopt;
   const Value value = memo_.get(is_short ? ahead.read<uint8_t>() : ahead.read<uint32_t>());
-  // It may be from this very record, which is not in the memo.
+  // The entry may belong to a record, whose parts are not in the memo.
   if (value.is_none()) return std::nullopt;
   cursor_ = ahead;
   return value;
@@ -127,7 +125,7 @@ bool RecordReader::accept_memoized(Opcode opcode) {
   return true;
 }
 
-/// An index that is out of order is left where it is, and so ends the match.
+/// Steps over a memo opcode. One with an index out of order is left unread, which ends the match.
 void RecordReader::count_memoized() {
   PickleCursor ahead = cursor_;
   const bool has_index = ahead.accept(kLongBinPut);

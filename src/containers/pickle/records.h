@@ -14,14 +14,15 @@ class RecordReader {
  public:
   RecordReader(Arena& arena, const PickleMemo& memo) : arena_(arena), memo_(memo) {}
 
-  /// Reads what follows NEWOBJ, and counts what the pickle would have put in its memo. For any
-  /// other form it returns nothing, and leaves both arguments as they were.
+  /// Reads the object after a NEWOBJ as a tuple of fields, and adds its memo entries to
+  /// `memo_size`. If the object has any other form, returns nothing and leaves `cursor` and
+  /// `memo_size` unchanged.
   std::optional<Value> read(const RecordClass& type, PickleCursor& cursor, size_t& memo_size);
 
  private:
   struct Field {
     std::string_view opcodes;
-    /// Past the end for one that is not wanted.
+    /// The field's position in RecordClass::fields, or past their end if it is not listed.
     size_t index = 0;
     Value value;
     size_t memoized = 0;
@@ -43,7 +44,7 @@ class RecordReader {
   std::optional<Value> read_recalled();
   bool accept_memoized(Opcode opcode);
   void count_memoized();
-  /// Equal strings and sizes are made once.
+  /// Returns the cached value for the opcodes from `begin` to the cursor, or else calls `make`.
   template <typename Make>
   Value shared(std::string_view begin, const Make& make);
 
@@ -54,10 +55,10 @@ class RecordReader {
   std::vector<Value> fields_;
   Dims numbers_;
   Value size_class_;
-  /// A field that spells out its memo indices cannot stand for another.
+  /// Whether the current field has explicit memo indices. Its bytes cannot be reused if so.
   bool has_memo_index_ = false;
   std::vector<LastRecord> last_records_;
-  /// By the hash of their opcodes. A later one takes the place of an earlier.
+  /// The cache of `shared`, indexed by the hash of the opcodes. A collision evicts the older value.
   std::vector<std::pair<std::string_view, Value>> known_values_;
 };
 

@@ -1,11 +1,7 @@
 #include "containers/pickle/unpickle.h"
 
-#include <algorithm>
 #include <bit>
 #include <charconv>
-#include <deque>
-#include <utility>
-#include <vector>
 
 #include "containers/pickle/records.h"
 
@@ -46,9 +42,9 @@ class Unpickler {
     using enum Opcode;
     switch (opcode) {
       case kProto: return check_protocol(read<uint8_t>());
-      case kFrame: return skip(sizeof(uint64_t));
+      case kFrame: return void(take(sizeof(uint64_t)));
       case kMark: return marks_.push_back(stack_.size());
-      case kPop: return drop_top();
+      case kPop: return drop(last(1).size());
       case kPopMark: return drop(marked().size());
       case kDup: return push(top());
 
@@ -113,14 +109,13 @@ class Unpickler {
 
   size_t position() const { return bytes_.size() - rest().size(); }
   std::string_view take(size_t size) { return cursor_.take(size); }
-  void skip(size_t size) { take(size); }
   template <typename T>
   T read() {
     return cursor_.read<T>();
   }
   std::string_view read_line() {
     const std::string_view line = take(rest().find('\n'));
-    skip(1);
+    take(1);
     return line;
   }
 
@@ -148,7 +143,6 @@ class Unpickler {
     drop(1);
     return value;
   }
-  void drop_top() { drop(last(1).size()); }
 
   static void check_protocol(int protocol) {
     if (protocol > 5) throw Malformed("pickle protocol {} is unknown", protocol);
@@ -236,7 +230,7 @@ class Unpickler {
     return arena_.object(Made::kByNew, type, arguments);
   }
 
-  /// Opcode by opcode, and only once, since a later one refers to a part of it.
+  /// Rereads a record opcode by opcode to fill in its memo entries, once a later opcode needs one.
   void read_again(Record& record) {
     if (record.type.is_none()) return;
     const PickleCursor cursor =
@@ -284,7 +278,7 @@ class Unpickler {
   size_t memo_size_ = 0;
   size_t copied_pairs_ = 0;
   std::span<const RecordClass> classes_;
-  /// The global that last named each of them, which is quicker to compare than its name.
+  /// The global that last named each of `classes_`, which is quicker to compare than a name.
   std::vector<Value> types_ = std::vector<Value>(classes_.size());
   RecordReader record_reader_{arena_, memo_};
   std::deque<Record> records_;

@@ -3,9 +3,7 @@
 #pragma once
 
 #include <algorithm>
-#include <functional>
 #include <set>
-#include <string_view>
 
 #include "core/value.h"
 
@@ -14,7 +12,7 @@ namespace reshard {
 /// The most that one pickle may occupy. A DCP of a million chunks has 200 MB of metadata.
 inline constexpr int64_t kLargestPickle = int64_t{2} << 30;
 
-/// The bytes ran out before STOP.
+/// Thrown if the bytes end before the STOP opcode.
 class PickleCutShort : public Malformed {
  public:
   PickleCutShort() : Malformed("truncated: the pickle ends before its STOP") {}
@@ -32,12 +30,13 @@ struct RecordClass {
   std::span<const std::string_view> fields;
 };
 
+/// Reads one field from the objects of a RecordClass, whether they became tuples or stayed objects.
 class RecordField {
  public:
   consteval RecordField(const RecordClass& type, std::string_view name)
       : type_(type), index_(std::ranges::find(type.fields, name) - type.fields.begin()) {}
 
-  /// Of an object of the class, in either of its forms. None if it is absent.
+  /// If the field is absent, `get` returns None and `at` throws Malformed.
   Value get(Value record) const;
   Value at(Value record) const;
 
@@ -46,8 +45,8 @@ class RecordField {
   size_t index_;
 };
 
-/// As `unpickle`, but most objects of these classes become a tuple of the wanted fields, in which a
-/// torch.Size is a tuple too.
+/// Works like `unpickle`, but most objects of these classes become a tuple of the listed fields. A
+/// torch.Size in such a field becomes a tuple too.
 Value unpickle_records(std::string_view bytes, Arena& arena, std::span<const RecordClass> classes);
 
 /// What loading the arena's pickles with Python would import, as "module.name".

@@ -10,7 +10,7 @@ namespace {
 
 struct Module {
   std::string_view name;
-  /// Between spaces.
+  /// The names of the module's globals, separated by spaces.
   std::string_view globals;
 };
 

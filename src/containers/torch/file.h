@@ -1,7 +1,6 @@
 // One torch.save file, for readers that know its tree.
 #pragma once
 
-#include "base/location.h"
 #include "base/prefetcher.h"
 #include "containers/torch/rebuild.h"
 #include "core/state_dict.h"
@@ -17,10 +16,10 @@ class TorchFile {
   const Location& path() const { return path_; }
   const std::string& name() const { return name_; }
   Value root() const { return document_.root; }
-  /// A value of this file that may outlive it. Tensors in it can be saved again.
+  /// Wraps a value of this file so that it may outlive this object. Its tensors can be saved again.
   Document keep(Value value) const { return {document_.arena, value}; }
 
-  /// Throws Malformed if `value` is no tensor. `label` names it in messages.
+  /// The tensor that `value` stands for, named `label` in messages. Throws Malformed if it is none.
   Tensor tensor(Value value, std::string_view label);
   StateDict leaves_in(Value tree);
   /// The tensors in nested dicts, with their keys joined by dots.
@@ -35,7 +34,7 @@ class TorchFile {
   TensorRebuilder rebuilder_;
 };
 
-/// Files of dicts, to be taken in their order.
+/// Opens files that hold dicts on several threads, and yields them in their order.
 Prefetcher<TorchFile> open_torch_files(const Context& context, std::vector<Location> paths);
 
 /// Throws unless two files of one checkpoint have the same number under `key`, or both none.

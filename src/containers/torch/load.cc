@@ -44,15 +44,15 @@ Document load_zip(const SourcePtr& source, std::string head) {
   const std::string bytes = archive.read(*pickle_record, kLargestPickle);
   std::string_view rest = bytes;
   const Value root = unpickle(rest, *arena, std::ref(storages));
-  for (const auto& [key, wanted] : storages.by_key()) {
+  for (const auto& [key, entry] : storages.by_key()) {
     const std::string name = formatted("{}data/{}", folder, key);
     const ZipRecord* record = archive.find(name);
     if (record == nullptr) throw Malformed("the storage {} is missing", name);
-    if (wanted.is_readable && record->size_bytes != wanted.size_bytes) {
-      throw Malformed("the storage {} should have {} bytes, but has {}", name, wanted.size_bytes,
+    if (entry.is_readable && record->size_bytes != entry.size_bytes) {
+      throw Malformed("the storage {} should have {} bytes, but has {}", name, entry.size_bytes,
                       record->size_bytes);
     }
-    StorageTable::attach(wanted, archive.open(*record));
+    StorageTable::attach(entry, archive.open(*record));
   }
   return {std::move(arena), root};
 }
@@ -71,24 +71,24 @@ Document load_legacy_from(const SourcePtr& source, std::string_view head) {
   for (const Value key : keys.items()) {
     const auto found = storages.by_key().find(key.text());
     if (found == storages.by_key().end()) throw Malformed("the storage {} is unused", key.text());
-    const StorageTable::Entry& wanted = found->second;
+    const StorageTable::Entry& entry = found->second;
     const auto count = field_at<int64_t>(source->read(offset, sizeof(int64_t)), 0);
-    if (count != wanted.size_bytes / wanted.width) {
+    if (count != entry.size_bytes / entry.width) {
       throw Malformed("the storage {} should have {} elements, but has {}", key.text(),
-                      wanted.size_bytes / wanted.width, count);
+                      entry.size_bytes / entry.width, count);
     }
     offset += sizeof(int64_t);
     StorageTable::attach(
-        wanted, range_of(source, offset, wanted.size_bytes, formatted("storage {}", key.text())));
-    offset += wanted.size_bytes;
+        entry, range_of(source, offset, entry.size_bytes, formatted("storage {}", key.text())));
+    offset += entry.size_bytes;
   }
-  for (const auto& [key, wanted] : storages.by_key()) {
-    if (!wanted.storage.storage().source) throw Malformed("the storage {} is missing", key);
+  for (const auto& [key, entry] : storages.by_key()) {
+    if (!entry.storage.storage().source) throw Malformed("the storage {} is missing", key);
   }
   return {std::move(arena), root};
 }
 
-/// Nothing says how long the pickles are, so ever more of the file is tried.
+/// Nothing says how long the pickles are, so longer and longer heads of the file are tried.
 Document load_legacy(const SourcePtr& source) {
   const int64_t most = std::min(source->size_bytes(), kLargestPickle);
   for (int64_t size = int64_t{256} << 10;; size *= 4) {
@@ -132,17 +132,17 @@ Value StorageTable::operator()(Value id) {
   const std::optional<DType> dtype = find_dtype(&DTypeInfo::storage_class, class_name);
   const bool is_untyped = class_name.ends_with("UntypedStorage");
   const int64_t quantized_width = class_name == "QInt32Storage" ? 4 : 1;
-  Entry wanted{.storage = arena_.storage(dtype.value_or(DType::kUInt8), is_untyped),
-               .width = dtype ? width_of(*dtype) : quantized_width,
-               .is_readable = dtype || is_untyped};
-  wanted.size_bytes = checked_numel({id.at(4).integer()}) * wanted.width;
-  return entries_.emplace(key, wanted).first->second.storage;
+  Entry entry{.storage = arena_.storage(dtype.value_or(DType::kUInt8), is_untyped),
+              .width = dtype ? width_of(*dtype) : quantized_width,
+              .is_readable = dtype || is_untyped};
+  entry.size_bytes = checked_numel({id.at(4).integer()}) * entry.width;
+  return entries_.emplace(key, entry).first->second.storage;
 }
 
-void StorageTable::attach(const Entry& wanted, SourcePtr source) {
-  Storage& storage = wanted.storage.storage();
-  if (wanted.is_readable) {
-    storage.elements = Tensor::dense(source, storage.dtype, {wanted.size_bytes / wanted.width});
+void StorageTable::attach(const Entry& entry, SourcePtr source) {
+  Storage& storage = entry.storage.storage();
+  if (entry.is_readable) {
+    storage.elements = Tensor::dense(source, storage.dtype, {entry.size_bytes / entry.width});
   }
   storage.source = std::move(source);
 }

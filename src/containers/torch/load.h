@@ -7,18 +7,17 @@
 #pragma once
 
 #include <map>
-#include <string>
 
 #include "core/value.h"
 
 namespace reshard {
 
-/// Whether `head`, a file's first 32 bytes or more, starts either container.
+/// Whether `head`, a file's first 32 bytes or more, starts a zip or a legacy torch.save file.
 bool starts_like_torch_save(std::string_view head);
 
 Document load_torch(const SourcePtr& source);
 
-/// The storages that a pickle refers to. Views may address one only after `attach`.
+/// The storages that a pickle refers to. Each needs `attach` before a tensor can view it.
 class StorageTable {
  public:
   struct Entry {
@@ -34,7 +33,7 @@ class StorageTable {
   Value operator()(Value id);
 
   const std::map<std::string, Entry, std::less<>>& by_key() const { return entries_; }
-  static void attach(const Entry& wanted, SourcePtr source);
+  static void attach(const Entry& entry, SourcePtr source);
 
  private:
   Arena& arena_;

@@ -5,34 +5,27 @@
 #include "storage/input_file.h"
 
 namespace reshard {
-namespace {
-
-Document load(const Location& path) { return load_torch(open_file(path)); }
-
-}  // namespace
 
 RankFiles::RankFiles(const std::function<Location(int64_t)>& path_of, int64_t least_ranks) {
   files_.push_back(path_of(0));
   if (is_file(files_[0])) {
-    add_rank(0, load(files_[0]));
+    add_rank(0, load_torch(open_file(files_[0])));
   } else if (least_ranks > 1 && is_file(path_of(least_ranks - 1))) {
-    world_size_ =
-        ranks_recorded_in(path_of(least_ranks - 1));  // So as to name all that are missing.
+    // The last file knows the number of ranks too, so the error can name every missing file.
+    world_size_ = RankFiles(path_of(least_ranks - 1)).world_size_;
   }
   const int64_t ranks = std::max(least_ranks, world_size_);
   if (ranks > kMostRanks) throw damaged("{}: it claims {} ranks", files_[0], ranks);
   for (int64_t rank = 1; rank < ranks; ++rank) files_.push_back(path_of(rank));
   require_files(files_, formatted("a checkpoint of {} ranks", ranks));
   Prefetcher<Document> others(files_[0].context(), files_.size() - 1,
-                              [this](size_t i) { return load(files_[i + 1]); });
+                              [this](size_t i) { return load_torch(open_file(files_[i + 1])); });
   for (size_t rank = 1; rank < files_.size(); ++rank) add_rank(rank, others.next());
 }
 
 RankFiles::RankFiles(const Location& lone_file) : files_{lone_file} {
-  add_rank(0, load(lone_file));
+  add_rank(0, load_torch(open_file(lone_file)));
 }
-
-int64_t RankFiles::ranks_recorded_in(const Location& file) { return RankFiles(file).world_size_; }
 
 void RankFiles::add_rank(size_t rank, const Document& document) {
   const std::string file = files_[rank].string();

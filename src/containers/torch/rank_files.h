@@ -2,10 +2,6 @@
 // of one rank.
 #pragma once
 
-#include <functional>
-#include <vector>
-
-#include "base/location.h"
 #include "containers/held_pieces.h"
 #include "containers/torch/shards.h"
 #include "containers/torch/tree.h"
@@ -17,9 +13,9 @@ class RankFiles {
   /// What all ranks have under one key.
   struct Item {
     KeyPath path;
-    /// Set if it is no tensor: the first rank's value.
+    /// The first rank's value, if the item is not a tensor.
     std::optional<Document> value;
-    /// Set for a DTensor or a ShardedTensor. Any other tensor has one piece on each rank.
+    /// The mesh's shape, for a DTensor or ShardedTensor. Other tensors have one piece per rank.
     std::optional<Dims> mesh;
     std::string sharded_class;
     DType dtype = DType::kUInt8;
@@ -35,12 +31,11 @@ class RankFiles {
   const std::vector<Item>& items() const { return items_; }
   const Degrees& degrees() const { return degrees_; }
 
-  /// The whole tensor or the value. A plain tensor is a whole copy on every rank.
+  /// Gives an item's whole tensor, or its value. Each rank's plain tensor counts as a whole copy.
   Leaf join(const Item& item);
   StateDict join_all();
 
  private:
-  static int64_t ranks_recorded_in(const Location& file);
   void add_rank(size_t rank, const Document& document);
   void add_tensor(size_t rank, Value call, TensorRebuilder& rebuilder, Item& item);
   void check_place(size_t rank, const LocalShards& shards, const Item& item);
@@ -49,7 +44,7 @@ class RankFiles {
 
   std::vector<Location> files_;
   std::vector<Item> items_;
-  /// The size of the largest mesh, and who stands where in the first tensor that has it.
+  /// The size of the largest mesh, the first item on it, and the rank at each of its coordinates.
   int64_t world_size_ = 1;
   const Item* widest_item_ = nullptr;
   std::map<Dims, size_t> ranks_by_place_;

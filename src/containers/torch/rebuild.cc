@@ -5,7 +5,7 @@
 namespace reshard {
 namespace {
 
-/// A few bytes could otherwise fill a disk.
+/// How far a file's views may exceed their storages. A few bytes could otherwise fill a disk.
 constexpr int64_t kMostBroadcastBytes = int64_t{64} << 30;
 
 struct Call {
@@ -138,7 +138,7 @@ Tensor TensorRebuilder::unreadable(DType dtype, Dims shape, std::string_view nam
                                 .with_cause(Cause::kUnreadableTensor));
 }
 
-/// The arguments start: storage, offset, size, stride.
+/// Makes a view from arguments that start with the storage, offset, size and stride.
 Tensor TensorRebuilder::view(Value arguments, std::optional<DType> dtype, size_t flags_position) {
   const Storage& storage = arguments.at(0).storage();
   if (!storage.elements) throw Malformed("a tensor lies in a storage of an unknown class");

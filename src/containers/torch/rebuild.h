@@ -2,8 +2,6 @@
 #pragma once
 
 #include <map>
-#include <optional>
-#include <string>
 #include <tuple>
 
 #include "core/value.h"
@@ -16,7 +14,7 @@ bool is_tensor_call(Value value);
 /// The dtype that a global such as torch.float32 names. Throws Malformed for any other.
 DType dtype_of(Value global);
 
-/// A subclass that has no storage of its own, but keeps its data in its state.
+/// A tensor subclass, such as DTensor, that has no storage but keeps its data in its state.
 struct WrapperTensor {
   std::string_view module_name;
   std::string_view class_name;
@@ -27,13 +25,13 @@ struct WrapperTensor {
 
 std::optional<WrapperTensor> wrapper_of(Value call);
 
-/// Gives equal views of one storage the same Tensor, which is how ties survive.
+/// Turns one file's calls into Tensors. Equal views of a storage share one, so that ties survive.
 class TensorRebuilder {
  public:
-  /// `file` is for messages.
+  /// `file` names the file in messages.
   explicit TensorRebuilder(std::string file) : file_(std::move(file)) {}
 
-  /// A tensor without plain bytes (sparse, meta, quantized) is unreadable, under `name`.
+  /// Makes the tensor, called `name` in messages. A sparse, meta or quantized one is unreadable.
   Tensor rebuild(Value call, std::string_view name);
 
   Tensor unreadable(DType dtype, Dims shape, std::string_view name, std::string_view what) const;

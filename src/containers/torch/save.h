@@ -13,8 +13,8 @@ class TorchSaver {
  public:
   Arena& arena() { return arena_; }
 
-  /// What stands for `tensor` in the tree. Copies of one Tensor share a storage, which ties them.
-  /// `label` names it in messages.
+  /// Makes the value for `tensor` in the tree, which `label` names in messages. Copies of one
+  /// Tensor share a storage, which ties them.
   Value value_of(const Tensor& tensor, std::string_view label = "");
 
   /// The tree that `leaves` were flattened from, without the first `skipped_keys` levels.
@@ -32,11 +32,11 @@ class TorchSaver {
   std::unordered_map<std::string_view, Value> globals_;
 };
 
-/// The zip around a pickle that refers to `storages` by the keys "0", "1" and so on.
+/// Appends a torch.save zip for a pickle that refers to `storages` by the keys "0", "1" and so on.
 void append_torch_archive(Layout& layout, std::string_view pickled,
                           std::span<const NamedTensor> storages);
 
-/// A flat dict of tensors.
+/// Lays out a torch.save file that holds a flat dict of tensors.
 Layout lay_out_torch_save(std::span<const NamedTensor> tensors);
 
 }  // namespace reshard

@@ -1,9 +1,6 @@
 // What one rank's pickle of a DTensor or a ShardedTensor says about the whole tensor.
 #pragma once
 
-#include <optional>
-#include <vector>
-
 #include "containers/torch/rebuild.h"
 #include "core/checkpoint.h"
 
@@ -11,7 +8,7 @@ namespace reshard {
 
 struct LocalShards {
   std::vector<Piece> pieces;
-  /// The ranks that the tensor is spread over, and this rank's place among them.
+  /// The shape of the mesh of ranks that share the tensor, and this rank's coordinate in it.
   Dims mesh;
   Dims coordinate;
   /// The rank that saved it, where that is recorded.
@@ -19,7 +16,8 @@ struct LocalShards {
   Degrees degrees;
 };
 
-/// Unset for a subclass that is neither. Throws Malformed for a layout that is not made of boxes.
+/// Reads the shards of a DTensor or a ShardedTensor, and returns nothing for another subclass.
+/// Throws Malformed for a layout that is not made of boxes.
 std::optional<LocalShards> local_shards(const WrapperTensor& wrapper, TensorRebuilder& rebuilder,
                                         std::string_view name);
 

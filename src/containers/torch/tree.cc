@@ -12,11 +12,11 @@ using Kind = Value::Kind;
 
 constexpr size_t kDeepestNesting = 64;
 
-/// All the paths to its leaves together.
+/// The limit for the paths to all leaves of a tree together.
 constexpr int64_t kMostPathBytes = int64_t{256} << 20;
 
 struct Child {
-  /// Unset in a list.
+  /// The child's key in a dict or an object. Unset in a list.
   std::optional<Value> name;
   size_t position = 0;
   Value value;
@@ -56,7 +56,7 @@ std::vector<Child> children_of_module(Value module) {
   return children;
 }
 
-/// Other objects stay whole, so that they can be written back.
+/// Whether an object holds a module or a state dict. Others stay whole, to be written back.
 bool wraps_a_model(Value object) {
   return std::ranges::any_of(object.fields(), [](const Pair& field) {
     const auto is_tensor = [](const Pair& entry) { return is_tensor_call(entry.value); };

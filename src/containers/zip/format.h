@@ -31,7 +31,7 @@ inline constexpr int64_t kEntryCrcAt = 16;
 inline constexpr uint16_t kStored = 0;
 inline constexpr uint16_t kDeflated = 8;
 
-/// In a 32-bit field: the value is in the zip64 extra field.
+/// The value of a 32-bit field whose real value is in the zip64 extra field.
 inline constexpr uint32_t kSeeZip64 = 0xFFFFFFFF;
 inline constexpr uint16_t kZip64ExtraId = 1;
 

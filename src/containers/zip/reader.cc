@@ -54,10 +54,11 @@ class RecordSource final : public Source {
           });
     }
     SourcePtr stored = range_of(archive_, data_offset_, record_.stored_bytes, record_.name);
-    if (record_.method == kStored)
-      return std::make_unique<RecordReader>(stored->open(), record_.crc);
-    return std::make_unique<RecordReader>(Decompressor::open(Codec::kDeflate, std::move(stored)),
-                                          record_.crc);
+    std::unique_ptr<Reader> data = record_.method == kStored
+                                       ? stored->open()
+                                       : Decompressor::open(Codec::kDeflate, std::move(stored));
+    return make_reader([data = std::move(data)](int64_t at, Bytes into) { data->read(at, into); },
+                       [crc = record_.crc] { return crc; });
   }
   std::string name() const override { return formatted("{}: {}", archive_->name(), record_.name); }
   int64_t size_bytes() const override { return record_.size_bytes; }
@@ -69,17 +70,6 @@ class RecordSource final : public Source {
   bool is_sequential() const override { return record_.method != kStored; }
 
  private:
-  class RecordReader final : public Reader {
-   public:
-    RecordReader(std::unique_ptr<Reader> data, uint32_t crc) : data_(std::move(data)), crc_(crc) {}
-    void read(int64_t offset, Bytes into) override { data_->read(offset, into); }
-    uint32_t stored_crc() override { return crc_; }
-
-   private:
-    std::unique_ptr<Reader> data_;
-    uint32_t crc_;
-  };
-
   SourcePtr archive_;
   ZipRecord record_;
   mutable std::atomic<int64_t> data_offset_;

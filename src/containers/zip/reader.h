@@ -1,6 +1,5 @@
 #pragma once
 
-#include <string>
 #include <unordered_map>
 #include <vector>
 
@@ -21,16 +20,16 @@ struct ZipRecord {
 class ZipReader {
  public:
   explicit ZipReader(const SourcePtr& archive) : ZipReader(archive, head_of(*archive)) {}
-  /// For a caller that has already looked at the head.
+  /// Takes the result of `head_of`, from a caller that has already read it.
   ZipReader(SourcePtr archive, std::string head);
   static std::string head_of(const Source& archive);
 
   const std::vector<ZipRecord>& records() const { return records_; }
   const ZipRecord* find(const std::string& name) const;
 
-  /// A record's contents. A CRC of zero stands for none, as torch can be told to write that.
+  /// Opens a record's contents. A CRC of zero means none, as torch can be told to write that.
   SourcePtr open(const ZipRecord& record) const;
-  /// All of a record of at most `max_bytes`, with its CRC checked.
+  /// Reads all of a record of at most `max_bytes`, and checks its CRC.
   std::string read(const ZipRecord& record, int64_t max_bytes) const;
 
  private:
@@ -45,7 +44,7 @@ class ZipReader {
   void read_directory(const Directory& directory);
 
   SourcePtr archive_;
-  /// Both ends of the archive. For a DCP item they hold every header.
+  /// The first and last bytes of the archive. For a DCP item they hold every header.
   std::string head_;
   std::string tail_;
   std::vector<ZipRecord> records_;

@@ -1,8 +1,5 @@
 #pragma once
 
-#include <string>
-#include <vector>
-
 #include "core/plan.h"
 
 namespace reshard {
@@ -14,7 +11,7 @@ class ZipWriter {
   explicit ZipWriter(Layout& layout) : layout_(layout), start_(layout.size_bytes()) {}
 
   void add(std::string name, std::string_view bytes);
-  /// `label` names the tensor in messages.
+  /// Adds a record for a tensor, which `label` names in messages.
   void add(std::string name, const Tensor& tensor, std::string label);
   void finish();
 
@@ -36,7 +33,7 @@ class ZipWriter {
 
   Layout& layout_;
   int64_t start_;
-  /// Headers since the last tensor, which become one entry.
+  /// The bytes since the last tensor, which will become one entry of the layout.
   std::string pending_;
   std::vector<Record> records_;
 };

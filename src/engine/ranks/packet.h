@@ -1,16 +1,11 @@
-// What the ranks of a process group send each other. All run the same build, so there is no
-// version.
+// What the ranks of a job send each other. All run the same build, so the format has no version.
 #pragma once
-
-#include <span>
-#include <string>
-#include <vector>
 
 #include "base/error.h"
 
 namespace reshard {
 
-/// Things are taken out in the order in which they were put in.
+/// A serialized message. Fields must be taken in the order in which they were put.
 class Packet {
  public:
   Packet() = default;

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <numeric>
 #include <queue>
-#include <utility>
 
 #include "base/text.h"
 #include "core/box.h"
@@ -26,7 +25,7 @@ ProcessGroup::ProcessGroup(int rank, int size, AllGather all_gather)
 
 std::vector<Packet> ProcessGroup::exchange(std::string_view topic, const Packet& packet) const {
   if (is_alone()) return {packet};
-  // All see the same messages, so all throw or none does.
+  // All ranks see the same packets, so all throw or none does.
   link_->is_broken = link_->has_lost_rank = true;
   std::vector<std::string> gathered =
       link_->all_gather(Packet().put_text(topic).bytes() + packet.bytes());

@@ -3,20 +3,18 @@
 #pragma once
 
 #include <functional>
-#include <memory>
-#include <vector>
 
 #include "engine/ranks/packet.h"
 
 namespace reshard {
 
-/// Copies are the same process group.
+/// A handle to the ranks of a job. Its copies refer to the same group.
 class ProcessGroup {
  public:
   /// Waits for all ranks, and returns what each of them gave.
   using AllGather = std::function<std::vector<std::string>(const std::string&)>;
 
-  /// A process on its own.
+  /// Makes a group of this process alone.
   ProcessGroup() = default;
   ProcessGroup(int rank, int size, AllGather all_gather);
 
@@ -24,22 +22,20 @@ class ProcessGroup {
   bool is_alone() const { return size_ == 1; }
   bool is_leader() const { return rank_ == 0; }
 
-  /// Returns every rank's message. Throws if one has failed, or is at another `topic`.
+  /// Sends `packet`, and returns every rank's. Throws if a rank has failed or has another `topic`.
   std::vector<Packet> exchange(std::string_view topic, const Packet& packet = {}) const;
-  /// Throws unless all give the same fingerprint of `what`.
+  /// Throws unless all ranks give the same fingerprint. `what` names it in the error.
   void require_same(std::string_view what, std::string_view fingerprint) const;
 
-  /// Runs a job, so that it either returns on all ranks or throws on all.
-  /// The other ranks get its error as `speller` writes it.
+  /// Runs a job so that it either returns on all ranks or throws on all. If it fails here, the
+  /// other ranks get the error with its options spelled by `speller`.
   void run(const std::function<void()>& job, Speller speller = spell_as_field) const;
-  /// Waits until the job has ended on all ranks. The leader's result stands even if one is lost
-  /// now.
+  /// Waits until the job has ended on all ranks. The leader succeeds even if a rank is lost now.
   void finish() const;
-  /// Has the others throw `error` at their next exchange, unless the process group has already
-  /// broken up.
+  /// Makes the other ranks throw `error` at their next exchange, unless the group has failed.
   void give_up(const Error& error) const;
 
-  /// Which of some tasks are this rank's, so that all ranks have about the same total size.
+  /// Flags the tasks that fall to this rank, so that all ranks get about the same total size.
   std::vector<bool> share_of(std::span<const int64_t> sizes) const;
 
   template <typename Task, typename SizeOf>
@@ -58,7 +54,7 @@ class ProcessGroup {
  private:
   struct Link {
     AllGather all_gather;
-    /// Once set, the others are not listening.
+    /// Set once the group has failed. The other ranks then make no further exchange.
     bool is_broken = false;
     bool has_lost_rank = false;
   };

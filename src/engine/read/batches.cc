@@ -1,14 +1,11 @@
 #include "engine/read/batches.h"
 
-#include <algorithm>
-#include <mutex>
-
 #include "storage/input_file.h"
 
 namespace reshard {
 namespace {
 
-/// Above this, a read of its own is cheaper than a second copy.
+/// A larger extent is not batched, since a read of its own is cheaper than a second copy.
 constexpr int64_t kLargestBatched = int64_t{32} << 10;
 constexpr size_t kMostItemsPerStep = 1024;
 
@@ -19,45 +16,6 @@ bool is_small(const Extent& extent) {
 bool can_join(const Extent& batch, const Extent& next) {
   return is_small(next) && next.file == batch.file &&
          next.begin - batch.end <= kLargestSkippedGap && next.end - batch.begin <= kWindowBytes;
-}
-
-class Attempts {
- public:
-  explicit Attempts(std::function<void(const Error&)> on_failure)
-      : on_failure_(std::move(on_failure)) {}
-
-  void make(const std::function<void()>& action) {
-    try {
-      action();
-    } catch (const Error& error) {
-      if (error.kind() != ErrorKind::kSystem) return;
-      if (!on_failure_) throw;
-      const std::scoped_lock lock(mutex_);
-      on_failure_(error);
-    } catch (const Malformed&) {
-      return;
-    }
-  }
-
- private:
-  std::function<void(const Error&)> on_failure_;
-  std::mutex mutex_;
-};
-
-std::vector<Unopened> unopened_in(std::span<const Tensor> tensors, WorkerPool& pool,
-                                  Attempts& attempts) {
-  std::vector<std::vector<Unopened>> found(pool.most_threads());
-  pool.run({std::ssize(tensors), [&](int64_t i, int worker) {
-              const Dims& shape = tensors[i].shape();
-              const Placement placement{.strides = dense_strides(shape),
-                                        .unopened = &found[worker]};
-              attempts.make(
-                  [&] { tensors[i].visit_runs(Box::whole(shape), placement, [](const Run&) {}); });
-            }});
-  std::vector<Unopened> all;
-  for (const std::vector<Unopened>& some : found) all.insert(all.end(), some.begin(), some.end());
-  std::ranges::sort(all, {}, &Unopened::item);
-  return all;
 }
 
 }  // namespace
@@ -77,8 +35,31 @@ void read_in_batches(std::span<const Extent> extents, Buffer& buffer,
 
 void open_items(std::span<const Tensor> tensors, WorkerPool& pool,
                 const std::function<void(const Error&)>& on_failure) {
-  Attempts attempts(on_failure);
-  const std::vector<Unopened> all = unopened_in(tensors, pool, attempts);
+  std::mutex mutex;
+  const auto attempt = [&](const std::function<void()>& action) {
+    try {
+      action();
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::kSystem) return;
+      if (!on_failure) throw;
+      const std::scoped_lock lock(mutex);
+      on_failure(error);
+    } catch (const Malformed&) {
+      return;
+    }
+  };
+
+  std::vector<std::vector<Unopened>> found(pool.most_threads());
+  pool.run({std::ssize(tensors), [&](int64_t i, int worker) {
+              const Dims& shape = tensors[i].shape();
+              const Placement place{.strides = dense_strides(shape), .unopened = &found[worker]};
+              attempt([&] { tensors[i].visit_runs(Box::whole(shape), place, [](const Run&) {}); });
+            }});
+  std::vector<Unopened> all;
+  for (const std::vector<Unopened>& some : std::exchange(found, {}))
+    all.insert(all.end(), some.begin(), some.end());
+  std::ranges::sort(all, {}, &Unopened::item);
+
   // A step has small items of one file, or one large item.
   std::vector<std::span<const Unopened>> steps;
   for (const Unopened& one : all) {
@@ -91,10 +72,8 @@ void open_items(std::span<const Tensor> tensors, WorkerPool& pool,
   pool.run({std::ssize(steps), [&](int64_t step, int worker) {
               std::vector<Extent> extents(steps[step].size());
               std::ranges::transform(steps[step], extents.begin(), &Unopened::item);
-              const auto open = [&](size_t i) {
-                attempts.make([&] { steps[step][i].recipe->open(); });
-              };
-              attempts.make([&] { read_in_batches(extents, buffers[worker], open); });
+              const auto open = [&](size_t i) { attempt([&] { steps[step][i].recipe->open(); }); };
+              attempt([&] { read_in_batches(extents, buffers[worker], open); });
             }});
 }
 

@@ -2,15 +2,14 @@
 
 #include <algorithm>
 
-#include "base/error.h"
 #include "kernels/crc.h"
 
 namespace reshard {
 namespace {
 
-/// A sparse view would otherwise cost memory for each of its rows.
+/// The most ranges kept for one source. A sparse view would otherwise cost memory for each row.
 constexpr size_t kMostRanges = 8192;
-/// So little is always worth reading.
+/// A rest of up to this size is always read, to finish a check.
 constexpr int64_t kCheapBytes = 1 << 20;
 
 }  // namespace
@@ -28,6 +27,7 @@ ChecksumTracker::Ranges ChecksumTracker::unclaimed(const Record& entry, int64_t 
   return gaps;
 }
 
+/// Marks a range as read, and returns the parts of it that the caller is the first to read.
 ChecksumTracker::Ranges ChecksumTracker::claim(Record& entry, int64_t begin, int64_t end) {
   Ranges gaps = unclaimed(entry, begin, end);
   std::map<int64_t, int64_t>& claimed = entry.claimed;
@@ -111,35 +111,66 @@ ChecksumTracker::Ranges ChecksumTracker::gaps_in(const Source& source) const {
   return unclaimed(records_.at(&source), 0, source.size_bytes());
 }
 
-ChecksumTracker::Progress ChecksumTracker::progress_of(const Source& source) const {
-  const std::scoped_lock lock(mutex_);
-  const Record& entry = records_.at(&source);
-  Progress progress{.crc = entry.crc, .read_bytes = entry.read_bytes};
-  for (const auto& [begin, end] : entry.claimed) progress.summed.emplace_back(begin, end - begin);
-  return progress;
+void ChecksumTracker::share_among(const ProcessGroup& processes) {
+  if (processes.is_alone()) return;
+  struct Shared {
+    const Source* source = nullptr;
+    /// Each rank that has read a part of the source, with its record.
+    std::vector<std::pair<int, Record>> readers;
+  };
+  std::unordered_map<std::string, Shared> shared;
+  Packet own;
+  for (const Source* source : unfinished()) {
+    const auto [file, offset] = source->file_position();
+    if (file == nullptr) continue;
+    // Unlike the source's address, this key is the same in every process.
+    const std::string key = formatted("{} {} {}", offset, source->size_bytes(), file->name());
+    if (!shared.emplace(key, Shared{source}).second) continue;
+    const Record& entry = records_.at(source);
+    own.put_text(key).put_number(entry.crc).put_number(entry.read_bytes);
+    own.put_number(std::ssize(entry.claimed));
+    for (const auto& [begin, end] : entry.claimed) own.put_number(begin).put_number(end);
+  }
+
+  std::vector<Packet> packets = processes.exchange("checksums", own);
+  for (int rank = 0; rank < std::ssize(packets); ++rank) {
+    for (Packet& packet = packets[rank]; packet.has_more();) {
+      const auto found = shared.find(packet.take_text());
+      Record entry{.crc = static_cast<uint32_t>(packet.take_number())};
+      entry.read_bytes = packet.take_number();
+      for (int64_t left = packet.take_number(); left > 0; --left) {
+        const int64_t begin = packet.take_number();
+        entry.claimed.emplace(begin, packet.take_number());
+      }
+      if (found != shared.end()) found->second.readers.emplace_back(rank, std::move(entry));
+    }
+  }
+
+  for (const auto& [key, one] : shared) {
+    const int checker = one.readers[crc_of(key) % one.readers.size()].first;
+    if (checker != processes.rank()) {
+      records_.erase(one.source);
+      continue;
+    }
+    for (const auto& [rank, entry] : one.readers) {
+      if (rank != checker) merge(*one.source, entry);
+    }
+  }
 }
 
-void ChecksumTracker::absorb(const Source& source, const Progress& other) {
-  const std::scoped_lock lock(mutex_);
+void ChecksumTracker::merge(const Source& source, const Record& other) {
   Record& entry = records_.at(&source);
   entry.read_bytes += other.read_bytes;
-  const auto is_new = [&](const auto& range) {
-    return unclaimed(entry, range.first, range.first + range.second) == Ranges{range};
-  };
-  if (entry.claimed.size() + other.summed.size() >= kMostRanges ||
-      !std::ranges::all_of(other.summed, is_new))
-    return;
-  for (const auto& [begin, size] : other.summed) {
-    claim(entry, begin, begin + size);
-    entry.summed_bytes += size;
+  if (entry.claimed.size() + other.claimed.size() >= kMostRanges) return;
+  for (const auto& [begin, end] : other.claimed) {
+    if (unclaimed(entry, begin, end) != Ranges{{begin, end - begin}}) return;
+  }
+  for (const auto& [begin, end] : other.claimed) {
+    claim(entry, begin, end);
+    entry.summed_bytes += end - begin;
   }
   entry.crc ^= other.crc;
   if (entry.summed_bytes == source.size_bytes()) check(source, *source.open(), entry.crc);
-}
-
-void ChecksumTracker::forget(const Source& source) {
-  const std::scoped_lock lock(mutex_);
-  records_.erase(&source);
 }
 
 int64_t ChecksumTracker::checked_bytes() const {

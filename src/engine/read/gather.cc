@@ -12,7 +12,7 @@ namespace {
 
 /// A zip record's position is that of its header, which is seldom longer than this.
 constexpr int64_t kUsualHeaderBytes = 256;
-/// Rows this long are worth a call each, to save a copy.
+/// Rows of this size are read straight into the target, since a call for each beats a copy.
 constexpr int64_t kShortestDirectRow = 32768;
 
 using Axes = std::span<const Run::Axis>;
@@ -39,8 +39,8 @@ bool can_read_in_place(const Run& run) {
 
 bool is_plain_copy(const Run& run) { return run.axes.size() == 1 && can_read_in_place(run); }
 
-/// A range of a matrix comes as the end of a row, whole rows, and the start of a row. One read will
-/// do for them all, and its CRC can serve the output too.
+/// Extends `run` by `next` if both are plain copies and adjacent. A range of a matrix comes as the
+/// end of a row, whole rows and the start of a row. One read and one CRC then serve all three.
 bool try_to_append(Run& run, const Run& next) {
   const int64_t size_bytes = run.axes[0].count * run.source_width();
   const bool continues = next.source == run.source && next.stored_dtype == run.stored_dtype &&
@@ -51,7 +51,7 @@ bool try_to_append(Run& run, const Run& next) {
   return continues;
 }
 
-/// About where it reads. A stream has no such place.
+/// Estimates the part of its file that a run reads. It is empty for a compressed stream.
 Extent extent_of(const Run& run) {
   if (run.source->is_sequential()) return {};
   const auto [file, offset] = run.source->file_position();
@@ -83,16 +83,14 @@ void Gatherer::gather(Run run, char* target) {
   }
   int64_t total_bytes = span_bytes;
   for (const Run::Axis& axis : Axes(run.axes).first(outer_axes)) total_bytes *= axis.count;
-  if (total_bytes > scratch_bytes_) {
-    gather_in_parts(std::move(run), divide_up(total_bytes, scratch_bytes_), target);
-  } else {
+  if (total_bytes <= scratch_bytes_) {
     gather_through_scratch(std::move(run), outer_axes, span_bytes, target);
+    return;
   }
-}
 
-void Gatherer::gather_in_parts(Run run, int64_t parts, char* target) {
+  // The run is too large for the scratch buffer, so it is cut along its outermost axis.
   const Run::Axis outer = run.axes[0];
-  const int64_t share = divide_up(outer.count, parts);
+  const int64_t share = divide_up(outer.count, divide_up(total_bytes, scratch_bytes_));
   for (int64_t done = 0; done < outer.count; done += share) {
     run.axes[0].count = std::min(share, outer.count - done);
     gather(run, target);

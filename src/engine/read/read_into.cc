@@ -1,6 +1,5 @@
 #include "engine/read/read_into.h"
 
-#include <algorithm>
 #include <deque>
 #include <set>
 
@@ -8,7 +7,6 @@
 #include "engine/read/tiling.h"
 
 namespace reshard {
-
 namespace {
 
 /// A caller may keep its tensors for hours, and their offsets mean nothing in a file saved anew.
@@ -75,17 +73,16 @@ void finish_checksums(ChecksumTracker& tracker, WorkerPool& pool,
                       const std::function<Gatherer&(int)>& gatherer_of) {
   constexpr int64_t kBytesBetweenChecks = 64 * kWindowBytes;
   const std::vector<const Source*> sources = tracker.worth_finishing();
-  pool.run({std::ssize(sources),
-            [&](int64_t i, int worker) {
-              for (const auto& [offset, size] : tracker.gaps_in(*sources[i])) {
-                for (int64_t done = 0; done < size; done += kBytesBetweenChecks) {
-                  pool.throw_if_stopping();
-                  gatherer_of(worker).sum(*sources[i], offset + done,
-                                          std::min(kBytesBetweenChecks, size - done));
-                }
-              }
-            }},
-           2 * kDecompressorBytes);
+  const auto finish = [&](int64_t i, int worker) {
+    for (const auto& [offset, size] : tracker.gaps_in(*sources[i])) {
+      for (int64_t done = 0; done < size; done += kBytesBetweenChecks) {
+        pool.throw_if_stopping();
+        gatherer_of(worker).sum(*sources[i], offset + done,
+                                std::min(kBytesBetweenChecks, size - done));
+      }
+    }
+  };
+  pool.run({std::ssize(sources), finish}, 2 * kDecompressorBytes);
 }
 
 }  // namespace reshard

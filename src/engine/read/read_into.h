@@ -1,7 +1,5 @@
-// The executor with the caller's memory as its sink.
+// Reads tensors into the caller's memory, on many threads.
 #pragma once
-
-#include <span>
 
 #include "base/worker_pool.h"
 #include "engine/read/gather.h"
@@ -11,7 +9,7 @@ namespace reshard {
 struct ReadRequest {
   Tensor tensor;
   char* target = nullptr;
-  /// In bytes. No two elements may share a place.
+  /// The target's strides in bytes. No two elements may share a place.
   Dims strides;
 
   static ReadRequest packed(Tensor tensor, char* target);
@@ -23,7 +21,7 @@ struct ReadRequest {
 void read_into(std::span<const ReadRequest> requests, const Context& context,
                bool finishes_records = false);
 
-/// Reads what is missing of the records that `tracker` finds worth it.
+/// Reads the rest of each source in `tracker.worth_finishing()`, so that its CRC is checked.
 void finish_checksums(ChecksumTracker& tracker, WorkerPool& pool,
                       const std::function<Gatherer&(int worker)>& gatherer_of);
 

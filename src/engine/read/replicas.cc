@@ -1,6 +1,5 @@
 #include "engine/read/replicas.h"
 
-#include <algorithm>
 #include <unordered_set>
 
 #include "base/text.h"
@@ -22,32 +21,26 @@ bool is_periodic(std::string_view bytes) {
   return 2 * borders.back() >= bytes.size();
 }
 
-using CompareBlocks =
-    std::function<Difference(Elements left, Elements right, int64_t first_position)>;
-
-/// Requires tensors of one shape.
-Difference compare_in_steps(const Tensor& left, const Tensor& right,
-                            const CompareBlocks& comparison, Gatherer& gatherer) {
+/// Compares two tensors of one shape, a block at a time. They must have the same bits, unless
+/// `rounds_left` is set. `pool` may be null, or else can stop the comparison.
+Difference compare_tensors(const Tensor& left, const Tensor& right, bool rounds_left,
+                           Gatherer& gatherer, const WorkerPool* pool = nullptr) {
   Difference difference;
   std::string of_left;
   std::string of_right;
   for (int64_t begin = 0; begin < left.numel(); begin += kElementsPerStep) {
+    if (pool != nullptr) pool->throw_if_stopping();
     const int64_t count = std::min(kElementsPerStep, left.numel() - begin);
     of_left.resize(count * width_of(left.dtype()));
     of_right.resize(count * width_of(right.dtype()));
     gatherer.gather_range(left, begin, begin + count, of_left.data());
     gatherer.gather_range(right, begin, begin + count, of_right.data());
-    difference.add(comparison({left.dtype(), of_left}, {right.dtype(), of_right}, begin));
+    const Elements lefts{left.dtype(), of_left};
+    const Elements rights{right.dtype(), of_right};
+    difference.add(rounds_left ? compare_rounded(lefts, rights, begin)
+                               : compare(lefts, rights, begin));
   }
   return difference;
-}
-
-Difference compare_copies(const Replica& replica, Gatherer& gatherer, const WorkerPool& pool) {
-  const auto comparison = [&](Elements kept, Elements copy, int64_t first_position) {
-    pool.throw_if_stopping();
-    return compare(kept, copy, first_position);
-  };
-  return compare_in_steps(replica.kept, replica.copy, comparison, gatherer);
 }
 
 }  // namespace
@@ -57,17 +50,14 @@ bool are_identical(const Tensor& left, const Tensor& right) {
   if (!left.has_type_of(right)) return false;
   ChecksumTracker tracker;
   Gatherer gatherer(&tracker);
-  const auto exactly = [](Elements a, Elements b, int64_t position) {
-    return compare(a, b, position);
-  };
-  return compare_in_steps(left, right, exactly, gatherer).count == 0;
+  return compare_tensors(left, right, /*rounds_left=*/false, gatherer).count == 0;
 }
 
 bool is_rounding_of(const Tensor& narrow, const Tensor& wide) {
   ChecksumTracker tracker;
   Gatherer gatherer(&tracker);
   return narrow.shape() == wide.shape() &&
-         compare_in_steps(wide, narrow, compare_rounded, gatherer).count == 0;
+         compare_tensors(wide, narrow, /*rounds_left=*/true, gatherer).count == 0;
 }
 
 bool is_repetitive(const Tensor& tensor) {
@@ -122,11 +112,11 @@ std::vector<std::string> ReplicaChecks::run(WorkerPool& pool,
                                             bool take_first) {
   const std::vector<Check> checks = take();
   std::vector<Difference> differences(checks.size());
-  pool.run({std::ssize(checks),
-            [&](int64_t i, int worker) {
-              differences[i] = compare_copies(*checks[i].replica, gatherer_of(worker), pool);
-            }},
-           2 * kDecompressorBytes);
+  const auto compare_one = [&](int64_t i, int worker) {
+    differences[i] = compare_tensors(checks[i].replica->kept, checks[i].replica->copy,
+                                     /*rounds_left=*/false, gatherer_of(worker), &pool);
+  };
+  pool.run({std::ssize(checks), compare_one}, 2 * kDecompressorBytes);
 
   std::vector<std::string> notes;
   std::unordered_set<std::string_view> noted;

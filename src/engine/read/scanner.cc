@@ -1,15 +1,14 @@
 #include "engine/read/scanner.h"
 
-#include <algorithm>
+#include <deque>
 
 #include "engine/read/batches.h"
-#include "engine/read/share_checksums.h"
 #include "engine/read/tiling.h"
 
 namespace reshard {
 namespace {
 
-/// A batch's runs are all held at once, and each takes about this much.
+/// About the memory that one Run takes. All runs of a batch are held at once.
 constexpr int64_t kBytesPerRun = 256;
 
 }  // namespace
@@ -39,7 +38,7 @@ bool Scanner::attempt(const std::function<void()>& action) {
 Scanner::ReadPattern Scanner::pattern_of(const Item& item) const {
   ReadPattern pattern;
   int64_t width = 1;
-  int64_t wanted_bytes = 0;
+  int64_t ideal_bytes = 0;
   int64_t runs = 0;
   for (const Tensor& tensor : item) {
     if (const Error* problem = tensor.problem()) throw Error(*problem);
@@ -49,14 +48,14 @@ Scanner::ReadPattern Scanner::pattern_of(const Item& item) const {
       const bool is_one_stream = run.source->is_sequential() && pieces == 1;
       // Streams that lie side by side start again for each block, and a transposed view is read
       // in full for each.
-      wanted_bytes =
-          std::max(wanted_bytes, needs_tiles(run) && !is_one_stream ? context_.buffer_budget()
-                                                                    : pieces * kWantedReadBytes);
+      ideal_bytes =
+          std::max(ideal_bytes, needs_tiles(run) && !is_one_stream ? context_.buffer_budget()
+                                                                   : pieces * kEfficientReadBytes);
       pattern.is_sequential = pattern.is_sequential || run.source->is_sequential();
       ++runs;
     });
   }
-  const int64_t block_bytes = std::min(wanted_bytes, largest_block_bytes());
+  const int64_t block_bytes = std::min(ideal_bytes, largest_block_bytes());
   pattern.block_elements = std::max<int64_t>(1, block_bytes / width / kScanUnit) * kScanUnit;
   pattern.buffer_bytes =
       std::ssize(item) *
@@ -64,7 +63,7 @@ Scanner::ReadPattern Scanner::pattern_of(const Item& item) const {
   const int64_t size_bytes =
       std::ssize(item) * std::min(item[0].numel(), context_.buffer_budget()) * width;
   const int64_t batch_bytes = std::max(size_bytes, runs * kBytesPerRun);
-  if (!pattern.is_sequential && size_bytes < runs * kWantedReadBytes &&
+  if (!pattern.is_sequential && size_bytes < runs * kEfficientReadBytes &&
       batch_bytes <= largest_block_bytes())
     pattern.batch_bytes = batch_bytes;
   return pattern;
@@ -99,12 +98,6 @@ void Scanner::read(std::span<const Block> blocks, WorkerState& worker, const Vis
     }
     visit(block.item, block.begin, std::span(sides).first(block.tensors.size()));
   }
-}
-
-void Scanner::read_batch(std::span<const Block> blocks, WorkerState& worker, const Visitor& visit) {
-  // A fault in one item must not keep the others from being seen.
-  if (attempt([&] { read(blocks, worker, visit); })) return;
-  for (const Block& block : blocks) attempt([&] { read({&block, 1}, worker, visit); });
 }
 
 void Scanner::read_blocks(Block whole, const ReadPattern& pattern, int64_t step,
@@ -158,8 +151,12 @@ void Scanner::scan(std::span<const Item> items, const Visitor& visit) {
                        }});
     }
   }
-  tasks.push_back({std::ssize(batches),
-                   [&](int64_t i, int worker) { read_batch(batches[i], workers[worker], visit); }});
+  const auto read_batch = [&](int64_t i, int worker) {
+    if (attempt([&] { read(batches[i], workers[worker], visit); })) return;
+    // A fault in one item must not keep the others from being seen.
+    for (const Block& one : batches[i]) attempt([&] { read({&one, 1}, workers[worker], visit); });
+  };
+  tasks.push_back({std::ssize(batches), read_batch});
   pool_.run(tasks, buffer_bytes + (2 * kWindowBytes));
 }
 
@@ -176,7 +173,7 @@ std::vector<Difference> Scanner::compare(std::span<const Item> items,
 }
 
 void Scanner::finish_records(const ProcessGroup& processes) {
-  share_checksums(tracker_, processes);
+  tracker_.share_among(processes);
   std::vector<Item> gaps;
   for (const Source* source : tracker_.unfinished()) {
     for (const auto& [offset, size] : tracker_.gaps_in(*source))

@@ -1,7 +1,6 @@
-// The executor with a function as its sink: reads tensors block by block, in fixed memory.
+// Reads tensors block by block in fixed memory, and passes each block to a function.
 #pragma once
 
-#include <deque>
 #include <mutex>
 
 #include "base/worker_pool.h"
@@ -18,11 +17,11 @@ class Scanner {
  public:
   /// One tensor, or two of the same shape, which are read side by side.
   using Item = std::vector<Tensor>;
-  /// Takes the same elements of each of an item's tensors. Many threads call it at once.
+  /// Receives the same range of each of an item's tensors. Many threads call it at once.
   using Visitor =
       std::function<void(size_t item, int64_t first_position, std::span<const Elements> blocks)>;
 
-  /// With `on_error`, a scan reports what is damaged or cannot be read, and goes on.
+  /// If `on_error` is given, a scan reports to it what is damaged or unreadable, and goes on.
   explicit Scanner(const Context& context, std::function<void(const Error&)> on_error = {});
 
   void scan(std::span<const Item> items, const Visitor& visit);
@@ -31,7 +30,7 @@ class Scanner {
   std::vector<Difference> compare(std::span<const Item> items,
                                   const std::optional<Tolerance>& tolerance = {});
 
-  /// Opens the items that `tensors` are made from, which is quicker than one by one.
+  /// Opens the deferred tensors that `tensors` are made from, which is quicker than one by one.
   void open(std::span<const Tensor> tensors);
 
   /// Reads the rest of every record with a CRC of which the process group has read a part.
@@ -42,11 +41,11 @@ class Scanner {
  private:
   /// How an item is best read.
   struct ReadPattern {
-    /// Zero if it cannot be read.
+    /// The number of elements in a block, or zero if the item cannot be read.
     int64_t block_elements = 0;
     bool is_sequential = false;
     int64_t buffer_bytes = 0;
-    /// Set if its pieces are so small that it is read whole, in a batch with others.
+    /// Nonzero if the item's pieces are so small that it is read whole, in a batch with others.
     int64_t batch_bytes = 0;
   };
   /// Some elements of an item.
@@ -64,7 +63,6 @@ class Scanner {
   int64_t largest_block_bytes() const { return context_.buffer_budget() / 2 / pool_.threads(); }
   ReadPattern pattern_of(const Item& item) const;
   void read(std::span<const Block> blocks, WorkerState& worker, const Visitor& visit);
-  void read_batch(std::span<const Block> blocks, WorkerState& worker, const Visitor& visit);
   void read_blocks(Block whole, const ReadPattern& pattern, int64_t step, WorkerState& worker,
                    const Visitor& visit);
   bool attempt(const std::function<void()>& action);

@@ -1,6 +1,5 @@
 #include "engine/read/tiling.h"
 
-#include <algorithm>
 #include <numeric>
 
 #include "engine/read/gather.h"

@@ -13,6 +13,7 @@ bool needs_tiles(const Run& run);
 /// How many runs like this lie side by side in the target, as the shards of a row do.
 int64_t interleaving_of(const Run& run);
 
+/// Cuts a run into tiles of at most `tile_bytes`, shaped so that reads and writes are both long.
 class Tiling {
  public:
   Tiling(Run run, int64_t tile_bytes);
@@ -28,15 +29,15 @@ class Tiling {
   Dims grid_;
 };
 
-/// Takes a tile of the tiling with that position.
+/// Receives a tile, and the position of its tiling in the list.
 using TileAction = std::function<void(size_t position, Run tile, int worker)>;
 
-/// Tasks that act on every tile, in the order of the sources. All that a stream feeds is one step,
-/// so that one thread passes through it once.
+/// Makes tasks that call `act` for every tile, in the order of the sources. All tiles of one
+/// compressed stream form one step, so that one thread passes through the stream once.
 std::vector<Task> tile_tasks(std::span<const Tiling> tilings, const WorkerPool& pool,
                              const TileAction& act);
 
-/// A tile on its way through a packed buffer.
+/// A tile that is first gathered into a packed buffer, and then scattered to its places.
 class PackedTile {
  public:
   explicit PackedTile(Run tile);
@@ -45,7 +46,7 @@ class PackedTile {
   const Run& run() const { return packed_; }
   int64_t size_bytes() const { return packed_.numel() * packed_.target_width(); }
 
-  /// Gives each stretch of `buffer` that is contiguous in the target, with its offset there.
+  /// Calls `write` with each part of `buffer` that is contiguous in the target, and its offset.
   void scatter(std::string_view buffer,
                const std::function<void(int64_t offset, std::string_view bytes)>& write) const;
 

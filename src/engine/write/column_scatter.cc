@@ -1,8 +1,5 @@
 #include "engine/write/column_scatter.h"
 
-#include <algorithm>
-#include <unordered_map>
-
 #include "kernels/strided_copy.h"
 
 namespace reshard {
@@ -16,7 +13,7 @@ const Tensor* whole_of(const Tensor& tensor) {
   return whole.shape()[0] == tensor.shape()[0] ? &whole : nullptr;
 }
 
-/// Whether reading it alone would skip bytes between its rows.
+/// Whether reading this tensor alone would skip bytes between its rows.
 bool has_gaps(const Tensor& tensor) {
   bool found = false;
   tensor.visit_all([&](Run run) {
@@ -46,16 +43,13 @@ std::vector<ColumnScatter> ColumnScatter::claim(
     }
   }
   // A block takes half of the buffer at most, since a share of it is packed beside it.
-  const auto row_bytes = [](const ColumnScatter& scatter) {
-    return scatter.whole_.size_bytes() / scatter.whole_.shape()[0];
-  };
   std::erase_if(scatters, [&](const ColumnScatter& scatter) {
-    return scatter.shares_.size() < 2 || row_bytes(scatter) > buffer_bytes / 2;
+    return scatter.shares_.size() < 2 || scatter.row_bytes() > buffer_bytes / 2;
   });
   for (ColumnScatter& scatter : scatters) {
     const int64_t block_bytes =
         std::min(kWindowBytes * std::ssize(scatter.shares_), buffer_bytes / 2);
-    scatter.rows_at_once_ = std::max<int64_t>(1, block_bytes / row_bytes(scatter));
+    scatter.rows_at_once_ = std::max<int64_t>(1, block_bytes / scatter.row_bytes());
     for (const Share& share : scatter.shares_) share.file->set_tiled(share.entry);
   }
   return scatters;

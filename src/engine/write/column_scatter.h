@@ -10,17 +10,16 @@ namespace reshard {
 
 class ColumnScatter {
  public:
-  /// Takes over those entries of `files` that `is_free` accepts and that gain from it.
+  /// Finds the entries that gain from a scatter, among those that `is_free` accepts. It marks them
+  /// as tiled, so that windows skip them.
   static std::vector<ColumnScatter> claim(
       std::deque<OutputFile>& files, int64_t buffer_bytes,
       const std::function<bool(size_t file, size_t entry)>& is_free);
 
   int64_t steps() const { return divide_up(whole_.shape()[0], rows_at_once_); }
-  /// A block of rows, and room to pack a share of it.
-  int64_t buffer_bytes() const {
-    return 2 * rows_at_once_ * (whole_.size_bytes() / whole_.shape()[0]);
-  }
-  /// Returns the bytes written.
+  /// The memory for a block of rows, and for packing one file's share of it.
+  int64_t buffer_bytes() const { return 2 * rows_at_once_ * row_bytes(); }
+  /// Writes block number `step` to all files, and returns the number of bytes written.
   int64_t write(int64_t step, Worker& worker) const;
 
  private:
@@ -31,6 +30,7 @@ class ColumnScatter {
   };
 
   explicit ColumnScatter(Tensor whole) : whole_(std::move(whole)) {}
+  int64_t row_bytes() const { return whole_.size_bytes() / whole_.shape()[0]; }
 
   Tensor whole_;
   std::vector<Share> shares_;

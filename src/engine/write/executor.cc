@@ -1,13 +1,10 @@
 #include "engine/write/executor.h"
 
-#include <algorithm>
 #include <bit>
 #include <deque>
 
-#include "base/worker_pool.h"
 #include "engine/read/read_into.h"
 #include "engine/read/replicas.h"
-#include "engine/read/share_checksums.h"
 #include "engine/write/output_file.h"
 #include "engine/write/schedule.h"
 
@@ -36,16 +33,20 @@ class Execution {
   }
 
   ExecutionReport run(const Placer& place) {
+    const auto gatherer_of = [&](int worker) -> Gatherer& { return workers_[worker].gatherer(); };
     for_each_wave(place, [&](std::deque<OutputFile>& wave) {
       const Schedule schedule(wave, sizes_, pool_);
       reset_workers();
-      compare_replicas(wave);
+      for (const OutputFile& file : wave) {
+        for (const Entry& entry : file.entries()) replicas_.add(entry.tensor, entry.name);
+      }
+      std::ranges::move(replicas_.run(pool_, gatherer_of, context_.settings().first_replica),
+                        std::back_inserter(report_.notes));
       write(wave, schedule);
     });
     reset_workers();
-    share_checksums(tracker_, options_.processes);
-    finish_checksums(tracker_, pool_,
-                     [&](int worker) -> Gatherer& { return workers_[worker].gatherer(); });
+    tracker_.share_among(options_.processes);
+    finish_checksums(tracker_, pool_, gatherer_of);
     report_.checked_bytes = tracker_.checked_bytes();
     report_.unchecked_bytes = tracker_.unchecked_bytes();
     return std::move(report_);
@@ -73,7 +74,7 @@ class Execution {
     return file;
   }
 
-  /// Anew for each wave, since workers remember sources that end with it.
+  /// Makes new workers. Each wave needs that, since workers point to sources that end with it.
   void reset_workers() {
     const int64_t scratch_bytes = sizes_.fixed_window > 0
                                       ? std::max<int64_t>(sizes_.fixed_window, 16)
@@ -84,16 +85,6 @@ class Execution {
     for (int i = 0; i < pool_.most_threads(); ++i) {
       workers_.emplace_back(context_.settings().checksums ? &tracker_ : nullptr, scratch_bytes,
                             open_files);
-    }
-  }
-
-  void compare_replicas(const std::deque<OutputFile>& wave) {
-    for (const OutputFile& file : wave) {
-      for (const Entry& entry : file.entries()) replicas_.add(entry.tensor, entry.name);
-    }
-    const auto gatherer_of = [&](int worker) -> Gatherer& { return workers_[worker].gatherer(); };
-    for (std::string& note : replicas_.run(pool_, gatherer_of, context_.settings().first_replica)) {
-      report_.notes.push_back(std::move(note));
     }
   }
 

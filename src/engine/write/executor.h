@@ -1,25 +1,20 @@
 // Carries out a plan, in a fixed amount of memory whatever the size of the tensors.
 #pragma once
 
-#include <functional>
-#include <string>
-#include <vector>
-
 #include "core/plan.h"
 #include "engine/ranks/process_group.h"
-#include "reshard/options.h"
 #include "storage/files.h"
 
 namespace reshard {
 
 struct ExecutionOptions {
   bool sync = false;
-  /// Syncs, then reads each file from the disk again and checks it.
+  /// Whether to sync each file, read it from the disk again and check it.
   bool read_back = false;
-  /// Writes nothing. The files must be there in their sizes, and `kept_files` counts the right
-  /// ones.
+  /// Whether to only compare existing files, which must have the right sizes, with the plan.
+  /// `kept_files` then counts those that match.
   bool only_compares = false;
-  /// Zero picks a size for each file. The output never depends on it.
+  /// The size of a window, or zero to pick one for each file. The output never depends on it.
   int64_t window_bytes = 0;
 
   /// The ranks that carry out the other parts of the plan, with which checksums are pooled.
@@ -27,11 +22,11 @@ struct ExecutionOptions {
 };
 
 struct ExecutionReport {
-  /// Input bytes whose CRC was right, and those that no CRC vouches for.
+  /// The input bytes whose CRC was checked and right, and those that no CRC covered.
   int64_t checked_bytes = 0;
   int64_t unchecked_bytes = 0;
 
-  /// The files that were already there, with all of their data.
+  /// How many files were already there with the right data.
   int64_t kept_files = 0;
   std::vector<std::string> notes;
 };

@@ -11,7 +11,7 @@ namespace {
 constexpr int64_t kSamples = 1024;
 constexpr int64_t kSampledElements = 256;
 
-/// Checksums are left to the job, which may have been told to skip them.
+/// The first elements of a tensor. CRCs are left to the job, which may have been told to skip them.
 std::string sample_of(const Tensor& tensor) {
   const int64_t count = std::min(kSampledElements, tensor.numel());
   std::string bytes(count * width_of(tensor.dtype()), '\0');

@@ -1,7 +1,5 @@
 #include "engine/write/output_file.h"
 
-#include <algorithm>
-#include <array>
 #include <bit>
 
 #include "engine/read/batches.h"
@@ -11,8 +9,20 @@
 namespace reshard {
 namespace {
 
-/// The disk is set to work each time that a file has grown by this much.
+/// A flush is started each time that this much more has been written to a file.
 constexpr int64_t kWritebackBytes = int64_t{8} << 20;
+
+/// Copies the CRC fields, or the parts of them, that fall within `bytes`, which lie at `offset`.
+void apply_patches(const Patches& patches, int64_t offset, Bytes bytes) {
+  const int64_t end = offset + std::ssize(bytes);
+  auto patch = std::ranges::upper_bound(patches, offset - std::ssize(CrcField()), {},
+                                        &Patches::value_type::first);
+  for (; patch != patches.end() && patch->first < end; ++patch) {
+    const auto& [start, crc] = *patch;
+    for (int64_t at = std::max(start, offset); at < std::min(start + std::ssize(crc), end); ++at)
+      bytes[at - offset] = crc[at - start];
+  }
+}
 
 bool holds_fields(const Patches& patches, Store::File& file) {
   return std::ranges::all_of(patches, [&](const auto& patch) {
@@ -22,7 +32,7 @@ bool holds_fields(const Patches& patches, Store::File& file) {
   });
 }
 
-/// Fields that lie close together are written in one block, with the bytes between them.
+/// Writes the CRC fields. Close ones are written in one block, with the bytes between them.
 void write_fields(const Patches& patches, Store::File& file) {
   std::string block;
   for (auto first = patches.begin(); first != patches.end();) {
@@ -66,11 +76,9 @@ OutputFile::OutputFile(Location path, Layout layout, Options options)
       states_(entries().size()) {}
 
 void OutputFile::create() {
-  is_taken_over_ = options_.only_compares || is_present(path_);
-  if (is_taken_over_) {
-    for (const Entry& entry : entries())
-      crc_fields_.insert(crc_fields_.end(), entry.crc_fields.begin(), entry.crc_fields.end());
-    std::ranges::sort(crc_fields_);
+  is_reused_ = options_.only_compares || is_present(path_);
+  if (is_reused_) {
+    blank_fields_ = patches();  // No CRC has been summed yet, so all are zero.
     return;
   }
   const FileHandle file = create_empty();
@@ -103,14 +111,14 @@ int64_t OutputFile::write_window(int64_t begin, int64_t end, Worker& worker) {
   int64_t written = 0;
   for (size_t i = entry_at(begin); i < entries().size() && entries()[i].offset < end; ++i) {
     if (!states_[i].is_tiled) continue;
-    written += write_stretch(begin, entries()[i].offset, worker);
+    written += write_range(begin, entries()[i].offset, worker);
     begin = entries()[i].end();
   }
-  return written + write_stretch(begin, end, worker);
+  return written + write_range(begin, end, worker);
 }
 
-int64_t OutputFile::write_stretch(int64_t begin, int64_t end, Worker& worker) {
-  if (begin >= end || (options_.only_compares && was_mended_)) return 0;
+int64_t OutputFile::write_range(int64_t begin, int64_t end, Worker& worker) {
+  if (begin >= end || (options_.only_compares && had_wrong_bytes_)) return 0;
   const Bytes buffer = gather(begin, end, worker);
   const std::string_view bytes(buffer.data(), buffer.size());
   for (size_t i = entry_at(begin); i < entries().size() && entries()[i].offset < end; ++i) {
@@ -122,12 +130,8 @@ int64_t OutputFile::write_stretch(int64_t begin, int64_t end, Worker& worker) {
 }
 
 Bytes OutputFile::gather(int64_t begin, int64_t end, Worker& worker) {
-  const size_t first = entry_at(begin);
-  const size_t last = entry_at(end - 1);
-
   std::vector<Run> runs;
-
-  for (size_t i = first; i <= last; ++i) {
+  for (size_t i = entry_at(begin), last = entry_at(end - 1); i <= last; ++i) {
     const Entry& entry = entries()[i];
     const int64_t width = width_of(entry.tensor.dtype());
     const int64_t from = std::max(begin, entry.offset);
@@ -160,14 +164,7 @@ void OutputFile::write_in_order(Worker& worker, const std::function<void(int64_t
   const Patches fields = patches();
   const FileHandle file = create_empty();
   for_each_window(0, size_bytes(), [&](int64_t offset, Bytes bytes) {
-    const int64_t end = offset + std::ssize(bytes);
-    auto field = std::ranges::upper_bound(fields, offset - std::ssize(CrcField()), {},
-                                          &Patches::value_type::first);
-    for (; field != fields.end() && field->first < end; ++field) {
-      const auto& [start, crc] = *field;
-      for (int64_t at = std::max(start, offset); at < std::min(start + std::ssize(crc), end); ++at)
-        bytes[at - offset] = crc[at - start];
-    }
+    apply_patches(fields, offset, bytes);
     file->write(offset, {bytes.data(), bytes.size()});
     on_written(std::ssize(bytes));
   });
@@ -194,15 +191,15 @@ void OutputFile::write_part(size_t entry, int64_t offset, std::string_view bytes
 
 Store::Mode OutputFile::mode() const {
   if (options_.only_compares) return Store::Mode::kRead;
-  return is_taken_over_ ? Store::Mode::kUpdate : Store::Mode::kWrite;
+  return is_reused_ ? Store::Mode::kUpdate : Store::Mode::kWrite;
 }
 
 void OutputFile::put(int64_t offset, std::string_view bytes, Worker& worker) {
   // Calls that fill aligned blocks let the page cache use its large pages.
   while (!bytes.empty()) {
     const std::string_view block = bytes.substr(0, kWindowBytes - (offset % kWindowBytes));
-    if (!is_taken_over_ || !holds(offset, block, worker)) {
-      if (is_taken_over_) was_mended_ = true;
+    if (!is_reused_ || !holds(offset, block, worker)) {
+      if (is_reused_) had_wrong_bytes_ = true;
       if (options_.only_compares) return;
       Store::File& file = worker.file(path_, mode());
       file.write(offset, block);
@@ -216,16 +213,10 @@ void OutputFile::put(int64_t offset, std::string_view bytes, Worker& worker) {
 }
 
 bool OutputFile::holds(int64_t offset, std::string_view bytes, Worker& worker) const {
-  const int64_t end = offset + std::ssize(bytes);
   const Bytes held = worker.spare_buffer(std::ssize(bytes));
   worker.file(path_, mode()).read(offset, held);
   // `bytes` has zeros where `finish` puts the CRCs.
-  constexpr int64_t kFieldBytes = sizeof(CrcField);
-  for (auto field = std::ranges::upper_bound(crc_fields_, offset - kFieldBytes);
-       field != crc_fields_.end() && *field < end; ++field) {
-    for (int64_t at = std::max(*field, offset); at < std::min(*field + kFieldBytes, end); ++at)
-      held[at - offset] = 0;
-  }
+  apply_patches(blank_fields_, offset, held);
   return bytes == std::string_view(held.data(), held.size());
 }
 
@@ -240,7 +231,7 @@ Patches OutputFile::patches() const {
   Patches patches;
   for (size_t i = 0; i < entries().size(); ++i) {
     const auto crc = std::bit_cast<CrcField>(states_[i].crc.load());
-    if (crc == CrcField() && !is_taken_over_) continue;
+    if (crc == CrcField() && !is_reused_) continue;
     for (const int64_t field : entries()[i].crc_fields) patches.emplace_back(field, crc);
   }
   std::ranges::sort(patches);
@@ -251,7 +242,7 @@ void OutputFile::finish() {
   const FileHandle file =
       open_handle(path_, options_.only_compares ? Store::Mode::kRead : Store::Mode::kUpdate);
   if (options_.only_compares) {
-    if (!was_mended_ && !holds_fields(patches(), *file)) was_mended_ = true;
+    if (!had_wrong_bytes_ && !holds_fields(patches(), *file)) had_wrong_bytes_ = true;
   } else {
     write_fields(patches(), *file);
     if (options_.most_permissions) file->restrict_to(*options_.most_permissions);

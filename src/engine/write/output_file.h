@@ -18,9 +18,10 @@ class Worker {
 
   Gatherer& gatherer() { return gatherer_; }
   Bytes buffer(int64_t size_bytes) { return buffer_.take(size_bytes); }
-  /// Stays valid until the next call. A file must always be asked for in one mode.
+  /// Opens a file, or reuses its handle. The result is valid until the next call. Each file must
+  /// always be asked for in the same mode.
   Store::File& file(const Location& path, Store::Mode mode);
-  /// For what a file already holds.
+  /// A second buffer, for reading what an existing file holds.
   Bytes spare_buffer(int64_t size_bytes) { return spare_buffer_.take(size_bytes); }
   void close_files();
 
@@ -29,24 +30,25 @@ class Worker {
   int64_t most_open_files_;
   Buffer buffer_;
   Buffer spare_buffer_;
-  std::list<std::pair<Location, FileHandle>> files_;  ///< The latest first.
+  std::list<std::pair<Location, FileHandle>> files_;  ///< The most recently used comes first.
 };
 
 using CrcField = std::array<char, sizeof(uint32_t)>;
 /// The offset and the bytes of each CRC field of a file, in order.
 using Patches = std::vector<std::pair<int64_t, CrcField>>;
 
-/// The `write_` functions may be called from many threads at once, and return the bytes written.
+/// Writes a layout to a file. Many threads may call `write_window`, `write_tile` and `write_part`
+/// at once. The first two return the number of bytes written.
 class OutputFile {
  public:
   struct Options {
     /// Keeps a CRC of every entry, for `read_back`.
     bool sums_everything = false;
-    /// Has the disk write while the job runs, and waits for it in `finish`.
+    /// Starts flushing while the job runs, and waits for the disk in `finish`.
     bool syncs = false;
     /// Only finds out whether the file, which must be there, holds what it should.
     bool only_compares = false;
-    /// Unset for the usual ones.
+    /// The widest permissions that the file may get. Unset for the usual ones.
     std::optional<uint32_t> most_permissions;
   };
 
@@ -55,18 +57,18 @@ class OutputFile {
   int64_t size_bytes() const { return layout_.size_bytes(); }
   const std::vector<Entry>& entries() const { return layout_.entries(); }
 
-  /// Leaves an entry to `write_tile` or `write_part`; windows pass over it.
+  /// Makes `write_window` skip an entry, which `write_tile` or `write_part` will write instead.
   void set_tiled(size_t entry) { states_[entry].is_tiled = true; }
 
-  /// A file that is already there, from a job that was killed, is compared with what it should
-  /// hold, and written only where it differs.
+  /// Creates the file in its final size. One that a killed job has left is reused instead: it is
+  /// compared with what it should hold, and written only where it differs.
   void create();
-  /// Whether such a file needed no data.
-  bool was_kept() const { return is_taken_over_ && !was_mended_; }
-  /// Both ends move back to the start of an element, so windows need only meet.
+  /// Whether the file was reused, and already had all the right data.
+  bool was_kept() const { return is_reused_ && !had_wrong_bytes_; }
+  /// Writes a range of the file. Both ends move back to an element's start, so any cut will do.
   int64_t write_window(int64_t begin, int64_t end, Worker& worker);
   int64_t write_tile(size_t entry, Run tile, Worker& worker);
-  /// Takes finished bytes for `offset` within an entry.
+  /// Writes bytes that the caller has gathered at `offset` within an entry.
   void write_part(size_t entry, int64_t offset, std::string_view bytes, Worker& worker);
   /// Fills in the CRC fields, once all else is written.
   void finish();
@@ -86,13 +88,13 @@ class OutputFile {
   size_t entry_at(int64_t offset) const;
   int64_t element_start(int64_t offset) const;
   FileHandle create_empty() const;
-  /// The bytes from `begin` to `end`, with zeros in the CRC fields. They last until the next call.
+  /// Gathers a range of the file into the worker's buffer, with zeros in the CRC fields.
   Bytes gather(int64_t begin, int64_t end, Worker& worker);
-  int64_t write_stretch(int64_t begin, int64_t end, Worker& worker);
+  int64_t write_range(int64_t begin, int64_t end, Worker& worker);
   void put(int64_t offset, std::string_view bytes, Worker& worker);
   Store::Mode mode() const;
   bool holds(int64_t offset, std::string_view bytes, Worker& worker) const;
-  /// `gatherer` is given if it has just filled `bytes`.
+  /// Adds bytes to their entry's CRC. Pass the `gatherer` that has just filled them, if any.
   void add_to_sum(size_t entry, int64_t offset, std::string_view bytes,
                   const Gatherer* gatherer = nullptr);
 
@@ -100,11 +102,11 @@ class OutputFile {
   Layout layout_;
   Options options_;
   std::vector<State> states_;
-  bool is_taken_over_ = false;
-  std::atomic<bool> was_mended_ = false;
+  bool is_reused_ = false;
+  std::atomic<bool> had_wrong_bytes_ = false;
   std::atomic<int64_t> written_bytes_ = 0;
-  /// In order. Only for a file that was taken over.
-  std::vector<int64_t> crc_fields_;
+  /// Zeros for every CRC field of a reused file, so that comparing ignores what they hold.
+  Patches blank_fields_;
 };
 
 }  // namespace reshard

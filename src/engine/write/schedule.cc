@@ -1,8 +1,6 @@
 #include "engine/write/schedule.h"
 
-#include <algorithm>
 #include <bit>
-#include <utility>
 
 #include "engine/read/batches.h"
 
@@ -10,12 +8,8 @@ namespace reshard {
 namespace {
 
 constexpr int64_t kTransposedTileBytes = int64_t{4} << 20;
-/// A window's runs are all held at once.
+/// This bounds memory, since all runs of a window are held at once.
 constexpr int64_t kMostRunsPerWindow = 32768;
-
-void visit_all(const Entry& entry, const RunVisitor& visit) {
-  entry.tensor.visit_range(0, entry.tensor.numel(), entry.offset, visit);
-}
 
 }  // namespace
 
@@ -23,15 +17,15 @@ Schedule::AccessPattern Schedule::access_pattern_of(const Entry& entry) {
   AccessPattern pattern;
   const Source* last_file = nullptr;
   int64_t changes_of_file = 0;
-  visit_all(entry, [&](const Run& run) {
+  entry.tensor.visit_all([&](const Run& run) {
     pattern.is_tiled = pattern.is_tiled || needs_tiles(run);
     pattern.interleaving = std::max(pattern.interleaving, interleaving_of(run));
     ++pattern.runs;
     const Source* file = run.source->file_position().file;
     if (file != nullptr && std::exchange(last_file, file) != file) ++changes_of_file;
   });
-  // The next pieces in the same files belong to the next tensors.
-  if (entry.tensor.size_bytes() < changes_of_file * kWantedReadBytes)
+  // Tiny pieces call for a wider window, which also covers their neighbours from the next tensors.
+  if (entry.tensor.size_bytes() < changes_of_file * kEfficientReadBytes)
     pattern.interleaving = std::max(pattern.interleaving, changes_of_file);
   return pattern;
 }
@@ -60,9 +54,9 @@ Schedule::Schedule(std::deque<OutputFile>& files, const BufferSizes& sizes, Work
 
 void Schedule::add(OutputFile& file, const BufferSizes& sizes,
                    std::span<const AccessPattern> patterns) {
-  const auto buffer_bytes = [&](int64_t wanted) {
+  const auto buffer_bytes = [&](int64_t ideal) {
     const int64_t size =
-        sizes.fixed_window > 0 ? sizes.fixed_window : std::min(wanted, sizes.largest_buffer);
+        sizes.fixed_window > 0 ? sizes.fixed_window : std::min(ideal, sizes.largest_buffer);
     largest_buffer_ = std::max(largest_buffer_, size);
     return size;
   };
@@ -78,7 +72,7 @@ void Schedule::add(OutputFile& file, const BufferSizes& sizes,
       continue;
     }
     file.set_tiled(i);
-    visit_all(entry, [&](Run run) {
+    entry.tensor.visit_range(0, entry.tensor.numel(), entry.offset, [&](Run run) {
       const bool is_stream = run.source->is_sequential();
       if (is_stream) largest_buffer_ = std::max(largest_buffer_, kDecompressorBytes);
       tilings_.emplace_back(std::move(run),
@@ -88,12 +82,12 @@ void Schedule::add(OutputFile& file, const BufferSizes& sizes,
   }
   const auto pieces = static_cast<uint64_t>(std::clamp(mean_interleaving, 1.0, 65536.0));
   const auto run_bytes = std::bit_floor<uint64_t>(std::min(file.size_bytes() / runs, kWindowBytes));
-  const auto wanted = static_cast<int64_t>(
-      std::min(kWantedReadBytes * std::bit_ceil(pieces), kMostRunsPerWindow * run_bytes));
-  windows_.push_back({&file, buffer_bytes(std::max(kWindowBytes, wanted))});
+  const auto ideal = static_cast<int64_t>(
+      std::min(kEfficientReadBytes * std::bit_ceil(pieces), kMostRunsPerWindow * run_bytes));
+  windows_.push_back({&file, buffer_bytes(std::max(kWindowBytes, ideal))});
 }
 
-/// Beside its buffer it has scratch memory, a batch of small reads, and a window's runs.
+/// Beside its buffer, a worker has scratch memory, a batch of small reads and a window's runs.
 int64_t Schedule::bytes_per_worker() const { return 2 * (largest_buffer_ + kWindowBytes); }
 
 std::vector<Task> Schedule::tasks(std::deque<Worker>& workers,

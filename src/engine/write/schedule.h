@@ -2,9 +2,7 @@
 #pragma once
 
 #include <deque>
-#include <vector>
 
-#include "base/worker_pool.h"
 #include "engine/read/tiling.h"
 #include "engine/write/column_scatter.h"
 #include "engine/write/output_file.h"
@@ -12,12 +10,13 @@
 namespace reshard {
 
 struct BufferSizes {
-  /// One thread's share of the budget; a power of two.
+  /// One thread's share of the memory budget. It is a power of two.
   int64_t largest_buffer = kWindowBytes;
   /// If not zero, the size of every window and tile.
   int64_t fixed_window = 0;
 };
 
+/// Assigns each entry to windows (ranges of the output), tiles or a column scatter.
 class Schedule {
  public:
   /// Resolves every entry once, so a damaged header is found before anything is written.
@@ -52,7 +51,7 @@ class Schedule {
   std::vector<Windows> windows_;
   std::vector<ColumnScatter> scatters_;
   std::vector<Tiling> tilings_;
-  /// For each tiling.
+  /// The entry that each of `tilings_` belongs to.
   std::vector<TiledEntry> tiled_entries_;
 };
 

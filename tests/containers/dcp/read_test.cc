@@ -3,7 +3,7 @@
 #include <zstd.h>
 
 #include "containers/binary.h"
-#include "containers/dcp/zstd_item.h"
+#include "containers/dcp/items.h"
 #include "containers/json.h"
 #include "containers/torch/rebuild.h"
 #include "engine/read/gather.h"
@@ -20,7 +20,7 @@ using namespace std::literals;
 const std::string kTensor(
     "\200\2ctorch._utils\n_rebuild_tensor_v2\n((U\7storagectorch\nByteStorage\nU\1"
     "0U\3cpuK\10tQK\0K\10\205K\1\205\211}tR."sv);
-/// It looks like the end of a record.
+/// These bytes look like the end of a record.
 const std::string kElements = "ab"s + "PK\7\10" + "cd";
 
 std::string zstd_item() {

@@ -6,7 +6,7 @@
 namespace reshard {
 namespace {
 
-/// The axis on which the pieces start at the most places, which narrows a search the most.
+/// The axis on which the pieces have the most distinct starts. Searching along it is fastest.
 size_t most_cut_axis(const std::vector<Piece>& pieces, size_t rank) {
   size_t best_axis = 0;
   int64_t most_cuts = 0;
@@ -23,10 +23,10 @@ size_t most_cut_axis(const std::vector<Piece>& pieces, size_t rank) {
   return best_axis;
 }
 
-class Mosaic final : public Recipe {
+class Assembled final : public Recipe {
  public:
   /// Requires a rank above zero, and pieces that are not empty and lie within the shape.
-  Mosaic(DType dtype, Dims shape, std::vector<Piece> pieces)
+  Assembled(DType dtype, Dims shape, std::vector<Piece> pieces)
       : Recipe(dtype, std::move(shape)), axis_(most_cut_axis(pieces, this->shape().size())) {
     std::ranges::stable_sort(pieces, {}, [&](const Piece& piece) { return piece.origin[axis_]; });
     boxes_.reserve(pieces.size());
@@ -101,7 +101,7 @@ Tensor Tensor::mosaic(DType dtype, Dims shape, std::vector<Piece> pieces) {
   }
   if (pieces.size() == 1 && pieces[0].tensor.shape() == shape) return pieces[0].tensor;
   if (shape.empty()) throw Malformed("a scalar is stored in {} pieces", pieces.size());
-  return Tensor(std::make_shared<Mosaic>(dtype, std::move(shape), std::move(pieces)));
+  return Tensor(std::make_shared<Assembled>(dtype, std::move(shape), std::move(pieces)));
 }
 
 Tensor Tensor::concatenate(std::span<const Tensor> parts, size_t axis) {
