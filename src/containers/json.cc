@@ -33,9 +33,12 @@ class SourceStream {
   size_t Tell() const { return offset_ + position_; }
   char Take() {
     const char byte = Peek();
+    if (std::exchange(last_taken_, byte) == '\n') ++line_;
     if (!block_.empty() && ++position_ == block_.size()) refill();
     return byte;
   }
+  /// Gives the line of the last byte that was taken.
+  int64_t line() const { return line_; }
 
  private:
   void refill() {
@@ -47,6 +50,8 @@ class SourceStream {
   std::string block_;
   int64_t offset_ = 0;
   size_t position_ = 0;
+  int64_t line_ = 1;
+  char last_taken_ = 0;
 };
 
 using TextStream = rj::AutoUTFInputStream<unsigned, SourceStream>;
@@ -114,21 +119,22 @@ class Builder : public rj::BaseReaderHandler<rj::UTF8<>, Builder> {
 // NOLINTEND(readability-identifier-naming)
 
 template <typename Encoding, typename Stream, typename Handler>
-void parse(Stream& stream, Handler& handler) {
+void parse(Stream& stream, Handler& handler, const SourceStream* file = nullptr) {
   constexpr unsigned kFlags = rj::kParseNanAndInfFlag | rj::kParseNumbersAsStringsFlag |
                               rj::kParseValidateEncodingFlag | rj::kParseIterativeFlag;
   const rj::ParseResult result =
       rj::GenericReader<Encoding, rj::UTF8<>>().template Parse<kFlags>(stream, handler);
-  if (result.IsError())
-    throw Malformed("not valid JSON at byte {}: {}", result.Offset(),
-                    rj::GetParseError_En(result.Code()));
+  if (!result.IsError()) return;
+  throw Malformed("not valid JSON at {} {}: {}", file != nullptr ? "line" : "byte",
+                  file != nullptr ? file->line() : result.Offset(),
+                  rj::GetParseError_En(result.Code()));
 }
 
 template <typename Handler>
 void parse_file(const Location& path, Handler& handler) {
   SourceStream bytes(open_file(path, kLargestFile));
   TextStream text(bytes);
-  reading(path, [&] { parse<rj::AutoUTF<unsigned>>(text, handler); });
+  reading(path, [&] { parse<rj::AutoUTF<unsigned>>(text, handler, &bytes); });
 }
 
 /// Spells a number as Python does, so that an edited config.json differs only where it must.

@@ -2,11 +2,12 @@
 
 import ast
 import runpy
+from pathlib import Path
 
 import pytest
 
 import reshard as package
-from checks import REPOSITORY
+from checks import REPOSITORY, bytes_of
 
 RUN = REPOSITORY / "examples" / "llama-fsdp"
 
@@ -30,11 +31,14 @@ def test_each_interface_spells_an_option_in_its_own_way(reshard):
 
 def test_an_error_tells_its_file_and_its_cause(reshard):
     reshard("convert", RUN, "out", "--to", "dcp", "--dp", 2)
-    with open("out/__1_0.distcp", "r+b") as file:
-        file.truncate(100)
+    largest = max(reshard.merged("out").values(), key=lambda tensor: tensor.numel())
+    file = Path("out/__1_0.distcp")
+    data = bytearray(file.read_bytes())
+    data[data.index(bytes(bytes_of(largest)[-64:]))] ^= 1
+    file.write_bytes(data)
     with pytest.raises(package.DamagedError) as raised:
         package.merge("out", "merged")
-    assert (raised.value.file, raised.value.cause) == ("out/__1_0.distcp", "interrupted_save")
+    assert (raised.value.file, raised.value.cause) == (str(file), "checksum")
 
 
 def test_an_unknown_keyword_is_a_type_error():
