@@ -31,10 +31,10 @@ void bind_deepspeed(nb::module_& module);
 
 /// Spells options as keywords, and has Ctrl-C throw in code that runs without the GIL.
 Frontend frontend();
-/// The place of a path for one call from Python, with a context of its own.
+/// Locates a path in a new context, which lasts for one call from Python.
 Location locate_for_call(const Path& path, int threads = 0);
 
-/// Also for names that are not UTF-8.
+/// Converts text to a Python string. Bytes that are not UTF-8 become surrogates, as in os.fsdecode.
 nb::str to_str(std::string_view text);
 
 DType dtype_called(std::string_view name);

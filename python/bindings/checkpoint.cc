@@ -18,7 +18,7 @@ namespace {
 struct SavedValue {
   ValueLoader load;
 
-  /// As a torch.save file.
+  /// The value as the bytes of a torch.save file.
   nb::bytes bytes() const {
     const Document value = load();
     const Layout layout = TorchSaver().lay_out(value.root);

@@ -1,10 +1,8 @@
 #include <algorithm>
-#include <unordered_map>
 
 #include "bindings.h"
 #include "compat/zero_checkpoint.h"
 #include "containers/torch/file.h"
-#include "jobs/report_json.h"
 
 namespace reshard::python {
 namespace {
@@ -139,7 +137,8 @@ void bind_deepspeed(nb::module_& module) {
       [](const Request& request, bool exclude_frozen) {
         const Location source = locate_for_call(request.paths[0]);
         const Location out = source.context().locate(request.paths[1]);
-        return to_json(zero_to_fp32(source, out, request.merge_options(), exclude_frozen));
+        return to_json(zero_to_fp32(source, out, request.assembled<MergeOptions>(), exclude_frozen),
+                       frontend().speller);
       },
       WithoutGil());
 }

@@ -2,8 +2,6 @@
 #include "containers/dcp/write.h"
 #include "containers/torch/save.h"
 #include "engine/read/gather.h"
-#include "engine/write/executor.h"
-#include "storage/staging.h"
 
 namespace reshard::python {
 namespace {

@@ -1,6 +1,5 @@
 #include "bindings.h"
 #include "compat/modelscope_rank.h"
-#include "jobs/report_json.h"
 
 namespace reshard::python {
 namespace {
@@ -9,8 +8,10 @@ namespace {
 std::string run_request(const Request& request, const ProcessGroup& processes) {
   const Frontend python = frontend();
   std::string json;
-  processes.run([&] { json = request.as_json(request.run(python, processes), python.speller); },
-                python.speller);
+  const bool with_tensors = request.get<OtherOptions>().lists_tensors;
+  processes.run(
+      [&] { json = to_json(request.run(python, processes), python.speller, with_tensors); },
+      python.speller);
   return json;
 }
 
@@ -21,7 +22,8 @@ std::string write_rank(const Path& checkpoint, const Path& out, int64_t rank, in
   LiveRank live{rank, world_size, parameters, buffers};
   for (const auto& [name, cut] : cuts) live.cuts[name] = {cut.first, cut.second};
   const Location source = locate_for_call(checkpoint);
-  return to_json(write_modelscope_rank(source, source.context().locate(out), live));
+  return to_json(write_modelscope_rank(source, source.context().locate(out), live),
+                 frontend().speller);
 }
 
 }  // namespace

@@ -1,6 +1,5 @@
 #include "bindings.h"
 #include "containers/json.h"
-#include "jobs/report_json.h"
 #include "storage/local_store.h"
 
 namespace reshard::python {

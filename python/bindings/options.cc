@@ -1,4 +1,3 @@
-#include "base/text.h"
 #include "bindings.h"
 #include "options/table.h"
 

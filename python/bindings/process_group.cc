@@ -1,4 +1,3 @@
-#include "engine/ranks/process_group.h"
 
 #include "bindings.h"
 #include "cli/command.h"
@@ -8,7 +7,8 @@ namespace {
 
 using namespace nb::literals;
 
-/// Teams are copied without the GIL, so they get a handle; Python keeps it alive.
+/// A ProcessGroup is copied without the GIL, so it gets a handle that counts no references. The
+/// binding's keep_alive keeps the function alive.
 ProcessGroup::AllGather all_gather_by(nb::handle function) {
   return [function](const std::string& packet) {
     const nb::gil_scoped_acquire gil;

@@ -48,11 +48,11 @@ Tensor view_memory(const std::variant<uintptr_t, nb::callable>& memory, int64_t 
   return Tensor::stored(std::move(source), dtype_called(dtype), shape, offset_bytes, strides);
 }
 
-void read(const std::vector<std::tuple<Tensor, uintptr_t, Dims>>& wanted, bool finish_records,
+void read(const std::vector<std::tuple<Tensor, uintptr_t, Dims>>& targets, bool finish_records,
           int threads) {
   std::vector<ReadRequest> requests;
-  requests.reserve(wanted.size());
-  for (const auto& [tensor, address, strides] : wanted)
+  requests.reserve(targets.size());
+  for (const auto& [tensor, address, strides] : targets)
     requests.push_back({tensor, memory_at(address), strides});
   read_into(requests, *make_context({.threads = threads}, frontend()), finish_records);
 }
@@ -70,16 +70,16 @@ void bind_tensors(nb::module_& module) {
                        const Dims& shape) { return self.slice({origin, shape}); })
       .def("cast",
            [](const Tensor& self, std::string_view dtype) -> std::optional<Tensor> {
-             const DType wanted = dtype_called(dtype);
-             if (wanted == self.dtype() || (is_floating(wanted) && is_floating(self.dtype())))
-               return self.cast(wanted);
+             const DType target = dtype_called(dtype);
+             if (target == self.dtype() || (is_floating(target) && is_floating(self.dtype())))
+               return self.cast(target);
              return std::nullopt;
            })
       .def("checked_cast",
            [](const Tensor& self, std::string_view dtype, std::string name) {
-             const std::optional<DType> wanted = parse_dtype(dtype);
-             const bool is_rounded = wanted && is_floating(*wanted) && is_floating(self.dtype());
-             return is_rounded ? self.checked_cast(*wanted, std::move(name)) : self;
+             const std::optional<DType> target = parse_dtype(dtype);
+             const bool is_rounded = target && is_floating(*target) && is_floating(self.dtype());
+             return is_rounded ? self.checked_cast(*target, std::move(name)) : self;
            })
       .def(
           "require_equal_replicas",

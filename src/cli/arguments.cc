@@ -3,14 +3,26 @@
 #include <CLI/CLI.hpp>
 
 #include "base/text.h"
-#include "cli/completions.h"
-#include "cli/examples.h"
 
 namespace reshard::cli {
 namespace {
 
-/// With a file, `inspect --rules` means what it does for the other commands. Alone it asks for the
-/// rules.
+constexpr const char* kExamples = R"(Examples:
+  reshard inspect run/checkpoint-500
+  reshard merge run/checkpoint-500 merged --dtype bf16
+  reshard convert run/checkpoint-500 model --to hf --like base-model
+  reshard verify run/checkpoint-500
+  reshard diff run/checkpoint-500 model
+  reshard merge-weights run/checkpoint-500/pytorch_model_fsdp_0 merged
+
+`reshard COMMAND --help` lists a command's options. The exit status is 0; 1 if verify finds damage
+or diff a difference; 2 for any error.)";
+
+constexpr const char* kCompletionsExamples = R"(Example:
+  reshard completions bash > ~/.local/share/bash-completion/completions/reshard)";
+
+/// Adds the --rules of `inspect`. With a file it means what it does for the other commands. Without
+/// one it asks for the rules to be printed.
 void add_inspect_rules(CLI::App& app, const OptionRow& row, Request& request) {
   const CLI::callback_t take = [&request](const CLI::results_t& texts) {
     for (const std::string& text : texts) {
@@ -28,7 +40,7 @@ void add_inspect_rules(CLI::App& app, const OptionRow& row, Request& request) {
   app.get_option("CHECKPOINT")->required(false);
 }
 
-/// In `inspect --rules CHECKPOINT`, the option has taken the checkpoint.
+/// In `inspect --rules CHECKPOINT`, the option has taken the checkpoint's path. This gives it back.
 void require_inspected(Request& request) {
   Path& rules = request.get<SourceOptions>().rules;
   if (!request.paths[0].empty()) return;
@@ -50,7 +62,7 @@ void add_option(CLI::App& app, const OptionRow& row, Request& request) {
     app.add_flag_function(is_negated ? join(split(flags, '!'), "") : flags, take, row.help);
     return;
   }
-  // This takes no vector, for which CLI11 would read "[ab]" as a list.
+  // The value is not bound to a vector, since CLI11 would then read the glob "[ab]" as a list.
   const CLI::callback_t take = [row, &request](const CLI::results_t& texts) {
     for (const std::string& text : texts) row.set(request, text);
     return true;

@@ -5,25 +5,30 @@
 
 namespace reshard::cli {
 
+/// One subcommand, such as `reshard merge`.
 struct Command {
   Verb verb;
   const char* name;
   const char* description;
   /// The name and the help of each path that it takes.
   std::vector<std::pair<const char*, const char*>> paths;
+  /// The end of its help text. A test runs every example.
   const char* examples;
 
-  /// Those of the table, and those that only say how to print the result.
+  /// The verb's options from the table, and those that only say how to print the result.
   std::vector<OptionRow> options() const;
 };
 
 std::vector<Command> all_commands();
 
-/// Fills `request` as far as it gets, and throws for a bad command line. If all that was asked for
-/// is some text, such as the help, it returns that.
+/// Parses the command line into `request`. If the user only asked for some text, such as the help,
+/// it returns that text. It throws for a bad command line, and leaves `request` partly filled.
 std::optional<std::string> parse_arguments(int argc, const char* const* argv, Request& request);
 
-/// The speller for the command line.
+/// The completion script for "bash", "zsh" or "fish". Throws for any other shell.
+std::string completions_for(const std::string& shell);
+
+/// Writes an option as a flag, with its value, for messages on the command line.
 std::string spell_as_flag(const Option& option);
 
 }  // namespace reshard::cli

@@ -1,12 +1,12 @@
 #include "cli/command.h"
 
+#include <atomic>
 #include <csignal>
 #include <cstdio>
 
 #include "base/note.h"
 #include "base/text.h"
 #include "cli/arguments.h"
-#include "cli/interrupts.h"
 #include "cli/progress.h"
 #include "cli/summaries.h"
 #include "jobs/inspect/inspect.h"
@@ -19,6 +19,27 @@ namespace {
 
 constexpr int kFindingStatus = 1;
 constexpr int kErrorStatus = 2;
+
+std::atomic<int> received_signal = 0;
+
+void defer_signals() {
+  for (const int number : {SIGINT, SIGTERM, SIGHUP}) {
+    struct sigaction action{};
+    // What nohup ignores stays ignored.
+    if (sigaction(number, nullptr, &action) != 0 || action.sa_handler == SIG_IGN) continue;
+    action.sa_handler = [](int received) { received_signal = received; };
+    action.sa_flags = static_cast<int>(SA_RESETHAND | SA_RESTART);  // A second one kills at once.
+    sigaction(number, &action, nullptr);
+  }
+}
+
+/// Lets a job clean up after Ctrl-C or a scheduler's SIGTERM. The first call defers those signals,
+/// and a later call throws if one has arrived.
+void throw_if_interrupted() {
+  [[maybe_unused]] static const bool are_deferred = (defer_signals(), true);
+  if (received_signal != 0)
+    throw Error(ErrorKind::kCancelled, "interrupted; there is no new output");
+}
 
 /// A reader that has gone away, as `head` does, is no error.
 void print_result(std::string_view text) {
@@ -38,7 +59,7 @@ void print_warnings(std::span<const std::string> warnings) {
                stderr);
 }
 
-/// The progress bar is gone when this returns.
+/// Runs the job with notes and progress on standard error. The bar is gone when this returns.
 Result run_with_progress(Request request, const ProcessGroup& processes) {
   Progress progress(request.get<OtherOptions>().is_quiet || !processes.is_leader());
   // Only a job that writes has something to clean up. In a process group, a rank that dies at once
@@ -87,7 +108,7 @@ int run(const Request& request, const ProcessGroup& processes) {
   const auto& output = request.get<OtherOptions>();
   std::visit([&](const auto& one) { print_notes(one, output.is_quiet); }, result);
   if (output.prints_json) {
-    print_result(request.as_json(result, spell_as_flag));
+    print_result(to_json(result, spell_as_flag, output.lists_tensors));
   } else if (!output.is_quiet || status != 0 || verb == Verb::kInspect) {
     print_result(summary_of(result, output.lists_tensors));
   }
@@ -97,18 +118,19 @@ int run(const Request& request, const ProcessGroup& processes) {
 }  // namespace
 
 int run_command(int argc, const char* const* argv, const ProcessGroup& processes) {
-  // Both then come back as errors from the call that caused them.
+  // A closed pipe or a file size limit then makes the write fail, and does not kill the process.
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);
   Request request;
   const auto failed = [&](const Error& unspelled) {
     const Error error = unspelled.spelled(spell_as_flag);
-    // This comes first, since the other ranks may not listen for hours.
+    // The error is printed before the other ranks are told, since they may not listen for hours.
     std::fputs(formatted("error: {}\n", error.what()).c_str(), stderr);
     if (request.get<OtherOptions>().prints_json && processes.is_leader())
       std::fputs(to_json(error).c_str(), stdout);
     std::fflush(stdout);
-    die_if_interrupted();
+    // Shells expect an interrupted process to die of its signal.
+    if (received_signal != 0) std::raise(received_signal);
     processes.give_up(error);
     return kErrorStatus;
   };

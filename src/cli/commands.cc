@@ -1,7 +1,5 @@
-#include <algorithm>
 
 #include "cli/arguments.h"
-#include "cli/examples.h"
 #include "options/values.h"
 
 namespace reshard::cli {
@@ -30,33 +28,55 @@ std::vector<Command> all_commands() {
        "merge",
        "Write a checkpoint's tensors whole",
        {checkpoint, {"OUT", "A folder, or a file ending in .safetensors, .bin or .pt"}},
-       kMergeExamples},
+       R"(Examples:
+  reshard merge run/checkpoint-500 merged
+  reshard merge run merged --tag latest --dtype bf16 --max-shard-size 2GB
+  reshard merge run/checkpoint-500 adam.pt --part optimizer
+  reshard merge last.ckpt encoder.safetensors --include 'encoder.*' --strip-prefix encoder.)"},
       {Verb::kConvert,
        "convert",
        "Write a checkpoint in another format, or for other ranks",
        {checkpoint, {"OUT", "A new or empty folder"}},
-       kConvertExamples},
+       R"(Examples:
+  reshard convert run/checkpoint-500 model --to hf --like base-model --dtype bf16
+  reshard convert run/checkpoint-500 resumed/checkpoint-500 --dp 3
+  reshard convert run/checkpoint-500 resumed --to deepspeed --zero-stage 3 --dp 8 --dtype bf16
+  reshard convert base-model start --to dcp --dp 64
+  reshard convert base-model start --to megatron --tp 2 --names te)"},
       {Verb::kInspect,
        "inspect",
        "Say what a checkpoint is and holds",
        {checkpoint},
-       kInspectExamples},
+       R"(Examples:
+  reshard inspect run/checkpoint-500
+  reshard inspect model.pt --tensors --json
+  reshard inspect megatron-run --rules > rules.json)"},
       {Verb::kVerify,
        "verify",
        "Find all that is wrong with a checkpoint",
        {checkpoint},
-       kVerifyExamples},
+       R"(Examples:
+  reshard verify run/checkpoint-500
+  reshard verify run --tag latest --quick
+
+The exit status is 1 if anything is wrong.)"},
       {Verb::kDiff,
        "diff",
        "Compare two checkpoints as models",
        {{"A", "A checkpoint of any format"}, {"B", "Another"}},
-       kDiffExamples},
+       R"(Examples:
+  reshard diff run/checkpoint-500 resumed/checkpoint-500
+  reshard diff run/checkpoint-500 model --dtype bf16
+  reshard diff run/checkpoint-500 model --rtol 0.01
+
+The exit status is 1 if they differ.)"},
       {Verb::kMergeWeights,
        "merge-weights",
        "Stand in for `accelerate merge-weights`",
        {{"checkpoint_directory", "A folder of weights sharded by FSDP"},
         {"output_path", "The folder for the merged file"}},
-       kMergeWeightsExamples},
+       R"(Example:
+  reshard merge-weights run/checkpoint-500/pytorch_model_fsdp_0 run/checkpoint-500)"},
   };
 }
 

@@ -1,5 +1,4 @@
-#include "cli/completions.h"
-
+// Completions for shells, made from the table of options.
 #include "base/text.h"
 #include "cli/arguments.h"
 

@@ -46,13 +46,6 @@ std::string figures(int64_t done_bytes, int64_t total_bytes, double elapsed_seco
                    done_bytes > 0 ? clock_time((total - done) / rate) : "-:--");
 }
 
-std::string bar(int64_t done_bytes, int64_t total_bytes, int64_t width) {
-  const auto filled =
-      static_cast<int64_t>(static_cast<double>(width) * static_cast<double>(done_bytes) /
-                           static_cast<double>(total_bytes));
-  return formatted("[{}{}] ", std::string(filled, '='), std::string(width - filled, ' '));
-}
-
 }  // namespace
 
 Progress::Progress(bool quiet) : quiet_(quiet), is_terminal_(can_draw()) {}
@@ -78,7 +71,10 @@ void Progress::update(int64_t done_bytes, int64_t total_bytes) {
   constexpr int64_t kRoomForFigures = 56;
   const int64_t columns = terminal_columns();
   const int64_t width = std::min<int64_t>(columns - kRoomForFigures, 40);
-  if (width >= 10) line.insert(0, bar(done_bytes, total_bytes, width));
+  const auto filled =
+      static_cast<int64_t>(static_cast<double>(width) * static_cast<double>(done_bytes) /
+                           static_cast<double>(total_bytes));
+  if (width >= 10) line.insert(0, formatted("[{:<{}}] ", std::string(filled, '='), width));
   std::fputs((kEraseLine + line.substr(0, columns - 1)).c_str(), stderr);
   has_bar_ = true;
 }

@@ -1,14 +1,53 @@
 #include "cli/summaries.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "base/text.h"
 #include "cli/arguments.h"
-#include "cli/map_drawing.h"
 #include "core/box.h"
+#include "jobs/inspect/inspect.h"
 
 namespace reshard::cli {
 namespace {
+
+constexpr size_t kMostRows = 24;
+constexpr int64_t kMostColumns = 32;
+
+std::string strip_of(const RankMap::Row& row, int64_t files_per_column) {
+  std::string strip;
+  for (auto files = std::span(row.bytes_in_files); !files.empty();) {
+    const auto column = files.first(std::min<size_t>(files.size(), files_per_column));
+    const int64_t bytes = std::accumulate(column.begin(), column.end(), int64_t{0});
+    strip += bytes == 0 ? '.' : bytes >= row.size_bytes ? '#' : '+';
+    files = files.subspan(column.size());
+  }
+  return strip;
+}
+
+/// Where each rank has a folder, the files' own names are all alike.
+std::string short_name(const Path& file, const RankMap& map) {
+  const bool is_one_folder =
+      Path(map.files.front()).parent_path() == Path(map.files.back()).parent_path();
+  return is_one_folder ? file.filename() : file.parent_path().filename() / file.filename();
+}
+
+/// Draws a row for each stretch of layers and a column for each file, or for several if many.
+std::string drawing_of(const RankMap& map, std::string_view part) {
+  if (map.files.empty()) return "";
+  const int64_t files_per_column = divide_up(std::ssize(map.files), kMostColumns);
+  std::string span = short_name(map.files.front(), map);
+  if (map.files.size() > 1) span += " to " + short_name(map.files.back(), map);
+  std::string text =
+      formatted("\n{}: {}, {} to a column (# has all, + some, . none)\n  {}\n", part,
+                counted(std::ssize(map.files), "file"), files_per_column, printable(span));
+  for (const RankMap::Row& row : with_at_most(map, kMostRows).rows) {
+    text += formatted(
+        "  {}  {:>9}  {}\n", strip_of(row, files_per_column), human_bytes(row.size_bytes),
+        printable(row.first == row.last ? row.first : formatted("{} to {}", row.first, row.last)));
+  }
+  return text;
+}
 
 std::string with_commas(int64_t number) {
   std::string digits = std::to_string(number);
@@ -16,7 +55,7 @@ std::string with_commas(int64_t number) {
   return digits;
 }
 
-std::string row(std::string_view label, std::string_view text) {
+std::string labelled(std::string_view label, std::string_view text) {
   return formatted("{:<12}{}\n", label, printable(text));
 }
 
@@ -62,17 +101,13 @@ std::string table_of(const Inspection::PartSummary& part) {
   return text;
 }
 
-std::string checksums_of(const JobReport& report) {
+std::string outcome_of(const JobReport& report) {
   std::vector<std::string> clauses;
   if (report.checked_bytes > 0)
     clauses.push_back(human_bytes(report.checked_bytes) + " passed its checksums");
   if (report.unchecked_bytes > 0)
     clauses.push_back(human_bytes(report.unchecked_bytes) + " was unchecked");
-  return clauses.empty() ? "" : formatted("of the input, {}\n", join(clauses, " and "));
-}
-
-std::string outcome_of(const JobReport& report) {
-  std::string text = checksums_of(report);
+  std::string text = clauses.empty() ? "" : formatted("of the input, {}\n", join(clauses, " and "));
   if (report.kept_files > 0)
     text +=
         formatted("kept {} that an earlier job had finished\n", counted(report.kept_files, "file"));
@@ -149,20 +184,20 @@ std::string summarize(const JobReport& report) {
 std::string summarize(const Inspection& inspection, bool with_tensors) {
   constexpr size_t kMostNamed = 8;
   std::string text =
-      row("path", inspection.path) +
-      row("format", formatted("{} ({})", inspection.format, inspection.detail)) +
-      row("sharding", layout_of(inspection)) +
-      row("step", inspection.step ? std::to_string(*inspection.step) : "not recorded") +
-      row("parameters", with_commas(inspection.parameters));
+      labelled("path", inspection.path) +
+      labelled("format", formatted("{} ({})", inspection.format, inspection.detail)) +
+      labelled("sharding", layout_of(inspection)) +
+      labelled("step", inspection.step ? std::to_string(*inspection.step) : "not recorded") +
+      labelled("parameters", with_commas(inspection.parameters));
   for (const Inspection::PartSummary& part : inspection.parts)
-    text += row(name_of(part.part), sizes_of(part));
+    text += labelled(name_of(part.part), sizes_of(part));
   if (!inspection.extra_keys.empty())
-    text += row("also holds", abridged(inspection.extra_keys, kMostNamed));
+    text += labelled("also holds", abridged(inspection.extra_keys, kMostNamed));
   std::vector<std::string> beside = inspection.side_files;
   for (std::string& file : beside) file = Path(file).filename();
-  if (!beside.empty()) text += row("beside it", abridged(beside, kMostNamed));
+  if (!beside.empty()) text += labelled("beside it", abridged(beside, kMostNamed));
   for (const auto& [global, file] : inspection.unknown_globals)
-    text += row("would call", formatted("{}, in {}", global, file));
+    text += labelled("would call", formatted("{}, in {}", global, file));
   for (const Inspection::PartSummary& part : inspection.parts) {
     if (part.map) text += drawing_of(*part.map, name_of(part.part));
   }

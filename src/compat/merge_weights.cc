@@ -1,8 +1,6 @@
 #include "compat/merge_weights.h"
 
 #include <algorithm>
-#include <map>
-#include <set>
 
 #include "base/text.h"
 #include "containers/dcp/read.h"
@@ -12,7 +10,6 @@
 #include "jobs/convert/merge.h"
 #include "models/megatron/dist_marks.h"
 #include "state/names.h"
-#include "storage/input_file.h"
 
 namespace reshard {
 namespace {
@@ -24,8 +21,8 @@ struct Merged {
   std::vector<Location> superseded;
 };
 
-/// accelerate saves a DCP's whole tree, less its top level if that has one key. Unset where the
-/// format cannot hold that, and accelerate fails.
+/// Plans the file that accelerate writes: a DCP's whole tree, less its top level if that has one
+/// key. Unset if the format cannot hold that tree, in which case accelerate fails.
 std::optional<Merged> merge_whole_tree(const StateDict& leaves, WeightsFormat format) {
   const auto is_flat = [](const Leaf& leaf) { return is_flat_buffer(leaf.path.back().text); };
   if (leaves.empty() || std::ranges::any_of(leaves, is_flat)) return std::nullopt;
@@ -82,14 +79,13 @@ Merged merge_any(const Location& checkpoint, WeightsFormat format, Job& job) {
   job.add_source(source);
   const std::vector<NamedTensor> tensors =
       select_tensors(source, Part::kModel, {.keep_wrappers = true}, source.notes);
-  note_what_is_left_out(source, source.notes);
-  if (format != WeightsFormat::kSafetensors) note_lost_metadata(source, source.notes);
+  note_what_is_left_out(source, format, source.notes);
   job.report(source.notes);
   return {plan_weight_files(tensors, format, model_file_name(format), INT64_MAX, source.metadata),
           std::ssize(tensors)};
 }
 
-/// The usual hints name options that this command does not have.
+/// Calls `merge_any`, and replaces hints that name options which this command does not have.
 Merged merge_or_explain(const Location& checkpoint, WeightsFormat format, Job& job) {
   try {
     return reading(checkpoint, [&] { return merge_any(checkpoint, format, job); });
@@ -127,9 +123,8 @@ void check_removable(const Location& checkpoint, const Location& out, const Merg
 
 /// Removes the files one by one, so that anything that has appeared among them stays.
 void remove_source(const Location& checkpoint, std::vector<Location> files) {
-  checkpoint.context()
-      .open_files()
-      .close_all();  // NFS cannot remove a folder while a file in it is open.
+  // NFS cannot remove a folder while a file in it is open.
+  checkpoint.context().open_files().close_all();
   const Location folder = canonical(checkpoint);
   std::ranges::stable_partition(files, is_index_file, &Location::path);
   for (const Location& file : files) remove_tree(folder / file.filename());

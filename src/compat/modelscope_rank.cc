@@ -1,7 +1,5 @@
 #include "compat/modelscope_rank.h"
 
-#include <algorithm>
-
 #include "base/text.h"
 #include "containers/torch/save.h"
 #include "formats/modelscope/driver.h"
@@ -32,9 +30,9 @@ RulesFile rules_from_model(const std::vector<Parameter>& share, const LiveRank& 
   for (const Parameter& parameter : share) {
     if (find_rule(known, parameter.name) != nullptr) continue;
     const Dims& saved = shape_of(parameter);
-    const Dims* wanted = live_shape(live, parameter.name);
+    const Dims* expected = live_shape(live, parameter.name);
     const auto cut = live.cuts.find(parameter.name);
-    if (wanted == nullptr || wanted->size() != saved.size() || *wanted == saved) {
+    if (expected == nullptr || expected->size() != saved.size() || *expected == saved) {
       by_cut[{std::nullopt, 1}].push_back(as_glob(parameter.name));
     } else if (cut != live.cuts.end() && cut->second.axis < std::ssize(saved) &&
                cut->second.stride <= saved[cut->second.axis]) {
@@ -74,10 +72,10 @@ void require_live_shapes(std::span<const NamedTensor> weights, const LiveRank& l
   std::vector<std::string> problems;
   for (const auto& [name, tensor] : weights) {
     missing.erase(name);
-    const Dims* wanted = live_shape(live, name);
-    if (wanted != nullptr && *wanted != tensor.shape()) {
+    const Dims* expected = live_shape(live, name);
+    if (expected != nullptr && *expected != tensor.shape()) {
       problems.push_back(formatted("'{}' would be {}, but the model has {}", name,
-                                   to_string(tensor.shape()), to_string(*wanted)));
+                                   to_string(tensor.shape()), to_string(*expected)));
     }
   }
   for (const auto& [name, shape] : missing) problems.push_back(formatted("'{}' is missing", name));
@@ -88,7 +86,7 @@ void require_live_shapes(std::span<const NamedTensor> weights, const LiveRank& l
       .with_hint("the last ranks' files may be missing");
 }
 
-/// For equal degrees. The first rank also takes the folder's side files.
+/// Copies this rank's file, for a source with as many ranks. Rank 0 also copies the side files.
 Plan copy_plan(const Location& folder, const LiveRank& live, Job& job) {
   WritePlan copies;
   if (live.rank == 0) carry_side_files({.side_files = side_files_in(folder)}, {}, copies);
@@ -105,7 +103,7 @@ JobReport write_modelscope_rank(const Location& checkpoint, const Location& out,
     throw usage_error("RANK is {}, and WORLD_SIZE is {}", live.rank, live.world_size);
   const Location folder = is_folder(checkpoint / "model") ? checkpoint / "model" : checkpoint;
   const std::vector<std::string> names = rank_files_in(folder);
-  // Ranks beyond the source's would replace nothing, and yet spoil it.
+  // Ranks beyond the source's would replace no file, but their new files would spoil it.
   if (is_same_file(out, folder)) {
     throw already_exists("{}: it is the checkpoint, which is never changed", out)
         .with_hint("write somewhere else");

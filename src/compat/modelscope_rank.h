@@ -1,23 +1,22 @@
 // ModelScope's convert_megatron_checkpoint, as one of its ranks runs it.
 #pragma once
 
-#include <map>
-
 #include "jobs/output/job.h"
 
 namespace reshard {
 
-/// How Megatron's layers mark a parameter that they cut.
+/// The partition_dim and partition_stride with which Megatron marks a parameter that it cuts.
 struct LiveCut {
   int64_t axis = 0;
   /// The number of equal sections, such as 3 for [Q; K; V], of which each rank has a part.
   int64_t stride = 1;
 };
 
+/// The model that the calling rank has built, which its file must fit.
 struct LiveRank {
   int64_t rank = 0;
   int64_t world_size = 1;
-  /// Of this rank's model. Its buffers need not be in the files.
+  /// The shapes in this rank's model. Its buffers need not be in the files.
   std::map<std::string, Dims> parameters;
   std::map<std::string, Dims> buffers;
   std::map<std::string, LiveCut> cuts;

@@ -1,13 +1,10 @@
 #include "compat/zero_checkpoint.h"
 
 #include <algorithm>
-#include <unordered_map>
 
-#include "base/text.h"
 #include "containers/json.h"
 #include "containers/shard_names.h"
 #include "engine/read/replicas.h"
-#include "formats/deepspeed/driver.h"
 #include "jobs/convert/merge.h"
 
 namespace reshard {
@@ -15,13 +12,13 @@ namespace {
 
 using Kind = Parameter::Kind;
 
-Checkpoint open_deepspeed(const Location& path, PartsToRead wanted) {
+Checkpoint open_deepspeed(const Location& path, PartsToRead parts) {
   const Located located = locate(path, {});
   const Candidate& found = located.candidate;
   if (found.format != kDeepSpeedFormat)
     throw usage_error("{}: it is not DeepSpeed's, but {}", found.path, found.detail);
   try {
-    return read_checked(located, {.parts = std::move(wanted), .keeps_stored_names = true});
+    return read_checked(located, {.parts = std::move(parts), .keeps_stored_names = true});
   } catch (const Error& error) {
     // Such a hint names an option that DeepSpeed's functions do not have.
     if (error.options().empty()) throw;
@@ -46,7 +43,7 @@ std::vector<NamedTensor> fp32_weights(Checkpoint& source, bool exclude_frozen) {
   });
 }
 
-/// Casts all floating tensors, frozen ones too. safetensors has no ties, so there each name counts.
+/// Casts all floating tensors, even frozen ones. In safetensors each tied name gets its own copy.
 std::vector<NamedTensor> as_written(std::vector<NamedTensor> tensors, DType dtype,
                                     WeightsFormat format) {
   // The copy keeps the stored tensors alive, so that no new one takes the identity of an old one.

@@ -4,6 +4,7 @@
 
 #include "engine/read/replicas.h"
 #include "state/parameters.h"
+#include "transforms/common_form.h"
 #include "transforms/select.h"
 
 namespace reshard {
@@ -11,12 +12,10 @@ namespace {
 
 /// Weights that were trained in float32 are their own master copy.
 std::vector<NamedTensor> master_of(const Checkpoint& checkpoint) {
-  std::vector<NamedTensor> weights = checkpoint.master_weights();
-  if (weights.empty() &&
-      std::ranges::none_of(checkpoint.weights(), is_narrow_float, &NamedTensor::tensor)) {
-    return checkpoint.weights();
-  }
-  return weights;
+  std::vector<NamedTensor> masters = checkpoint.master_weights();
+  std::vector<NamedTensor> weights = checkpoint.weights();
+  const bool are_wide = std::ranges::none_of(weights, is_narrow_float, &NamedTensor::tensor);
+  return masters.empty() && are_wide ? weights : masters;
 }
 
 }  // namespace
@@ -47,16 +46,9 @@ const LazyCheckpoint::Tensors& LazyCheckpoint::tensors(Part part) {
   std::optional<Tensors>& known = parts_.at(static_cast<size_t>(part));
   if (known) return *known;
   Tensors tensors;
-  switch (part) {
-    case Part::kModel: tensors.in_order = checkpoint_.weights(); break;
-    case Part::kMaster:
-      tensors.in_order = master_of(open(PartsToRead::Need::kNo, /*with_masters=*/true));
-      break;
-    case Part::kOptimizer:
-      tensors.in_order = whole(/*with_optimizer=*/true).optimizer_state();
-      break;
-  }
-  tensors.in_order = with_replicas_checked(std::move(tensors.in_order));
+  tensors.in_order = with_replicas_checked(
+      part == Part::kMaster ? master_of(open(PartsToRead::Need::kNo, /*with_masters=*/true))
+                            : tensors_of(whole(part == Part::kOptimizer), part));
   for (const auto& [name, tensor] : tensors.in_order) tensors.by_name.emplace(name, tensor);
   return known.emplace(std::move(tensors));
 }

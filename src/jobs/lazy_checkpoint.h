@@ -1,10 +1,6 @@
 // A checkpoint for callers that pick tensors by name. The optimizer is opened on first use.
 #pragma once
 
-#include <array>
-#include <mutex>
-#include <unordered_map>
-
 #include "jobs/locate/read.h"
 #include "storage/input_file.h"
 
@@ -23,7 +19,7 @@ class LazyCheckpoint {
   const Origin& origin() const { return checkpoint_.origin; }
   const Tensors& tensors(Part part);
 
-  /// All of it, with the names cleaned in the same way.
+  /// The whole checkpoint, under the names that `merge` writes.
   Checkpoint whole(bool with_optimizer) const;
 
  private:

@@ -1,7 +1,6 @@
 #include "jobs/report_json.h"
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 
 #include "base/location.h"
@@ -19,9 +18,10 @@ Value maybe(Arena& arena, std::optional<int64_t> number) {
   return number ? arena.integer(*number) : Value();
 }
 
-Value paths(Arena& arena, std::span<const Path> all) {
+/// A list of what `to_value` makes of each item.
+Value list_of(Arena& arena, const auto& items, const auto& to_value) {
   const Value list = arena.list();
-  for (const Path& path : all) arena.append(list, arena.string(path.string()));
+  for (const auto& item : items) arena.append(list, to_value(item));
   return list;
 }
 
@@ -63,18 +63,17 @@ Value tensors(Arena& arena, const Inspection& inspection, Speller speller) {
 }
 
 Value map_of(Arena& arena, const RankMap& map) {
-  const Value rows = arena.list();
-  for (const RankMap::Row& row : map.rows) {
-    arena.append(rows, arena.dict({{"first", arena.string(row.first)},
-                                   {"last", arena.string(row.last)},
-                                   {"tensors", arena.integer(row.tensors)},
-                                   {"bytes", arena.integer(row.size_bytes)},
-                                   {"bytes_in_files", arena.integers(row.bytes_in_files)}}));
-  }
+  const Value rows = list_of(arena, map.rows, [&](const RankMap::Row& row) {
+    return arena.dict({{"first", arena.string(row.first)},
+                       {"last", arena.string(row.last)},
+                       {"tensors", arena.integer(row.tensors)},
+                       {"bytes", arena.integer(row.size_bytes)},
+                       {"bytes_in_files", arena.integers(row.bytes_in_files)}});
+  });
   return arena.dict({{"files", arena.strings(map.files)}, {"rows", rows}});
 }
 
-/// Strict parsers take no Infinity.
+/// Strict JSON parsers accept neither Infinity nor NaN.
 Value finite_or_null(Arena& arena, double number) {
   return std::isfinite(number) ? arena.real(number) : Value();
 }
@@ -123,7 +122,6 @@ Value fields_of(Arena& arena, const Mismatch& mismatch) {
                                 {"shape", arena.integers(tensor->shape)}})
                   : Value();
   };
-
   return arena.dict({
       {"kind", arena.string(kKinds.at(static_cast<size_t>(mismatch.kind)))},
       {"part", arena.string(name_of(mismatch.part))},
@@ -137,89 +135,69 @@ Value fields_of(Arena& arena, const Mismatch& mismatch) {
   });
 }
 
-}  // namespace
-
-std::string_view name_of(Problem::Kind kind) {
-  constexpr std::array kNames{"missing",  "surplus",  "unreadable", "damaged",   "mixed",
-                              "checksum", "replicas", "master",     "not_finite"};
-  return kNames.at(static_cast<size_t>(kind));
-}
-
-std::string to_json(const Verdict& verdict, Speller speller) {
-  Arena arena;
+Value fields_of(Arena& arena, const Verdict& verdict, Speller speller) {
   const Value problems = arena.list();
   for (const auto& [kind, error, tensor] : verdict.problems) {
     arena.append(problems, fields_of(arena, name_of(kind),
                                      tensor.empty() ? error.spelled(speller)
                                                     : error.with_tensor(tensor).spelled(speller)));
   }
-  return to_json(arena.dict({
-                     {"ok", Arena::boolean(verdict.problems.empty())},
-                     {"path", arena.string(verdict.path)},
-                     {"format", text_or_null(arena, verdict.format)},
-                     {"quick", Arena::boolean(verdict.is_quick)},
-                     {"files", arena.integer(verdict.files)},
-                     {"tensors", arena.integer(verdict.tensors)},
-                     {"checked_bytes", arena.integer(verdict.checked_bytes)},
-                     {"unchecked_bytes", arena.integer(verdict.unchecked_bytes)},
-                     {"problems", problems},
-                     {"unchecked", arena.strings(note_texts(verdict.unchecked, speller))},
-                     {"notes", arena.strings(note_texts(verdict.notes, speller))},
-                 }),
-                 JsonStyle::kIndented);
+  return arena.dict({
+      {"ok", Arena::boolean(verdict.problems.empty())},
+      {"path", arena.string(verdict.path)},
+      {"format", text_or_null(arena, verdict.format)},
+      {"quick", Arena::boolean(verdict.is_quick)},
+      {"files", arena.integer(verdict.files)},
+      {"tensors", arena.integer(verdict.tensors)},
+      {"checked_bytes", arena.integer(verdict.checked_bytes)},
+      {"unchecked_bytes", arena.integer(verdict.unchecked_bytes)},
+      {"problems", problems},
+      {"unchecked", arena.strings(note_texts(verdict.unchecked, speller))},
+      {"notes", arena.strings(note_texts(verdict.notes, speller))},
+  });
 }
 
-std::string to_json(const Comparison& comparison, Speller speller) {
-  Arena arena;
-  const Value parts = arena.list();
-  for (const Part part : comparison.parts) arena.append(parts, arena.string(name_of(part)));
-  const Value differences = arena.list();
-  for (const Mismatch& one : comparison.mismatches)
-    arena.append(differences, fields_of(arena, one));
-  return to_json(arena.dict({
-                     {"equal", Arena::boolean(comparison.mismatches.empty())},
-                     {"a", arena.string(comparison.paths[0])},
-                     {"b", arena.string(comparison.paths[1])},
-                     {"parts", parts},
-                     {"tensors", arena.integer(comparison.tensors)},
-                     {"largest_error", finite_or_null(arena, comparison.largest_error)},
-                     {"differences", differences},
-                     {"notes", arena.strings(note_texts(comparison.notes, speller))},
-                     {"warnings", arena.strings(warning_texts(comparison.notes, speller))},
-                 }),
-                 JsonStyle::kIndented);
+Value fields_of(Arena& arena, const Comparison& comparison, Speller speller) {
+  const auto part_name = [&](Part part) { return arena.string(name_of(part)); };
+  const auto difference = [&](const Mismatch& one) { return fields_of(arena, one); };
+  return arena.dict({
+      {"equal", Arena::boolean(comparison.mismatches.empty())},
+      {"a", arena.string(comparison.paths[0])},
+      {"b", arena.string(comparison.paths[1])},
+      {"parts", list_of(arena, comparison.parts, part_name)},
+      {"tensors", arena.integer(comparison.tensors)},
+      {"largest_error", finite_or_null(arena, comparison.largest_error)},
+      {"differences", list_of(arena, comparison.mismatches, difference)},
+      {"notes", arena.strings(note_texts(comparison.notes, speller))},
+      {"warnings", arena.strings(warning_texts(comparison.notes, speller))},
+  });
 }
 
-std::string to_json(const JobReport& report) {
-  Arena arena;
-  const Value files = arena.list();
-  for (const auto& [path, size_bytes] : report.files) {
-    arena.append(files, arena.dict({{"path", arena.string(path.string())},
-                                    {"bytes", arena.integer(size_bytes)}}));
-  }
-  return to_json(arena.dict({
-                     {"source", arena.string(report.source.string())},
-                     {"source_format", arena.string(report.source_format)},
-                     {"dry_run", Arena::boolean(report.is_dry_run)},
-                     {"files", files},
-                     {"tensors", arena.integer(report.tensors)},
-                     {"bytes", arena.integer(report.size_bytes)},
-                     {"checked_bytes", arena.integer(report.checked_bytes)},
-                     {"unchecked_bytes", arena.integer(report.unchecked_bytes)},
-                     {"verified", Arena::boolean(report.is_verified)},
-                     {"kept_files", arena.integer(report.kept_files)},
-                     {"removed", paths(arena, report.removed)},
-                     {"overflows", arena.dict()},
-                     {"notes", arena.strings(report.notes)},
-                     {"warnings", arena.strings(report.warnings)},
-                     {"seconds", arena.real(report.seconds)},
-                 }),
-                 JsonStyle::kIndented);
+Value fields_of(Arena& arena, const JobReport& report, Speller /*speller*/) {
+  const auto path = [&](const Path& one) { return arena.string(one.string()); };
+  const auto file = [&](const JobReport::File& one) {
+    return arena.dict({{"path", path(one.path)}, {"bytes", arena.integer(one.size_bytes)}});
+  };
+  return arena.dict({
+      {"source", path(report.source)},
+      {"source_format", arena.string(report.source_format)},
+      {"dry_run", Arena::boolean(report.is_dry_run)},
+      {"files", list_of(arena, report.files, file)},
+      {"tensors", arena.integer(report.tensors)},
+      {"bytes", arena.integer(report.size_bytes)},
+      {"checked_bytes", arena.integer(report.checked_bytes)},
+      {"unchecked_bytes", arena.integer(report.unchecked_bytes)},
+      {"verified", Arena::boolean(report.is_verified)},
+      {"kept_files", arena.integer(report.kept_files)},
+      {"removed", list_of(arena, report.removed, path)},
+      {"overflows", arena.dict()},
+      {"notes", arena.strings(report.notes)},
+      {"warnings", arena.strings(report.warnings)},
+      {"seconds", arena.real(report.seconds)},
+  });
 }
 
-std::string to_json(const Inspection& inspection, bool with_tensors, Speller speller) {
-  Arena arena;
-
+Value fields_of(Arena& arena, const Inspection& inspection, Speller speller) {
   const Value root = arena.dict({
       {"path", arena.string(inspection.path)},
       {"format", arena.string(inspection.format)},
@@ -248,7 +226,23 @@ std::string to_json(const Inspection& inspection, bool with_tensors, Speller spe
   }
   if (!maps.pairs().empty()) arena.insert(root, "map", maps);
   if (!inspection.rules.empty()) arena.insert(root, "rules", arena.string(inspection.rules));
-  if (with_tensors) arena.insert(root, "tensors", tensors(arena, inspection, speller));
+  return root;
+}
+
+}  // namespace
+
+std::string_view name_of(Problem::Kind kind) {
+  constexpr std::array kNames{"missing",  "surplus",  "unreadable", "damaged",   "mixed",
+                              "checksum", "replicas", "master",     "not_finite"};
+  return kNames.at(static_cast<size_t>(kind));
+}
+
+std::string to_json(const Result& result, Speller speller, bool with_tensors) {
+  Arena arena;
+  const Value root =
+      std::visit([&](const auto& one) { return fields_of(arena, one, speller); }, result);
+  if (with_tensors)
+    arena.insert(root, "tensors", tensors(arena, std::get<Inspection>(result), speller));
   return to_json(root, JsonStyle::kIndented);
 }
 

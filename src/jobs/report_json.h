@@ -5,10 +5,11 @@
 
 namespace reshard {
 
-std::string to_json(const JobReport& report);
-std::string to_json(const Inspection& inspection, bool with_tensors, Speller speller);
-std::string to_json(const Verdict& verdict, Speller speller);
-std::string to_json(const Comparison& comparison, Speller speller);
+/// What any of the verbs returns.
+using Result = std::variant<JobReport, Inspection, Verdict, Comparison>;
+
+/// `with_tensors` adds a list of all tensors, and requires that the result is an Inspection.
+std::string to_json(const Result& result, Speller speller, bool with_tensors = false);
 std::string to_json(const Error& error);
 
 }  // namespace reshard

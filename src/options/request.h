@@ -2,12 +2,9 @@
 #pragma once
 
 #include <tuple>
-#include <variant>
 
-#include "base/context.h"
 #include "compat/merge_weights.h"
-#include "engine/ranks/process_group.h"
-#include "reshard/results.h"
+#include "jobs/report_json.h"
 
 namespace reshard {
 
@@ -25,15 +22,13 @@ struct OtherOptions {
   bool is_quiet = false;
 };
 
-using Result = std::variant<JobReport, Inspection, Verdict, Comparison>;
-
 class Request {
  public:
   Verb verb = Verb::kMerge;
   /// The checkpoint, and then the output or a second checkpoint.
   std::array<std::string, 2> paths;
 
-  /// The table sets each option in the struct that has its field. `run` puts those together.
+  /// One struct of options. The table sets each option in the struct that declares its field.
   template <typename Options>
   Options& get() {
     return std::get<Options>(options_);
@@ -43,10 +38,19 @@ class Request {
     return std::get<Options>(options_);
   }
 
-  MergeOptions merge_options() const;
+  /// The options of one verb, with each nested struct that they have filled in.
+  template <typename Options>
+  Options assembled() const {
+    Options options = get<Options>();
+    if constexpr (requires { options.source; }) options.source = get<SourceOptions>();
+    if constexpr (requires { options.selection; }) options.selection = get<Selection>();
+    if constexpr (requires { options.parallel; }) options.parallel = get<ModelParallel>();
+    if constexpr (requires { options.zero; }) options.zero = get<ZeroOptions>();
+    return options;
+  }
+
   /// The ranks of a process group share `merge`, `convert` and `verify`.
   Result run(const Frontend& frontend, const ProcessGroup& processes) const;
-  std::string as_json(const Result& result, Speller speller) const;
 
  private:
   std::tuple<SourceOptions, Selection, MergeOptions, ConvertOptions, ModelParallel, ZeroOptions,

@@ -26,13 +26,13 @@ struct OptionValue {
   Type type = Type::kText;
   /// What stands for the value in a help text, such as "FILE".
   std::string placeholder;
-  /// What it must be, for the error if it is not: "a number from 1".
+  /// What the text must be, in the words of the error for a wrong one: "a number from 1".
   std::string form;
-  /// Returns false if the text does not have that form.
+  /// Stores the value in a request. Returns false if the text does not have that form.
   std::function<bool(Request&, const std::string&)> set;
   /// The usual values. For kChoice there are no others.
   std::vector<std::string> choices;
-  /// For a flag, what it is unless it is given. Unset if that depends on the checkpoint.
+  /// A flag's default. Unset if the default depends on the checkpoint.
   std::optional<bool> usual_flag;
 };
 

@@ -1,6 +1,7 @@
 // The types of the values that options take. Each function binds a type to the field that it sets.
 #pragma once
 
+#include <algorithm>
 #include <charconv>
 
 #include "base/text.h"
@@ -10,16 +11,16 @@ namespace reshard::values {
 
 using Type = OptionValue::Type;
 
-/// `parse` gives the field's value for a text, or nothing if the text is wrong.
+/// Binds `field` to `parse`, which gives the value for a text, or nothing if the text is wrong.
 template <typename Options, typename Field, typename Parse>
 OptionValue parsed(Field Options::* field, Type type, std::string placeholder, std::string form,
-                   Parse parse) {
+                   Parse parse, std::vector<std::string> choices = {}) {
   const auto set = [field, parse](Request& request, const std::string& text) {
     const auto value = parse(text);
     if (value) request.get<Options>().*field = *value;
     return value.has_value();
   };
-  return {type, std::move(placeholder), std::move(form), set};
+  return {type, std::move(placeholder), std::move(form), set, std::move(choices)};
 }
 
 template <typename Options, typename Field>
@@ -47,7 +48,8 @@ OptionValue texts(std::vector<std::string> Options::* field, std::string placeho
   return {Type::kTexts, std::move(placeholder), "", set};
 }
 
-/// The job checks the range, since a caller in C++ can pass any number.
+/// A whole number. `least` is only for the message: the job checks the range, since a caller in C++
+/// can pass any number.
 template <typename Options>
 OptionValue count(std::optional<int64_t> Options::* field, int least = 1) {
   return parsed(field, Type::kCount, "N", formatted("a number from {}", least), parse_count);
@@ -66,25 +68,15 @@ inline OptionValue number(std::optional<double> OtherOptions::* field) {
   });
 }
 
-/// The names stand for the values 0, 1 and so on of `Enum`, or for those from `first` on.
+/// One of `names`, which stand for the values of `Enum` from `first` on.
 template <typename Enum, typename Options, typename Field>
 OptionValue choice(Field Options::* field, const std::vector<std::string>& names, int first = 0) {
-  OptionValue value =
-      parsed(field, Type::kChoice, join(names, "|"), join(names, " or "),
-             [names, first](const std::string& given) {
-               const auto found = std::ranges::find(names, given);
-               return found != names.end()
-                          ? std::optional(static_cast<Enum>(first + (found - names.begin())))
-                          : std::nullopt;
-             });
-  value.choices = names;
-  return value;
+  const auto parse = [names, first](const std::string& given) -> std::optional<Enum> {
+    const auto found = std::ranges::find(names, given);
+    if (found == names.end()) return std::nullopt;
+    return static_cast<Enum>(first + (found - names.begin()));
+  };
+  return parsed(field, Type::kChoice, join(names, "|"), join(names, " or "), parse, names);
 }
-
-OptionValue target_format();
-OptionValue dtype();
-OptionValue dtypes_by_glob();
-OptionValue stage_layers();
-OptionValue threads();
 
 }  // namespace reshard::values

@@ -1,7 +1,6 @@
 #include "state/adam.h"
 
 #include <algorithm>
-#include <set>
 #include <unordered_map>
 
 #include "containers/torch/rebuild.h"
@@ -158,8 +157,8 @@ void copy_steps_from_groups(Checkpoint& checkpoint) {
     const std::optional<int64_t> count = members.empty() ? std::nullopt : step_in_group(group);
     if (!count) continue;
     for (Parameter* member : members) {
-      // A job that resumed from another Adam saves the counter that it never used as well. That
-      // one has stayed behind.
+      // A job that resumed from another kind of Adam also saves the counter that it never advanced.
+      // So the higher of the two counts is the true one.
       if (steps.of(*member) >= count) continue;
       const std::optional<Tensor> stale = find_slot(*member, "step");
       steps.set(*member, *count, stale ? stale->dtype() : DType::kFloat32);

@@ -12,25 +12,25 @@
 
 namespace reshard {
 
-/// What the Adam of a job that resumes needs of a saved state. By default that is torch's.
+/// What the Adam of a resuming job expects of saved state. The defaults describe torch's Adam.
 struct AdamForm {
   bool has_step_in_state = true;
-  /// Unset to keep the type that it has.
+  /// The dtype of each parameter's step. If it is unset, the steps keep their saved dtype.
   std::optional<DType> step_dtype = DType::kFloat32;
   bool has_step_in_group = false;
   bool reads_bias_correction = false;
-  /// Whether it is known to lack torch's `amsgrad` and `maximize`.
+  /// Whether this Adam is known to lack torch's `amsgrad` and `maximize`.
   bool lacks_variants = false;
 
-  /// The form of a job's own save. Unset if that has no state of Adam.
+  /// Infers the form from a checkpoint that the job itself saved. Unset if it has no Adam state.
   static std::optional<AdamForm> of(const Checkpoint& save);
 };
 
 /// Gives each parameter the step that its group has counted for it.
 void copy_steps_from_groups(Checkpoint& checkpoint);
 
-/// Moves the steps to where `form` has them. Throws if that Adam would compute something else.
-/// Other optimizers stay as they are.
+/// Moves the steps to where `form` has them. Throws if the Adam that `form` describes would compute
+/// other updates than the saved one. Optimizers other than Adam stay as they are.
 void fit_adam(Checkpoint& checkpoint, const AdamForm& form);
 
 /// Gives Adam's steps the place and the type that torch has, and leaves the groups as they are.

@@ -1,8 +1,6 @@
 #include "state/adapter.h"
 
 #include <algorithm>
-#include <array>
-#include <set>
 
 #include "base/text.h"
 #include "state/names.h"
@@ -16,7 +14,7 @@ constexpr std::string_view kDefaultAdapter = "default";
 constexpr std::string_view kSavedWhole = "modules_to_save";
 constexpr std::string_view kPromptEncoder = "prompt_encoder";
 
-/// The attributes in which peft's methods keep their weights.
+/// Whether a part of a name is an attribute in which one of peft's methods keeps its weights.
 bool is_adapter_module(std::string_view part) {
   constexpr auto kStems = std::to_array<const char*>({"adamss_",
                                                       "beft_",
@@ -60,15 +58,15 @@ bool is_adapter_module(std::string_view part) {
          std::ranges::any_of(kStems, [&](const char* stem) { return part.starts_with(stem); });
 }
 
-/// What can follow such an attribute in a name that peft has saved.
+/// Whether `part` can directly follow an adapter's attribute in a name that peft has saved.
 bool is_inside_adapter(std::string_view part) {
   return parse_count(part) ||
          is_one_of(part, {"weight", "bias", "module_logits", "U_low", "S_low", "V_low", "X", "Xd",
                           "Xu", "zeros", "vector_a", "vector_b"});
 }
 
-/// In a live model each such attribute is a dict by the adapter's name, which for any method is
-/// "default" unless the user chose another.
+/// The index of the adapter's name among the parts of a live name. In a live model each adapter
+/// attribute is a dict keyed by that name, which is "default" unless the user chose another.
 std::optional<size_t> position_of_adapter_name(const std::vector<std::string>& parts) {
   // FRoD shares some tensors between the layers of one kind, and names that kind first.
   if (parts.size() > 2 && parts[0] == "base_model" && parts[1].starts_with("frod_"))
@@ -81,7 +79,8 @@ std::optional<size_t> position_of_adapter_name(const std::vector<std::string>& p
   return std::nullopt;
 }
 
-/// Some methods save what they compute from their weights, or what is in no state dict.
+/// Some of peft's methods save values that they compute from their weights, or that are in no state
+/// dict. Renaming cannot produce those.
 [[noreturn]] void refuse_method(std::string_view evidence) {
   throw unsupported("peft does not save this adapter's weights as they were trained: {}", evidence)
       .with_hint(
@@ -89,7 +88,7 @@ std::optional<size_t> position_of_adapter_name(const std::vector<std::string>& p
           "save_pretrained");
 }
 
-/// Unset for the weights of a network that computes the prompt.
+/// peft's saved name for a prompt encoder's tensor. Unset for a network that computes the prompt.
 std::optional<std::string> saved_prompt_name(std::span<const std::string> parts) {
   std::string rest = join(parts.subspan(2), ".");
   if (rest == "embedding.weight") return "prompt_embeddings";
@@ -101,7 +100,7 @@ bool computes_prompt(std::string_view name) {
   return name.starts_with("prompt_encoder.") && !saved_adapter_name(name);
 }
 
-/// The input or the output embedding that a tensor of the base model belongs to. Empty for others.
+/// The name of the base model's embedding or head that a tensor belongs to, or else "".
 std::string embedding_module_of(std::string_view name) {
   const std::vector<std::string> parts = split(name, '.');
   const auto module = std::ranges::find_if(parts, [](const std::string& part) {

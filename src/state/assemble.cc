@@ -17,18 +17,18 @@ struct OptimizerTree {
   StateDict leaves;
 };
 
-void attach(Checkpoint& checkpoint, OptimizerTree tree, const PartsToRead& wanted,
+void attach(Checkpoint& checkpoint, OptimizerTree tree, const PartsToRead& parts,
             std::string_view where) {
-  if (wanted.optimizer != Need::kYes) drop_groups_if_named(tree.leaves, tree.root.size());
+  if (parts.optimizer != Need::kYes) drop_groups_if_named(tree.leaves, tree.root.size());
   checkpoint.origin.optimizer_key = tree.root;
   SavedOptimizer saved =
       reading(where, [&] { return parse_optimizer(tree.leaves, tree.root.size()); });
-  if (wanted.optimizer == Need::kYes && !saved.states.empty()) {
+  if (parts.optimizer == Need::kYes && !saved.states.empty()) {
     for (Leaf& leaf : tree.leaves)
       leaf.path.erase(leaf.path.begin(), leaf.path.begin() + std::ssize(tree.root));
     saved.optimizer.as_saved = std::move(tree.leaves);
   }
-  attach_optimizer(checkpoint, std::move(saved), wanted.order);
+  attach_optimizer(checkpoint, std::move(saved), parts.order);
 }
 
 void add_step_counters(Checkpoint& checkpoint, const OptimizerTree& tree) {
@@ -39,13 +39,13 @@ void add_step_counters(Checkpoint& checkpoint, const OptimizerTree& tree) {
   }
 }
 
-std::optional<WeightsKey> choose_weights(const StateDict& leaves, const PartsToRead& wanted,
+std::optional<WeightsKey> choose_weights(const StateDict& leaves, const PartsToRead& parts,
                                          std::string_view key, std::string_view where) {
   if (!key.empty()) return weights_at(leaves, key, where);
   try {
     return find_weights(leaves, where);
   } catch (const Error& error) {
-    if (error.kind() != ErrorKind::kAmbiguous || wanted.weights == Need::kYes) throw;
+    if (error.kind() != ErrorKind::kAmbiguous || parts.weights == Need::kYes) throw;
     return std::nullopt;
   }
 }
@@ -60,35 +60,22 @@ Tensor weight_in(const Leaf& leaf, std::string_view where) {
           .with_hint("load it with the job that saved it, and save a SHARDED or FULL state dict"));
 }
 
-void take_weights(Checkpoint& checkpoint, StateDict leaves, const std::optional<WeightsKey>& key,
-                  std::string_view where) {
-  for (Leaf& leaf : leaves) {
-    if (key && leaf.tensor() != nullptr && key->covers(leaf.path)) {
-      checkpoint.parameters.push_back(
-          {.name = dotted(leaf.path, key->prefix.size()), .weight = weight_in(leaf, where)});
-    } else {
-      checkpoint.extras.push_back(std::move(leaf));
-    }
-  }
-}
-
 void take_optimizer(Checkpoint& checkpoint, const std::vector<OptimizerTree>& trees,
-                    const PartsToRead& wanted, std::string_view where) {
-  if (trees.size() == 1 && wanted.optimizer != Need::kNo) {
-    attach(checkpoint, trees[0], wanted, where);
+                    const PartsToRead& parts, std::string_view where) {
+  if (trees.size() == 1 && parts.optimizer != Need::kNo) {
+    attach(checkpoint, trees[0], parts, where);
     return;
   }
   std::vector<std::string> keys;
-  keys.reserve(trees.size());
-  for (const OptimizerTree& tree : trees)
+  std::vector<Message> choices;
+  for (const OptimizerTree& tree : trees) {
     keys.push_back(tree.root.empty() ? "." : dotted(tree.root));
-  if (trees.size() > 1 && wanted.optimizer == Need::kYes) {
-    std::vector<Message> choices;
-    choices.reserve(keys.size());
-    for (const std::string& key : keys) choices.emplace_back(option::kKey(key));
+    choices.emplace_back(option::kKey(keys.back()));
+  }
+  if (trees.size() > 1 && parts.optimizer == Need::kYes) {
     throw ambiguous("{}: it has more than one optimizer:", where)
         .with_choices(std::move(choices))
-        .with_hint(wanted.weights == Need::kYes
+        .with_hint(parts.weights == Need::kYes
                        ? message("pass {}; `merge` with {} takes one of these",
                                  option::kOptimizer(false), option::kPart("optimizer"))
                        : "pass one of these");
@@ -98,7 +85,7 @@ void take_optimizer(Checkpoint& checkpoint, const std::vector<OptimizerTree>& tr
 
 }  // namespace
 
-void add_model_tree(Checkpoint& checkpoint, StateDict leaves, const PartsToRead& wanted,
+void add_model_tree(Checkpoint& checkpoint, StateDict leaves, const PartsToRead& parts,
                     std::string_view where) {
   if (leaves.size() == 1 && leaves[0].path.empty() && leaves[0].tensor() != nullptr) {
     leaves[0].path = {{"tensor"}};
@@ -109,25 +96,30 @@ void add_model_tree(Checkpoint& checkpoint, StateDict leaves, const PartsToRead&
     optimizers.push_back({root, extract_optimizer(leaves, root)});
     add_step_counters(checkpoint, optimizers.back());
   }
-  std::string_view weights_key = wanted.key;
-  const auto is_chosen = [&](const OptimizerTree& tree) {
-    return key_names(wanted.key, tree.root);
-  };
-  if (wanted.weights != Need::kYes && std::ranges::any_of(optimizers, is_chosen)) {
+  std::string_view weights_key = parts.key;
+  const auto is_chosen = [&](const OptimizerTree& tree) { return key_names(parts.key, tree.root); };
+  if (parts.weights != Need::kYes && std::ranges::any_of(optimizers, is_chosen)) {
     std::erase_if(optimizers, std::not_fn(is_chosen));
     weights_key = "";
   }
 
-  const std::optional<WeightsKey> key = choose_weights(leaves, wanted, weights_key, where);
-  take_weights(checkpoint, std::move(leaves), key, where);
+  const std::optional<WeightsKey> key = choose_weights(leaves, parts, weights_key, where);
+  for (Leaf& leaf : leaves) {
+    if (key && leaf.tensor() != nullptr && key->covers(leaf.path)) {
+      checkpoint.parameters.push_back(
+          {.name = dotted(leaf.path, key->prefix.size()), .weight = weight_in(leaf, where)});
+    } else {
+      checkpoint.extras.push_back(std::move(leaf));
+    }
+  }
   if (key) checkpoint.origin.weights_key = key->prefix;
   if (key && !key->prefix.empty() && !(checkpoint.extras.empty() && optimizers.empty())) {
     checkpoint.notes.add(formatted("took the weights under '{}'", dotted(key->prefix)));
   }
-  take_optimizer(checkpoint, optimizers, wanted, where);
+  take_optimizer(checkpoint, optimizers, parts, where);
 }
 
-void add_optimizer_tree(Checkpoint& checkpoint, StateDict leaves, const PartsToRead& wanted,
+void add_optimizer_tree(Checkpoint& checkpoint, StateDict leaves, const PartsToRead& parts,
                         std::string_view where) {
   const std::vector<KeyPath> roots = find_optimizers(leaves);
   if (roots.size() > 1) {
@@ -138,7 +130,7 @@ void add_optimizer_tree(Checkpoint& checkpoint, StateDict leaves, const PartsToR
   }
   const KeyPath root = roots.empty() ? KeyPath() : roots[0];
   const OptimizerTree tree{root, extract_optimizer(leaves, root)};
-  if (tree.leaves.empty() && wanted.optimizer == Need::kYes) {
+  if (tree.leaves.empty() && parts.optimizer == Need::kYes) {
     throw unsupported("{}: it is not the state dict of a torch.optim optimizer", where)
         .with_cause(Cause::kUnreadableOptimizer);
   }
@@ -147,18 +139,17 @@ void add_optimizer_tree(Checkpoint& checkpoint, StateDict leaves, const PartsToR
     return;
   }
   add_step_counters(checkpoint, tree);
-  attach(checkpoint, tree, wanted, where);
+  attach(checkpoint, tree, parts, where);
   std::ranges::move(leaves, std::back_inserter(checkpoint.extras));
 }
 
-bool wants_master_at(Checkpoint& checkpoint, const PartsToRead& wanted, const Location& path) {
-  return wanted.master || wants_optimizer_at(checkpoint, wanted, path);
+bool wants_master_at(Checkpoint& checkpoint, const PartsToRead& parts, const Location& path) {
+  return parts.master || wants_optimizer_at(checkpoint, parts, path);
 }
 
-bool wants_optimizer_at(Checkpoint& checkpoint, const PartsToRead& wanted, const Location& path) {
-  if (wanted.optimizer != Need::kNo && !checkpoint.optimizer) return true;
+bool wants_optimizer_at(Checkpoint& checkpoint, const PartsToRead& parts, const Location& path) {
+  if (parts.optimizer != Need::kNo && !checkpoint.optimizer) return true;
   checkpoint.notes.add("left out the optimizer state in " + path.filename());
-
   return false;
 }
 

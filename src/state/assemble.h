@@ -1,52 +1,51 @@
 // Sorts the leaves of saved trees into the weights, the optimizer and the rest of a Checkpoint.
 #pragma once
 
-#include <string>
-
 #include "core/checkpoint.h"
 
 namespace reshard {
 
-/// What a job wants of a checkpoint. What it does not want is not opened, and cannot get in its
-/// way.
+/// The parts of a checkpoint that a job needs. Other parts are not opened, so a fault in them
+/// cannot stop the job.
 struct PartsToRead {
   enum class Need : uint8_t {
     kNo,
-    kIfClear,  ///< Left out, with a note, if a choice would be needed. No settings are read.
+    kIfClear,  ///< Read without its settings, or left out with a note if it is ambiguous.
     kYes,
   };
 
-  /// What is known of the order of an optimizer that has positions for names.
+  /// What is known of the order of an optimizer that keys its state by position, not by name.
   enum class Order : uint8_t {
     kUnknown,
-    kModel,          ///< The user says that it is the model's. It is an error if that cannot be.
-    kModelIfItFits,  ///< It is the model's, provided that the counts and the shapes agree.
+    kModel,          ///< The user says that it is the model's order. A misfit is an error.
+    kModelIfItFits,  ///< The model's order is assumed if the counts and the shapes agree.
   };
 
   Need weights = Need::kYes;
   Need optimizer = Need::kNo;
-  /// Whether to read an optimizer if it keeps the master weights.
+  /// Whether to read an optimizer that keeps the master weights, even if its state is not needed.
   bool master = false;
   Order order = Order::kUnknown;
   /// The user's choice of subtree: the weights, or one of several optimizers.
   std::string key;
-  /// If set, a reader whose model-parallel degrees are these, where they are given, may leave its
-  /// ranks apart. That needs no partition rules.
+  /// If this is set, a reader may leave its model-parallel ranks unjoined, which needs no partition
+  /// rules. It does so only if each degree that is given here equals the checkpoint's.
   std::optional<Degrees> kept_degrees;
 };
 
-/// Takes a tree that holds the weights, and perhaps more. `where` is its file, for messages.
-void add_model_tree(Checkpoint& checkpoint, StateDict leaves, const PartsToRead& wanted,
+/// Adds a saved tree that holds the weights, and perhaps an optimizer and other state too. `where`
+/// names its file in messages.
+void add_model_tree(Checkpoint& checkpoint, StateDict leaves, const PartsToRead& parts,
                     std::string_view where);
 
-/// Takes a tree that holds an optimizer, once the weights are in.
-void add_optimizer_tree(Checkpoint& checkpoint, StateDict leaves, const PartsToRead& wanted,
+/// Adds a saved tree that holds an optimizer. The checkpoint must already have its weights.
+void add_optimizer_tree(Checkpoint& checkpoint, StateDict leaves, const PartsToRead& parts,
                         std::string_view where);
 
-/// The same as below, for an optimizer that also keeps the master weights.
-bool wants_master_at(Checkpoint& checkpoint, const PartsToRead& wanted, const Location& path);
+/// Like `wants_optimizer_at`, but also true if only the optimizer's master weights are needed.
+bool wants_master_at(Checkpoint& checkpoint, const PartsToRead& parts, const Location& path);
 
-/// Says whether to read an optimizer that is saved apart, at `path`, and notes it if not.
-bool wants_optimizer_at(Checkpoint& checkpoint, const PartsToRead& wanted, const Location& path);
+/// Whether to read the optimizer that is saved on its own at `path`. If not, this adds a note.
+bool wants_optimizer_at(Checkpoint& checkpoint, const PartsToRead& parts, const Location& path);
 
 }  // namespace reshard

@@ -4,19 +4,14 @@
 #include "state/adapter.h"
 
 namespace reshard {
-namespace {
-
-std::string without_parts(std::string_view name, std::initializer_list<std::string_view> unwanted) {
-  std::vector<std::string> parts = split(name, '.');
-  std::erase_if(parts, [&](const std::string& part) { return is_one_of(part, unwanted); });
-  return parts.empty() ? std::string(name) : join(parts, ".");
-}
-
-}  // namespace
 
 std::string without_wrappers(std::string_view name) {
-  return without_parts(
-      name, {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_fpw_module"});
+  std::vector<std::string> parts = split(name, '.');
+  std::erase_if(parts, [](const std::string& part) {
+    return is_one_of(
+        part, {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_fpw_module"});
+  });
+  return parts.empty() ? std::string(name) : join(parts, ".");
 }
 
 std::string without_adapter_name(std::string_view name) {

@@ -6,13 +6,13 @@
 
 namespace reshard {
 
-/// Without the parts that torch.compile, activation checkpointing and FSDP put anywhere in a name.
+/// Removes the parts that torch.compile, activation checkpointing and FSDP insert into a name.
 std::string without_wrappers(std::string_view name);
 
-/// peft saves "lora_A.weight" for the parameter that its optimizer calls "lora_A.default.weight".
+/// Removes the name of a peft adapter: "lora_A.default.weight" becomes "lora_A.weight".
 std::string without_adapter_name(std::string_view name);
 
-/// Whether it names one of FSDP1's buffers, which hold many parameters end to end.
+/// Whether `name` is that of an FSDP1 buffer, which holds many parameters end to end.
 bool is_flat_buffer(std::string_view name);
 
 }  // namespace reshard

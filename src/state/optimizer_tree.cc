@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <map>
 #include <unordered_map>
 
 #include "base/text.h"
@@ -37,7 +36,7 @@ Tensor scalar(DType dtype, Number number) {
   return Tensor::literal(dtype, {}, {bytes.begin(), bytes.end()});
 }
 
-/// None and empty dicts hold nothing.
+/// The tensor for a leaf of a parameter's state. Unset for None and for an empty dict.
 std::optional<Tensor> slot_tensor(const Leaf& leaf) {
   if (const Tensor* tensor = leaf.tensor()) return *tensor;
   const Document document = leaf.value();
@@ -50,9 +49,9 @@ std::optional<Tensor> slot_tensor(const Leaf& leaf) {
           .with_cause(Cause::kUnreadableTensor));
 }
 
-class Parser {
+class OptimizerParser {
  public:
-  explicit Parser(size_t depth) : depth_(depth) {}
+  explicit OptimizerParser(size_t depth) : depth_(depth) {}
 
   SavedOptimizer parse(std::span<const Leaf> leaves) && {
     StateDict nested_groups;
@@ -105,7 +104,8 @@ class Parser {
     result_.states[position->second].slots.push_back({std::move(slot), *tensor});
   }
 
-  /// A learning rate may be a tensor; as a setting it is a plain number.
+  /// Rebuilds the settings of groups. A setting that is a tensor, as a learning rate may be,
+  /// becomes a plain number or a list of numbers.
   Value tree_of(std::span<const Leaf> leaves, size_t skipped_keys) {
     return unflatten(leaves, skipped_keys, *arena_, [&](const Tensor& tensor, const KeyPath&) {
       const Value numbers = arena_->list();
@@ -213,7 +213,7 @@ void drop_groups_if_named(StateDict& leaves, size_t depth) {
 }
 
 SavedOptimizer parse_optimizer(std::span<const Leaf> leaves, size_t depth) {
-  return Parser(depth).parse(leaves);
+  return OptimizerParser(depth).parse(leaves);
 }
 
 }  // namespace reshard

@@ -4,25 +4,25 @@
 //   flat:    <root> / state.<parameter>.<slot>,      <root> / param_groups.<parameter>.<setting>
 #pragma once
 
-#include <map>
-#include <vector>
-
 #include "core/checkpoint.h"
 
 namespace reshard {
 
-/// The keys under which optimizers lie.
+/// The root of each optimizer in a saved tree.
 std::vector<KeyPath> find_optimizers(std::span<const Leaf> leaves);
 
 /// Moves the leaves of the optimizer at `root` out of `leaves`.
 StateDict extract_optimizer(StateDict& leaves, const KeyPath& root);
 
-/// In a DCP each setting costs a read. Only state that is kept by position needs the groups.
+/// Removes an optimizer's param_groups from its leaves, unless its state is keyed by position and
+/// so needs them. In a DCP each setting costs a read. `depth` is the number of keys in its root.
 void drop_groups_if_named(StateDict& leaves, size_t depth);
 
-/// Some optimizers keep their step as a plain number. Unset for any other value.
+/// A Python int, float or bool as a scalar tensor, since some optimizers keep their step as a plain
+/// number. Unset for any other value.
 std::optional<Tensor> scalar_of(Value value);
 
+/// An optimizer's state dict, parsed but not yet matched with the model's weights.
 struct SavedOptimizer {
   struct State {
     std::string parameter;
@@ -35,7 +35,7 @@ struct SavedOptimizer {
   Optimizer optimizer;
 };
 
-/// `leaves` are one optimizer's, and its root has `depth` keys. Throws Malformed.
+/// Parses the leaves of one optimizer, whose root has `depth` keys. Throws Malformed.
 SavedOptimizer parse_optimizer(std::span<const Leaf> leaves, size_t depth);
 
 }  // namespace reshard

@@ -1,8 +1,6 @@
 #include "state/parameters.h"
 
 #include <algorithm>
-#include <array>
-#include <map>
 #include <unordered_map>
 
 #include "engine/read/replicas.h"

@@ -43,7 +43,8 @@ int64_t steps_taken(const Checkpoint& checkpoint) {
   return std::min({*run, optimizer_step(checkpoint).value_or(*run), INT64_MAX - 2});
 }
 
-/// It has no `base_lrs`, so the job keeps its own. DeepSpeed's schedulers can load it too.
+/// The state of a torch scheduler after `steps` steps. It omits `base_lrs`, so that the job keeps
+/// its own. DeepSpeed's schedulers can load it too.
 Value torch_state(const Checkpoint& checkpoint, int64_t steps, Arena& arena) {
   const Value lambdas = arena.list();
   const Value rates = arena.list();
@@ -104,10 +105,10 @@ SchedulerKind scheduler_kind(const Checkpoint& checkpoint) {
 
 int64_t last_batch_iteration(const Checkpoint& checkpoint) { return steps_taken(checkpoint) - 1; }
 
-void translate_scheduler(Checkpoint& checkpoint, SchedulerKind wanted) {
+void translate_scheduler(Checkpoint& checkpoint, SchedulerKind target) {
   const SchedulerKind kind = scheduler_kind(checkpoint);
-  if (kind == wanted) return;
-  if (kind == kOther || (wanted != kTorch && wanted != kDeepSpeed)) {
+  if (kind == target) return;
+  if (kind == kOther || (target != kTorch && target != kDeepSpeed)) {
     throw unsupported(
         "{}: the new job has another kind of scheduler, and there is no translation between them",
         checkpoint.origin.path)
@@ -116,7 +117,7 @@ void translate_scheduler(Checkpoint& checkpoint, SchedulerKind wanted) {
   }
   const int64_t steps = steps_taken(checkpoint);
   const auto arena = std::make_shared<Arena>();
-  const Value state = wanted == kTorch
+  const Value state = target == kTorch
                           ? torch_state(checkpoint, steps, *arena)
                           : arena->dict({{"last_batch_iteration", arena->integer(steps - 1)}});
   replace_scheduler(checkpoint, {Leaf::of_value({}, {arena, state})});

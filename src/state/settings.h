@@ -1,15 +1,12 @@
 // Typed access to a config.json, a params.json or Megatron's args, in which None means absent.
 #pragma once
 
-#include <optional>
-
-#include "base/location.h"
 #include "core/checkpoint.h"
-#include "core/value.h"
 
 namespace reshard {
 
-/// A wrong type, and a missing setting that is required, are errors that name `where` and the key.
+/// A setting of the wrong type, or a required one that is absent, is an error that names `where`
+/// and the key.
 class Settings {
  public:
   Settings(Document document, std::string where)
@@ -20,16 +17,16 @@ class Settings {
   const Document& document() const { return document_; }
   Value get(std::string_view key) const { return document_.root.get(key); }
   bool has(std::string_view key) const { return !get(key).is_none(); }
-  /// Empty if it is absent.
+  /// The nested settings under `key`. They are empty if the key is absent.
   Settings section(std::string_view key) const { return {{document_.arena, get(key)}, where_}; }
 
-  /// As Python would take it in a condition.
+  /// Whether the setting is true, as Python would take it in a condition.
   bool is_set(std::string_view key) const;
-  /// A whole number from 1, below 2^31.
+  /// A setting that must be a whole number from 1 and below 2^31.
   std::optional<int64_t> count(std::string_view key) const;
   int64_t required_count(std::string_view key) const;
   std::optional<double> number(std::string_view key) const;
-  /// Empty if it is absent or no string.
+  /// A setting's text, or "" if the setting is absent or is not a string.
   std::string_view text(std::string_view key) const;
 
  private:
@@ -37,7 +34,7 @@ class Settings {
   std::string where_;
 };
 
-/// One of a checkpoint's side files. Empty if it has none of that name.
+/// Reads the checkpoint's JSON side file called `name`. The settings are empty if there is none.
 Settings json_beside(const Checkpoint& checkpoint, std::string_view name);
 
 }  // namespace reshard

@@ -24,7 +24,7 @@ bool ties_a_causal_model(Value config) {
   };
   if (architectures.is_none() || std::ranges::none_of(architectures.items(), is_causal))
     return false;
-  // These call their head otherwise.
+  // These models have another name than lm_head for their head.
   const Value type = config.get("model_type");
   if (!type.is_none() && is_one_of(type.text(), {"biogpt", "whisper", "trocr", "git"}))
     return false;
@@ -72,7 +72,7 @@ int64_t numel_of_repeated_head(const Checkpoint& checkpoint) {
 }
 
 void restore_tied_head(Checkpoint& checkpoint) {
-  if (checkpoint.origin.format.framework == Framework::kMegatron) return;  // Its own args say.
+  if (checkpoint.origin.format.framework == Framework::kMegatron) return;  // Its args record ties.
   std::vector<NamedTensor> embeddings;
   for (NamedTensor& weight : checkpoint.weights()) {
     const std::string name = without_wrappers(weight.name);

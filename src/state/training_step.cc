@@ -3,6 +3,7 @@
 #include "base/text.h"
 #include "containers/json.h"
 #include "engine/read/gather.h"
+#include "state/parameters.h"
 #include "storage/files.h"
 
 namespace reshard {
@@ -55,9 +56,7 @@ MaybeStep from_folder_name(const Checkpoint& checkpoint) {
 
 std::optional<int64_t> optimizer_step(const Checkpoint& checkpoint) {
   for (const Parameter& parameter : checkpoint.parameters) {
-    for (const auto& [slot, tensor] : parameter.slots) {
-      if (slot == "step") return as_step(tensor);
-    }
+    if (const std::optional<Tensor> step = find_slot(parameter, "step")) return as_step(*step);
   }
   return std::nullopt;
 }

@@ -17,11 +17,11 @@ Error unknown_key_error(std::string_view file, std::string_view key) {
 }
 
 void withhold_state(Parameter& parameter, const Error& problem) {
-  const auto withhold = [&](Tensor& tensor) {
+  const auto make_unreadable = [&](Tensor& tensor) {
     tensor = Tensor::unreadable(tensor.dtype(), tensor.shape(), problem);
   };
-  if (parameter.master) withhold(*parameter.master);
-  for (NamedTensor& slot : parameter.slots) withhold(slot.tensor);
+  if (parameter.master) make_unreadable(*parameter.master);
+  for (NamedTensor& slot : parameter.slots) make_unreadable(slot.tensor);
 }
 
 }  // namespace reshard

@@ -6,10 +6,11 @@
 
 namespace reshard {
 
-/// What is absent, empty or switched off describes nothing, and a float is no position or size.
+/// Whether the value of an unknown key could describe a layout. A value that is None, empty or
+/// false describes nothing, and a float cannot be a position or a size.
 bool could_describe_layout(Value value);
 
-/// The refusal for such a key in a file. The caller adds the hint.
+/// The error that refuses a file for an unknown key. The caller adds the hint.
 Error unknown_key_error(std::string_view file, std::string_view key);
 
 /// Makes a parameter's master copy and its slots throw `problem` when they are read.

@@ -1,7 +1,6 @@
 #include "transforms/cast.h"
 
 #include <algorithm>
-#include <set>
 #include <unordered_map>
 
 #include "base/text.h"
@@ -15,19 +14,19 @@ namespace {
 using Kind = CastPolicy::Kind;
 using Renamer = std::function<std::string(const std::string&)>;
 
-void require_floating(const Message& flag, DType dtype) {
+void require_floating(const Message& subject, DType dtype) {
   if (is_floating(dtype)) return;
-  throw usage_error("{} must be a floating type, and {} is not one that can be cast to", flag,
+  throw usage_error("{} must be a floating type, and {} is not one that can be cast to", subject,
                     name_of(dtype));
 }
 
-/// Empty if neither has one.
+/// The config.json of the checkpoint, or else that of its base. Empty if neither has one.
 Settings config_of(const Checkpoint& checkpoint, const Checkpoint* base) {
-  std::optional<Location> config = checkpoint.side_file("config.json");
-  if (!config && base != nullptr) config = base->side_file("config.json");
-  return config ? Settings::from_json(*config) : Settings({}, "");
+  const bool uses_base = base != nullptr && !checkpoint.side_file("config.json");
+  return json_beside(uses_base ? *base : checkpoint, "config.json");
 }
 
+/// Whether a parameter's optimizer state is quantized to 8 bits.
 bool has_codes(std::span<const NamedTensor> slots) {
   return std::ranges::any_of(slots, [](const NamedTensor& slot) {
     return slot.tensor.rank() > 0 && width_of(slot.tensor.dtype()) == 1;
@@ -73,8 +72,8 @@ class Caster {
   }
 
  private:
-  /// The type of the first glob that matches one of the names. A glob that picks some weights, such
-  /// as "*norm*", does not reach the state of those, whose names are `owners`.
+  /// The type of the first glob that matches one of `names`. For optimizer state, `owners` are the
+  /// names of its weight: a glob that picks some weights, such as "*norm*", skips their state.
   std::optional<DType> override_for(std::span<const std::string> names,
                                     std::span<const std::string> owners = {}) {
     std::optional<DType> first;
@@ -93,7 +92,7 @@ class Caster {
     return kind_ == Kind::kEverything ? tensor.cast(dtype) : tensor.checked_cast(dtype, name);
   }
 
-  /// Takes all names of one weight, which stay one Tensor.
+  /// Casts one weight. `owners` are all parameters that share it, and they go on sharing it.
   void cast_weight(std::span<Parameter* const> owners) {
     std::vector<std::string> names;
     for (const Parameter* owner : owners)
@@ -146,8 +145,8 @@ class Caster {
     return true;
   }
 
-  /// A layer with integer codes is no floating tensor to a user, so --dtype passes it by. For any
-  /// other request the right result would be the dequantized weight.
+  /// A layer with integer codes is no floating tensor to a user, so a cast of all weights skips it.
+  /// Any other cast is refused, since the right result would be the dequantized weight.
   void keep_quantized(Parameter& parameter, DType dtype, bool is_asked_by_name) {
     const NamedTensor& codes = quantized_.at(parameter.name);
     const bool is_float8 = is_floating(codes.tensor.dtype()) && width_of(codes.tensor.dtype()) == 1;
@@ -158,7 +157,7 @@ class Caster {
     parameter.weight = refused_cast(parameter.weight.value(), dtype, parameter.name);
   }
 
-  /// The error waits until the tensor is read, so that a filter can still leave it out.
+  /// A tensor that throws only when it is read, so that a filter can still leave it out.
   Tensor refused_cast(const Tensor& tensor, DType dtype, const std::string& name) const {
     return Tensor::unreadable(
         dtype, tensor.shape(),
@@ -169,7 +168,8 @@ class Caster {
                                option::kDtype, option::kDtypeOf)));
   }
 
-  /// Small moments would round to zero in a narrower type, and a narrow step cannot count.
+  /// Casts one slot of optimizer state. It is narrowed only if a glob asks for that, since small
+  /// moments would round to zero. A step is never cast, since a narrow type cannot count.
   void cast_slot(const std::string& owner, NamedTensor& slot, bool is_quantized) {
     const DType stored = slot.tensor.dtype();
     if (slot.name == "step" || !is_floating(stored)) return;
@@ -201,7 +201,7 @@ class Caster {
                         option::kDtypeOf(std::pair("state.*", "TYPE"))));
     for (const DTypeOverride& one : selection_.dtype_of) {
       if (!matched_globs_.contains(one.glob))
-        checkpoint_.notes.warn(message("{} '{}' matched no name", option::kDtypeOf, one.glob));
+        notes.warn(message("{} '{}' matched no name", option::kDtypeOf, one.glob));
     }
   }
 
@@ -209,7 +209,7 @@ class Caster {
   const Selection& selection_;
   Kind kind_;
   const Renamer& new_name_;
-  /// Of the model, and of the language model inside it.
+  /// The model_type of the model, and that of the language model inside it.
   std::array<std::string, 2> model_types_;
   /// The names of the head and the embedding, if they are one weight that may be stored twice.
   std::vector<std::string> tied_by_config_;

@@ -1,16 +1,15 @@
-// --dtype and --dtype-of. A cast changes the precision of a model, and never which model it is.
+// The casts that a Selection asks for. A cast changes a model's precision, and never which model it
+// is.
 #pragma once
 
-#include <functional>
-
 #include "core/checkpoint.h"
-#include "reshard/options.h"
 
 namespace reshard {
 
 struct CastPolicy {
   enum class Kind : uint8_t {
-    /// For a target without master weights. If the source has some, the weights are made of those.
+    /// For a target without master weights. If the source has some, the weights are cast from
+    /// those.
     kWeights,
     /// The master weights stay as they are, and the weights are rounded from them anew.
     kMixedPrecision,
@@ -19,7 +18,7 @@ struct CastPolicy {
   };
 
   Kind kind = Kind::kWeights;
-  /// The model that --like names, whose config.json stands in for a missing one. May be null.
+  /// The base model, whose config.json is used if the checkpoint has none. It may be null.
   const Checkpoint* base = nullptr;
 };
 
@@ -27,8 +26,9 @@ inline bool asks_for_cast(const Selection& selection) {
   return selection.dtype || !selection.dtype_of.empty();
 }
 
-/// Adds notes on what stays as it is, and a warning for each glob that matches nothing. A glob may
-/// match a tensor's stored name, or the name that `new_name` makes of it.
+/// Casts the tensors as `selection` asks. Adds notes on those that keep their type, and a warning
+/// for each glob that matches nothing. A glob may match a tensor's stored name, or the name that
+/// `new_name` makes of it.
 void cast_checkpoint(Checkpoint& checkpoint, const Selection& selection, const CastPolicy& policy,
                      const std::function<std::string(const std::string&)>& new_name);
 

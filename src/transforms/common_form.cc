@@ -9,7 +9,6 @@
 #include "state/adapter.h"
 #include "state/names.h"
 #include "state/parameters.h"
-#include "state/tied_head.h"
 
 namespace reshard {
 namespace {

@@ -1,18 +1,89 @@
 #include "transforms/for_target.h"
 
 #include <algorithm>
+#include <unordered_map>
 
 #include "base/text.h"
+#include "containers/pickle/pickle.h"
+#include "models/adapter_base.h"
 #include "models/experts.h"
 #include "models/megatron/args.h"
 #include "state/adam.h"
 #include "state/parameters.h"
 #include "state/scheduler.h"
-#include "transforms/regroup.h"
 #include "transforms/side_base.h"
 
 namespace reshard {
 namespace {
+
+/// For each group, the names of its members in a form that all saves of a model share.
+std::vector<std::set<std::string>> members_of(const Optimizer& optimizer) {
+  std::vector<std::set<std::string>> groups;
+  for (const OptimizerGroup& group : optimizer.groups) {
+    std::set<std::string>& names = groups.emplace_back();
+    for (const std::string& member : group.members) names.insert(common_adapter_name(member));
+  }
+  return groups;
+}
+
+Error regrouping_error(const Checkpoint& job, std::string_view problem) {
+  return usage_error("{}: the optimizer's groups cannot become those of this job, since {}",
+                     job.origin.path, problem)
+      .with_hint(
+          message("give the job the source's groups, or pass {}", option::kOptimizer(false)));
+}
+
+/// Sorts the parameters into the groups of `job`, since torch loads groups by their position. Each
+/// parameter keeps the settings that it had. Throws if a group would mix settings.
+void take_groups_of(const Checkpoint& job, Checkpoint& checkpoint) {
+  if (!job.optimizer || !checkpoint.optimizer || job.optimizer->groups.empty()) return;
+  Optimizer& optimizer = *checkpoint.optimizer;
+  const std::vector<OptimizerGroup>& job_groups = job.optimizer->groups;
+  const std::vector<std::set<std::string>> job_names = members_of(*job.optimizer);
+  std::unordered_map<std::string, size_t> places;
+  for (size_t i = 0; i < job_names.size(); ++i) {
+    for (const std::string& name : job_names[i]) places.emplace(name, i);
+  }
+  const std::vector<std::set<std::string>> own_names = members_of(optimizer);
+  const auto is_placed = [&](const std::set<std::string>& names) {
+    return std::ranges::all_of(names,
+                               [&](const std::string& name) { return places.contains(name); });
+  };
+  if (own_names == job_names) return;
+  if (!optimizer.has_names || !job.optimizer->has_names ||
+      !std::ranges::all_of(own_names, is_placed)) {
+    if (optimizer.groups.size() == job_groups.size()) return;
+    throw regrouping_error(
+        job, formatted("it has {} for {}, and not all parameters can be found in them",
+                       job_groups.size(), optimizer.groups.size()));
+  }
+
+  // A group that gets no members keeps the job's settings.
+  std::vector<OptimizerGroup> groups;
+  groups.reserve(job_groups.size());
+  for (const OptimizerGroup& group : job_groups) groups.push_back({group.settings});
+  std::vector<size_t> sources(groups.size(), 0);
+  for (size_t source = 0; source < optimizer.groups.size(); ++source) {
+    const OptimizerGroup& old = optimizer.groups[source];
+    for (const std::string& member : old.members) {
+      const size_t place = places.at(common_adapter_name(member));
+      OptimizerGroup& group = groups[place];
+      if (!group.members.empty() && sources[place] != source &&
+          pickle(group.settings.root) != pickle(old.settings.root))
+        throw regrouping_error(
+            job, formatted("'{}' and '{}' have different settings", group.members[0], member));
+      group.settings = old.settings;
+      group.members.push_back(member);
+      sources[place] = source;
+    }
+  }
+  const size_t old_count = std::exchange(optimizer.groups, std::move(groups)).size();
+  optimizer.as_saved.clear();
+  follow_new_groups(checkpoint, old_count, sources);
+  checkpoint.notes.add(
+      "sorted the parameters into the new job's groups; each keeps the source's settings, such as "
+      "its weight decay");
+}
 
 void stack_published_experts(Checkpoint& source) {
   std::optional<std::vector<Parameter>> parameters = with_stacked_experts(source);
@@ -32,7 +103,7 @@ void take_master_weights(Checkpoint& source) {
   source.notes.add("the weights are the optimizer's float32 master weights");
 }
 
-/// A job that loads the whole tree would need Megatron for these.
+/// Removes or simplifies the extras that a job could unpickle only with Megatron installed.
 void leave_out_megatron_objects(Checkpoint& source) {
   if (source.origin.format.framework != Framework::kMegatron) return;
   std::erase_if(source.extras, [](const Leaf& leaf) {
@@ -42,13 +113,13 @@ void leave_out_megatron_objects(Checkpoint& source) {
     source.set_extra("args", portable_args(args));
 }
 
-bool is_pytorchs(const Origin& origin) {
+bool is_plain_pytorch(const Origin& origin) {
   return origin.format.framework != Framework::kDeepSpeed &&
          origin.format.framework != Framework::kMegatron;
 }
 
 void adapt_groups(Checkpoint& source, const Checkpoint* like) {
-  if (like != nullptr && like->optimizer && is_pytorchs(like->origin)) {
+  if (like != nullptr && like->optimizer && is_plain_pytorch(like->origin)) {
     take_groups_of(*like, source);
   } else if (source.origin.format.framework == Framework::kDeepSpeed &&
              source.side_file("trainer_state.json") &&
@@ -60,14 +131,15 @@ void adapt_groups(Checkpoint& source, const Checkpoint* like) {
   }
 }
 
-/// A job that stays in one format keeps its optimizer. Any other has torch's, or that of --like.
+/// Fits Adam's state to the new job. That job has the Adam `of_like` if one is given. Otherwise it
+/// keeps the source's Adam if the format stays the same, and has torch's if the format changes.
 void adapt_adam(Checkpoint& source, const FormatInfo& target,
                 const std::optional<AdamForm>& of_like) {
   if (!of_like && source.origin.format == target) return;
   copy_steps_from_groups(source);
   AdamForm form = of_like.value_or(AdamForm());
-  if (!of_like && is_pytorchs(source.origin)) {
-    // It may well keep an Adam that is not torch's, so its settings are not refused.
+  if (!of_like && is_plain_pytorch(source.origin)) {
+    // A PyTorch job may well use another Adam than torch's, so its settings are not refused.
     form.reads_bias_correction =
         std::ranges::any_of(source.optimizer.value().groups, [](const OptimizerGroup& group) {
           return group.settings.root.find("bias_correction").has_value();
@@ -79,7 +151,7 @@ void adapt_adam(Checkpoint& source, const FormatInfo& target,
 /// Without scheduler.pt, the Trainer leaves the optimizer unloaded and does not say so.
 void adapt_scheduler_to_pytorch(Checkpoint& source, const FormatInfo& target) {
   const bool needs_file = target.is_of_accelerate && !source.origin.format.is_of_accelerate;
-  if (is_pytorchs(source.origin) && (!needs_file || source.side_file("scheduler.pt"))) return;
+  if (is_plain_pytorch(source.origin) && (!needs_file || source.side_file("scheduler.pt"))) return;
   const SchedulerKind kind = scheduler_kind(source);
   const bool is_portable = kind == SchedulerKind::kTorch || kind == SchedulerKind::kOther;
   if (kind == SchedulerKind::kDeepSpeed || (needs_file && !is_portable)) {
@@ -121,7 +193,6 @@ void refuse_optimizer(const Checkpoint& source, std::string_view reason) {
       .with_hint(message("pass {}", option::kOptimizer(false)));
 }
 
-/// DeepSpeed's elastic_checkpoint saves no learning rates or other settings.
 void require_settings(const Checkpoint& source) {
   const auto is_blank = [](const OptimizerGroup& group) {
     return group.settings.root.fields().empty();

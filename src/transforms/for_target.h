@@ -5,16 +5,17 @@
 
 namespace reshard {
 
-/// Gives it the weights, the optimizer and the scheduler that a PyTorch job loads from `target`.
-/// `like` is a save of the new job or its base model, and may be null.
+/// Gives a checkpoint the weights, the optimizer and the scheduler that a PyTorch job loads from
+/// `target`. `like` is a save of the new job or its base model, and may be null.
 Checkpoint adapt_to_pytorch(Checkpoint source, const FormatInfo& target, const Checkpoint* like,
                             const Translation& translation);
 
-/// Throws if it has an optimizer. `reason` follows the word "since" in the message.
+/// Throws if `source` has an optimizer. `reason` follows the word "since" in the message.
 void refuse_optimizer(const Checkpoint& source, std::string_view reason);
-/// Throws if its optimizer's groups lack their learning rates and other settings.
+/// Throws if the optimizer's groups lack their learning rates and other settings, as they do in a
+/// save with DeepSpeed's elastic_checkpoint.
 void require_settings(const Checkpoint& source);
-/// Throws if the user has given options for a translation, for a job that needs none.
+/// Throws if any option of `translation` is given. Call it for a source that needs no translation.
 void refuse_translation_options(const Checkpoint& source, const Translation& translation);
 
 }  // namespace reshard

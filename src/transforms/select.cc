@@ -1,7 +1,6 @@
 #include "transforms/select.h"
 
 #include <algorithm>
-#include <set>
 #include <unordered_map>
 
 #include "base/text.h"
@@ -57,8 +56,9 @@ class Selector {
     cast_checkpoint(checkpoint, selection_, policy, std::bind_front(&Selector::renamed, this));
   }
 
-  /// The name to write it under, unless it is left out.
-  std::optional<std::string> admit(const std::string& stored_parameter, const std::string& slot) {
+  /// The name to write a weight or one of its slots under. Unset if the filters leave it out.
+  std::optional<std::string> output_name(const std::string& stored_parameter,
+                                         const std::string& slot) {
     const auto name_for = [&](const std::string& owner) {
       return slot.empty() ? owner : slot_name(owner, slot);
     };
@@ -127,9 +127,7 @@ class Selector {
   bool matches(const std::vector<std::string>& globs, std::span<const std::string> names) {
     bool any = false;
     for (const std::string& glob : globs) {
-      if (std::ranges::none_of(names,
-                               [&](const std::string& name) { return matches_glob(glob, name); }))
-        continue;
+      if (std::ranges::none_of(names, std::bind_front(matches_glob, std::cref(glob)))) continue;
       used_.insert(&glob);
       any = true;
     }
@@ -137,7 +135,6 @@ class Selector {
   }
 
   const Selection& selection_;
-
   std::vector<std::string> left_out_;
   std::unordered_map<std::string, std::string> stored_names_;
   std::set<const std::string*> used_;
@@ -150,19 +147,18 @@ class Selector {
 std::vector<NamedTensor> select_tensors(const Checkpoint& checkpoint, Part part,
                                         const Selection& selection, Notes& notes) {
   Selector selector(selection);
-  Checkpoint offered = only_part(checkpoint, part, notes);
-  selector.cast(offered, {});
-  notes.add(offered.notes);
+  Checkpoint source = only_part(checkpoint, part, notes);
+  selector.cast(source, {});
+  notes.add(source.notes);
   std::vector<NamedTensor> selected;
-  const auto offer = [&](const std::string& parameter, const std::string& slot,
-                         const Tensor& tensor) {
-    if (std::optional<std::string> name = selector.admit(parameter, slot))
+  const auto add = [&](const std::string& parameter, const std::string& slot,
+                       const Tensor& tensor) {
+    if (std::optional<std::string> name = selector.output_name(parameter, slot))
       selected.push_back({std::move(*name), tensor});
   };
-  for (const Parameter& parameter : offered.parameters) {
-    if (parameter.weight) offer(parameter.name, "", *parameter.weight);
-    for (const auto& [slot, tensor] : parameter.slots)
-      offer(parameter.optimizer_name, slot, tensor);
+  for (const Parameter& parameter : source.parameters) {
+    if (parameter.weight) add(parameter.name, "", *parameter.weight);
+    for (const auto& [slot, tensor] : parameter.slots) add(parameter.optimizer_name, slot, tensor);
   }
   selector.finish(notes);
   return selected;
@@ -176,7 +172,7 @@ Checkpoint select_parameters(Checkpoint checkpoint, const Selection& selection,
   std::set<std::string> left_out;
   for (Parameter& parameter : checkpoint.parameters) {
     const std::optional<std::string> name =
-        selector.admit(parameter.weight ? parameter.name : parameter.optimizer_name, "");
+        selector.output_name(parameter.weight ? parameter.name : parameter.optimizer_name, "");
     if (!name) {
       left_out.insert(parameter.optimizer_name);
       continue;

@@ -5,11 +5,12 @@
 
 namespace reshard {
 
-/// The tensors of one part. Throws if that leaves nothing, or two tensors with one name.
+/// Filters, renames and casts the tensors of one part. Throws if no tensor is left, or if two would
+/// have the same name.
 std::vector<NamedTensor> select_tensors(const Checkpoint& checkpoint, Part part,
                                         const Selection& selection, Notes& notes);
 
-/// The same for whole parameters, each with its master copy and its optimizer state.
+/// Filters, renames and casts whole parameters, each with its master copy and optimizer state.
 Checkpoint select_parameters(Checkpoint checkpoint, const Selection& selection,
                              const CastPolicy& policy = {});
 

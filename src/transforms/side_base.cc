@@ -1,7 +1,6 @@
 #include "transforms/side_base.h"
 
 #include <algorithm>
-#include <set>
 
 #include "state/settings.h"
 #include "transforms/side_dependents.h"
@@ -21,15 +20,16 @@ std::set<int64_t> end_tokens_in(const Settings& config) {
   return numbers;
 }
 
-/// A generation config beats config.json, so the base's would hide an end token that the run added.
+/// Whether the base's generation config would hide an end token that the run has added.
+/// transformers prefers a generation config to config.json.
 bool hides_end_token(const Checkpoint& run, const Checkpoint& base) {
   const std::set<int64_t> of_base = end_tokens_in(json_beside(base, "generation_config.json"));
   return !of_base.empty() &&
          !std::ranges::includes(of_base, end_tokens_in(json_beside(run, "config.json")));
 }
 
-/// The kinds that are taken as a whole from one side. Files of one such kind override each other,
-/// so a mixture would be neither the run's nor the base's.
+/// The kinds of side file for which the run needs nothing from the base. Files of one kind override
+/// each other, so a mixture would describe neither the run nor the base.
 std::set<SideFile> whole_kinds_of(const Checkpoint& run) {
   std::set<SideFile> kinds;
   for (const Location& file : run.side_files) kinds.insert(kind_of_side_file(file.filename()));
@@ -60,7 +60,8 @@ void fill_side_files(Checkpoint& run, const Checkpoint& base) {
         kind != kOfFramework && kind != kTrainingState && kind != kOfOneRank && kind != kUnknown;
     if (!describes_model || own.contains(kind)) continue;
     const bool is_generation_config = file.filename() == "generation_config.json";
-    // The others say how the base is quantized, which need not hold for a run with its own config.
+    // Apart from the generation config, such files say how the base is quantized. That need not
+    // hold for a run with its own config.
     if (kind == kModelSettings && has_config &&
         (!is_generation_config || hides_end_token(run, base)))
       continue;

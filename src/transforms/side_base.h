@@ -1,5 +1,5 @@
-// A run's own config and tokenizer describe what was trained, so they win. The base model that
-// --like names fills in only what the run lacks.
+// A run's own config and tokenizer describe what was trained, so they win. The base model only
+// fills in what the run lacks.
 #pragma once
 
 #include "core/checkpoint.h"

@@ -50,16 +50,16 @@ bool imports(std::string_view code, const std::string& module) {
   });
 }
 
-/// Copies the files that `is_wanted` accepts from the folder `inner` of `root`, and from the
+/// Copies the files that `accepts` accepts from the folder `inner` of `root`, and from the
 /// folders `depth` levels below it.
-void copy_folder(const Location& root, const Path& inner, int depth, bool (*is_wanted)(const Path&),
+void copy_folder(const Location& root, const Path& inner, int depth, bool (*accepts)(const Path&),
                  std::vector<Output>& outputs) {
   if (!is_folder(root / inner)) return;
   const Folder folder = Folder::list(root / inner);
   for (const std::string& name : folder.names) {
     if (is_folder(folder / name)) {
-      if (depth > 0) copy_folder(root, inner / name, depth - 1, is_wanted, outputs);
-    } else if (is_wanted(name) &&
+      if (depth > 0) copy_folder(root, inner / name, depth - 1, accepts, outputs);
+    } else if (accepts(name) &&
                std::ranges::count(outputs, (inner / name).string(), &Output::name) == 0) {
       outputs.emplace_back(copy_of(folder / name)).name = inner / name;
     }

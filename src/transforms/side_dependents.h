@@ -6,11 +6,11 @@
 
 namespace reshard {
 
-/// The files among `available` that `side_files` name as code, with all that those import.
+/// The Python files among `available` that `side_files` name, and the files that those import.
 std::vector<Location> code_named_by(std::span<const Location> side_files,
                                     std::span<const Location> available);
 
-/// Adds all that the side files among `outputs` name.
+/// Adds to `outputs` a copy of each file that a side file among them depends on.
 void add_dependents(const Checkpoint& checkpoint, std::vector<Output>& outputs);
 
 }  // namespace reshard

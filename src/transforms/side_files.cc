@@ -1,9 +1,5 @@
 #include "transforms/side_files.h"
 
-#include <algorithm>
-#include <array>
-#include <set>
-
 #include "base/text.h"
 #include "storage/input_file.h"
 

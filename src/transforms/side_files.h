@@ -24,15 +24,15 @@ enum class SideFile : uint8_t {
 
 SideFile kind_of_side_file(const std::string& name);
 bool is_of_tokenizer(const std::string& name);
-/// Whether it is a name that `merge --part optimizer` gives its file.
+/// Whether `name` is one that `merge` gives to a file of optimizer state.
 bool is_merged_optimizer_name(std::string_view name);
 
 Output copy_of(const Location& file);
-/// An output of the same name as `file`, with other text.
+/// An output that is an edited version of `file`. It has the same name, and `text` as its contents.
 Output edition_of(const Location& file, std::string text);
 
-/// The names of the checkpoint's side files and folders, other than those that are in `used` or
-/// hold one that is.
+/// The names of the side files and folders that an output does not carry. `used` are the files that
+/// it does carry, and a folder that holds one of those counts as carried.
 std::vector<std::string> names_left_behind(const Checkpoint& checkpoint,
                                            std::span<const Location> used);
 

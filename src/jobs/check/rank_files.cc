@@ -1,5 +1,4 @@
-#include "jobs/check/rank_files.h"
-
+// Finds rank files that were copied over each other, or swapped. No checksum shows that.
 #include <algorithm>
 #include <map>
 #include <set>
@@ -8,6 +7,7 @@
 #include "containers/zip/format.h"
 #include "containers/zip/reader.h"
 #include "engine/read/replicas.h"
+#include "jobs/check/damage.h"
 #include "kernels/crc.h"
 #include "state/parameters.h"
 #include "storage/input_file.h"
@@ -58,21 +58,21 @@ std::map<Location, FileSummary> summarize_rank_files(std::span<const Location> f
     for (const Location& file : alike) summaries.emplace_back(file, FileSummary());
   }
   if (summaries.empty()) return {};
-  WorkerPool(files[0].context())
-      .run({std::ssize(summaries), [&](int64_t i, int /*worker*/) {
-              auto& [file, summary] = summaries[i];
-              try {
-                reading(file, [&] { summary = summary_of(file); });
-              } catch (const Error&) {
-                summary.signature =
-                    file.string();  // Whoever reads from the file will say what is wrong with it.
-              }
-            }});
+  WorkerPool(files[0].context()).run({std::ssize(summaries), [&](int64_t i, int /*worker*/) {
+                                        auto& [file, summary] = summaries[i];
+                                        try {
+                                          reading(file, [&] { summary = summary_of(file); });
+                                        } catch (const Error&) {
+                                          // Whoever reads from the file will say what is wrong with
+                                          // it.
+                                          summary.signature = file.string();
+                                        }
+                                      }});
   return {summaries.begin(), summaries.end()};
 }
 
-/// ZeRO-3's model files hold a rank's own data only if some parameters are frozen. Each has a
-/// record for every parameter, so looking at them for nothing would be slow.
+/// The files that hold some rank's own data. ZeRO-3's model files do so only if some parameters are
+/// frozen. They have a record for every parameter, so looking at them needlessly is slow.
 std::vector<Location> files_with_shares(const Checkpoint& checkpoint) {
   std::vector<Location> files = checkpoint.origin.files;
   if (std::ranges::count(checkpoint.parameters, Parameter::Kind::kFrozen, &Parameter::kind) > 0)
@@ -85,7 +85,8 @@ std::vector<Location> files_with_shares(const Checkpoint& checkpoint) {
 
 bool is_layer_file(const Location& file) { return file.filename().starts_with("layer_"); }
 
-/// Numbers before the word "rank" may be a model's index, which a user is free to change.
+/// Whether torch.save wrote the file under the name of another rank or layer. Numbers before the
+/// word "rank" do not count, since they may be a model's index, which a user is free to change.
 bool was_renamed(const Location& file, const FileSummary& summary) {
   const std::string stem = file.stem();
   if (without_numbers(stem) != without_numbers(summary.saved_as)) return false;
@@ -118,7 +119,7 @@ void remove_replicated_state(const Checkpoint& checkpoint, std::map<const void*,
   }
 }
 
-/// For each of some files, the tensors that take varied elements from it.
+/// For each suspect file, the tensors that take elements from it which could not match by chance.
 using TensorsByFile = std::map<std::string, std::set<const void*>>;
 
 void find_tensors_from(const Checkpoint& checkpoint, TensorsByFile& tensors_from) {
@@ -140,8 +141,8 @@ void find_tensors_from(const Checkpoint& checkpoint, TensorsByFile& tensors_from
   }
 }
 
-/// Two whole tensors may well be equal, and so may two whole layers. Two halves of one tensor are
-/// not, and neither are two ranks' shares of a model.
+/// Whether two files with the same data prove a fault. Two whole tensors may well be equal, and so
+/// may two whole layers. Two halves of one tensor are not, nor are two ranks' shares of a model.
 bool cannot_be_equal(const Location& first, const Location& second,
                      const TensorsByFile& tensors_from) {
   const std::set<const void*>& left = tensors_from.at(first.string());
@@ -162,8 +163,8 @@ std::vector<Error> find_misplaced_ranks(const Checkpoint& checkpoint, bool may_b
   std::erase_if(by_signature,
                 [&](const auto& entry) { return may_be_equal || entry.second.size() < 2; });
   TensorsByFile tensors_from;
-  for (const auto& [signature, twins] : by_signature) {
-    for (const Location& file : twins) tensors_from[file.string()];
+  for (const auto& [signature, alike] : by_signature) {
+    for (const Location& file : alike) tensors_from[file.string()];
   }
   for (const auto& [file, summary] : summaries) {
     if (was_renamed(file, summary)) tensors_from[file.string()];
@@ -172,19 +173,19 @@ std::vector<Error> find_misplaced_ranks(const Checkpoint& checkpoint, bool may_b
 
   std::vector<Error> errors;
   std::set<Location> copies;
-  for (auto& [signature, twins] : by_signature) {
-    std::erase_if(twins,
+  for (auto& [signature, alike] : by_signature) {
+    std::erase_if(alike,
                   [&](const Location& file) { return tensors_from.at(file.string()).empty(); });
-    for (size_t i = 1; i < twins.size(); ++i) {
-      if (!cannot_be_equal(twins[0], twins[i], tensors_from)) continue;
-      if (!summaries.at(twins[i]).is_conclusive &&
-          !are_identical(Tensor::bytes_of(open_file(twins[0])),
-                         Tensor::bytes_of(open_file(twins[i]))))
+    for (size_t i = 1; i < alike.size(); ++i) {
+      if (!cannot_be_equal(alike[0], alike[i], tensors_from)) continue;
+      if (!summaries.at(alike[i]).is_conclusive &&
+          !are_identical(Tensor::bytes_of(open_file(alike[0])),
+                         Tensor::bytes_of(open_file(alike[i]))))
         continue;
       errors.push_back(damaged("{}: it has the same tensors as {}, and should have its own rank's",
-                               twins[i], twins[0])
+                               alike[i], alike[0])
                            .with_cause(Cause::kMixedSaves));
-      copies.insert({twins[0], twins[i]});
+      copies.insert({alike[0], alike[i]});
     }
   }
   for (const auto& [file, summary] : summaries) {

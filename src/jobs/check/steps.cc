@@ -27,7 +27,7 @@ std::optional<StepCounts::Mixture> StepCounts::mixture(std::string_view counter)
   for (const auto& [file, steps] : steps_) {
     if (*steps.begin() != *steps.rbegin()) return std::nullopt;
     files_by_step[*steps.begin()].push_back(file);
-    // Only a DCP deals its counters out among its files.
+    // Only a DCP spreads its counters over its files, so that each may have very few.
     may_be_chance = may_be_chance || (file.ends_with(".distcp") && steps.size() < kFewestCounters);
   }
   if (files_by_step.size() < 2) return std::nullopt;

@@ -1,4 +1,4 @@
-// Files that record different training steps, and so cannot be of one save.
+// Finds files that record different training steps, and so cannot belong to one save.
 #pragma once
 
 #include <map>
@@ -8,11 +8,11 @@
 
 namespace reshard {
 
-/// The values that each of some files has for one counter.
+/// Collects, file by file, the values of one kind of step counter.
 class StepCounts {
  public:
   struct Mixture {
-    /// Lists the files of each step.
+    /// The error, which lists the files of each step.
     Error error;
     std::vector<std::vector<std::string>> files_by_step;
     /// Set if too few counters differ to rule out that some layers were skipped at times.
@@ -24,7 +24,8 @@ class StepCounts {
   void add(const Tensor& counter);
 
   size_t files() const { return steps_.size(); }
-  /// Unset if the files agree, or if the counters within one file do not.
+  /// Describes how the files disagree. Unset if they agree, or if the counters within one file
+  /// differ too, since the counters then say nothing about the save.
   std::optional<Mixture> mixture(std::string_view counter) const;
 
  private:

@@ -1,13 +1,11 @@
 #include "jobs/convert/check_output.h"
 
-#include <algorithm>
 #include <unordered_set>
 
 #include "base/text.h"
 #include "containers/state_file.h"
 #include "jobs/diff/diff.h"
 #include "jobs/verify/verify.h"
-#include "transforms/common_form.h"
 
 namespace reshard {
 namespace {
@@ -22,7 +20,8 @@ void require_equal(const Comparison& comparison) {
       .with_details(lines);
 }
 
-void require_sound(const Verdict& verdict) {
+void require_sound(const Located& output, const ReadOptions& options) {
+  const Verdict verdict = verify_headers(output, options);
   if (verdict.problems.empty()) return;
   std::vector<std::string> lines;
   lines.reserve(verdict.problems.size());
@@ -55,8 +54,8 @@ void require_same_model(Checkpoint source, Checkpoint output, const DiffOptions&
 }
 
 /// The options that a user would need to read the output.
-ReadOptions reading_of_output(const Checkpoint& source, const ConvertOptions& options,
-                              const FormatInfo& format) {
+ReadOptions options_for_output(const Checkpoint& source, const ConvertOptions& options,
+                               const FormatInfo& format) {
   ReadOptions reading = read_options(
       source.origin.path.context(),
       {.rules = options.source.rules, .ignored_settings = options.source.ignored_settings},
@@ -77,7 +76,7 @@ OutputCheck check_weight_files(std::function<std::vector<NamedTensor>()> open_so
   return [open_source = std::move(open_source), &plan](const Location& folder) {
     // The last file is the index, if there are shards.
     const Location whole = folder / plan.outputs.back().name;
-    require_sound(verify(locate(whole, {}), {.parts = {.key = "."}}, /*is_quick=*/true));
+    require_sound(locate(whole, {}), {.parts = {.key = "."}});
     std::vector<NamedTensor> found;
     for (const Output& output : plan.outputs) {
       if (!output.holds_weights) continue;
@@ -96,8 +95,8 @@ OutputCheck check_checkpoint(std::function<Checkpoint()> open_source, const Conv
     SourceOptions choice;
     if (format.is_of_accelerate) choice.model_index = source.origin.model_index;
     const Located located = locate(folder, choice);
-    const ReadOptions reading = reading_of_output(source, options, format);
-    require_sound(verify(located, reading, /*is_quick=*/true));
+    const ReadOptions reading = options_for_output(source, options, format);
+    require_sound(located, reading);
     Checkpoint output = read_checked(located, reading);
 
     DiffOptions comparing{.selection = {.keep_wrappers = true}, .vocab_size = options.vocab_size};

@@ -2,7 +2,6 @@
 
 #include "jobs/check/damage.h"
 #include "jobs/convert/check_output.h"
-#include "jobs/convert/hints.h"
 #include "jobs/convert/merge.h"
 #include "jobs/convert/steps.h"
 #include "jobs/locate/read.h"

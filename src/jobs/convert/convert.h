@@ -1,7 +1,6 @@
 // `convert` writes a checkpoint in another format, or for other ranks.
 #pragma once
 
-#include "formats/driver.h"
 #include "jobs/output/job.h"
 
 namespace reshard {
@@ -9,8 +8,8 @@ namespace reshard {
 JobReport convert(const Location& checkpoint, const Location& out, const ConvertOptions& options,
                   const ProcessGroup& processes = {});
 
-/// The steps from reading on. A job that verifies its output calls `read` a second time, so that
-/// nothing that was done to the first copy can count as the truth.
+/// Converts the checkpoint that `read` gives. A job that verifies its output calls `read` a second
+/// time, so that nothing that was done to the first copy can count as the truth.
 JobReport convert(const std::function<Checkpoint()>& read, const Target& target,
                   const ConvertOptions& options, Job& job);
 

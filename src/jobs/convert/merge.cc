@@ -1,8 +1,9 @@
 #include "jobs/convert/merge.h"
 
+#include <algorithm>
+
 #include "base/text.h"
 #include "jobs/convert/check_output.h"
-#include "jobs/convert/hints.h"
 #include "models/megatron/dist_marks.h"
 
 namespace reshard {
@@ -44,7 +45,6 @@ Checkpoint open_source(const Location& path, const MergeOptions& options) {
   Checkpoint source =
       open_checkpoint(path, options.source, {.master = options.part == Part::kMaster});
   if (options.source.key.empty()) refuse_megatron_fsdp(source);
-
   return source;
 }
 
@@ -63,15 +63,51 @@ Plan plan_files(const std::vector<NamedTensor>& tensors, const Checkpoint& sourc
   return plan;
 }
 
+bool is_readable(const Tensor& tensor) {
+  if (tensor.problem() != nullptr) return false;
+  try {
+    tensor.visit_all([](const Run&) {});
+    return true;
+  } catch (const Error& error) {
+    return error.cause() != Cause::kUnreadableTensor;
+  }
+}
+
 }  // namespace
 
-void note_what_is_left_out(const Checkpoint& checkpoint, Notes& notes) {
+Error with_exact_exclusions(const Error& error, std::span<const NamedTensor> tensors,
+                            Message otherwise) {
+  std::vector<std::string> readable;
+  std::map<std::string, std::vector<std::string>> unreadable_by_glob;
+  for (const auto& [name, tensor] : tensors) {
+    if (is_readable(tensor)) {
+      readable.push_back(name);
+    } else {
+      std::string glob = without_numbers(as_glob(name));
+      std::ranges::replace(glob, '#', '*');
+      unreadable_by_glob[glob].push_back(as_glob(name));
+    }
+  }
+  if (unreadable_by_glob.empty()) return error.with_hint(std::move(otherwise));
+  std::vector<std::string> patterns;
+  for (const auto& [glob, names] : unreadable_by_glob) {
+    // One glob stands for the same tensor of every layer, unless it would take more with it.
+    const bool is_exact =
+        names.size() > 1 && std::ranges::none_of(readable, std::bind_front(matches_glob, glob));
+    for (const std::string& pattern : is_exact ? std::vector{glob} : names)
+      patterns.push_back(pattern);
+  }
+  return error.with_hint(message("leave it out with {}", option::kExclude(patterns)));
+}
+
+void note_what_is_left_out(const Checkpoint& checkpoint, WeightsFormat format, Notes& notes) {
   if (const std::vector<std::string> keys = top_keys(checkpoint.extras); !keys.empty()) {
     notes.add("left out what is saved with the tensors", keys);
   }
   if (!checkpoint.side_files.empty()) {
     notes.add("left out the files beside it", file_names(checkpoint.side_files));
   }
+  if (format != WeightsFormat::kSafetensors) note_lost_metadata(checkpoint, notes);
 }
 
 void note_lost_metadata(const Checkpoint& checkpoint, Notes& notes) {
@@ -85,11 +121,9 @@ void note_lost_metadata(const Checkpoint& checkpoint, Notes& notes) {
 }
 
 void warn_of_other_weights(std::span<const std::string> others, Job& job) {
-  Notes notes;
-  if (!others.empty())
-    notes.warn(formatted("{} also holds {}; transformers loads only one of them", job.folder(),
-                         join(others, ", ")));
-  job.report(notes);
+  if (others.empty()) return;
+  job.warn(formatted("{} also holds {}; transformers loads only one of them", job.folder(),
+                     join(others, ", ")));
 }
 
 JobReport merge(const Location& checkpoint, const Location& out, const MergeOptions& options,
@@ -106,8 +140,7 @@ JobReport merge(const Location& checkpoint, const Location& out, const MergeOpti
   const std::vector<NamedTensor> tensors = select(source);
   if (options.part == Part::kOptimizer)
     notes.add("left out the weights and the optimizer's settings");
-  note_what_is_left_out(source, notes);
-  if (target.format != WeightsFormat::kSafetensors) note_lost_metadata(source, notes);
+  note_what_is_left_out(source, target.format, notes);
   job.report(notes);
 
   try {

@@ -61,8 +61,8 @@ bool changes_names(const Selection& selection) {
          !selection.strip_prefixes.empty();
 }
 
-/// A base's optimizer tells the groups and the Adam of the new job. For a target that can do
-/// without those, a base whose optimizer is in doubt can still give its names.
+/// Opens the checkpoint that the output is to be like. Its optimizer tells the groups and the Adam
+/// of the new job. With kIfClear, a base whose optimizer is ambiguous can still give its names.
 Checkpoint open_base(const Location& path, Need optimizer) {
   try {
     return open_checkpoint(path, {},
@@ -73,7 +73,7 @@ Checkpoint open_base(const Location& path, Need optimizer) {
   }
 }
 
-/// Whether it is a folder with a config or a tokenizer, and no weights beside those.
+/// Whether `path` is a folder with a config or a tokenizer, but no weights.
 bool only_describes_model(const Location& path) {
   const Folder folder = is_folder(path) ? Folder::list(path) : Folder();
   const auto is_description = [](const std::string& name) {
@@ -82,8 +82,8 @@ bool only_describes_model(const Location& path) {
   return std::ranges::any_of(folder.names, is_description) && detect_all(folder).empty();
 }
 
-Checkpoint keep_wanted_parts(const ConvertOptions& options, const Target& target,
-                             Checkpoint source) {
+Checkpoint drop_unwritten_parts(const ConvertOptions& options, const Target& target,
+                                Checkpoint source) {
   if (!target.format.is_one_tree) refuse_megatron_fsdp(source);
   if (source.weights().empty())
     throw not_found("{}: there are no weights in it", source.origin.path);
@@ -179,7 +179,7 @@ WriteOptions write_options_for(const Checkpoint& source, const ConvertOptions& o
 
 std::vector<Transform> transforms_for(const ConvertOptions& options,
                                       const WriteOptions& write_options, const Target& target) {
-  return {std::bind_front(keep_wanted_parts, std::cref(options), std::cref(target)),
+  return {std::bind_front(drop_unwritten_parts, std::cref(options), std::cref(target)),
           std::bind_front(filter_and_cast, options.selection, std::cref(write_options),
                           std::cref(target))};
 }

@@ -10,19 +10,19 @@ using Transform = std::function<Checkpoint(Checkpoint)>;
 
 Checkpoint apply(std::span<const Transform> transforms, Checkpoint checkpoint);
 
-/// By default it is the source's format. Throws for an option that is out of range, or that means
-/// nothing for the target.
+/// The format to write, which by default is that of the source. Throws for an option that is out of
+/// range, or that means nothing for this format. `path` names the source in messages.
 const Target& target_for(const ConvertOptions& options, const FormatInfo& source,
                          const Location& path);
 
 PartsToRead parts_to_read(const ConvertOptions& options, const Target& target);
 
-/// This reads the checkpoint or the config that `options.like` names.
+/// The options for the writer. This reads the checkpoint or the config that `options.like` names.
 WriteOptions write_options_for(const Checkpoint& source, const ConvertOptions& options,
                                const Target& target);
 
-/// The transforms that leave what the user has asked for, in the types that the user has asked for.
-/// The arguments must outlive them.
+/// The transforms that drop, filter, rename and cast as the options ask. The arguments must outlive
+/// them.
 std::vector<Transform> transforms_for(const ConvertOptions& options,
                                       const WriteOptions& write_options, const Target& target);
 

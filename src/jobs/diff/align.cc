@@ -4,7 +4,6 @@
 #include <unordered_set>
 
 #include "base/text.h"
-#include "jobs/diff/align_export.h"
 #include "models/experts.h"
 #include "models/megatron/args.h"
 #include "models/rules/builtin.h"
@@ -20,6 +19,12 @@ namespace {
 
 using Models = std::array<Checkpoint, 2>;
 
+/// Calls `step(own, other, arguments...)` with each checkpoint as `own` in turn.
+void on_both_sides(Models& models, const auto& step, auto&&... arguments) {
+  step(models[0], models[1], arguments...);
+  step(models[1], models[0], arguments...);
+}
+
 bool share_most_names(const Models& models) {
   std::unordered_set<std::string_view> names;
   for (const Parameter& parameter : models[0].parameters) names.insert(parameter.name);
@@ -28,8 +33,8 @@ bool share_most_names(const Models& models) {
          std::min(std::ssize(names), std::ssize(models[1].parameters));
 }
 
-/// A file of merged optimizer state has the names that its checkpoint saved. It has no weights to
-/// show its family, so only the other side would be renamed.
+/// Whether `own` is the merged optimizer state of `other`. Such a file has no weights to show its
+/// model's family, so it could not be renamed, and `other` must not be renamed either.
 bool is_merged_state_of(const Checkpoint& own, const Checkpoint& other) {
   if (own.optimizer || own.parameters.empty() || own.parameters[0].weight) return false;
   std::unordered_set<std::string_view> names;
@@ -39,7 +44,8 @@ bool is_merged_state_of(const Checkpoint& own, const Checkpoint& other) {
   });
 }
 
-/// Megatron's and Meta's names meet any others in those of transformers.
+/// Translates Megatron's and Meta's names into those of transformers, if the two sides have
+/// different kinds of names. Returns whether they have.
 bool translate(Models& models, std::optional<int64_t> vocabulary, Notes& notes) {
   const std::array families{family_of(models[0].parameters), family_of(models[1].parameters)};
   const bool are_all_megatrons = std::ranges::all_of(families, [](Family family) {
@@ -51,7 +57,6 @@ bool translate(Models& models, std::optional<int64_t> vocabulary, Notes& notes) 
   for (size_t side = 0; side < 2; ++side) {
     Checkpoint& model = models.at(side);
     if (!has_foreign_names(model)) continue;
-
     const bool is_other_published = families.at(1 - side) == Family::kUnknown;
     translate_for_transformers(model, {.like = is_other_published ? &models.at(1 - side) : nullptr,
                                        .vocabulary = vocabulary,
@@ -61,7 +66,7 @@ bool translate(Models& models, std::optional<int64_t> vocabulary, Notes& notes) 
   return true;
 }
 
-/// Whether rows beyond the other side's tokens can be the same model's padding.
+/// Whether the rows that `own` has beyond the vocabulary of `other` can be padding.
 bool can_be_padded_like(Checkpoint& own, const Checkpoint& other) {
   const int64_t multiple = args_of(other).count("make_vocab_size_divisible_by").value_or(1);
   return std::ranges::all_of(padded_parameters(own), [&](const Parameter* one) {
@@ -72,7 +77,19 @@ bool can_be_padded_like(Checkpoint& own, const Checkpoint& other) {
   });
 }
 
-/// Rows beyond the recorded vocabulary are padding. Without a record, only zeros are.
+/// Adds rows of zeros to the embeddings of `own` where `other` may have padded its own.
+void pad_with_zeros(Checkpoint& own, const Checkpoint& other) {
+  if (other.origin.format.framework != Framework::kMegatron && !(other.origin.degrees.tp > 1))
+    return;
+  for (Parameter* shorter : padded_parameters(own)) {
+    const Parameter* longer = find_parameter(other.parameters, shorter->name);
+    if (longer != nullptr && longer->weight && longer->weight->rank() > 0 &&
+        shape_of(*longer)[0] > shape_of(*shorter)[0])
+      *shorter = with_rows(*shorter, shape_of(*longer)[0]);
+  }
+}
+
+/// Rows beyond the recorded vocabulary are padding. Without a record, only rows of zeros are.
 void match_vocabularies(Models& models, std::optional<int64_t> given, Notes& notes) {
   if (models[0].weights().empty() || models[1].weights().empty()) return;
   std::array sizes{recorded_vocabulary(models[0]), recorded_vocabulary(models[1])};
@@ -87,30 +104,16 @@ void match_vocabularies(Models& models, std::optional<int64_t> given, Notes& not
   for (size_t side = 0; side < 2; ++side) {
     if (sizes.at(side)) trim_vocabulary(models.at(side), *sizes.at(side));
   }
-  if (sizes[0] || sizes[1]) return;
-  for (size_t side = 0; side < 2; ++side) {
-    const Checkpoint& other = models.at(1 - side);
-    if (other.origin.format.framework != Framework::kMegatron && !(other.origin.degrees.tp > 1))
-      continue;
-    for (Parameter* own : padded_parameters(models.at(side))) {
-      const Parameter* longer = find_parameter(other.parameters, own->name);
-      if (longer != nullptr && longer->weight && longer->weight->rank() > 0 &&
-          shape_of(*longer)[0] > shape_of(*own)[0])
-        *own = with_rows(*own, shape_of(*longer)[0]);
-    }
-  }
+  if (!sizes[0] && !sizes[1]) on_both_sides(models, pad_with_zeros);
 }
 
-void match_experts(Models& models) {
-  for (size_t side = 0; side < 2; ++side) {
-    const std::optional<ExpertNames> names = expert_names_in(models.at(1 - side).weights());
-    if (names && has_stacked_experts(models.at(side).weights()) &&
-        split_experts(models.at(side).parameters, *names))
-      follow_new_names(models.at(side));
-  }
+void match_experts(Checkpoint& own, const Checkpoint& other) {
+  const std::optional<ExpertNames> names = expert_names_in(other.weights());
+  if (names && has_stacked_experts(own.weights()) && split_experts(own.parameters, *names))
+    follow_new_names(own);
 }
 
-/// A pattern need only match on one side.
+/// Applies the selection to both sides. A pattern gets a warning only if it matches on neither.
 void select(Models& models, const Selection& selection, Notes& notes) {
   for (Checkpoint& model : models) {
     model.notes = {};
@@ -121,53 +124,38 @@ void select(Models& models, const Selection& selection, Notes& notes) {
   }
 }
 
-const Parameter* twin_of(const Parameter& one, const Checkpoint& other) {
-  const std::string name = without_wrappers(one.name);
-  const auto twin = std::ranges::find_if(
-      other.parameters, [&](const Parameter& any) { return without_wrappers(any.name) == name; });
-  return twin == other.parameters.end() ? nullptr : &*twin;
-}
-
 /// Under mixed precision, FSDP's weights are what DeepSpeed and Megatron call master weights. An
 /// export in float32 may have either, and is taken for the widened weights if a cast is expected.
-void match_masters(Models& models, bool expects_cast, Notes& notes) {
-  for (size_t side = 0; side < 2; ++side) {
-    Checkpoint& own = models.at(side);
-    const Checkpoint& other = models.at(1 - side);
-    const auto is_like_master = [&](const Parameter& one) {
-      const Parameter* twin = twin_of(one, other);
-      if (twin == nullptr || !twin->weight || twin->weight->dtype() == one.weight->dtype())
-        return false;
-      return other.optimizer || (!expects_cast && twin->weight->dtype() == one.master->dtype());
-    };
-    const auto first = std::ranges::find_if(own.parameters, [](const Parameter& one) {
-      return one.weight && one.master && one.weight->dtype() != one.master->dtype();
-    });
-    if (first == own.parameters.end() || !other.master_weights().empty() || !is_like_master(*first))
-      continue;
-    for (Parameter& parameter : own.parameters) {
-      if (parameter.weight && parameter.master) parameter.weight = parameter.master;
-      parameter.master.reset();
-    }
-    notes.add(formatted("took the master weights of {} as its weights, as {} does", own.origin.path,
-                        other.origin.path));
+void match_masters(Checkpoint& own, const Checkpoint& other, bool expects_cast, Notes& notes) {
+  const auto first = std::ranges::find_if(own.parameters, [](const Parameter& one) {
+    return one.weight && one.master && one.weight->dtype() != one.master->dtype();
+  });
+  if (first == own.parameters.end() || !other.master_weights().empty()) return;
+  const auto twin =
+      std::ranges::find(other.parameters, without_wrappers(first->name),
+                        [](const Parameter& one) { return without_wrappers(one.name); });
+  if (twin == other.parameters.end() || !twin->weight) return;
+  const DType dtype = twin->weight->dtype();
+  const bool is_like_master = other.optimizer || (!expects_cast && dtype == first->master->dtype());
+  if (dtype == first->weight->dtype() || !is_like_master) return;
+  for (Parameter& parameter : own.parameters) {
+    if (parameter.weight && parameter.master) parameter.weight = parameter.master;
+    parameter.master.reset();
   }
+  notes.add(formatted("took the master weights of {} as its weights, as {} does", own.origin.path,
+                      other.origin.path));
 }
 
 /// ZeRO-3 saves no weights, so its own are always the master weights as torch rounds them. Some
 /// jobs of Megatron round theirs otherwise, and then only the master weights can be compared.
-void match_derived_weights(Models& models) {
-  for (size_t side = 0; side < 2; ++side) {
-    const Settings args = args_of(models.at(side));
-    const bool rounds_otherwise =
-        args.is_set("use_precision_aware_optimizer") || !quantizing_setting(args).empty();
-    if (!rounds_otherwise ||
-        std::ranges::none_of(models.at(1 - side).parameters, is_rounded_master))
-      continue;
-    for (Parameter& parameter : models.at(side).parameters) {
-      if (parameter.weight && parameter.master && is_floating(parameter.weight->dtype()))
-        parameter.weight = parameter.master->cast(parameter.weight->dtype());
-    }
+void match_derived_weights(Checkpoint& own, const Checkpoint& other) {
+  const Settings args = args_of(own);
+  const bool rounds_otherwise =
+      args.is_set("use_precision_aware_optimizer") || !quantizing_setting(args).empty();
+  if (!rounds_otherwise || std::ranges::none_of(other.parameters, is_rounded_master)) return;
+  for (Parameter& parameter : own.parameters) {
+    if (parameter.weight && parameter.master && is_floating(parameter.weight->dtype()))
+      parameter.weight = parameter.master->cast(parameter.weight->dtype());
   }
 }
 
@@ -221,7 +209,7 @@ void match_roundings(Models& models, DType dtype) {
   }
 }
 
-/// What such a checkpoint stores as master weights may be only its weights, widened.
+/// Drops a blank optimizer with its master weights, which may be only the weights, widened.
 void drop_blank_optimizer(Checkpoint& model) {
   if (!has_blank_optimizer(model)) return;
   model.optimizer.reset();
@@ -259,7 +247,7 @@ void align(Models& models, const DiffOptions& options, Notes& notes) {
   }
   require_comparable_optimizers(models, options, notes);
   match_steps(models);
-  match_derived_weights(models);
+  on_both_sides(models, match_derived_weights);
   const bool have_same_names =
       is_merged_state_of(models[0], models[1]) || is_merged_state_of(models[1], models[0]);
   if (!have_same_names && !translate(models, options.vocab_size, notes)) {
@@ -268,9 +256,10 @@ void align(Models& models, const DiffOptions& options, Notes& notes) {
     std::ranges::for_each(models, to_common_names);
     match_vocabularies(models, options.vocab_size, notes);
   }
-  match_experts(models);
+  on_both_sides(models, match_experts);
   if (!options.part)
-    match_masters(models, options.tolerance || asks_for_cast(options.selection), notes);
+    on_both_sides(models, match_masters, options.tolerance || asks_for_cast(options.selection),
+                  notes);
   match_zero_state(models);
   if (options.selection.dtype) match_roundings(models, *options.selection.dtype);
   select(models, options.selection, notes);

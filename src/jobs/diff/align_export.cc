@@ -1,11 +1,10 @@
-#include "jobs/diff/align_export.h"
-
 #include <algorithm>
 #include <map>
 #include <unordered_map>
 
 #include "base/text.h"
 #include "engine/read/replicas.h"
+#include "jobs/diff/align.h"
 #include "models/adapter_base.h"
 #include "models/published_names.h"
 #include "state/adapter.h"
@@ -55,8 +54,7 @@ void reduce_to_adapter(Checkpoint& own, const Checkpoint& other, Notes& notes) {
   }
 
   const bool saves_embeddings = std::ranges::any_of(other.weights(), [&](const NamedTensor& saved) {
-    // peft saves an embedding that it adapts or trains in any case, under another name than it
-    // runs.
+    // peft always saves an embedding that it adapts or trains, but not under its live name.
     return may_be_tied(saved.name) && !contains(saved.name, ".base_layer.") &&
            std::ranges::count(weights, saved.name, &NamedTensor::name) > 0;
   });

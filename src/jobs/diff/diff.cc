@@ -1,8 +1,6 @@
 #include "jobs/diff/diff.h"
 
 #include <algorithm>
-#include <map>
-#include <set>
 #include <unordered_map>
 
 #include "base/text.h"
@@ -26,10 +24,45 @@ Dims index_at(int64_t position, const Dims& shape) {
   return index;
 }
 
+/// The numbers in a setting. Unset for anything but a number or a sequence of numbers.
+std::optional<std::vector<double>> numbers_in(Value value) {
+  std::vector<double> numbers;
+  for (const Value item : value.is_sequence() ? value.items() : std::span(&value, 1)) {
+    if (!item.is(Value::Kind::kInteger) && !item.is(Value::Kind::kFloat)) return std::nullopt;
+    numbers.push_back(item.real());
+  }
+  return numbers;
+}
+
+/// Each framework has settings of its own, so only those that both have are compared.
+void compare_settings(const Optimizer& a, const Optimizer& b, Comparison& result) {
+  std::unordered_map<std::string_view, const OptimizerGroup*> groups;
+  for (const OptimizerGroup& group : b.groups) {
+    for (const std::string& member : group.members) groups.emplace(member, &group);
+  }
+  for (const OptimizerGroup& own : a.groups) {
+    std::set<const OptimizerGroup*> seen;
+    for (const std::string& member : own.members) {
+      const auto other = groups.find(member);
+      if (other == groups.end() || !seen.insert(other->second).second) continue;
+      for (const auto& [key, left] : own.settings.root.fields()) {
+        if (!key.is(Value::Kind::kString)) continue;
+        const Value right = other->second->settings.root.get(key.text());
+        if (!numbers_in(left) || !numbers_in(right) || numbers_in(left) == numbers_in(right))
+          continue;
+        result.mismatches.push_back(
+            {Kind::kSetting, Part::kOptimizer, std::string(key.text()),
+             formatted("{} in A, {} in B, in the group of '{}'", to_json(left, JsonStyle::kCompact),
+                       to_json(right, JsonStyle::kCompact), member)});
+      }
+    }
+  }
+}
+
 /// Pairs tensors by name, and then compares all pairs in one scan.
-class Pairing {
+class Comparer {
  public:
-  Pairing(const DiffOptions& options, Comparison& result, Notes& notes)
+  Comparer(const DiffOptions& options, Comparison& result, Notes& notes)
       : options_(options), result_(result), notes_(notes) {}
 
   void add(Part part, std::span<const NamedTensor> a, std::span<const NamedTensor> b) {
@@ -52,6 +85,25 @@ class Pairing {
           add_single(part, side, name, tensor, paired.contains(tensor.identity()));
       }
     }
+  }
+
+  void add_part(Part part, const std::array<Checkpoint, 2>& models) {
+    std::array lists{tensors_of(models[0], part), tensors_of(models[1], part)};
+    for (size_t side = 0; side < 2; ++side) {
+      if (!lists.at(side).empty()) continue;
+      if (options_.part == Part::kMaster) lists.at(side) = models.at(side).weights();
+      if (options_.part && lists.at(side).empty()) {
+        throw not_found("{}: it has no {} tensors", result_.paths.at(side), name_of(part));
+      }
+      if (!options_.part && !lists.at(1 - side).empty()) {
+        notes_.warn(formatted("only {} has {} tensors, so those were not compared",
+                              result_.paths.at(1 - side), name_of(part)));
+      }
+    }
+    if (lists[0].empty() || lists[1].empty()) return;
+    add(part, lists[0], lists[1]);
+    if (part == Part::kOptimizer && models[0].optimizer && models[1].optimizer)
+      compare_settings(*models[0].optimizer, *models[1].optimizer, result_);
   }
 
   void run(const Context& context) {
@@ -140,61 +192,6 @@ class Pairing {
   std::map<std::pair<const void*, const void*>, size_t> positions_;
 };
 
-/// Unset for anything but a number or a sequence of numbers.
-std::optional<std::vector<double>> numbers_in(Value value) {
-  std::vector<double> numbers;
-  for (const Value item : value.is_sequence() ? value.items() : std::span(&value, 1)) {
-    if (!item.is(Value::Kind::kInteger) && !item.is(Value::Kind::kFloat)) return std::nullopt;
-    numbers.push_back(item.real());
-  }
-  return numbers;
-}
-
-/// Each framework has settings of its own, so only those that both have are compared.
-void compare_settings(const Optimizer& a, const Optimizer& b, Comparison& result) {
-  std::unordered_map<std::string_view, const OptimizerGroup*> groups;
-  for (const OptimizerGroup& group : b.groups) {
-    for (const std::string& member : group.members) groups.emplace(member, &group);
-  }
-  for (const OptimizerGroup& own : a.groups) {
-    std::set<const OptimizerGroup*> seen;
-    for (const std::string& member : own.members) {
-      const auto other = groups.find(member);
-      if (other == groups.end() || !seen.insert(other->second).second) continue;
-      for (const auto& [key, left] : own.settings.root.fields()) {
-        if (!key.is(Value::Kind::kString)) continue;
-        const Value right = other->second->settings.root.get(key.text());
-        if (!numbers_in(left) || !numbers_in(right) || numbers_in(left) == numbers_in(right))
-          continue;
-        result.mismatches.push_back(
-            {Kind::kSetting, Part::kOptimizer, std::string(key.text()),
-             formatted("{} in A, {} in B, in the group of '{}'", to_json(left, JsonStyle::kCompact),
-                       to_json(right, JsonStyle::kCompact), member)});
-      }
-    }
-  }
-}
-
-void add_part(Part part, const std::array<Checkpoint, 2>& models, const DiffOptions& options,
-              Pairing& pairing, Comparison& result, Notes& notes) {
-  std::array lists{tensors_of(models[0], part), tensors_of(models[1], part)};
-  for (size_t side = 0; side < 2; ++side) {
-    if (!lists.at(side).empty()) continue;
-    if (options.part == Part::kMaster) lists.at(side) = models.at(side).weights();
-    if (options.part && lists.at(side).empty()) {
-      throw not_found("{}: it has no {} tensors", result.paths.at(side), name_of(part));
-    }
-    if (!options.part && !lists.at(1 - side).empty()) {
-      notes.warn(formatted("only {} has {} tensors, so those were not compared",
-                           result.paths.at(1 - side), name_of(part)));
-    }
-  }
-  if (lists[0].empty() || lists[1].empty()) return;
-  pairing.add(part, lists[0], lists[1]);
-  if (part == Part::kOptimizer && models[0].optimizer && models[1].optimizer)
-    compare_settings(*models[0].optimizer, *models[1].optimizer, result);
-}
-
 }  // namespace
 
 Comparison diff_tensors(std::span<const NamedTensor> a, std::span<const NamedTensor> b,
@@ -202,9 +199,9 @@ Comparison diff_tensors(std::span<const NamedTensor> a, std::span<const NamedTen
   const DiffOptions options;
   Comparison result;
   Notes notes;
-  Pairing pairing(options, result, notes);
-  pairing.add(Part::kModel, a, b);
-  pairing.run(context);
+  Comparer comparer(options, result, notes);
+  comparer.add(Part::kModel, a, b);
+  comparer.run(context);
   return result;
 }
 
@@ -216,18 +213,17 @@ Comparison diff_models(std::array<Checkpoint, 2> models, const DiffOptions& opti
       throw not_found("{}: there are no tensors in it", model.origin.path);
     notes.add(model.notes);
   }
-  Pairing pairing(options, result, notes);
+  Comparer comparer(options, result, notes);
   reading(formatted("{} or {}", result.paths[0], result.paths[1]), [&] {
     align(models, options, notes);
     for (const Part part : kAllParts) {
-      if (options.part.value_or(part) == part)
-        add_part(part, models, options, pairing, result, notes);
+      if (options.part.value_or(part) == part) comparer.add_part(part, models);
     }
   });
   if (result.parts.empty()) {
     throw usage_error("{} and {} have no part in common", result.paths[0], result.paths[1]);
   }
-  pairing.run(models[0].origin.path.context());
+  comparer.run(models[0].origin.path.context());
   result.notes = notes.all();
   return result;
 }

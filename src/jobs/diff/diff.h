@@ -6,9 +6,9 @@
 namespace reshard {
 
 Comparison diff(const Location& a, const Location& b, const DiffOptions& options);
-/// The steps of `diff` that follow reading.
+/// Aligns and compares two checkpoints that are already read.
 Comparison diff_models(std::array<Checkpoint, 2> models, const DiffOptions& options);
-/// Compares tensors by their names as they are.
+/// Compares two lists of tensors by name, without aligning them first.
 Comparison diff_tensors(std::span<const NamedTensor> a, std::span<const NamedTensor> b,
                         const Context& context);
 

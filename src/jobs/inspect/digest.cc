@@ -14,7 +14,8 @@
 namespace reshard {
 namespace {
 
-/// Of the blocks' hashes, each half on its own. A sum can be taken in any order.
+/// The sum of the hashes of a tensor's blocks, with each 64-bit half added on its own. Unlike a
+/// hash of all bytes, a sum lets threads take the blocks in any order.
 struct Sum {
   std::atomic<uint64_t> high = 0;
   std::atomic<uint64_t> low = 0;
@@ -39,14 +40,13 @@ std::string hash_of(std::string_view text) {
 }  // namespace
 
 std::vector<PartDigest> digest(const Location& checkpoint, const SourceOptions& options) {
-  // A digest names no state to anyone, so it may go by the model's order wherever that fits.
+  // A digest gives no state to any weight, so it may assume the model's order wherever that fits.
   Checkpoint source =
       open_for_comparing(checkpoint, options, std::nullopt, PartsToRead::Order::kModelIfItFits);
   reading(source.origin.path, [&] {
     source = select_parameters(std::move(source), {});
     if (has_known_qkv_order(source)) to_common_qkv_order(source);
     to_common_names(source);
-
     if (const auto tokens = recorded_vocabulary(source)) trim_vocabulary(source, *tokens);
   });
 

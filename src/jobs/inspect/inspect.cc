@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <unordered_map>
 
-#include "base/text.h"
 #include "containers/stored_files.h"
 #include "jobs/check/damage.h"
 #include "jobs/locate/read.h"
@@ -66,15 +65,6 @@ Checkpoint read_all_that_opens(const Located& located, const SourceOptions& opti
   }
 }
 
-/// Other jobs refuse a damaged checkpoint. This one describes it, and says what is wrong.
-void note_damage(const Located& located, const Checkpoint& source, const SourceOptions& options,
-                 Notes& notes) {
-  std::vector<Error> errors = find_damage(source, options.source_ranks);
-  if (const std::optional<Error> unfinished = unfinished_commit_in(located))
-    errors.push_back(*unfinished);
-  for (const Error& error : errors) notes.add(note_of(error));
-}
-
 void add_unknown_globals(const Located& located, Inspection& inspection, Notes& notes) {
   std::vector<Location> files = files_of(located);
   std::erase_if(files, [](const Location& file) { return file.extension() == ".json"; });
@@ -119,16 +109,19 @@ Inspection inspect(const Location& checkpoint, const InspectOptions& options) {
   for (const Part part : kAllParts) {
     const std::vector<NamedTensor> tensors = tensors_of(source, part);
     if (tensors.empty()) continue;
-    Inspection::PartSummary& summary =
-        result.parts.emplace_back(reading(origin.path, [&] { return summarize(part, tensors); }));
-    if (options.with_map)
-      summary.map =
-          reading(origin.path, [&] { return rank_map_of(tensors, checkpoint.context()); });
+    Inspection::PartSummary& summary = result.parts.emplace_back();
+    reading(origin.path, [&] {
+      summary = summarize(part, tensors);
+      if (options.with_map) summary.map = rank_map_of(tensors, checkpoint.context());
+    });
     if (part == Part::kModel)
       result.parameters = summary.total.elements - numel_of_repeated_head(source);
     note_unreadable(summary, source.notes);
   }
-  note_damage(located, source, options.source, source.notes);
+  // Other jobs refuse a damaged checkpoint. This one describes it, and says what is wrong.
+  for (const Error& error : find_damage(source, options.source.source_ranks))
+    source.notes.add(note_of(error));
+  if (const auto unfinished = unfinished_commit_in(located)) source.notes.add(note_of(*unfinished));
   add_unknown_globals(located, result, source.notes);
   // Nothing is written, so nothing is a reason for a warning.
   for (const Note& note : source.notes)

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <map>
+#include <ranges>
 #include <unordered_map>
 
 #include "base/text.h"
@@ -20,7 +21,7 @@ std::string layer_of(const std::string& name) {
   return join({parts.begin(), number == parts.end() ? number - 1 : number + 1}, ".");
 }
 
-void absorb(Row& row, const Row& next) {
+void merge_row(Row& row, const Row& next) {
   row.last = next.last;
   row.tensors += next.tensors;
   row.size_bytes += next.size_bytes;
@@ -34,11 +35,9 @@ bool have_same_holders(const Row& left, const Row& right) {
 }
 
 void open_all(std::span<const NamedTensor> named, const Context& context) {
-  std::vector<Tensor> tensors;
-  tensors.reserve(named.size());
-  for (const NamedTensor& one : named) tensors.push_back(one.tensor);
+  const auto tensors = std::views::transform(named, &NamedTensor::tensor);
   WorkerPool pool(context);
-  open_items(tensors, pool);
+  open_items(std::vector(tensors.begin(), tensors.end()), pool);
 }
 
 using BytesByFile = std::unordered_map<const Source*, int64_t>;
@@ -85,7 +84,7 @@ RankMap rank_map_of(std::span<const NamedTensor> tensors, const Context& context
     for (const auto& [file, bytes] : bytes_by_file)
       row.bytes_in_files[columns.at(file->name())] += bytes;
     if (!map.rows.empty() && have_same_holders(map.rows.back(), row)) {
-      absorb(map.rows.back(), row);
+      merge_row(map.rows.back(), row);
     } else {
       map.rows.push_back(std::move(row));
     }
@@ -101,7 +100,7 @@ RankMap with_at_most(const RankMap& map, size_t most_rows) {
     if (i % together == 0) {
       coarse.rows.push_back(rows[i]);
     } else {
-      absorb(coarse.rows.back(), rows[i]);
+      merge_row(coarse.rows.back(), rows[i]);
     }
   }
   return coarse;

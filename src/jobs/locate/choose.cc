@@ -1,13 +1,9 @@
 #include "jobs/locate/choose.h"
 
 #include <algorithm>
-#include <array>
-#include <map>
-#include <set>
 
 #include "base/text.h"
 #include "formats/pointer.h"
-#include "storage/files.h"
 
 namespace reshard {
 namespace {
@@ -17,7 +13,7 @@ auto preference_for(const Found* found) {
   return std::tuple(is_training, is_training ? 0 : -found->depth, found->candidate.priority);
 }
 
-/// The same for a link such as "last" and for its target.
+/// A path that is the same for a link, such as "last", and for the checkpoint that it points to.
 Location identity_of(const Found& found) {
   const Location first = found.folder / found.candidate.members.front();
   // Shards in the Hugging Face cache are links, and two revisions may share their first.
@@ -31,7 +27,7 @@ struct RunStep {
   int64_t number = 0;
 };
 
-/// From a name like "checkpoint-500", "epoch=1-step=100.ckpt" or "20".
+/// Reads the step from a name like "checkpoint-500", "epoch=1-step=100.ckpt" or "20".
 std::optional<RunStep> step_in_name(std::string name) {
   constexpr std::string_view kDigits = "0123456789";
   const std::string stem = name.substr(0, name.find('.'));
@@ -51,7 +47,7 @@ std::optional<RunStep> step_in_name(std::string name) {
   return RunStep{std::move(name), *number};
 }
 
-/// From the last part of the path that has one.
+/// Reads the step from the last part of the path that has one.
 std::optional<RunStep> step_in(Path path) {
   for (; !path.empty() && path.has_relative_path(); path = path.parent_path()) {
     if (const std::optional<RunStep> step = step_in_name(lowercase(path.filename().string())))
@@ -63,7 +59,7 @@ std::optional<RunStep> step_in(Path path) {
 class Chooser {
  public:
   Chooser(const Location& root, const std::vector<Found>& all) : root_(root), all_(all) {
-    for (const Found& found : all) left_.push_back(&found);
+    for (const Found& found : all) remaining_.push_back(&found);
   }
 
   Chosen choose(const SourceOptions& options) && {
@@ -74,11 +70,11 @@ class Chooser {
       keep_tagged(options.tag);
     }
     keep_model(options.model_index);
-    const auto best = preference_for(std::ranges::max(left_, {}, preference_for));
-    std::erase_if(left_, [&](const Found* found) { return preference_for(found) != best; });
-    drop_second_names();
-    if (left_.size() > 1) {
-      const bool has_steps = options.tag.empty() && step_in(tag_of(*left_[0]));
+    const auto best = preference_for(std::ranges::max(remaining_, {}, preference_for));
+    std::erase_if(remaining_, [&](const Found* found) { return preference_for(found) != best; });
+    drop_aliases();
+    if (remaining_.size() > 1) {
+      const bool has_steps = options.tag.empty() && step_in(tag_of(*remaining_[0]));
       throw ambiguous("{}: it holds more than one checkpoint:", root_)
           .with_choices(choices())
           .with_hint(message("pass one of these{}, or give its path",
@@ -86,7 +82,7 @@ class Chooser {
                                  ? message(", or {} for the highest step", option::kTag("latest"))
                                  : Message()));
     }
-    Chosen chosen{*left_[0]};
+    Chosen chosen{*remaining_[0]};
     for (const Found& found : all_) {
       if (identity_of(found) != identity_of(chosen.found))
         chosen.passed_over.push_back(tag_of(found));
@@ -112,8 +108,8 @@ class Chooser {
     return outer ? outer : step_in(tag_of(found));
   }
 
-  /// A save begins by making its folder. Where a pointer file names the step, that has the last
-  /// word.
+  /// Throws if a folder has a higher step than `newest`, since a save begins by making its folder.
+  /// A step that a pointer file names is trusted without this check.
   void require_no_later_folder(const Found& newest) const {
     Location folder = root_;
     for (const Path& part : Path(tag_of(newest))) {
@@ -154,12 +150,12 @@ class Chooser {
     return contains("/" + tag_of(found) + "/", ("/" / tag / "").lexically_normal().string());
   }
 
-  /// The shortest that picks it.
+  /// The shortest tag that picks `found` and no other checkpoint.
   std::string short_tag_of(const Found& found) const {
     Path tag;
     for (const Path& part : Path(tag_of(found))) {
       tag /= part;
-      if (std::ranges::count_if(left_,
+      if (std::ranges::count_if(remaining_,
                                 [&](const Found* other) { return is_tagged(*other, tag); }) == 1)
         break;
     }
@@ -170,17 +166,17 @@ class Chooser {
     // The tags take quadratic time, so a very long list ends in whole paths.
     constexpr size_t kMostShortened = 200;
     std::vector<Message> lines;
-    for (const Found* found : left_) {
+    for (const Found* found : remaining_) {
       const std::string tag = lines.size() < kMostShortened ? short_tag_of(*found) : tag_of(*found);
       lines.push_back(message("{}  ({})", option::kTag(tag), found->candidate.detail));
     }
     return lines;
   }
 
-  /// A run that says which of its checkpoints is the latest whole one is taken at its word.
+  /// Where a pointer file names a run's latest whole checkpoint, this drops the run's others.
   void follow_pointers() {
     std::map<Location, Location> targets;
-    for (const Found* found : left_) {
+    for (const Found* found : remaining_) {
       const Location& pointer = found->candidate.pointer;
       if (found->depth > 0 && !pointer.empty()) targets.emplace(pointer, pointed_at(pointer));
     }
@@ -188,13 +184,13 @@ class Chooser {
       const auto is_target = [&](const Found* found) {
         return is_same_file(found->folder, entry.second);
       };
-      if (std::ranges::none_of(left_, is_target)) {
+      if (std::ranges::none_of(remaining_, is_target)) {
         throw not_found("{}: it names {}, where there is no checkpoint. There is:", entry.first,
                         entry.second)
             .with_cause(Cause::kDanglingPointer)
             .with_choices(choices());
       }
-      std::erase_if(left_, [&](const Found* found) {
+      std::erase_if(remaining_, [&](const Found* found) {
         return found->candidate.pointer == entry.first && !is_target(found);
       });
     }
@@ -202,19 +198,19 @@ class Chooser {
 
   void keep_tagged(const std::string& tag) {
     const auto is_other = [&](const Found* found) { return !is_tagged(*found, tag); };
-    if (std::ranges::all_of(left_, is_other)) {
+    if (std::ranges::all_of(remaining_, is_other)) {
       throw not_found("{}: it has no checkpoint called '{}'. It has:", root_, tag)
           .with_choices(choices());
     }
-    std::erase_if(left_, is_other);
+    std::erase_if(remaining_, is_other);
   }
 
   void keep_model(std::optional<int64_t> index) {
     const auto is_other = [&](const Found* found) {
       return found->candidate.model_index != index.value_or(0);
     };
-    if (!std::ranges::all_of(left_, is_other)) {
-      std::erase_if(left_, is_other);
+    if (!std::ranges::all_of(remaining_, is_other)) {
+      std::erase_if(remaining_, is_other);
     } else if (index) {
       throw not_found("{}: it has no model with {}. It has:", root_, option::kModelIndex(*index))
           .with_choices(choices());
@@ -224,27 +220,27 @@ class Chooser {
   /// Steps of different runs cannot be compared, so each run keeps its own highest.
   void keep_highest_steps() {
     std::map<std::string, int64_t> highest;
-    for (const Found* found : left_) {
+    for (const Found* found : remaining_) {
       if (const auto step = step_of(*found))
         highest[step->run] = std::max(highest[step->run], step->number);
     }
-    std::erase_if(left_, [&](const Found* found) {
+    std::erase_if(remaining_, [&](const Found* found) {
       const std::optional<RunStep> step = step_of(*found);
       return !highest.empty() && (!step || step->number != highest[step->run]);
     });
   }
 
-  void drop_second_names() {
+  void drop_aliases() {
     std::ranges::stable_partition(
-        left_, [&](const Found* found) { return step_in(tag_of(*found)).has_value(); });
+        remaining_, [&](const Found* found) { return step_in(tag_of(*found)).has_value(); });
     std::set<Location> seen;
-    std::erase_if(left_,
+    std::erase_if(remaining_,
                   [&](const Found* found) { return !seen.insert(identity_of(*found)).second; });
   }
 
   const Location& root_;
   const std::vector<Found>& all_;
-  std::vector<const Found*> left_;
+  std::vector<const Found*> remaining_;
 };
 
 }  // namespace

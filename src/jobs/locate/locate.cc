@@ -1,8 +1,6 @@
 #include "jobs/locate/locate.h"
 
 #include <algorithm>
-#include <deque>
-#include <set>
 #include <unordered_set>
 
 #include "base/text.h"
@@ -10,7 +8,6 @@
 #include "formats/pointer.h"
 #include "formats/registry.h"
 #include "jobs/locate/choose.h"
-#include "storage/input_file.h"
 #include "storage/staging.h"
 #include "transforms/side_files.h"
 
@@ -162,10 +159,9 @@ std::vector<Location> side_files_in(const Location& path) {
 
 Located locate(const Location& path, const SourceOptions& choice) {
   if (path.empty()) throw usage_error("the checkpoint's path is empty");
-
   const Location given =
       path.path().has_filename() || !path.path().has_relative_path() ? path : path.parent_path();
-  if (!is_folder(given)) stamp_of(given);  // Says why, if it is not a file either.
+  if (!is_folder(given)) stamp_of(given);  // This throws if it is not a file either.
 
   std::optional<Found> part = find_around(given);
   if (!part && !is_folder(given)) part = Found{lone_file(given), parent_of(given)};

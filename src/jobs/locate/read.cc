@@ -6,12 +6,12 @@
 #include "formats/registry.h"
 #include "jobs/check/damage.h"
 #include "state/tied_head.h"
-#include "state/ungathered.h"
 
 namespace reshard {
 namespace {
 
-/// Reads with the reader that can obey the options.
+/// Calls the candidate's reader. If that cannot pick a subtree by its key, but the model is one
+/// torch.save file, the file is read on its own.
 Checkpoint read_candidate(const Candidate& candidate, const ReadOptions& options) {
   const std::string where = candidate.path.string();
   if (!options.shapes.empty() && !candidate.takes_shapes)
@@ -47,10 +47,10 @@ void list_unread_files(const Located& located, Origin& origin) {
 
 }  // namespace
 
-ReadOptions read_options(Context& context, const SourceOptions& options, PartsToRead wanted) {
-  wanted.key = options.key;
-  if (options.optimizer_order == OptimizerOrder::kModel) wanted.order = PartsToRead::Order::kModel;
-  return {std::move(wanted), absolute(context.locate(options.shapes)),
+ReadOptions read_options(Context& context, const SourceOptions& options, PartsToRead parts) {
+  parts.key = options.key;
+  if (options.optimizer_order == OptimizerOrder::kModel) parts.order = PartsToRead::Order::kModel;
+  return {std::move(parts), absolute(context.locate(options.shapes)),
           options.rules.empty() ? RulesFile() : read_rules_file(context.locate(options.rules)),
           options.source_ranks, options.ignored_settings};
 }
@@ -59,8 +59,8 @@ Checkpoint read_located(const Located& located, const ReadOptions& options) {
   Checkpoint checkpoint =
       reading(located.candidate.path, [&] { return read_candidate(located.candidate, options); });
   if (checkpoint.rules.empty()) checkpoint.rules = options.rules.rules;
-  checkpoint.origin.model_index = located.candidate.model_index;
   Origin& origin = checkpoint.origin;
+  origin.model_index = located.candidate.model_index;
   if (origin.format.name.empty()) origin.format = located.candidate.format;
   if (origin.detail.empty()) origin.detail = located.candidate.detail;
   origin.path = located.candidate.path;
@@ -84,9 +84,9 @@ Checkpoint read_checked(const Located& located, const ReadOptions& options) {
   return checkpoint;
 }
 
-Checkpoint open_checkpoint(const Location& path, const SourceOptions& options, PartsToRead wanted) {
+Checkpoint open_checkpoint(const Location& path, const SourceOptions& options, PartsToRead parts) {
   const Located located = locate(path, options);
-  return read_checked(located, read_options(path.context(), options, std::move(wanted)));
+  return read_checked(located, read_options(path.context(), options, std::move(parts)));
 }
 
 Checkpoint open_for_comparing(const Location& path, const SourceOptions& options,

@@ -5,20 +5,20 @@
 
 namespace reshard {
 
-/// The key and the optimizer's order in `wanted` are taken from `options`.
-ReadOptions read_options(Context& context, const SourceOptions& options, PartsToRead wanted);
+/// The options for a reader. The key and the optimizer's order come from `options`, not `parts`.
+ReadOptions read_options(Context& context, const SourceOptions& options, PartsToRead parts);
 
-/// Reads it as its files are, without a look at whether they belong together.
+/// Reads a checkpoint without checking whether its files belong together.
 Checkpoint read_located(const Located& located, const ReadOptions& options);
 
-/// Reads it, refuses it if it is damaged, and gives a tied head its name back.
+/// Reads a checkpoint, throws if it is damaged, and gives a tied head its name back.
 Checkpoint read_checked(const Located& located, const ReadOptions& options);
 
-/// Locates it, and calls `read_checked`.
-Checkpoint open_checkpoint(const Location& path, const SourceOptions& options, PartsToRead wanted);
+/// Locates a checkpoint, and reads it with `read_checked`.
+Checkpoint open_checkpoint(const Location& path, const SourceOptions& options, PartsToRead parts);
 
-/// Reads all parts, or only `part`. An optimizer that cannot be interpreted is left out, with a
-/// warning.
+/// Reads all parts of a checkpoint, or only `part`. In the first case, an optimizer that cannot be
+/// interpreted is left out with a warning.
 Checkpoint open_for_comparing(const Location& path, const SourceOptions& options,
                               std::optional<Part> part,
                               PartsToRead::Order order = PartsToRead::Order::kUnknown);

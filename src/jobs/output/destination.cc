@@ -1,7 +1,6 @@
 #include "jobs/output/destination.h"
 
 #include <algorithm>
-#include <set>
 
 #include "base/text.h"
 #include "containers/weight_files.h"
@@ -28,7 +27,8 @@ Names planned_files_in(const Location& folder, const Plan& plan) {
   return names;
 }
 
-/// Through a link, a job would change files in some other place. So the link itself gives way.
+/// The first link on the way to `file`, or else `file`. A job that wrote through a link would
+/// change files in some other place, so the link itself is displaced.
 std::string outermost_link_or_file(const Location& folder, const Path& file) {
   Path way;
   for (const Path& part : file) {
@@ -76,7 +76,8 @@ bool would_override(const std::string& name, const Folder& folder, const Plan& p
          (kind != kVocabulary || name.starts_with("tokenizer."));
 }
 
-/// A rank's folder that stayed for the sake of a user's file would look like a broken part.
+/// Throws if a rank's folder also holds a user's files. It would have to stay for their sake, and
+/// would then look like a broken part of the new checkpoint.
 void require_emptied(const Location& folder, const Path& part, const Names& stale) {
   if (is_link(folder / part)) return;
   std::vector<std::string> others;
@@ -204,7 +205,7 @@ Destination training_destination(const Location& folder, const Plan& plan, int64
     if ((kind == kOfOneRank || kind == kTrainingState) && is_file(folder / name))
       stale.insert(name);
   }
-  // Megatron would follow it to an earlier iteration, whatever the new tracker says.
+  // Megatron would follow this file to an earlier iteration, whatever the new tracker says.
   if (writes(plan, kTrackerName) && is_present(folder / kLatestTrainStateName))
     stale.insert(kLatestTrainStateName);
   stale.merge(planned_files_in(folder, plan));

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <ranges>
-#include <unordered_set>
 
 #include "base/text.h"
 #include "engine/write/fingerprint.h"
@@ -11,12 +10,8 @@
 namespace reshard {
 namespace {
 
-std::vector<std::string> paths_in(const Location& folder, std::span<const std::string> names) {
-  std::vector<std::string> paths;
-  paths.reserve(names.size());
-  for (const std::string& name : names)
-    paths.push_back((folder / name).lexically_normal().string());
-  return paths;
+std::string shown_path(const Location& folder, const std::string& name) {
+  return (folder / name).lexically_normal().string();
 }
 
 std::optional<Error> lack_of_room(const Location& folder, int64_t size_bytes) {
@@ -30,6 +25,8 @@ std::optional<Error> lack_of_room(const Location& folder, int64_t size_bytes) {
 
 Job::Job(const Location& folder, ProcessGroup processes)
     : folder_(folder), processes_(std::move(processes)) {
+  report_.folder = folder_.string();
+  report_.is_dry_run = settings_.dry_run;
   if (!settings_.dry_run && processes_.is_leader()) Staging::undo_abandoned_commits(folder_);
 }
 
@@ -47,11 +44,9 @@ void Job::add_source(const Checkpoint& source, const SourceOptions& options) {
     return kind_of_side_file(file.filename()) != SideFile::kUnknown;
   });
   watch_.add(watched);
-  Notes notes;
-  notes.add(formatted("reading {} ({}{})", origin.path, origin.detail,
-                      origin.ranks > 1 ? ", " + counted(origin.ranks, "rank") : ""));
-  notes.add(source.notes);
-  report(notes);
+  report(Note{formatted("reading {} ({}{})", origin.path, origin.detail,
+                        origin.ranks > 1 ? ", " + counted(origin.ranks, "rank") : "")});
+  report(source.notes);
 }
 
 void Job::protect(const Checkpoint& input) {
@@ -63,35 +58,41 @@ void Job::protect(const Location& file) {
   if (is_file(file)) inputs_.push_back(file);
 }
 
+void Job::report(const Note& note) {
+  if (settings_.on_note && note.level == Note::Level::kNormal && !notes_.contains(note))
+    settings_.on_note(note.brief(context_.speller()));
+  notes_.add(note);
+}
+
 void Job::report(const Notes& notes) {
-  for (const Note& note : notes) {
-    if (settings_.on_note && note.level == Note::Level::kNormal && !notes_.contains(note))
-      settings_.on_note(note.brief(context_.speller()));
-    notes_.add(note);
-  }
+  for (const Note& note : notes) report(note);
 }
 
 void Job::execute(const Plan& plan, DestinationFinder find_destination, const OutputCheck& check) {
   require_same_plan(plan);
   find_destination_ = std::move(find_destination);
   const Destination destination = find_destination_();
-  announce(plan);
+  for (const Output& output : plan.outputs)
+    report_.files.push_back({shown_path(folder_, output.name), output.size_bytes});
+  report_.size_bytes = plan.size_bytes();
   report_.is_verified = settings_.verify && check && !settings_.dry_run;
   execution_.read_back = settings_.verify || destination.is_only_copy;
   // The old files are gone once the new ones are in place, so those must survive a crash.
   execution_.sync = settings_.sync || execution_.read_back || !destination.displaced.empty();
   execution_.processes = processes_;
-  if (settings_.resume && finds_finished(plan, destination)) {
+  if (settings_.resume && is_already_written(plan, destination)) {
     run_check(check, folder_);
     if (!settings_.dry_run && processes_.is_leader()) Staging::remove_abandoned(folder_);
     return;
   }
-  check_destination(destination);
-  announce_removals(destination);
+  accept_destination(destination);
+  if (!destination.displaced.empty()) report(Note{"replacing", destination.displaced});
+  if (!destination.hidden.empty())
+    warn(formatted("the output hides {} from transformers", join(destination.hidden, ", ")));
   const Plan share{processes_.share_of(plan.outputs, &Output::size_bytes)};
   if (settings_.dry_run) {
     if (const std::optional<Error> lack = lack_of_room(folder_, plan.size_bytes()))
-      notes_.warn(lack->message());
+      warn(lack->message());
     dry_execute(share, context_);
     return;
   }
@@ -105,9 +106,7 @@ JobReport Job::commit(int64_t tensors) {
   if (staging_) {
     const auto find_displaced = [&] {
       Destination now = find_destination_();
-      check_destination(now);
-      const std::vector<std::string> removed = paths_in(folder_, now.displaced);
-      report_.removed.assign(removed.begin(), removed.end());
+      accept_destination(now);
       return std::move(now.displaced);
     };
     staging_->commit(find_displaced, execution_.sync);
@@ -121,7 +120,7 @@ JobReport Job::commit(int64_t tensors) {
   return report_;
 }
 
-void Job::check_destination(const Destination& destination) const {
+void Job::accept_destination(const Destination& destination) {
   Location nearest = folder_;
   while (!nearest.empty() && !is_present(nearest)) nearest = nearest.parent_path();
   if (!nearest.empty() && !is_folder(nearest)) {
@@ -144,8 +143,9 @@ void Job::check_destination(const Destination& destination) const {
   }
   if (!settings_.force && !destination.is_forced &&
       !(destination.displaced.empty() && destination.hidden.empty())) {
-    std::vector<std::string> existing = paths_in(folder_, destination.displaced);
-    std::ranges::move(paths_in(folder_, destination.hidden), std::back_inserter(existing));
+    std::vector<std::string> existing = destination.displaced;
+    existing.insert(existing.end(), destination.hidden.begin(), destination.hidden.end());
+    for (std::string& name : existing) name = shown_path(folder_, name);
     throw already_exists("the output would replace, hide or be hidden by what already exists:")
         .with_details(existing)
         .with_hint(message("write somewhere else, or pass {}", option::kForce(true)));
@@ -155,25 +155,9 @@ void Job::check_destination(const Destination& destination) const {
         .with_details(destination.kept)
         .with_hint(message("write somewhere else, or pass {}", option::kForce(true)));
   }
-}
-
-void Job::announce(const Plan& plan) {
-  for (const Output& output : plan.outputs)
-    report_.files.push_back(
-        {(folder_ / output.name).lexically_normal().string(), output.size_bytes});
-  report_.folder = folder_.string();
-  report_.size_bytes = plan.size_bytes();
-  report_.is_dry_run = settings_.dry_run;
-}
-
-void Job::announce_removals(const Destination& destination) {
-  const std::vector<std::string> removed = paths_in(folder_, destination.displaced);
-  report_.removed.assign(removed.begin(), removed.end());
-  Notes notes;
-  if (!removed.empty()) notes.add("replacing", destination.displaced);
-  if (!destination.hidden.empty())
-    notes.warn(formatted("the output hides {} from transformers", join(destination.hidden, ", ")));
-  report(notes);
+  report_.removed.clear();
+  for (const std::string& name : destination.displaced)
+    report_.removed.emplace_back(shown_path(folder_, name));
 }
 
 void Job::require_same_plan(const Plan& plan) const {
@@ -185,7 +169,7 @@ void Job::require_same_plan(const Plan& plan) const {
 }
 
 /// Whether the folder already has every byte of the plan, and nothing that would have to go.
-bool Job::finds_finished(const Plan& plan, const Destination& destination) {
+bool Job::is_already_written(const Plan& plan, const Destination& destination) {
   const auto place = [&](const Output& output) { return folder_ / output.name; };
   const auto has_its_size = [&](const Output& output) {
     return is_file(place(output)) && stamp_of(place(output)).size_bytes == output.size_bytes;
@@ -197,7 +181,7 @@ bool Job::finds_finished(const Plan& plan, const Destination& destination) {
       write_share(plan.outputs, place,
                   {.sync = execution_.sync, .only_compares = true, .processes = processes_});
   if (compared.kept_files < std::ssize(plan.outputs)) return false;
-  take(compared);
+  record(compared);
   return true;
 }
 
@@ -205,7 +189,7 @@ void Job::write_staged(const Plan& plan, const OutputCheck& check) {
   if (!processes_.is_leader()) {
     // NFS cannot remove a folder while a file in it is open, so this ends before the commit.
     const JoinedStaging staging(folder_, processes_.exchange("staging")[0].take_text());
-    take(
+    record(
         write_share(plan.outputs, std::bind_front(&JoinedStaging::path_for, &staging), execution_));
     watch_.require_unchanged();
     return;
@@ -214,16 +198,14 @@ void Job::write_staged(const Plan& plan, const OutputCheck& check) {
   if (settings_.resume) staging.keep_on_failure();
   const int64_t kept_bytes = staging.clear_abandoned(settings_.resume ? std::span(plan.outputs)
                                                                       : std::span<const Output>());
-  Notes notes;
   if (kept_bytes > 0)
-    notes.add(formatted("resuming with {} of staged files", human_bytes(kept_bytes)));
-  report(notes);
+    report(Note{formatted("resuming with {} of staged files", human_bytes(kept_bytes))});
   if (const std::optional<Error> lack = lack_of_room(folder_, plan.size_bytes() - kept_bytes))
     throw Error(*lack);
   // Other ranks may still be writing when this one fails.
   if (!processes_.is_alone()) staging.keep_on_failure();
   processes_.exchange("staging", Packet().put_text(staging.name()));
-  take(write_share(plan.outputs, std::bind_front(&Staging::path_for, &staging), execution_));
+  record(write_share(plan.outputs, std::bind_front(&Staging::path_for, &staging), execution_));
   run_check(check, staging.seal(plan.outputs));
 }
 
@@ -236,7 +218,7 @@ void Job::write_in_place(const Plan& plan, const OutputCheck& check) {
   const auto place = [&](const Output& output) { return folder_ / output.name; };
   processes_.exchange("the start");  // No rank may write while another still looks at the folder.
   try {
-    take(write_share(data, place, execution_));
+    record(write_share(data, place, execution_));
     watch_.require_unchanged();
     for (const Output& index : indexes) write_share({index}, place, execution_);
     run_check(check, folder_);
@@ -270,11 +252,11 @@ void Job::run_check(const OutputCheck& check, const Location& folder) const {
   watch_.require_unchanged();
 }
 
-void Job::take(const ExecutionReport& execution) {
+void Job::record(const ExecutionReport& execution) {
   report_.checked_bytes = execution.checked_bytes;
   report_.unchecked_bytes = execution.unchecked_bytes;
   report_.kept_files = execution.kept_files;
-  for (const std::string& text : execution.notes) notes_.warn(text);
+  for (const std::string& text : execution.notes) warn(text);
 }
 
 }  // namespace reshard

@@ -1,9 +1,6 @@
 // The last two steps of every job that writes: executing a plan, and committing its files.
 #pragma once
 
-#include <chrono>
-
-#include "core/checkpoint.h"
 #include "engine/write/executor.h"
 #include "jobs/output/destination.h"
 #include "storage/input_file.h"
@@ -24,33 +21,35 @@ class Job {
 
   const Location& folder() const { return folder_; }
 
-  /// Protects and watches the source's files, and reports what its reader had to say.
+  /// Keeps the output from replacing the source's files, watches them for changes, and reports the
+  /// reader's notes.
   void add_source(const Checkpoint& source, const SourceOptions& options = {});
   /// Keeps the output from replacing the files of an input.
   void protect(const Checkpoint& input);
   void protect(const Location& file);
-  /// Each note is reported once, however often it is given.
+  /// Adds a note to the report and shows it to the user, unless it was reported before.
+  void report(const Note& note);
   void report(const Notes& notes);
+  void warn(Message text) { notes_.warn(std::move(text)); }
 
-  /// Checks the destination, and writes the plan where it cannot be seen yet. A dry run only opens
-  /// the headers. `check` then looks at the files, if the settings ask for that.
+  /// Checks the destination, and writes the plan into hidden files. A dry run only opens the
+  /// input's headers. If the settings ask for verification, `check` then looks at the files.
   void execute(const Plan& plan, DestinationFinder find_destination, const OutputCheck& check = {});
   /// Moves the files into place. The report gives `tensors` as the number that was written.
   JobReport commit(int64_t tensors);
 
  private:
-  void check_destination(const Destination& destination) const;
-  void announce(const Plan& plan);
-  void announce_removals(const Destination& destination);
+  /// Throws unless the output may be written there. Records the files that it will displace.
+  void accept_destination(const Destination& destination);
   void require_same_plan(const Plan& plan) const;
-  bool finds_finished(const Plan& plan, const Destination& destination);
+  bool is_already_written(const Plan& plan, const Destination& destination);
   void write_staged(const Plan& plan, const OutputCheck& check);
   void write_in_place(const Plan& plan, const OutputCheck& check);
   /// Writes this rank's share of `outputs`, waits for the other ranks, and adds up all reports.
   ExecutionReport write_share(const std::vector<Output>& outputs, const Placer& place,
                               const ExecutionOptions& options) const;
   void run_check(const OutputCheck& check, const Location& folder) const;
-  void take(const ExecutionReport& execution);
+  void record(const ExecutionReport& execution);
 
   Location folder_;
   Context& context_ = folder_.context();

@@ -1,11 +1,11 @@
-#include "jobs/verify/files.h"
+#include "storage/files.h"
 
 #include <algorithm>
 #include <map>
 
 #include "base/text.h"
 #include "jobs/check/steps.h"
-#include "storage/files.h"
+#include "jobs/verify/checks.h"
 
 namespace reshard {
 namespace {

@@ -25,9 +25,10 @@ bool are_of_one_fault(const Problem& left, const Problem& right) {
 
 void Findings::add(const Error& error) {
   if (error.cause() == Cause::kMastersDiffer) {
-    add(Kind::kMaster, error.with_hint(""));  // Megatron's reader goes by them, and so asks first.
+    // Megatron's reader relies on the master weights, and so finds this before the value checks.
+    add(Kind::kMaster, error.with_hint(""));
   } else if (error.kind() == ErrorKind::kAmbiguous || error.kind() == ErrorKind::kUnsupported) {
-    // To leave something out is no way to have it checked.
+    // A hint to leave something out is dropped, since that would not get it checked.
     const std::vector<Option> options = error.parts().hint.options();
     const bool has_hint = error.cause() != Cause::kUnreadableTensor &&
                           (options.empty() || options[0].name != option::kOptimizer.name);

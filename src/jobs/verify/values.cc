@@ -1,8 +1,7 @@
-#include "jobs/verify/values.h"
-
 #include <cmath>
 
 #include "base/text.h"
+#include "jobs/verify/checks.h"
 
 namespace reshard {
 namespace {
@@ -41,7 +40,7 @@ void ValueChecks::find_non_finite(std::span<const Subject> subjects) {
   for (size_t i = 0; i < subjects.size(); ++i) report(subjects[i], counts[i]);
 }
 
-/// Reads the tensor again, piece by piece, to tell the files.
+/// Reports a tensor's NaN and Inf. It reads the tensor again piece by piece, to name the files.
 void ValueChecks::report(const Subject& subject, const NonFinite& total) {
   if (!total.any()) return;
   std::vector<Item> pieces;

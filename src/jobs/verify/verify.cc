@@ -4,13 +4,11 @@
 #include "jobs/verify/verify.h"
 
 #include <algorithm>
-#include <map>
 #include <unordered_set>
 
 #include "base/text.h"
 #include "jobs/check/damage.h"
-#include "jobs/verify/files.h"
-#include "jobs/verify/values.h"
+#include "jobs/verify/checks.h"
 #include "kernels/crc.h"
 #include "models/megatron/args.h"
 #include "state/parameters.h"
@@ -65,13 +63,14 @@ class Verifier {
   /// A checkpoint of which no tensor could be checked is never called sound.
   Verdict finish() {
     if (verdict_.tensors == 0 && verdict_.problems.empty()) {
-      if (obstacle_) throw Error(*obstacle_);
+      if (last_error_) throw Error(*last_error_);
       findings_.add(
           not_found("{}: there are no weights and no optimizer state in it", verdict_.path));
     }
     findings_.finish();
     return std::move(verdict_);
   }
+
   std::optional<Located> find(const Location& path, const SourceOptions& options) {
     try {
       return locate(path, options);
@@ -129,7 +128,7 @@ class Verifier {
       return true;
     } catch (const Error& error) {
       if (error.kind() == ErrorKind::kUsage || error.kind() == ErrorKind::kCancelled) throw;
-      obstacle_ = error;
+      last_error_ = error;
       findings_.add(error);
       return false;
     }
@@ -145,13 +144,13 @@ class Verifier {
     try {
       if (!is_whole_) open(PartsToRead::Need::kNo);
     } catch (const Error& error) {
-      obstacle_ = error;
+      last_error_ = error;
       findings_.add(error);
     }
     return model;
   }
 
-  /// Opens its headers, and notes where it lies. False if it cannot be read.
+  /// Opens a tensor's headers, and marks its records as scanned. False if it cannot be read.
   bool touch(const Tensor& tensor) {
     const bool opens = attempt([&] {
       if (const Error* problem = tensor.problem()) throw Error(*problem);
@@ -162,14 +161,15 @@ class Verifier {
     return opens;
   }
 
-  /// Returns whether it is new. The two views open the same record as different sources.
+  /// Marks a record as scanned, and returns whether it was not marked before. It goes by the
+  /// position, since the two views open the same record as different sources.
   bool mark(const Source& source) {
     const Source::FilePosition position = source.file_position();
     return position.file != nullptr &&
            touched_[position.file->name()].insert(position.offset).second;
   }
 
-  /// `was_named` is false if it was found by a search.
+  /// `was_named` is false if the checkpoint was found by a search, and not named by the user.
   void check_model(const Checkpoint& model, bool was_named) {
     verdict_.format = model.origin.format.name;
     for (const Note& note : model.notes)
@@ -222,8 +222,9 @@ class Verifier {
         std::move(checks), [](const auto& check) { return check.replica->copy.size_bytes(); }));
   }
 
-  /// What is saved beside a model may well be infinite, as a best score is at first. But if the
-  /// model is not whole, its own tensors are among these.
+  /// Scans the records that the model did not touch. What is saved beside a model may well be
+  /// infinite, as a best score is at first. But if the model is not whole, its own tensors are
+  /// among these.
   void check_the_rest(std::span<const StoredFile> stored, const Located& located) {
     std::vector<Subject> subjects;
     for (const StoredFile& file : stored) {
@@ -288,7 +289,7 @@ class Verifier {
   ValueChecks values_{scanner_, findings_};
   bool is_whole_ = false;
   /// The last reason why something could not be read.
-  std::optional<Error> obstacle_;
+  std::optional<Error> last_error_;
   /// The offsets of the records in each file that a scan reads.
   std::map<std::string, std::set<int64_t>> touched_;
 };
@@ -303,8 +304,8 @@ Verdict verify(const Location& checkpoint, const VerifyOptions& options,
   return verdict;
 }
 
-Verdict verify(const Located& located, const ReadOptions& options, bool is_quick) {
-  return Verifier(is_quick, located.folder.context(), {}).run(located, options);
+Verdict verify_headers(const Located& located, const ReadOptions& options) {
+  return Verifier(/*is_quick=*/true, located.folder.context(), {}).run(located, options);
 }
 
 }  // namespace reshard

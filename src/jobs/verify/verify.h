@@ -6,12 +6,12 @@
 
 namespace reshard {
 
-/// Throws only if there is no checkpoint that could be checked. The ranks of a process group share
-/// the tensors' data out, and all get the whole verdict.
+/// Throws only if there is no checkpoint that could be checked. The ranks of a process group divide
+/// the tensors among them, and all get the whole verdict.
 Verdict verify(const Location& checkpoint, const VerifyOptions& options,
                const ProcessGroup& processes = {});
 
-/// The same for a checkpoint that is already found.
-Verdict verify(const Located& located, const ReadOptions& options, bool is_quick);
+/// Verifies a checkpoint that is already located, without reading its tensors' data.
+Verdict verify_headers(const Located& located, const ReadOptions& options);
 
 }  // namespace reshard

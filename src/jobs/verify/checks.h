@@ -1,15 +1,27 @@
-// The checks of `verify` that read tensors' values.
+// The checks that `verify` runs. Those in files.cc look across files and need no assembled model.
+// Those in values.cc read the tensors' values.
 #pragma once
 
+#include "containers/stored_files.h"
 #include "engine/read/replicas.h"
 #include "jobs/verify/findings.h"
 
 namespace reshard {
 
+/// Reports files of one kind that record different steps. Returns whether any two files had steps
+/// to compare.
+bool find_mixed_steps(std::span<const StoredFile> stored, Findings& findings);
+
+/// Reports damaged files, and files whose names show them to be missing or surplus. `model` is null
+/// if it could not be read.
+void find_file_faults(const Located& located, std::span<const StoredFile> stored,
+                      const Checkpoint* model, Findings& findings);
+
 class ValueChecks {
  public:
+  /// A tensor to check, with its name for messages.
   struct Subject {
-    /// What is only worth a note.
+    /// Which values that are not finite get only a note, and are not a problem.
     enum class Leniency : uint8_t { kNone, kInfinities, kAll };
 
     std::string name;
@@ -21,7 +33,8 @@ class ValueChecks {
   ValueChecks(Scanner& scanner, Findings& findings) : scanner_(scanner), findings_(findings) {}
 
   void find_non_finite(std::span<const Subject> subjects);
-  /// Each pair is a master weight and the model's. Looks for NaN and Inf in both too.
+  /// Checks that each master weight rounds to the weight that it is paired with, and looks for NaN
+  /// and Inf in both.
   void compare_masters(std::span<const std::array<Subject, 2>> pairs);
   void compare_replicas(std::span<const ReplicaChecks::Check> checks);
 
