@@ -54,6 +54,15 @@ TEST(Cancelling, StopsJobsThatOnlyRead) {
   EXPECT_EQ(error_of([&] { diff(path, path, {}, settings); }).kind(), ErrorKind::kCancelled);
 }
 
+TEST(Diff, RefusesAVocabularyWithoutTokens) {
+  const TinyLlama llama;
+  const char* path = TinyLlama::kPath;
+  for (const int64_t tokens : {0, -1}) {
+    EXPECT_EQ(error_of([&] { diff(path, path, {.vocab_size = tokens}, llama.settings()); }).kind(),
+              ErrorKind::kUsage);
+  }
+}
+
 TEST(Errors, NameOptionsAsFields) {
   const TinyLlama llama;
   merge(TinyLlama::kPath, "mem://out", {}, llama.settings());

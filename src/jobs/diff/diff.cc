@@ -232,6 +232,9 @@ Comparison diff(const Location& a, const Location& b, const DiffOptions& options
   const Tolerance tolerance = options.tolerance.value_or(Tolerance());
   const bool is_sound = tolerance.absolute >= 0 && tolerance.relative >= 0;  // Not NaN either.
   if (!is_sound) throw usage_error("{} and {} take numbers from 0", option::kAtol, option::kRtol);
+  // With no tokens, every row of an embedding would count as padding and go uncompared.
+  if (options.vocab_size.value_or(1) < 1)
+    throw usage_error("{} takes a number from 1, not {}", option::kVocabSize, *options.vocab_size);
   std::array models{open_for_comparing(a, options.sources[0], options.part),
                     open_for_comparing(b, options.sources[1], options.part)};
   InputWatch watch;
