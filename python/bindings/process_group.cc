@@ -1,4 +1,3 @@
-
 #include "bindings.h"
 #include "cli/command.h"
 
