@@ -4,7 +4,6 @@
 #include <set>
 
 #include "base/text.h"
-#include "storage/files.h"
 #include "transforms/side_dependents.h"
 #include "transforms/side_files.h"
 
@@ -33,7 +32,7 @@ void carry_side_files(const Checkpoint& checkpoint, const WriteOptions& options,
                       WritePlan& result) {
   std::vector<Output>& outputs = result.plan.outputs;
   std::vector<std::string> per_rank;
-  std::vector<std::string> unwanted;
+  std::vector<std::string> training_state;
   std::vector<Location> known;
   for (const Location& file : checkpoint.side_files) {
     using enum SideFile;
@@ -43,7 +42,7 @@ void carry_side_files(const Checkpoint& checkpoint, const WriteOptions& options,
     if (kind == kOfOneRank) {
       per_rank.push_back(file.filename());
     } else if (kind == kTrainingState && !options.with_training_state) {
-      unwanted.push_back(file.filename());
+      training_state.push_back(file.filename());
     } else if (std::ranges::count(outputs, file.filename(), &Output::name) == 0) {
       outputs.push_back(copy_of(file));
     }
@@ -53,7 +52,7 @@ void carry_side_files(const Checkpoint& checkpoint, const WriteOptions& options,
   if (!per_rank.empty())
     result.notes.add("cannot carry what belongs to the old ranks, such as their RNG state",
                      per_rank);
-  if (!unwanted.empty()) result.notes.add("left out as asked", unwanted);
+  if (!training_state.empty()) result.notes.add("left out as asked", training_state);
   if (const std::vector<std::string> names = names_left_behind(checkpoint, known); !names.empty())
     result.notes.add("left behind, as they are not known to belong to a checkpoint", names);
 }

@@ -1,5 +1,5 @@
-// What each format gives to the jobs. A driver only says where bytes are, and the engine moves
-// them.
+// The interface between the jobs and a format. A driver detects, reads and plans its format. It
+// only says where bytes are, and the engine moves them.
 #pragma once
 
 #include <functional>
@@ -17,15 +17,18 @@
 
 namespace reshard {
 
+/// What a job and its user tell a reader.
 struct ReadOptions {
   PartsToRead parts;
-  /// The names and shapes in flat FSDP buffers.
+  /// The user's file with the names and shapes in flat FSDP buffers. It may be empty.
   Location shapes;
+  /// The user's own partition rules.
   RulesFile rules;
-  /// The number of ranks, if the user vouches for it.
+  /// The number of ranks that saved, if the user has stated it.
   std::optional<int64_t> source_ranks;
+  /// The settings of the run that the user has declared harmless.
   std::vector<std::string> ignored_settings;
-  /// Set for a job that must not give a tied head the name that its files leave out.
+  /// If true, a tied head that the files leave out is not added back under its own name.
   bool keeps_stored_names = false;
 };
 
@@ -41,15 +44,17 @@ struct Candidate {
 
   Location path;
   FormatInfo format;
+  /// The format and its variant, for people to read.
   std::string detail;
   Priority priority = Priority::kLooseFile;
-  /// Where accelerate saved several models.
+  /// The number of the model, if accelerate saved several.
   int64_t model_index = 0;
-  /// The names in the folder that hold its weights: pointing at one means this checkpoint.
+  /// The names in the folder that hold its weights. A user who passes one means this checkpoint.
   std::vector<std::string> members;
-  /// The names that hold its optimizer.
+  /// The names in the folder that hold its optimizer.
   std::vector<std::string> companions;
-  /// Globs for the files that belong to it inside those members and companions that are folders.
+  /// If a member or a companion is a folder, these globs say which files in it are the
+  /// checkpoint's.
   std::vector<std::string> inner_files;
   /// Whether its reader can take the subtree that the user names.
   bool takes_key = false;
@@ -59,26 +64,33 @@ struct Candidate {
   Location home;
   /// The file in that folder that names the latest checkpoint, if there is one.
   Location pointer;
-  /// The origin's format, detail and path are filled in by the caller, unless this sets them.
+  /// Reads the checkpoint. The caller fills in the origin's format, detail and path if those are
+  /// unset.
   std::function<Checkpoint(const ReadOptions&)> read;
 };
 
 /// The files of a candidate in `folder`, relative to that folder. Of the folders among its members
 /// and companions, only the files that match its `inner_files` count.
 std::vector<std::string> own_files(const Candidate& candidate, const Location& folder);
+
+/// What the user has asked of a writer.
 struct WriteOptions {
+  /// The number of data-parallel ranks to write for.
   int64_t dp = 1;
   /// False to leave out all that only training needs.
   bool with_training_state = true;
   std::optional<int64_t> max_shard_bytes;
-  /// The base model whose names and side files the output is to have.
+  /// The base model, or a save of the job that is to resume. The output follows its names and
+  /// layout.
   std::optional<Checkpoint> like;
   /// The config of the job that is to resume, if --like names that.
   std::optional<Settings> job_config;
   /// The user's own partition rules.
   std::vector<Rule> rules;
   ModelParallel parallel;
+  /// Which of Megatron's layer implementations the job uses.
   std::optional<LayerNames> names;
+  /// The number of tokens without padding, and the multiple that the job pads it to.
   std::optional<int64_t> vocabulary;
   std::optional<int64_t> vocabulary_multiple;
   ZeroOptions zero;
@@ -95,11 +107,11 @@ struct WritePlan {
   Notes notes;
 };
 
-/// Adds what a job needs beside its tensors to resume, and notes what stays behind. A file whose
-/// name is already in the plan is not added again.
+/// Adds copies of the side files that a job needs to resume, and notes those that stay behind. A
+/// file whose name is already in the plan is not added again.
 void carry_side_files(const Checkpoint& checkpoint, const WriteOptions& options, WritePlan& result);
 
-/// A format that a driver writes, and what that needs of a job.
+/// A format that a driver can write, and how a job must prepare a checkpoint for it.
 struct Target {
   /// How much of a run the format has a place for.
   enum class Holds : uint8_t {
@@ -115,21 +127,23 @@ struct Target {
   Holds holds = Holds::kOptimizer;
   /// The options for layouts that apply to it. A job that is given any other is refused.
   std::vector<OptionName> options;
-  /// Whether it uses the optimizer of the checkpoint that it is to be like.
+  /// Whether the writer needs the optimizer of `WriteOptions::like`.
   PartsToRead::Need like_optimizer = PartsToRead::Need::kNo;
   /// Whether it can write model-parallel ranks as they were saved, so that they need no joining.
   bool keeps_model_ranks = false;
-  /// Set if `like` may name the config file of the job that is to resume.
+  /// Reads the config file of the job that is to resume. It is null if --like cannot name such a
+  /// file.
   Settings (*read_job_config)(const Location&) = nullptr;
-  /// Set if the format has a say in the casts. It may refuse them, or add some of its own.
+  /// Checks the user's casts, and adds those that the format needs. It may be null.
   Selection (*fit_casts)(Selection, const Checkpoint&, const WriteOptions&) = nullptr;
-  /// Set if its framework needs other names or another optimizer than a source may have.
+  /// Gives a source the names and the optimizer that the framework expects. It may be null.
   Checkpoint (*adapt)(Checkpoint, const WriteOptions&) = nullptr;
   WritePlan (*write)(const Checkpoint&, const WriteOptions&) = nullptr;
 
   bool is_export() const { return holds == Holds::kWeights; }
 };
 
+/// All that the jobs know of one family of formats. registry.cc lists the drivers.
 struct FormatDriver {
   /// Looks at the names in one folder, and offers what it could read there.
   std::vector<Candidate> (*detect)(const Folder&) = nullptr;

@@ -5,7 +5,6 @@
 
 #include "base/text.h"
 #include "containers/state_file.h"
-#include "storage/files.h"
 #include "transforms/side_files.h"
 
 namespace reshard {

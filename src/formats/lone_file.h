@@ -4,10 +4,10 @@
 
 namespace reshard {
 
-/// The files that, by their names, may each hold a whole model.
+/// Offers each file in the folder whose name suggests that it holds a whole model.
 std::vector<Candidate> detect_files(const Folder& folder);
 
-/// Any one torch.save or safetensors file.
+/// The candidate that reads one torch.save or safetensors file as a checkpoint.
 Candidate lone_file(const Location& path);
 
 }  // namespace reshard

@@ -1,10 +1,11 @@
-// The small file beside a run's checkpoints that names the one to resume from.
+// A pointer is the small file beside a run's checkpoints that names the one to resume from.
 #pragma once
 
 #include "formats/driver.h"
 
 namespace reshard {
 
+/// Megatron's pointer, which it calls the tracker file.
 inline constexpr const char* kTrackerName = "latest_checkpointed_iteration.txt";
 /// Newer releases of Megatron write this beside the tracker, and trust it more.
 inline constexpr const char* kLatestTrainStateName = "latest_train_state.pt";

@@ -5,7 +5,7 @@
 
 #include "formats/lone_file.h"
 
-// The build makes this of each folder's driver.h.
+// The build generates this header, which includes each folder's driver.h.
 #include "format_drivers.h"
 
 namespace reshard {

@@ -5,7 +5,8 @@
 
 namespace reshard {
 
-/// What every format finds in one folder. A file is offered on its own only if none claims it.
+/// Lists the checkpoints that the drivers find in one folder. A file is offered as a checkpoint of
+/// its own only if no driver claims it.
 std::vector<Candidate> detect_all(const Folder& folder);
 
 /// Every format that can be written. Each has an `id`.

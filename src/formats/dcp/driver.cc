@@ -7,7 +7,6 @@
 #include "models/megatron/dist_marks.h"
 #include "state/training_tree.h"
 #include "transforms/for_target.h"
-#include "transforms/side_files.h"
 
 namespace reshard {
 namespace {

@@ -27,7 +27,8 @@ Dims origin_in(const Dims& outer, const Dims& shape, Value place) {
   return origin;
 }
 
-/// A map may see the rows of a weight as several axes, such as experts and their rows.
+/// Folds `shape` to as many axes as `tensor` has. A map may see the rows of a weight as several
+/// axes, such as experts and their rows.
 Dims with_axes_of(const Tensor& tensor, const Dims& shape) {
   if (tensor.rank() == shape.size()) return shape;
   if (tensor.rank() == 1) return {numel_of(shape)};
@@ -47,7 +48,7 @@ Tensor viewed_as(const Tensor& tensor, const Dims& shape) {
 AffineMap::AffineMap(Dims shape, std::vector<Shard> shards)
     : shape_(std::move(shape)), shards_(std::move(shards)) {
   if (shards_.empty()) throw Malformed("it lists no ranks");
-  // A mosaic checks that its pieces cover it, so a trial with zeros checks the map.
+  // Tensor::mosaic checks that its pieces cover the shape, so a trial with zeros checks the map.
   const Tensor whole = Tensor::zeros(DType::kUInt8, shape_);
   std::vector<Tensor> parts;
   parts.reserve(shards_.size());

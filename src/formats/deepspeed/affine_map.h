@@ -17,8 +17,9 @@ namespace reshard::deepspeed {
 
 class AffineMap {
  public:
+  /// A box of elements that a rank holds.
   struct Block {
-    /// Its place in the whole parameter.
+    /// The block's place in the whole parameter.
     Box box;
     Dims origin_in_shard;
   };
@@ -35,7 +36,7 @@ class AffineMap {
   /// Whether `cut` puts the blocks in the same order, and so describes other degrees too.
   bool agrees_with(const Cut& cut) const;
 
-  /// Takes each rank's tensor, and the file that it is from.
+  /// Makes the whole parameter from each rank's shard. `files` name the ranks' files for messages.
   Tensor join(std::span<const Tensor> shards, std::span<const std::string> files) const;
   Tensor shard_of(const Tensor& whole, int64_t rank) const;
 

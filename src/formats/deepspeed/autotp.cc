@@ -11,7 +11,7 @@ namespace {
 
 constexpr const char* kUnsupportedKey = "autotp_unsupported_parameter_patterns";
 
-const std::string& own_name(const Parameter& parameter) {
+const std::string& optimizer_name_of(const Parameter& parameter) {
   return parameter.optimizer_name.empty() ? parameter.name : parameter.optimizer_name;
 }
 
@@ -72,16 +72,16 @@ void compare_scalars(Parameter& whole, std::span<const Parameter> shares,
 
 }  // namespace
 
-AutoTp::AutoTp(const Settings& model_file, std::span<const Parameter> parameters)
-    : info_(model_file.section("universal_checkpoint_info")),
+AutoTp::AutoTp(const Checkpoint& checkpoint, std::span<const Parameter> parameters)
+    : info_(universal_info_of(checkpoint)),
       maps_(maps_in(info_)),
       mapped_(maps_),
       unsupported_(info_.get(kUnsupportedKey)),
       replicated_(info_.get("tp_replicated_parameter_patterns")) {
-  const Settings config = model_file.section("ds_config").section("tensor_parallel");
+  const Settings config = model_file_of(checkpoint).section("ds_config").section("tensor_parallel");
   is_used_ = config.is_set("autotp_size") || replicated_.are_plain_names() || !maps_.is_none();
   if (!is_used_) return;
-  // With a layout in its config, AutoTP reorders only what that says, and records it.
+  // If its config gives a layout, AutoTP reorders only what the config says, and records that.
   is_complete_ = info_.has(kUnsupportedKey) ||
                  (info_.has("parameter_with_sub_params") &&
                   (config.is_set("partition_config") || config.is_set("preset_model")));
@@ -93,21 +93,22 @@ AutoTp::AutoTp(const Settings& model_file, std::span<const Parameter> parameters
     is_codegen_ = is_codegen_ || contains(name, ".mlp.fc_in.");
     is_yuan_ = is_yuan_ || contains(name, ".lf_gate.");
     if (parameter.weight && info_.has(kUnsupportedKey))
-      first_names_.emplace(parameter.weight->identity(), own_name(parameter));
+      first_names_.emplace(parameter.weight->identity(), optimizer_name_of(parameter));
   }
 }
 
 std::string AutoTp::listed_name(const Parameter& parameter) const {
   const auto first = first_names_.find(parameter.weight ? parameter.weight->identity() : nullptr);
-  const bool is_own = first == first_names_.end() || mapped_.match(own_name(parameter));
-  return is_own ? own_name(parameter) : first->second;
+  const bool is_own = first == first_names_.end() || mapped_.match(optimizer_name_of(parameter));
+  return is_own ? optimizer_name_of(parameter) : first->second;
 }
 
 std::optional<AffineMap> AutoTp::recorded_map(const Parameter& parameter) const {
   const std::optional<size_t> position = mapped_.find(listed_name(parameter));
   if (!position) return std::nullopt;
-  return reading(formatted("{}: the affine_map of '{}'", info_.where(), own_name(parameter)),
-                 [&] { return AffineMap::parse(maps_.pairs()[*position].value); });
+  return reading(
+      formatted("{}: the affine_map of '{}'", info_.where(), optimizer_name_of(parameter)),
+      [&] { return AffineMap::parse(maps_.pairs()[*position].value); });
 }
 
 bool AutoTp::may_be_fused(const std::string& name) const {
@@ -139,7 +140,7 @@ Value AutoTp::info_without_maps(std::span<const Parameter> parameters, std::span
   if (maps_.is_none()) return saved;
   const Value marked = arena.without(saved.get(kUnsupportedKey), "");
   for (const Parameter& parameter : parameters) {
-    const std::optional<size_t> position = mapped_.find(own_name(parameter));
+    const std::optional<size_t> position = mapped_.find(optimizer_name_of(parameter));
     if (position && find_rule(rules, parameter.name) == nullptr) {
       arena.insert(marked, maps_.pairs()[*position].key,
                    arena.string("its affine_map was for another tensor-parallel degree"));
@@ -151,7 +152,7 @@ Value AutoTp::info_without_maps(std::span<const Parameter> parameters, std::span
 
 std::unordered_map<std::string, Parameter> join_autotp_ranks(std::span<const Checkpoint> ranks,
                                                              std::span<const Rule> rules) {
-  const AutoTp autotp(template_of(ranks[0], kModelTemplate), ranks[0].parameters);
+  const AutoTp autotp(ranks[0]);
   if (!autotp.is_used()) return {};
   std::vector<std::string> files;
   std::map<std::string, std::vector<Parameter>> by_name;

@@ -11,26 +11,29 @@
 
 namespace reshard::deepspeed {
 
+/// What a checkpoint's model file says about AutoTP.
 class AutoTp {
  public:
-  /// `parameters` may be whole, or one tensor rank's.
-  AutoTp(const Settings& model_file, std::span<const Parameter> parameters);
+  /// `parameters` may be those of the whole model or of one tensor rank.
+  AutoTp(const Checkpoint& checkpoint, std::span<const Parameter> parameters);
+  explicit AutoTp(const Checkpoint& checkpoint) : AutoTp(checkpoint, checkpoint.parameters) {}
 
-  /// Whether the run used AutoTP. If not, it has no maps and hides nothing.
+  /// Whether the run used AutoTP. If it did not, no parameter has a map or a hidden layout.
   bool is_used() const { return is_used_; }
-  /// The name that universal_checkpoint_info has for it. Release 0.20 lists only the first name of
-  /// a tied weight.
+  /// The parameter's name in universal_checkpoint_info. Release 0.20 lists a tied weight only under
+  /// its first name.
   std::string listed_name(const Parameter& parameter) const;
 
+  /// The parameter's entry in affine_map, if it has one.
   std::optional<AffineMap> recorded_map(const Parameter& parameter) const;
-  /// Whether nothing in the files tells how its shards are laid out.
+  /// Whether AutoTP may have reordered the parameter, and nothing in the files says how.
   bool hides_layout(const Parameter& parameter) const;
-  /// The recorded map, or else the one that a known model has for a parameter of `whole_shape`.
+  /// The recorded map of a parameter, or else the map that is known for its model, such as CodeGen.
   std::optional<AffineMap> map_for(const Parameter& parameter, const Dims& whole_shape,
                                    int64_t ranks) const;
 
-  /// universal_checkpoint_info for another degree, where the recorded maps do not hold. A
-  /// parameter that only its map described, and none of `rules`, is marked as unsupported.
+  /// Makes universal_checkpoint_info for another degree, at which the recorded maps do not hold. A
+  /// parameter that had a map, and matches none of `rules`, is marked as unsupported.
   Value info_without_maps(std::span<const Parameter> parameters, std::span<const Rule> rules,
                           Arena& arena) const;
 
@@ -44,15 +47,15 @@ class AutoTp {
   Patterns replicated_;
   std::unordered_map<const void*, std::string> first_names_;
   bool is_used_ = false;
-  /// Whether the info tells of every parameter that is not cut plainly.
+  /// Whether universal_checkpoint_info lists every parameter that is not cut plainly.
   bool is_complete_ = false;
   bool has_plain_qkv_ = false;
   bool is_codegen_ = false;
   bool is_yuan_ = false;
 };
 
-/// Joins the parameters that have a map, by their names. One whose layout is hidden comes back
-/// unreadable. Those that the user's `rules` match are left to them.
+/// Joins the parameters that have a map, and returns them by name. A parameter with a hidden layout
+/// is returned as unreadable. Parameters that match the user's `rules` are skipped.
 std::unordered_map<std::string, Parameter> join_autotp_ranks(std::span<const Checkpoint> ranks,
                                                              std::span<const Rule> rules);
 

@@ -27,15 +27,15 @@ Settings read_config(const Location& path) {
 }
 
 std::optional<DType> dtype_in_config(const Settings& config) {
-  bool is_open = false;
+  bool is_auto = false;
   for (const auto& [key, dtype] : {std::pair("bf16", DType::kBFloat16),
                                    {"bfloat16", DType::kBFloat16},
                                    {"fp16", DType::kFloat16}}) {
     if (config.section(key).is_set("enabled")) return dtype;
     const std::optional<Value> enabled = config.get(key).find("enabled");
-    is_open = is_open || (enabled && enabled->is_none());
+    is_auto = is_auto || (enabled && enabled->is_none());
   }
-  return is_open ? std::nullopt : std::optional(DType::kFloat32);
+  return is_auto ? std::nullopt : std::optional(DType::kFloat32);
 }
 
 bool picks_bf16_optimizer(const Settings& config) {

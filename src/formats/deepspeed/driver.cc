@@ -8,24 +8,26 @@
 #include "formats/deepspeed/fields.h"
 #include "formats/deepspeed/files.h"
 #include "formats/deepspeed/job.h"
-#include "formats/deepspeed/read/tag_folder.h"
+#include "formats/deepspeed/read/read.h"
 #include "formats/deepspeed/write/write.h"
 #include "formats/pointer.h"
 #include "state/names.h"
 #include "state/scheduler.h"
-#include "storage/files.h"
 #include "transforms/for_target.h"
 
 namespace reshard {
 namespace {
 
-/// ModelScope uses the name of DeepSpeed's model file too, and may keep all of its fields.
-bool is_deepspeeds(const Folder& folder, std::span<const std::string> members) {
-  const auto is_telling = [](const std::string& name) {
-    return contains(name, "zero_pp_rank_") || deepspeed::LayerName::parse(name);
+using namespace deepspeed;
+
+/// Tells DeepSpeed's folders from ModelScope's, whose model files have the same name and may have
+/// all of the same fields.
+bool is_deepspeed_folder(const Folder& folder, std::span<const std::string> members) {
+  const auto is_only_deepspeeds = [](const std::string& name) {
+    return contains(name, "zero_pp_rank_") || LayerName::parse(name);
   };
-  if (std::ranges::any_of(members, is_telling)) return true;
-  const auto model = std::ranges::find_if(members, deepspeed::is_model_file);
+  if (std::ranges::any_of(members, is_only_deepspeeds)) return true;
+  const auto model = std::ranges::find_if(members, is_model_file);
   if (model == members.end() || folder.has("configuration.json") ||
       is_file(parent_of(folder.path) / "configuration.json"))
     return false;
@@ -41,17 +43,16 @@ std::vector<Candidate> detect_deepspeed(const Folder& folder) {
                       .format = kDeepSpeedFormat,
                       .detail = "DeepSpeed",
                       .priority = Candidate::Priority::kTraining};
-  std::ranges::copy_if(folder.names, std::back_inserter(candidate.members),
-                       deepspeed::is_deepspeed_file);
-  if (!is_deepspeeds(folder, candidate.members)) return {};
-  candidate.companions = candidate.members;  // Not all of them are read, and none may be replaced.
+  std::ranges::copy_if(folder.names, std::back_inserter(candidate.members), is_deepspeed_file);
+  if (!is_deepspeed_folder(folder, candidate.members)) return {};
+  candidate.companions = candidate.members;  // None may be overwritten, even if unread.
   candidate.inner_files = {"fp32.pt", "exp_avg.pt", "exp_avg_sq.pt", "step.pt",
                            "optimizer_state.pt"};
   const Location above = parent_of(folder.path);
   if (is_file(above / "trainer_state.json")) candidate.home = above;
   for (const char* pointer : {kTrackerName, "latest_universal", "latest"})
     follow_pointer(folder, pointer, candidate);
-  candidate.read = std::bind_front(deepspeed::read_tag_folder, folder);
+  candidate.read = std::bind_front(read_tag_folder, folder);
   return {candidate};
 }
 
@@ -65,16 +66,16 @@ void restore_adapter_names(Checkpoint& source) {
 
 void adapt_scheduler_to_deepspeed(Checkpoint& source, const WriteOptions& options) {
   using enum SchedulerKind;
-  const bool follows_like = deepspeed::follows_like(options);
   const bool is_foreign = source.origin.format != kDeepSpeedFormat;
-  if (!source.optimizer || (!follows_like && !options.job_config && !is_foreign)) return;
+  if (!source.optimizer || (!follows_like(options) && !options.job_config && !is_foreign)) return;
   const SchedulerKind own = scheduler_kind(source);
-  SchedulerKind wanted = follows_like ? scheduler_kind(*options.like) : kNone;
-  if (options.job_config && options.job_config->has("scheduler")) wanted = kDeepSpeed;
-  // Where the job's kind is unknown, the state for torch's serves DeepSpeed's own as well.
-  if (wanted == kNone && !follows_like && (own == kDeepSpeed || (own == kMegatron && is_foreign)))
-    wanted = kTorch;
-  if (wanted != kNone) translate_scheduler(source, wanted);
+  SchedulerKind needed = follows_like(options) ? scheduler_kind(*options.like) : kNone;
+  if (options.job_config && options.job_config->has("scheduler")) needed = kDeepSpeed;
+  // If the job's scheduler is unknown, write torch's state, which DeepSpeed's schedulers load too.
+  if (needed == kNone && !follows_like(options) &&
+      (own == kDeepSpeed || (own == kMegatron && is_foreign)))
+    needed = kTorch;
+  if (needed != kNone) translate_scheduler(source, needed);
 }
 
 Checkpoint adapt_to_deepspeed(Checkpoint source, const WriteOptions& options) {
@@ -93,7 +94,7 @@ Selection fit_casts(Selection selection, const Checkpoint& source, const WriteOp
   if (!selection.dtype_of.empty())
     throw usage_error("{} does not apply to {}, which runs a model in one type", option::kDtypeOf,
                       option::kTo("deepspeed"));
-  deepspeed::add_casts_for_job(selection, source, options);
+  add_casts_for_job(selection, source, options);
   return selection;
 }
 
@@ -109,7 +110,7 @@ FormatDriver deepspeed_driver() {
                         kSubGroupSize, kRoundRobin},
             .like_optimizer = PartsToRead::Need::kYes,
             .keeps_model_ranks = true,
-            .read_job_config = deepspeed::read_config,
+            .read_job_config = read_config,
             .fit_casts = fit_casts,
             .adapt = adapt_to_deepspeed,
             .write = write_deepspeed}}};
@@ -117,13 +118,12 @@ FormatDriver deepspeed_driver() {
 
 ZeroFiles zero_files_of(const Checkpoint& source) {
   const Origin& origin = source.origin;
-  const deepspeed::TagFolder tag(Folder::list(origin.path));
+  const TagFolder tag(Folder::list(origin.path));
   if (!tag.has_optimizer_files())
     throw not_found("{}: it has no zero_pp_rank_*_optim_states.pt files", origin.path);
-  ZeroFiles files{
-      .pp = origin.degrees.pp.value_or(1),
-      .tp = origin.degrees.tp.value_or(1),
-      .dp = deepspeed::partition_ranks(deepspeed::template_of(source, deepspeed::kModelTemplate))};
+  ZeroFiles files{.pp = origin.degrees.pp.value_or(1),
+                  .tp = origin.degrees.tp.value_or(1),
+                  .dp = partition_ranks(model_file_of(source))};
   tag.rank_files(files.pp * files.tp, files.dp, /*with_optimizer=*/true);
   for (int64_t data_rank = 0; data_rank < files.dp; ++data_rank) {
     for (int64_t model_rank = 0; model_rank < files.pp * files.tp; ++model_rank)
@@ -134,10 +134,8 @@ ZeroFiles zero_files_of(const Checkpoint& source) {
 
 void sort_as_zero_to_fp32(Checkpoint& source) {
   std::unordered_map<std::string, int64_t> positions;
-  for (const auto& flat :
-       deepspeed::flat_layout(deepspeed::template_of(source, deepspeed::kModelTemplate))) {
-    for (const deepspeed::NamedShape& entry : flat)
-      positions.emplace(entry.name, std::ssize(positions));
+  for (const auto& flat : flat_layout(model_file_of(source))) {
+    for (const NamedShape& entry : flat) positions.emplace(entry.name, std::ssize(positions));
   }
   std::ranges::stable_sort(source.parameters, {}, [&](const Parameter& parameter) -> int64_t {
     if (parameter.kind == Parameter::Kind::kBuffer) return -2;

@@ -10,7 +10,7 @@ inline constexpr FormatInfo kDeepSpeedFormat{
 
 FormatDriver deepspeed_driver();
 
-// The drop-ins for DeepSpeed's own tools use the following. Each takes what this driver has read.
+// The drop-ins for DeepSpeed's own tools use the rest. `source` must have been read by this driver.
 
 struct ZeroFiles {
   int64_t pp = 1;
@@ -20,7 +20,7 @@ struct ZeroFiles {
   std::vector<Location> paths;
 };
 
-/// Throws if one is missing or too many.
+/// Lists a checkpoint's optimizer files. Throws if any is missing, or if the folder has others.
 ZeroFiles zero_files_of(const Checkpoint& source);
 /// Puts the parameters into the order of zero_to_fp32.py, which decides the shard of each.
 void sort_as_zero_to_fp32(Checkpoint& source);

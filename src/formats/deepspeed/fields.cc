@@ -1,6 +1,7 @@
 #include "formats/deepspeed/fields.h"
 
 #include "base/text.h"
+#include "formats/deepspeed/config.h"
 
 namespace reshard::deepspeed {
 
@@ -8,6 +9,18 @@ Settings template_of(const Checkpoint& checkpoint, const std::string& key) {
   const auto found = checkpoint.templates.find(key);
   return {found == checkpoint.templates.end() ? Document() : found->second,
           checkpoint.origin.path.string()};
+}
+
+Settings model_file_of(const Checkpoint& checkpoint) {
+  return template_of(checkpoint, kModelTemplate);
+}
+
+Settings universal_info_of(const Checkpoint& checkpoint) {
+  return model_file_of(checkpoint).section("universal_checkpoint_info");
+}
+
+std::span<const Value> items_if_any(Value list) {
+  return list.is_none() ? std::span<const Value>() : list.items();
 }
 
 bool is_pipeline(const Settings& model_file) {
@@ -24,8 +37,7 @@ bool is_layout_key(std::string_view key) {
 
 std::vector<std::vector<NamedShape>> flat_layout(const Settings& model_file) {
   std::vector<std::vector<NamedShape>> layout;
-  if (!model_file.has("param_shapes")) return layout;
-  for (const Value shapes : model_file.get("param_shapes").items()) {
+  for (const Value shapes : items_if_any(model_file.get("param_shapes"))) {
     std::vector<NamedShape>& flat = layout.emplace_back();
     for (const auto& [name, shape] : shapes.pairs()) {
       flat.push_back({std::string(name.text()), shape.dims()});
@@ -50,10 +62,7 @@ int64_t partition_ranks(const Settings& model_file) {
 }
 
 DType training_dtype(const Settings& model_file) {
-  const Settings config = model_file.section("ds_config");
-  if (config.section("bf16").is_set("enabled") || config.section("bfloat16").is_set("enabled"))
-    return DType::kBFloat16;
-  return config.section("fp16").is_set("enabled") ? DType::kFloat16 : DType::kFloat32;
+  return dtype_in_config(model_file.section("ds_config")).value_or(DType::kFloat32);
 }
 
 bool is_counter(std::string_view slot) {

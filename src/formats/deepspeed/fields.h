@@ -1,19 +1,25 @@
 // What a DeepSpeed model file says beside its weights, and what its names mean.
 #pragma once
 
-#include "core/checkpoint.h"
 #include "models/megatron/names.h"
 #include "state/settings.h"
 
 namespace reshard::deepspeed {
 
-/// Keys of a Checkpoint's templates: a model file, and an optimizer file's optimizer_state_dict.
-/// A pipeline's layers are there under the names of their files.
+/// The keys in Checkpoint::templates of a model file and of an optimizer file's
+/// optimizer_state_dict. A pipeline's layers are kept under the names of their files.
 inline constexpr const char* kModelTemplate = "model";
 inline constexpr const char* kOptimizerTemplate = "optimizer";
 
-/// Empty if the checkpoint has none.
+/// The fields of the template under `key`. They are empty if the checkpoint has no such template.
 Settings template_of(const Checkpoint& checkpoint, const std::string& key);
+/// The fields of the model file that a checkpoint was read from. They are empty for other formats.
+Settings model_file_of(const Checkpoint& checkpoint);
+/// The section of that file which tells how tensor parallelism cut each parameter.
+Settings universal_info_of(const Checkpoint& checkpoint);
+
+/// The items of a list, or none if the value is None.
+std::span<const Value> items_if_any(Value list);
 
 /// Whether the model file is a pipeline's, whose weights lie in layer files.
 bool is_pipeline(const Settings& model_file);
@@ -25,10 +31,10 @@ struct NamedShape {
   Dims shape;
 };
 
-/// From param_shapes: the parameters in each flat tensor, in their order there.
+/// Reads param_shapes, which lists the parameters of each flat tensor in their order.
 std::vector<std::vector<NamedShape>> flat_layout(const Settings& model_file);
 
-/// The section zero_optimization of its ds_config.
+/// The zero_optimization section of the file's ds_config.
 Settings zero_config(const Settings& model_file);
 
 /// Whether the run used MiCS, which shares the state out within small groups of ranks.
@@ -36,23 +42,25 @@ bool uses_mics(const Settings& model_file);
 /// How many ranks have a partition of their own. With MiCS only the first group saves.
 int64_t partition_ranks(const Settings& model_file);
 
-/// The type that ds_config has the model run in.
+/// The dtype that the model runs in, according to ds_config.
 DType training_dtype(const Settings& model_file);
 
-/// The number of an expert of DeepSpeed's MoE layer. Its prefix is the same within one layer.
+/// Splits the name of a parameter in DeepSpeed's MoE layer around its expert's number. All experts
+/// of one layer have the same prefix.
 std::optional<Numbered> moe_expert_in(std::string_view name);
 
-/// The number of ranks over which a group's experts are spread; 1 for any other group.
+/// The number of ranks over which an optimizer group's experts are spread, or 1 if it has no
+/// experts.
 int64_t expert_ranks_of(Value group);
 
-/// The data-parallel rank that has slice `slice` of `slices` of the experts of `expert_rank`.
+/// The data-parallel rank that holds one of the `slices` slices of an expert rank's flat tensor.
 int64_t rank_with_slice(const Settings& model_file, int64_t expert_rank, int64_t expert_ranks,
                         int64_t slice, int64_t slices);
 
-/// In a pipeline a name starts with the number of its layer, unless that is tied.
+/// The layer number with which a pipeline's names start. The name of a tied module has none.
 std::optional<int64_t> pipeline_layer_of(std::string_view name);
 
-/// The rest of "tied_modules.<tie>.<key>".
+/// The <key> of a name of the form "tied_modules.<tie>.<key>".
 std::optional<std::string> key_in_tied_module(std::string_view name);
 
 /// Whether an optimizer keeps this slot once for a whole flat tensor.

@@ -1,7 +1,6 @@
 #include "formats/deepspeed/files.h"
 
 #include <algorithm>
-#include <array>
 #include <set>
 
 #include "base/text.h"
@@ -21,7 +20,8 @@ std::optional<std::string> optimizer_prefix_of(std::string_view name) {
   return std::nullopt;
 }
 
-/// Under tensor parallelism each data-parallel rank has every MM. Under Ulysses they take turns.
+/// The number of Ulysses sequence ranks, or 1. With Ulysses, MM is R modulo that number. With
+/// tensor parallelism, each R occurs with every MM.
 int64_t sequence_ranks_in(std::span<const std::string> names) {
   std::vector<std::vector<int64_t>> ranks;
   int64_t count = 1;
@@ -31,8 +31,8 @@ int64_t sequence_ranks_in(std::span<const std::string> names) {
         prefix ? formatted("{}{}", *prefix, kOptimizerPattern) : std::string(kStage3Pattern), name);
     if (numbers) count = std::max(count, std::min(ranks.emplace_back(*numbers)[1], kMostFiles) + 1);
   }
-  const auto takes_turn = [&](const auto& rank) { return rank[1] == rank[0] % count; };
-  return std::ranges::all_of(ranks, takes_turn) ? count : 1;
+  const auto is_in_sequence = [&](const auto& rank) { return rank[1] == rank[0] % count; };
+  return std::ranges::all_of(ranks, is_in_sequence) ? count : 1;
 }
 
 }  // namespace

@@ -16,18 +16,20 @@
 
 namespace reshard::deepspeed {
 
+/// The numbers MM and R in the name of a rank's file.
 struct RankName {
   int64_t model_rank = 0;
-  /// Unset for the model file of stages 0 to 2.
+  /// This is unset for the model file of stages 0 to 2.
   std::optional<int64_t> data_rank;
 
   std::string model_file() const;
   std::string optimizer_file(std::string_view prefix) const;
 };
 
+/// The numbers LL and TT in the name of a layer's file.
 struct LayerName {
   int64_t layer = 0;
-  /// Unset where the topology has no tensor axis.
+  /// This is unset if the pipeline's topology has no tensor axis.
   std::optional<int64_t> tensor_rank;
 
   static std::optional<LayerName> parse(std::string_view name);
@@ -37,9 +39,10 @@ struct LayerName {
 std::string expert_file(int64_t layer, int64_t expert, int64_t model_rank);
 
 bool is_model_file(std::string_view name);
-/// Any of those above, or what an older release wrote beside them.
+/// Whether the name is one of those at the top of this file, or of what older releases wrote too.
 bool is_deepspeed_file(std::string_view name);
 
+/// What the names in a tag folder say about its checkpoint.
 class TagFolder {
  public:
   explicit TagFolder(Folder folder);
@@ -53,7 +56,8 @@ class TagFolder {
   Location model_file(int64_t model_rank, int64_t data_rank = 0) const;
   Location optimizer_file(int64_t model_rank, int64_t data_rank) const;
 
-  /// The model files, and if asked the optimizer's. Throws if any is missing or too many.
+  /// Lists the model files of all ranks, and if asked their optimizer files. Throws if any is
+  /// missing, or if the folder has files of further ranks.
   std::vector<Location> rank_files(int64_t model_ranks, int64_t data_ranks,
                                    bool with_optimizer) const;
 

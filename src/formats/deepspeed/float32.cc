@@ -16,12 +16,13 @@ namespace {
 using Names = std::unordered_set<std::string>;
 
 bool is_stage3_save(const Checkpoint& checkpoint) {
-  return zero_config(template_of(checkpoint, kModelTemplate)).number("stage") == 3;
+  return zero_config(model_file_of(checkpoint)).number("stage") == 3;
 }
 
-/// If all trained parameters are float32, as peft's adapters can be, none is set apart.
-Names set_apart_in(const Checkpoint& saved) {
-  if (training_dtype(template_of(saved, kModelTemplate)) == DType::kFloat32) return {};
+/// The parameters that a save of a 16-bit job kept in float32. If all trained parameters are
+/// float32, as peft's adapters can be, only the frozen ones count.
+Names float32_names_in(const Checkpoint& saved) {
+  if (training_dtype(model_file_of(saved)) == DType::kFloat32) return {};
   const bool trains_narrow = std::ranges::any_of(saved.parameters, [](const Parameter& one) {
     return one.weight && !one.optimizer_name.empty() && is_narrow_float(*one.weight);
   });
@@ -48,20 +49,19 @@ bool is_before_release_20(const Settings& model_file) {
 }
 
 /// Tells by a parameter's name whether the job keeps it in float32.
-std::function<bool(const std::string&)> chooser(const Checkpoint& source,
-                                                const WriteOptions& options, DType dtype) {
+std::function<bool(const std::string&)> float32_filter(const Checkpoint& source,
+                                                       const WriteOptions& options, DType dtype) {
   const auto among = [](Names names) {
     return [names = std::move(names)](const std::string& name) { return names.contains(name); };
   };
-  if (options.like && is_stage3_save(*options.like)) return among(set_apart_in(*options.like));
+  if (options.like && is_stage3_save(*options.like)) return among(float32_names_in(*options.like));
   const Settings job = model_file_of_job(source, options);
   const Value listed = job.section("ds_config").section("data_types").get("keep_in_fp32_modules");
   if (listed.is_sequence()) return std::bind_front(&Patterns::match, patterns_in(listed));
 
-  Names saved = set_apart_in(source);
+  Names saved = float32_names_in(source);
   const std::optional<Location> config = source.side_file("config.json");
-  const bool shows_them =
-      is_stage3_save(source) && training_dtype(template_of(source, kModelTemplate)) == dtype;
+  const bool shows_them = is_stage3_save(source) && training_dtype(model_file_of(source)) == dtype;
   if (!config || shows_them || is_before_release_20(job)) return among(std::move(saved));
 
   return [saved = std::move(saved), dtype,
@@ -71,32 +71,6 @@ std::function<bool(const std::string&)> chooser(const Checkpoint& source,
   };
 }
 
-/// What the stand-ins in a stage 3 model file tell of the weights, however those are cast later.
-class StandIns {
- public:
-  explicit StandIns(const Settings& model_file) {
-    TensorRebuilder rebuilder(model_file.where());
-    for (const auto& [key, saved] : model_file.get("module").fields()) {
-      if (!key.is(Value::Kind::kString) || !is_tensor_call(saved)) continue;
-      const std::string name = without_wrappers(key.text());
-      positions_.emplace(name, positions_.size());
-      if (rebuilder.rebuild(saved, name).dtype() == DType::kFloat32) float32_.insert(name);
-    }
-  }
-
-  size_t position_of(const std::string& name) const {
-    const auto found = positions_.find(without_wrappers(name));
-    return found == positions_.end() ? positions_.size() : found->second;
-  }
-  bool is_float32(const std::string& name) const {
-    return float32_.contains(without_wrappers(name));
-  }
-
- private:
-  std::unordered_map<std::string, size_t> positions_;
-  Names float32_;
-};
-
 }  // namespace
 
 Names kept_in_float32(const Checkpoint& source, const WriteOptions& options, DType dtype) {
@@ -104,7 +78,7 @@ Names kept_in_float32(const Checkpoint& source, const WriteOptions& options, DTy
   const bool is_stage3 = options.zero.stage ? options.zero.stage == 3 : zero.number("stage") == 3;
   const std::string_view offload = zero.section("offload_param").text("device");
   if (width_of(dtype) != 2 || !is_stage3 || !is_one_of(offload, {"", "none"})) return {};
-  const auto is_kept = chooser(source, options, dtype);
+  const auto is_kept = float32_filter(source, options, dtype);
   Names names;
   for (const Parameter& one : source.parameters) {
     if (one.weight && is_floating(one.weight->dtype()) && one.kind != Parameter::Kind::kBuffer &&
@@ -117,9 +91,23 @@ Names kept_in_float32(const Checkpoint& source, const WriteOptions& options, DTy
 std::optional<std::string> restore_group_order(std::span<OptimizerGroup> groups,
                                                const Settings& model_file) {
   if (groups.empty() || zero_config(model_file).number("stage") != 3) return std::nullopt;
-  const StandIns stand_ins(model_file);
-  const auto position = std::bind_front(&StandIns::position_of, &stand_ins);
-  const auto is_float32 = std::bind_front(&StandIns::is_float32, &stand_ins);
+  // The empty placeholders in the model file show each weight's position and original dtype.
+  std::unordered_map<std::string, size_t> positions;
+  Names float32;
+  TensorRebuilder rebuilder(model_file.where());
+  for (const auto& [key, saved] : model_file.get("module").fields()) {
+    if (!key.is(Value::Kind::kString) || !is_tensor_call(saved)) continue;
+    const std::string name = without_wrappers(key.text());
+    positions.emplace(name, positions.size());
+    if (rebuilder.rebuild(saved, name).dtype() == DType::kFloat32) float32.insert(name);
+  }
+  const auto position = [&](const std::string& name) {
+    const auto found = positions.find(without_wrappers(name));
+    return found == positions.end() ? positions.size() : found->second;
+  };
+  const auto is_float32 = [&](const std::string& name) {
+    return float32.contains(without_wrappers(name));
+  };
   std::optional<std::string> unplaced;
   for (OptimizerGroup& group : groups) {
     std::vector<std::string>& names = group.members;
@@ -139,7 +127,7 @@ std::optional<std::string> restore_group_order(std::span<OptimizerGroup> groups,
 void require_group_order(const Checkpoint& source) {
   if (!source.optimizer) return;
   std::vector<OptimizerGroup> groups = source.optimizer->groups;
-  const auto unplaced = restore_group_order(groups, template_of(source, kModelTemplate));
+  const auto unplaced = restore_group_order(groups, model_file_of(source));
   if (!unplaced) return;
   throw ambiguous(
       "{}: stage 3 moved the float32 '{}' to the end of a group that is not in the model's order, "

@@ -11,17 +11,19 @@
 
 namespace reshard::deepspeed {
 
-/// The names of the source's parameters that the resuming job keeps in float32, if it runs in
-/// `dtype`. A stage 3 save of that job tells, or else its config, the source or the model's type.
+/// The names of the parameters that the resuming job keeps in float32 if it runs in `dtype`. They
+/// are taken from a stage 3 save of that job, or else from its config, the source or the model's
+/// type.
 std::unordered_set<std::string> kept_in_float32(const Checkpoint& source,
                                                 const WriteOptions& options, DType dtype);
 
-/// Puts the float32 members of a stage 3 save's groups back in their places among the others. That
-/// fails for a group that is not in the model's order, and then such a member is returned.
+/// Moves the float32 members of a stage 3 save's groups back to their places among the others. That
+/// is impossible in a group that is not in the model's order. The name of a member that could not
+/// be placed is then returned.
 std::optional<std::string> restore_group_order(std::span<OptimizerGroup> groups,
                                                const Settings& model_file);
 
-/// Throws if it failed for this save.
+/// Throws if `restore_group_order` cannot place all members of the source's groups.
 void require_group_order(const Checkpoint& source);
 
 }  // namespace reshard::deepspeed

@@ -13,10 +13,10 @@ namespace reshard::deepspeed {
 namespace {
 
 constexpr double kDefaultSubGroupSize = 1e9;
-/// The release whose files these are, for a source that names none.
+/// The ds_version to write if the source has none.
 constexpr std::string_view kRelease = "0.20.4";
 
-/// The main type of the trained weights, other than those that are `set_apart`.
+/// The most common dtype of the trained weights, other than those that `set_apart` accepts.
 std::optional<DType> trained_dtype(const Checkpoint& source,
                                    const std::function<bool(const Parameter&)>& set_apart) {
   std::vector<NamedTensor> trained;
@@ -27,10 +27,18 @@ std::optional<DType> trained_dtype(const Checkpoint& source,
   return main_dtype(trained);
 }
 
-/// Float32 if no trained weight has 16 bits.
+/// The most common 16-bit dtype of the trained weights, or float32 if none has 16 bits.
 DType narrow_dtype(const Checkpoint& source) {
   return trained_dtype(source, [](const Parameter& one) { return !is_narrow_float(*one.weight); })
       .value_or(DType::kFloat32);
+}
+
+/// The dtype that the job runs in, if its config or its save says so.
+std::optional<DType> dtype_of_job(const WriteOptions& options) {
+  if (options.job_config) return dtype_in_config(*options.job_config);
+  if (!follows_like(options)) return std::nullopt;
+  const DType narrow = narrow_dtype(*options.like);
+  return narrow == DType::kFloat32 ? main_dtype(options.like->weights()) : narrow;
 }
 
 DType dtype_of_weights(const Checkpoint& source, const ResumingJob& job, const Settings& model_file,
@@ -46,8 +54,7 @@ DType dtype_of_weights(const Checkpoint& source, const ResumingJob& job, const S
 }
 
 bool has_gaps(const Settings& saved) {
-  const Value lists = saved.get("param_alignment_paddings");
-  return !lists.is_none() && std::ranges::any_of(lists.items(), [](Value gaps) {
+  return std::ranges::any_of(items_if_any(saved.get("param_alignment_paddings")), [](Value gaps) {
     return std::ranges::any_of(gaps.dims(), [](int64_t gap) { return gap != 0; });
   });
 }
@@ -65,7 +72,7 @@ void require_supported(const Checkpoint& source, const Settings& model_file,
     throw Error(*problem);
 }
 
-void require_obeyed(const ResumingJob& job, const WriteOptions& options) {
+void require_applicable_options(const ResumingJob& job, const WriteOptions& options) {
   if (options.zero.sub_group_size && !job.is_stage3())
     throw usage_error("{} applies only to {}", option::kSubGroupSize, option::kZeroStage(3));
   if (options.zero.round_robin == true && job.is_stage3())
@@ -117,19 +124,12 @@ bool follows_like(const WriteOptions& options) {
 }
 
 Settings model_file_of_job(const Checkpoint& source, const WriteOptions& options) {
-  Settings model_file = template_of(follows_like(options) ? *options.like : source, kModelTemplate);
+  Settings model_file = model_file_of(follows_like(options) ? *options.like : source);
   if (!options.job_config) return model_file;
   const auto arena = std::make_shared<Arena>();
   const Value fields = arena->retain(model_file.document());
   return {{arena, arena->with(fields, "ds_config", arena->retain(options.job_config->document()))},
           options.job_config->where()};
-}
-
-std::optional<DType> dtype_of_job(const WriteOptions& options) {
-  if (options.job_config) return dtype_in_config(*options.job_config);
-  if (!follows_like(options)) return std::nullopt;
-  const DType narrow = narrow_dtype(*options.like);
-  return narrow == DType::kFloat32 ? main_dtype(options.like->weights()) : narrow;
 }
 
 void add_casts_for_job(Selection& selection, const Checkpoint& source,
@@ -166,7 +166,7 @@ ResumingJob ResumingJob::of(const Checkpoint& source, const WriteOptions& option
       .keeps_model_ranks = !source.model_ranks.empty()};
   job.dtype = dtype_of_weights(source, job, model_file,
                                options.is_cast || (options.job_config && dtype_of_job(options)));
-  // Without an optimizer, its files may not have been read.
+  // The optimizer's files may not have been read, and then only the config tells.
   if (!asked.stage && !saved.has("partition_count") && job.dtype == DType::kBFloat16)
     job.has_bf16_optimizer = picks_bf16_optimizer(model_file.section("ds_config"));
   job.aligns_parameters =
@@ -186,7 +186,7 @@ ResumingJob ResumingJob::of(const Checkpoint& source, const WriteOptions& option
   }
   job.sub_group_size = asked.sub_group_size.value_or(static_cast<int64_t>(
       std::clamp(zero.number("sub_group_size").value_or(kDefaultSubGroupSize), 1.0, 1e18)));
-  require_obeyed(job, options);
+  require_applicable_options(job, options);
   const bool knows_round_robin =
       asked.round_robin || options.job_config || model.origin.format == kDeepSpeedFormat;
   if (!knows_round_robin && source.optimizer && !job.is_stage3() && job.data_ranks > 1) {

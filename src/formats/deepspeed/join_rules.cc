@@ -12,6 +12,7 @@
 namespace reshard::deepspeed {
 namespace {
 
+/// The lists of patterns in universal_checkpoint_info, each with the cut that it stands for.
 class RecordedCuts {
  public:
   RecordedCuts(Value info, bool is_autotp)
@@ -20,15 +21,14 @@ class RecordedCuts {
     for (const char* key : {"tp_replicated_parameter_patterns", "parameter_to_average_patterns"})
       cuts_.emplace_back(Patterns(info.get(key)), Cut());
     cuts_.emplace_back(Patterns(info.get("parameter_with_2_sub_params_cat_dim_0")), Cut{0, {1, 1}});
-    const Value fused = info.get("parameter_with_sub_params");
-    for (const Value entry : fused.is_none() ? std::span<const Value>() : fused.items())
+    for (const Value entry : items_if_any(info.get("parameter_with_sub_params")))
       cuts_.emplace_back(Patterns(entry.at("patterns")),
                          is_autotp ? autotp_cut(entry) : fused_cut(entry));
     cuts_.emplace_back(Patterns(info.get("parameter_with_row_parallelism_patterns")),
                        Cut{.axis = 1, .may_be_uneven = true});
   }
 
-  /// What no pattern matches is cut by its rows, if it is a parameter at all.
+  /// A parameter that no pattern matches is cut by its rows. A buffer then gets no rule.
   std::optional<Rule> rule_for(const std::string& name, bool is_parameter) const {
     if (const auto* listed = find(name))
       return listed->second ? std::optional(Rule{.cut = *listed->second}) : std::nullopt;
@@ -78,8 +78,7 @@ class RecordedCuts {
     const int64_t axis = entry.at("partition_dim").integer();
     const Value shape = entry.at("shape");
     const Value sections = shape.at(axis);
-    const auto is_plain = [](Value length) { return !length.is_sequence(); };
-    Cut cut{axis, is_plain(sections) ? Dims{1} : sections.dims()};
+    Cut cut{axis, sections.is_sequence() ? sections.dims() : Dims{1}};
     if (cut.sections.empty() || std::ranges::min(cut.sections) < 1 || shape.items().size() > 2)
       throw Malformed("a shape in parameter_with_sub_params is not understood");
     return cut;
@@ -92,8 +91,7 @@ class RecordedCuts {
 }  // namespace
 
 std::vector<Rule> join_rules(const Checkpoint& checkpoint, std::span<const Parameter> parameters) {
-  const Settings model_file = template_of(checkpoint, kModelTemplate);
-  const Value info = model_file.get("universal_checkpoint_info");
+  const Value info = universal_info_of(checkpoint).document().root;
   if (!info.find("tp_replicated_parameter_patterns"))
     return rules_by_megatron_modules(checkpoint, parameters);
 
@@ -106,7 +104,7 @@ std::vector<Rule> join_rules(const Checkpoint& checkpoint, std::span<const Param
     if (const auto layer = pipeline_layer_of(parameter.optimizer_name))
       trained_layers.insert(*layer);
   }
-  const AutoTp autotp(model_file, parameters);
+  const AutoTp autotp(checkpoint, parameters);
   const RecordedCuts cuts(info, autotp.is_used());
   std::vector<Rule> rules;
   // The names of a tied weight share a rule, which keeps them tied.

@@ -5,8 +5,8 @@
 
 namespace reshard::deepspeed {
 
-/// From universal_checkpoint_info if the model file has it, or else by the names of Megatron's
-/// modules. `parameters` may be one tensor rank's.
+/// Makes partition rules from universal_checkpoint_info, or else from the names of Megatron's
+/// modules. `parameters` may be those of the whole model or of one tensor rank.
 std::vector<Rule> join_rules(const Checkpoint& checkpoint, std::span<const Parameter> parameters);
 
 }  // namespace reshard::deepspeed

@@ -7,8 +7,8 @@ namespace {
 
 using Slices = std::shared_ptr<const std::vector<Tensor>>;
 
-/// A flat parameter of stage 3, which has the same range of every rank's slice. As a mosaic, a
-/// thousand of them over a thousand ranks would take a gigabyte.
+/// A flattened parameter of stage 3, which lies in the same range of every rank's slice. With a
+/// piece for each rank, a thousand parameters on a thousand ranks would take a gigabyte.
 class EqualShares final : public Recipe {
  public:
   EqualShares(Slices slices, int64_t offset, int64_t numel)

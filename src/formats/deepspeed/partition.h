@@ -4,35 +4,34 @@
 // each parameter by itself, and lays a rank's pieces end to end. Both pad with zeros.
 #pragma once
 
-#include <string>
-#include <vector>
-
 #include "core/tensor.h"
 
 namespace reshard::deepspeed {
 
+/// The places of the parameters of one flat tensor.
 class Partition {
  public:
-  /// `gaps` are unused elements after each parameter, in stages 1 and 2; it may be empty.
+  /// `gaps` counts the unused elements after each parameter in stages 1 and 2. It may be empty.
   Partition(Dims numels, const Dims& gaps, int64_t ranks, bool is_stage3);
 
-  /// The length of every rank's flat tensor, with its padding.
+  /// The length of each rank's slice, with its padding.
   int64_t slice_numel() const { return slice_numel_; }
-  /// The same without the padding at its end, which stages 1 and 2 may leave out.
+  /// The length of a rank's slice without the padding at its end, which stages 1 and 2 may leave
+  /// out.
   int64_t used_numel(int64_t rank) const;
   /// Where a parameter lies in a rank's slice, in stages 1 and 2: its start and its length.
   std::pair<int64_t, int64_t> fragment(size_t parameter, int64_t rank) const;
 
-  /// The flat parameters, from one slice for each rank that has at least `used_numel`.
+  /// Makes the flattened parameters from each rank's slice, which must have at least `used_numel`.
   std::vector<Tensor> join(std::span<const Tensor> slices) const;
-  /// The inverse, for one rank, of parameters in any shape.
+  /// Makes one rank's padded slice from the parameters, which may have any shape.
   Tensor slice_of(std::span<const Tensor> parameters, int64_t rank) const;
 
  private:
   std::vector<Tensor> join_shares(std::span<const Tensor> slices) const;
 
   Dims numels_;
-  /// In all the parameters end to end, or in stage 3 in each rank's slice.
+  /// Where each parameter starts: in the whole flat tensor, or in stage 3 in each rank's slice.
   Dims offsets_;
   int64_t ranks_;
   bool is_stage3_;
@@ -40,7 +39,7 @@ class Partition {
   int64_t slice_numel_ = 0;
 };
 
-/// With round_robin_gradients, the parameter at each place of the flat order.
+/// The index of the parameter at each place in a flat tensor, under round_robin_gradients.
 std::vector<size_t> round_robin_order(size_t parameters, int64_t ranks);
 
 /// How many parameters each of a group's sub-groups has, in stage 3.

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <regex>
-#include <string>
 #include <unordered_map>
 
 #include "core/value.h"
@@ -13,19 +12,20 @@ namespace reshard::deepspeed {
 class Patterns {
  public:
   Patterns() = default;
-  /// Takes the items of a list or the keys of a dict. None has no patterns.
+  /// Takes the patterns from the items of a list or the keys of a dict. None counts as an empty
+  /// list.
   explicit Patterns(Value collection);
 
-  /// Throws Malformed if it is not understood.
+  /// Throws Malformed if the pattern is not understood.
   void add(std::string_view pattern);
-  /// The position of a pattern that matches.
+  /// The position in the list of a pattern that matches the name, if any does.
   std::optional<size_t> find(const std::string& name) const;
   bool match(const std::string& name) const { return find(name).has_value(); }
   /// Whether each pattern spells out one name, as those of AutoTP do.
   bool are_plain_names() const { return expressions_.empty() && !names_.empty(); }
 
  private:
-  /// A large model has thousands of these, so they are looked up and not tried in turn.
+  /// The patterns that spell out one name. A large model has thousands, too many to try in turn.
   std::unordered_map<std::string, size_t> names_;
   std::vector<std::pair<std::regex, size_t>> expressions_;
   size_t count_ = 0;

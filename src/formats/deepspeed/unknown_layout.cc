@@ -53,21 +53,10 @@ std::optional<Error> unknown_key_in(const Checkpoint& rank) {
 }
 
 std::optional<Error> zenflow_in(const Settings& model_file) {
-  if (!model_file.section("ds_config").section("zero_optimization").has("zenflow"))
-    return std::nullopt;
+  if (!zero_config(model_file).has("zenflow")) return std::nullopt;
   return unsupported("{}: it uses ZenFlow, whose optimizer files cannot be read or written",
                      model_file.where())
       .with_hint(message("below stage 3, {}", hint_for(Cause::kUnreadableOptimizer)));
-}
-
-void withhold_state(Checkpoint& rank, bool is_stage3, const Error& problem) {
-  for (Parameter& parameter : rank.parameters) {
-    if (!parameter.master) continue;
-    reshard::withhold_state(parameter, problem);
-    if (is_stage3 && parameter.weight)
-      parameter.weight =
-          Tensor::unreadable(parameter.weight->dtype(), parameter.weight->shape(), problem);
-  }
 }
 
 }  // namespace reshard::deepspeed

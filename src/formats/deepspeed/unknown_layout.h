@@ -16,13 +16,11 @@ bool is_known_state_key(std::string_view key);
 /// could describe a layout.
 void look_for_unknown_keys(const TorchFile& file, Checkpoint& rank);
 
-/// The refusal that such a key calls for, if there was one.
+/// The error for the key that `look_for_unknown_keys` has recorded, if it has recorded one.
 std::optional<Error> unknown_key_in(const Checkpoint& rank);
 
-/// ZenFlow transposes matrices, and trains some columns in an optimizer that it does not save.
+/// The error for a run that uses ZenFlow, if this one does. ZenFlow transposes matrices, and trains
+/// some columns in an optimizer that it does not save.
 std::optional<Error> zenflow_in(const Settings& model_file);
-
-/// Makes all that came from the optimizer's files unreadable, which in stage 3 includes weights.
-void withhold_state(Checkpoint& rank, bool is_stage3, const Error& problem);
 
 }  // namespace reshard::deepspeed

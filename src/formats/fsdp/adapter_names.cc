@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <map>
 
-#include "base/text.h"
 #include "formats/fsdp/driver.h"
 #include "models/adapter_base.h"
 #include "state/adapter.h"
@@ -16,7 +15,7 @@ bool has_live_names(const Checkpoint& checkpoint) {
   return !live_adapters_in(checkpoint.weights()).empty();
 }
 
-/// The weights of the new job's save, by their common names.
+/// The weights in a save of the new job, keyed by `common_adapter_name`.
 using JobWeights = std::map<std::string, NamedTensor>;
 
 JobWeights weights_of_job(const Checkpoint& job) {
@@ -29,10 +28,10 @@ JobWeights weights_of_job(const Checkpoint& job) {
 /// accelerate loads an adapter without a check for names that are missing or left over.
 void require_same_adapter(const Checkpoint& checkpoint, const Checkpoint& job,
                           bool needs_every_name) {
-  JobWeights wanted = weights_of_job(job);
+  JobWeights of_job = weights_of_job(job);
   std::vector<std::string> mismatches;
   for (const auto& [name, tensor] : checkpoint.weights()) {
-    const auto match = wanted.extract(common_adapter_name(name));
+    const auto match = of_job.extract(common_adapter_name(name));
     if (!match && is_added_by_adapter(name)) {
       mismatches.push_back(formatted("'{}' is not in the job", name));
     } else if (match && match.mapped().tensor.shape() != tensor.shape()) {
@@ -41,7 +40,7 @@ void require_same_adapter(const Checkpoint& checkpoint, const Checkpoint& job,
                                      to_string(match.mapped().tensor.shape())));
     }
   }
-  for (const auto& [common_name, weight] : wanted) {
+  for (const auto& [common_name, weight] : of_job) {
     if (repeats_embedding_tokens(weight.name, job)) continue;
     if (needs_every_name || is_added_by_adapter(weight.name) || weight.name.ends_with(".bias"))
       mismatches.push_back(formatted("'{}' is missing", weight.name));
@@ -53,17 +52,11 @@ void require_same_adapter(const Checkpoint& checkpoint, const Checkpoint& job,
 }
 
 void take_names_of_job(Checkpoint& checkpoint, const Checkpoint& job) {
-  const JobWeights wanted = weights_of_job(job);
+  const JobWeights of_job = weights_of_job(job);
   for (Parameter& parameter : checkpoint.parameters) {
-    if (const auto match = wanted.find(common_adapter_name(parameter.name)); match != wanted.end())
+    if (const auto match = of_job.find(common_adapter_name(parameter.name)); match != of_job.end())
       parameter.name = match->second.name;
   }
-}
-
-void take_saved_names(Checkpoint& checkpoint, Notes& notes) {
-  for (Parameter& parameter : checkpoint.parameters)
-    parameter.name = without_adapter_name(parameter.name);
-  notes.add("gave the adapter's weights the names that peft saves them under");
 }
 
 /// A SHARDED load fails at any name that peft asks for and the files lack.
@@ -75,7 +68,8 @@ void require_adapted_embeddings(const Checkpoint& checkpoint) {
       .with_hint(message("pass {}", option::kTo("fsdp-full")));
 }
 
-/// An optimizer that was saved by position has been named after the weights in the file.
+/// An optimizer that was saved by position got the weights' saved names from the reader, but the
+/// job's optimizer has the live names.
 void give_optimizer_live_names(Checkpoint& checkpoint, const std::optional<Checkpoint>& job) {
   if (!checkpoint.optimizer || !checkpoint.optimizer->has_names) return;
   const JobWeights of_job = job && has_live_names(*job) ? weights_of_job(*job) : JobWeights();
@@ -100,14 +94,14 @@ void give_optimizer_live_names(Checkpoint& checkpoint, const std::optional<Check
     std::ranges::for_each(group.members, rename);
 }
 
-void tell_who_loads_full(const Checkpoint& checkpoint, WritePlan& result) {
+void note_who_loads_full(const Checkpoint& checkpoint, Notes& notes) {
   if (has_live_names(checkpoint)) {
-    result.notes.warn(
+    notes.warn(
         message("the adapter has the names that FSDP2 loads from accelerate 1.16 on, and that peft "
                 "skips under FSDP1; for FSDP1, pass {} with a FULL save of the new job",
                 option::kLike));
   } else {
-    result.notes.add(
+    notes.add(
         message("the adapter has the names that FSDP1 loads; for FSDP2 from accelerate 1.16 on, "
                 "pass {} with a FULL save of the new job",
                 option::kLike));
@@ -117,9 +111,10 @@ void tell_who_loads_full(const Checkpoint& checkpoint, WritePlan& result) {
 }  // namespace
 
 void name_adapter(Checkpoint& checkpoint, const WriteOptions& options, const FormatInfo& format,
-                  WritePlan& result) {
+                  Notes& notes) {
   const std::optional<Checkpoint>& job = options.like;
-  // A save of the other type still shows which tensors the job has, but not their names in this.
+  // A save in the other format shows which tensors the job has, but not what this format calls
+  // them.
   const bool job_has_names =
       job && (job->origin.format == format || holds_base_model(job->weights()));
   if (job) {
@@ -132,7 +127,7 @@ void name_adapter(Checkpoint& checkpoint, const WriteOptions& options, const For
     }
     if (has_live_names(checkpoint) && !has_live_names(*job))
       require_savable_adapter(checkpoint.weights(), json_beside(checkpoint, "adapter_config.json"));
-    leave_out_base_model(checkpoint, *job, result.notes);
+    leave_out_base_model(checkpoint, *job, notes);
     const bool is_strict =
         holds_base_model(job->weights()) || (job_has_names && format != kFsdpFullFormat);
     require_same_adapter(checkpoint, *job, /*needs_every_name=*/is_strict);
@@ -142,17 +137,18 @@ void name_adapter(Checkpoint& checkpoint, const WriteOptions& options, const For
   if (job_has_names) {
     take_names_of_job(checkpoint, *job);
   } else if (holds_base_model(checkpoint.weights())) {
-    result.notes.add(
+    notes.add(
         message("this is a whole peft model, as accelerate's load_state takes it; for the Trainer, "
                 "which loads only the adapter, pass {} with a save of the new job",
                 option::kLike));
   } else if (format == kFsdpFullFormat) {
-    if (checkpoint.origin.format != kFsdpFullFormat) tell_who_loads_full(checkpoint, result);
+    if (checkpoint.origin.format != kFsdpFullFormat) note_who_loads_full(checkpoint, notes);
   } else if (has_live_names(checkpoint)) {
     require_savable_adapter(checkpoint.weights(), json_beside(checkpoint, "adapter_config.json"));
     require_adapted_embeddings(checkpoint);
-    leave_out_base_remnants(checkpoint, result.notes);
-    take_saved_names(checkpoint, result.notes);
+    leave_out_base_remnants(checkpoint, notes);
+    for (Parameter& one : checkpoint.parameters) one.name = without_adapter_name(one.name);
+    notes.add("gave the adapter's weights the names that peft saves them under");
   }
 }
 

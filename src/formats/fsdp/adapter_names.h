@@ -1,4 +1,4 @@
-// Which of its two names an adapter's weight has in accelerate's files. See models/adapter.h.
+// Which of its two names an adapter's weight has in accelerate's files. See state/adapter.h.
 //
 //                                               FULL     SHARDED
 //   the whole model (save_state)                live     live
@@ -16,6 +16,6 @@ namespace reshard {
 
 /// Gives a peft model's weights and optimizer the names that a job loads from `format`.
 void name_adapter(Checkpoint& checkpoint, const WriteOptions& options, const FormatInfo& format,
-                  WritePlan& result);
+                  Notes& notes);
 
 }  // namespace reshard

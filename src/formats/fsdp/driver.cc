@@ -2,8 +2,7 @@
 
 #include <algorithm>
 
-#include "formats/fsdp/read.h"
-#include "formats/fsdp/write.h"
+#include "formats/fsdp/saves.h"
 #include "state/adapter.h"
 #include "transforms/for_target.h"
 
@@ -12,7 +11,8 @@ namespace {
 
 using Form = FsdpSave::Form;
 
-/// A folder that was saved into in two ways has an optimizer for each.
+/// The optimizer that belongs to a model. A folder with saves in two forms has an optimizer for
+/// each.
 std::optional<FsdpSave> optimizer_of(const FsdpSave& model, std::vector<FsdpSave> optimizers) {
   std::erase_if(optimizers, [&](const FsdpSave& optimizer) {
     return optimizer.index != model.index || optimizer.is_verl != model.is_verl ||
@@ -24,11 +24,8 @@ std::optional<FsdpSave> optimizer_of(const FsdpSave& model, std::vector<FsdpSave
 }
 
 std::pair<FormatInfo, const char*> format_and_detail(Form form) {
-  switch (form) {
-    case Form::kSharded: return {kFsdpFormat, "FSDP, SHARDED_STATE_DICT"};
-    case Form::kFull: return {kFsdpFullFormat, "FSDP, FULL_STATE_DICT"};
-    case Form::kPerRank: break;
-  }
+  if (form == Form::kSharded) return {kFsdpFormat, "FSDP, SHARDED_STATE_DICT"};
+  if (form == Form::kFull) return {kFsdpFullFormat, "FSDP, FULL_STATE_DICT"};
   return {kFsdpRanksFormat, "FSDP, one file per rank"};
 }
 
@@ -54,35 +51,35 @@ std::vector<Candidate> detect_fsdp(const Folder& folder) {
   return candidates;
 }
 
-Checkpoint adapt_to_fsdp(const FormatInfo& format, Checkpoint source, const WriteOptions& options) {
+template <const FormatInfo& kFormat>
+Checkpoint adapt_to_fsdp(Checkpoint source, const WriteOptions& options) {
   Translation translation = options.translation();
   const Checkpoint* like = translation.like;
-  // A save of the same adapter decides the names by itself, when the output is written.
+  // If `like` is a save of the adapter, `name_adapter` takes the names from it later.
   if (like != nullptr && like->origin.format.is_of_accelerate && is_adapter(source.weights()) &&
       is_adapter(like->weights()))
     translation.like = nullptr;
-  return adapt_to_pytorch(std::move(source), format, like, translation);
+  return adapt_to_pytorch(std::move(source), kFormat, like, translation);
 }
 
 template <const FormatInfo& kFormat>
-Target fsdp_target(Format id, WritePlan (*write)(const Checkpoint&, const WriteOptions&)) {
+Target fsdp_target(Format id) {
   return {.format = kFormat,
           .id = id,
           .options = {option::kDp, option::kVocabSize, option::kLike},
           .like_optimizer = PartsToRead::Need::kIfClear,
-          .adapt =
-              [](Checkpoint source, const WriteOptions& options) {
-                return adapt_to_fsdp(kFormat, std::move(source), options);
-              },
-          .write = write};
+          .adapt = adapt_to_fsdp<kFormat>,
+          .write = [](const Checkpoint& checkpoint, const WriteOptions& options) {
+            return write_fsdp(kFormat, checkpoint, options);
+          }};
 }
 
 }  // namespace
 
 FormatDriver fsdp_driver() {
-  return {detect_fsdp,
-          {fsdp_target<kFsdpFormat>(Format::kFsdp, write_fsdp_sharded),
-           fsdp_target<kFsdpFullFormat>(Format::kFsdpFull, write_fsdp_full)}};
+  return {
+      detect_fsdp,
+      {fsdp_target<kFsdpFormat>(Format::kFsdp), fsdp_target<kFsdpFullFormat>(Format::kFsdpFull)}};
 }
 
 }  // namespace reshard

@@ -30,12 +30,13 @@ const Source* source_of(const Tensor& tensor) {
   return source;
 }
 
-struct Unit {
+/// One wrapped module, with its flat buffer.
+struct FsdpUnit {
   const Item* flat = nullptr;
-  /// From the shapes, in their order.
+  /// The entries of ParameterShapes that belong to it, in their order.
   std::vector<const ShapeEntry*> listed;
   /// The parameters that the files hold as pieces.
-  std::vector<const Item*> pieced;
+  std::vector<const Item*> with_pieces;
 
   int64_t numel() const { return flat->shape[0]; }
   int64_t ranks() const { return numel_of(flat->mesh.value_or(Dims())); }
@@ -53,11 +54,11 @@ class Unflattener {
     flat_sources_.erase(nullptr);
     for (const ShapeEntry& entry : shapes.entries) {
       listed_.emplace(without_wrappers(entry.name), &entry);
-      if (Unit* unit = unit_for(entry)) unit->listed.push_back(&entry);
+      if (FsdpUnit* unit = unit_for(entry)) unit->listed.push_back(&entry);
     }
     for (const Item& item : ranks.items()) {
-      if (Unit* unit = is_piece(item) ? unit_above(name_of(item)) : nullptr) {
-        unit->pieced.push_back(&item);
+      if (FsdpUnit* unit = is_piece(item) ? unit_above(name_of(item)) : nullptr) {
+        unit->with_pieces.push_back(&item);
         unit_of_piece_.emplace(&item, unit);
       }
     }
@@ -78,7 +79,7 @@ class Unflattener {
 
  private:
   /// The innermost wrapped module that a name lies in.
-  Unit* unit_above(std::string name) {
+  FsdpUnit* unit_above(std::string name) {
     while (!name.empty()) {
       name.pop_back();
       name.resize(name.rfind('.') + 1);
@@ -87,17 +88,18 @@ class Unflattener {
     return nullptr;
   }
 
-  Unit* unit_for(const ShapeEntry& entry) {
-    if (entry.unit.empty()) return unit_above(without_wrappers(entry.name));
-    Unit* unit = unit_above(without_wrappers(entry.unit));
-    if (unit == nullptr || name_of(*unit->flat) != without_wrappers(entry.unit)) {
+  FsdpUnit* unit_for(const ShapeEntry& entry) {
+    if (entry.buffer_key.empty()) return unit_above(without_wrappers(entry.name));
+    FsdpUnit* unit = unit_above(without_wrappers(entry.buffer_key));
+    if (unit == nullptr || name_of(*unit->flat) != without_wrappers(entry.buffer_key)) {
       throw usage_error("{}: it lists '{}', but {} has no such flat buffer", shapes_.source,
-                        entry.unit, file());
+                        entry.buffer_key, file());
     }
     return unit;
   }
 
-  /// Pieces look like 1-D buffers, but differ in size between ranks or lie in a flat buffer.
+  /// Whether an item is made of the ranks' flat pieces of a parameter. It looks like a 1-D buffer,
+  /// but its pieces differ in size or lie in a flat buffer.
   bool is_piece(const Item& item) const {
     if (item.value || item.mesh || item.shape.size() != 1) return false;
     return listed_.contains(name_of(item)) ||
@@ -107,8 +109,9 @@ class Unflattener {
            });
   }
 
-  /// With hybrid sharding the ranks past the first group repeat it.
-  Tensor joined_pieces(const Item& item, const Unit& unit) {
+  /// Concatenates a parameter's pieces. With hybrid sharding, ranks past the first group hold
+  /// copies.
+  Tensor joined_pieces(const Item& item, const FsdpUnit& unit) {
     std::vector<Tensor> pieces;
     std::vector<const void*> identities;
     for (const HeldPiece& held : item.pieces) {
@@ -121,10 +124,10 @@ class Unflattener {
     return joined_.emplace(identities, Tensor::concatenate(pieces, 0)).first->second;
   }
 
-  Tensor from_pieces(const Item& item, const Unit& unit) {
+  Tensor from_pieces(const Item& item, const FsdpUnit& unit) {
     const Tensor flat = joined_pieces(item, unit);
     // The shapes list a tied weight under one of its names.
-    for (const Item* same : unit.pieced) {
+    for (const Item* same : unit.with_pieces) {
       const auto entry = listed_.find(name_of(*same));
       if (entry == listed_.end() ||
           (same != &item && joined_pieces(*same, unit).identity() != flat.identity())) {
@@ -140,11 +143,11 @@ class Unflattener {
     return undetermined(flat, formatted("the shape of '{}' is not recorded", name_of(item)));
   }
 
-  void add_unit(const Unit& unit) {
+  void add_unit(const FsdpUnit& unit) {
     const Leaf leaf = ranks_.join(*unit.flat);
     const Tensor& flat = *leaf.tensor();
     const std::string key = name_of(*unit.flat);
-    if (!unit.pieced.empty()) {
+    if (!unit.with_pieces.empty()) {
       if (!pieces_fill(unit)) {
         leaves_.push_back(
             {leaf.path, undetermined(flat, formatted("the named pieces do not fill '{}'", key))});
@@ -167,11 +170,11 @@ class Unflattener {
     leaves_.push_back({leaf.path, undetermined(flat, problem)});
   }
 
-  bool pieces_fill(const Unit& unit) {
+  bool pieces_fill(const FsdpUnit& unit) {
     std::set<const void*> seen;
     int64_t least = 0;
     int64_t most = unit.ranks() - 1;
-    for (const Item* item : unit.pieced) {
+    for (const Item* item : unit.with_pieces) {
       const Tensor flat = joined_pieces(*item, unit);
       if (!seen.insert(flat.identity()).second) continue;
       least += flat.numel();
@@ -182,7 +185,7 @@ class Unflattener {
     return least <= unit.numel() && unit.numel() <= most;
   }
 
-  void cut(const Unit& unit, const Tensor& flat) {
+  void cut(const FsdpUnit& unit, const Tensor& flat) {
     int64_t offset = 0;
     for (const ShapeEntry* entry : unit.listed) {
       const int64_t numel = numel_of(entry->shape);
@@ -205,11 +208,11 @@ class Unflattener {
 
   RankFiles& ranks_;
   const ParameterShapes& shapes_;
-  std::map<std::string, Unit> units_;  ///< By the module's path, with its final dot.
+  std::map<std::string, FsdpUnit> units_;  ///< By the module's path, with its final dot.
   std::set<const Source*> flat_sources_;
   std::unordered_map<std::string, const ShapeEntry*> listed_;
-  std::unordered_map<const Item*, const Unit*> unit_of_piece_;
-  /// These two keep tied names tied.
+  std::unordered_map<const Item*, const FsdpUnit*> unit_of_piece_;
+  /// These two caches give the names of a tied weight the same Tensor.
   std::map<std::vector<const void*>, Tensor> joined_;
   std::unordered_map<const void*, Tensor> shaped_;
   StateDict leaves_;

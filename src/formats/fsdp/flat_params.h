@@ -1,5 +1,6 @@
-// FSDP1's LOCAL files. Each wrapped module, a unit, has one key "<module>._flat_param": its
-// parameters, flattened and end to end, sharded over the ranks.
+// FSDP1's LOCAL files. Each wrapped module, which FSDP calls a unit, has one key
+// "<module>._flat_param". That holds its parameters, flattened and end to end, sharded over the
+// ranks.
 //
 // With use_orig_params each parameter starts at a multiple of 16 bytes, the buffer is padded to a
 // multiple of the ranks, and the files also hold each rank's flat piece of each parameter under the
@@ -13,7 +14,8 @@ namespace reshard {
 
 bool has_flat_params(const RankFiles& ranks);
 
-/// The model's state dict. What `shapes` does not determine is unreadable, and asks for --shapes.
+/// Rebuilds the model's state dict. A tensor that `shapes` does not determine is unreadable, with
+/// an error that asks for --shapes.
 StateDict unflatten_params(RankFiles& ranks, const ParameterShapes& shapes);
 
 }  // namespace reshard

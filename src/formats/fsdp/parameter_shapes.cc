@@ -14,10 +14,10 @@ ParameterShapes read_shapes_file(const Location& path) {
   ParameterShapes shapes{.source = path.string(), .is_ordered = true};
   std::unordered_set<std::string> names;
   try {
-    for (const auto& [unit, parameters] : document.root.pairs()) {
+    for (const auto& [buffer_key, parameters] : document.root.pairs()) {
       for (const Value parameter : parameters.items()) {
         shapes.entries.push_back({std::string(parameter.at(0).text()), parameter.at(1).dims(),
-                                  std::string(unit.text())});
+                                  std::string(buffer_key.text())});
         checked_numel(shapes.entries.back().shape);
         if (!names.insert(shapes.entries.back().name).second) {
           throw usage_error("{}: it lists '{}' twice", path, shapes.entries.back().name);
@@ -48,7 +48,7 @@ ParameterShapes shapes_from_optimizer(StateDict leaves, const Location& where) {
       }
     }
   }
-  // The order of the state itself is that in which ranks happened to report it.
+  // Only the groups are in order. The state is listed as the ranks happened to report it.
   shapes.is_ordered = true;
   for (const OptimizerGroup& group : saved.optimizer.groups) {
     for (const std::string& name : group.members) {

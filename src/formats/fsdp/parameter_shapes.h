@@ -1,10 +1,6 @@
 // The names and shapes that LOCAL files lack, from the user or from an optimizer's state.
 #pragma once
 
-#include <string>
-#include <vector>
-
-#include "base/location.h"
 #include "core/state_dict.h"
 
 namespace reshard {
@@ -13,21 +9,21 @@ struct ParameterShapes {
   struct Entry {
     std::string name;
     Dims shape;
-    /// The key of its flat buffer; empty if that is to be told from the name.
-    std::string unit;
+    /// The key of its flat buffer. If this is empty, the buffer follows from the name.
+    std::string buffer_key;
   };
 
-  /// For messages; empty if there is no source.
+  /// The file that the shapes are from, for messages. It is empty if there is none.
   std::string source;
   std::vector<Entry> entries;
-  /// Whether the entries of each unit are in the order of its buffer.
+  /// Whether the entries of each flat buffer are in the order in which they lie there.
   bool is_ordered = false;
 };
 
-/// The file is JSON: {"<module>._flat_param": [[name, shape], ...], ...}.
+/// Reads a JSON file of the form {"<module>._flat_param": [[name, shape], ...], ...}.
 ParameterShapes read_shapes_file(const Location& path);
 
-/// The slots give the shapes, and the groups the order.
+/// Takes the shapes from an optimizer's slots, and the order from its groups.
 ParameterShapes shapes_from_optimizer(StateDict leaves, const Location& where);
 
 }  // namespace reshard

@@ -1,15 +1,14 @@
-#include "formats/fsdp/read.h"
+#include "containers/dcp/read.h"
 
 #include <algorithm>
 #include <unordered_set>
 
-#include "containers/dcp/read.h"
 #include "containers/state_file.h"
 #include "containers/torch/rank_files.h"
 #include "formats/fsdp/bitsandbytes.h"
 #include "formats/fsdp/driver.h"
 #include "formats/fsdp/flat_params.h"
-#include "storage/files.h"
+#include "formats/fsdp/saves.h"
 
 namespace reshard {
 namespace {
@@ -27,12 +26,35 @@ Origin origin_of(const RankFiles& ranks) {
   return origin;
 }
 
+/// optimizer.state_dict() of FSDP1 holds each rank's flat pieces as plain tensors, with nothing to
+/// say which parameters they are from. Pieces of equal size would pass for copies. Beside sharded
+/// state, plain tensors are those of parameters that FSDP was told to ignore.
+void refuse_raw_pieces(StateDict& leaves, const RankFiles& ranks) {
+  if (std::ranges::any_of(ranks.items(), [](const auto& item) { return item.mesh.has_value(); }))
+    return;
+  for (size_t i = 0; i < leaves.size(); ++i) {
+    const RankFiles::Item& item = ranks.items()[i];
+    if (item.value || item.shape.empty() || ranks.files().size() == 1) continue;
+    leaves[i].content = Tensor::unreadable(
+        item.dtype, item.shape,
+        unsupported(
+            "{}: '{}' is one rank's piece of optimizer state, and nothing says where it belongs",
+            ranks.files()[0], dotted(item.path))
+            .with_hint(message("pass {} to convert, or save the optimizer with "
+                               "FSDP.optim_state_dict or get_optimizer_state_dict",
+                               option::kOptimizer(false))));
+  }
+}
+
+/// Reads an optimizer in any form, or a model that is not saved for each rank.
 DcpContents read_tree(const FsdpSave& save) {
   if (save.form == Form::kSharded) return read_dcp(save.path());
   if (save.form == Form::kFull)
     return {read_state_file(save.path()).leaves, {.has_model_order = true, .files = {save.path()}}};
   RankFiles ranks = open_ranks(save);
-  return {ranks.join_all(), origin_of(ranks)};
+  DcpContents tree{ranks.join_all(), origin_of(ranks)};
+  refuse_raw_pieces(tree.leaves, ranks);
+  return tree;
 }
 
 /// FSDP shards every parameter, so what is not sharded beside them is a buffer.
@@ -67,8 +89,7 @@ Checkpoint read_model_ranks(const FsdpSave& model, const std::optional<FsdpSave>
     shapes = shapes_from_optimizer(read_dcp(optimizer->path()).leaves, optimizer->path());
     checkpoint.notes.add(
         formatted("took the parameters' names and shapes from {}; unless the files or config.json "
-                  "name a tied "
-                  "weight twice, it has only its first name",
+                  "name a tied weight twice, it has only its first name",
                   shapes.source));
   }
   add_model_tree(checkpoint, unflatten_params(ranks, shapes), options.parts, model.path().string());
@@ -82,26 +103,6 @@ Checkpoint read_model(const FsdpSave& model, const ReadOptions& options) {
   return checkpoint;
 }
 
-/// optimizer.state_dict() of FSDP1 holds each rank's flat pieces as plain tensors, with nothing to
-/// say which parameters they are from. Pieces of equal size would pass for copies. Beside sharded
-/// state, plain tensors are those of parameters that FSDP was told to ignore.
-void refuse_raw_pieces(StateDict& leaves, const RankFiles& ranks) {
-  if (std::ranges::any_of(ranks.items(), [](const auto& item) { return item.mesh.has_value(); }))
-    return;
-  for (size_t i = 0; i < leaves.size(); ++i) {
-    const RankFiles::Item& item = ranks.items()[i];
-    if (item.value || item.shape.empty() || ranks.files().size() == 1) continue;
-    leaves[i].content = Tensor::unreadable(
-        item.dtype, item.shape,
-        unsupported(
-            "{}: '{}' is one rank's piece of optimizer state, and nothing says where it belongs",
-            ranks.files()[0], dotted(item.path))
-            .with_hint(message("pass {} to convert, or save the optimizer with "
-                               "FSDP.optim_state_dict or get_optimizer_state_dict",
-                               option::kOptimizer(false))));
-  }
-}
-
 /// verl saves each rank's scheduler, which all share, together with that rank's RNG state.
 void add_verl_extras(Checkpoint& checkpoint, const FsdpSave& model) {
   const Location path =
@@ -113,16 +114,9 @@ void add_verl_extras(Checkpoint& checkpoint, const FsdpSave& model) {
   }
 }
 
-void add_optimizer(Checkpoint& checkpoint, const FsdpSave& optimizer, const PartsToRead& wanted) {
-  DcpContents tree;
-  if (optimizer.form == Form::kPerRank) {
-    RankFiles ranks = open_ranks(optimizer);
-    tree = {ranks.join_all(), origin_of(ranks)};
-    refuse_raw_pieces(tree.leaves, ranks);
-  } else {
-    tree = read_tree(optimizer);
-  }
-  add_optimizer_tree(checkpoint, std::move(tree.leaves), wanted, optimizer.path().string());
+void add_optimizer(Checkpoint& checkpoint, const FsdpSave& optimizer, const PartsToRead& parts) {
+  DcpContents tree = read_tree(optimizer);
+  add_optimizer_tree(checkpoint, std::move(tree.leaves), parts, optimizer.path().string());
   refuse_ungathered_state(checkpoint, optimizer.path());
   std::ranges::move(tree.origin.files, std::back_inserter(checkpoint.origin.files));
   checkpoint.notes.add(tree.notes);
@@ -135,11 +129,11 @@ Checkpoint read_fsdp(const FsdpSave& model, const std::optional<FsdpSave>& optim
   Checkpoint checkpoint = model.form == Form::kPerRank ? read_model_ranks(model, optimizer, options)
                                                        : read_model(model, options);
   if (optimizer && wants_optimizer_at(checkpoint, options.parts, optimizer->path())) {
-    PartsToRead wanted = options.parts;
+    PartsToRead parts = options.parts;
     // verl always makes its optimizer from model.parameters().
-    if (model.is_verl && wanted.order == PartsToRead::Order::kUnknown)
-      wanted.order = PartsToRead::Order::kModelIfItFits;
-    add_optimizer(checkpoint, *optimizer, wanted);
+    if (model.is_verl && parts.order == PartsToRead::Order::kUnknown)
+      parts.order = PartsToRead::Order::kModelIfItFits;
+    add_optimizer(checkpoint, *optimizer, parts);
   }
   if (model.is_verl && options.parts.optimizer != PartsToRead::Need::kNo)
     add_verl_extras(checkpoint, model);

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "base/text.h"
-#include "storage/files.h"
 
 namespace reshard {
 namespace {

@@ -20,9 +20,10 @@ struct FsdpSave {
   Form form = Form::kSharded;
   int64_t index = 0;
   Location folder;
-  /// Those that are there.
+  /// The names of its files, or of its folder, as far as they exist.
   std::vector<std::string> names;
-  /// For kPerRank: what stands around the rank in a name, and how many ranks the names imply.
+  /// For kPerRank, these are the text around the rank in a name, and the number of ranks that the
+  /// names imply.
   std::string before_rank;
   std::string after_rank;
   int64_t least_ranks = 1;
@@ -36,5 +37,11 @@ struct FsdpSave {
 
 std::vector<FsdpSave> find_model_saves(const Folder& folder);
 std::vector<FsdpSave> find_optimizer_saves(const Folder& folder);
+
+Checkpoint read_fsdp(const FsdpSave& model, const std::optional<FsdpSave>& optimizer,
+                     const ReadOptions& options);
+
+/// Plans the SHARDED or the FULL save that accelerate and the Trainer load, under FSDP1 or FSDP2.
+WritePlan write_fsdp(const FormatInfo& format, Checkpoint checkpoint, const WriteOptions& options);
 
 }  // namespace reshard

@@ -1,23 +1,18 @@
-#include "formats/fsdp/write.h"
+#include "containers/dcp/write.h"
 
 #include <algorithm>
 
-#include "base/text.h"
-#include "containers/dcp/write.h"
 #include "containers/torch/save.h"
 #include "formats/fsdp/adapter_names.h"
 #include "formats/fsdp/bitsandbytes.h"
 #include "formats/fsdp/driver.h"
+#include "formats/fsdp/saves.h"
 #include "state/adapter.h"
 #include "state/scheduler.h"
 #include "state/training_tree.h"
-#include "transforms/side_files.h"
 
 namespace reshard {
 namespace {
-
-/// Saves a tree, which has one top-level key, under a name with that stem.
-using TreeSaver = std::function<std::vector<Output>(const StateDict&, std::string_view stem)>;
 
 Output torch_file(std::string name, std::span<const Leaf> leaves, size_t skipped_keys) {
   TorchSaver saver;
@@ -41,15 +36,27 @@ void carry_other_state(const Checkpoint& checkpoint, const WriteOptions& options
     result.notes.add("left out, as this format has no place for them", top_keys(others));
 }
 
-WritePlan write_fsdp(Checkpoint checkpoint, const WriteOptions& options, const FormatInfo& format,
-                     const TreeSaver& save) {
+/// The files for a tree with one top-level key. Their names start with `stem`.
+std::vector<Output> files_for(const StateDict& leaves, std::string_view stem, int64_t index,
+                              const FormatInfo& format, int64_t ranks) {
+  // Some ranks of FSDP1 ask for the groups as one item, and every rank can load them in that form.
+  if (format == kFsdpFormat)
+    return plan_dcp(with_plain_containers_whole(leaves), ranks, formatted("{}_{}/", stem, index));
+  const std::string suffix = index == 0 ? ".bin" : formatted("_{}.bin", index);
+  return {torch_file(std::string(stem) + suffix, leaves, /*skipped_keys=*/1)};
+}
+
+}  // namespace
+
+WritePlan write_fsdp(const FormatInfo& format, Checkpoint checkpoint, const WriteOptions& options) {
   if (checkpoint.origin.format != format) require_shardable_state(checkpoint);
   WritePlan result;
-  if (is_adapter(checkpoint.weights())) name_adapter(checkpoint, options, format, result);
+  if (is_adapter(checkpoint.weights())) name_adapter(checkpoint, options, format, result.notes);
   carry_side_files(checkpoint, options, result);
   carry_other_state(checkpoint, options, result);
   const auto add = [&](const StateDict& leaves, std::string_view stem) {
-    std::ranges::move(save(leaves, stem), std::back_inserter(result.plan.outputs));
+    std::ranges::move(files_for(leaves, stem, checkpoint.origin.model_index, format, options.dp),
+                      std::back_inserter(result.plan.outputs));
     result.tensors += count_tensors(leaves);
   };
   const TreeKeys keys;
@@ -57,27 +64,6 @@ WritePlan write_fsdp(Checkpoint checkpoint, const WriteOptions& options, const F
     add(resumable_optimizer_tree(checkpoint, keys.optimizer, format), "optimizer");
   add(model_tree(checkpoint, keys.weights), "pytorch_model_fsdp");
   return result;
-}
-
-}  // namespace
-
-WritePlan write_fsdp_sharded(const Checkpoint& checkpoint, const WriteOptions& options) {
-  return write_fsdp(checkpoint, options, kFsdpFormat,
-                    [&](const StateDict& leaves, std::string_view stem) {
-                      // Some ranks of FSDP1 ask for the groups as one item, and any rank can take
-                      // them so.
-                      return plan_dcp(with_plain_containers_whole(leaves), options.dp,
-                                      formatted("{}_{}/", stem, checkpoint.origin.model_index));
-                    });
-}
-
-WritePlan write_fsdp_full(const Checkpoint& checkpoint, const WriteOptions& options) {
-  const int64_t index = checkpoint.origin.model_index;
-  const std::string suffix = index == 0 ? ".bin" : formatted("_{}.bin", index);
-  return write_fsdp(
-      checkpoint, options, kFsdpFullFormat, [&](const StateDict& leaves, std::string_view stem) {
-        return std::vector{torch_file(std::string(stem) + suffix, leaves, /*skipped_keys=*/1)};
-      });
 }
 
 }  // namespace reshard

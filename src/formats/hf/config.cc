@@ -7,15 +7,7 @@
 namespace reshard {
 
 ModelConfig::ModelConfig(Location path) : path_(std::move(path)) {
-  Document document = read_json(path_);
-  if (!document.root.is_mapping()) throw damaged("{}: it is not a JSON object", path_);
-  original_ = root_ = document.root;
-  arena_->keep(std::move(document.arena));
-}
-
-std::string_view ModelConfig::text(std::string_view key) const {
-  const Value value = root_.get(key);
-  return value.is(Value::Kind::kString) ? value.text() : "";
+  original_ = root_ = arena_->retain(Settings::from_json(path_).document());
 }
 
 void ModelConfig::set_dtype(DType dtype) { root_ = with_dtype(root_, name_of(dtype), true); }

@@ -2,28 +2,29 @@
 #pragma once
 
 #include "core/plan.h"
-#include "core/value.h"
+#include "state/settings.h"
 
 namespace reshard {
 
 class ModelConfig {
  public:
   explicit ModelConfig(Location path);
-  /// `original` is the file that it was made from, or empty.
+  /// Takes a generated config. `original` is the file that it was made from, and may be empty.
   ModelConfig(const Document& generated, Location original)
       : path_(std::move(original)), root_(arena_->retain(generated)) {}
 
   Value root() const { return root_; }
-  /// Empty if it is absent or no string.
-  std::string_view text(std::string_view key) const;
+  Settings settings() const { return {{arena_, root_}, path_.filename()}; }
 
-  /// transformers loads weights in the config's dtype, whatever the files have.
+  /// Records the weights' dtype. transformers loads them in the config's dtype, whatever the files
+  /// have.
   void set_dtype(DType dtype);
   void untie_head();
-  /// FSDP2 renames a model's class, and save_pretrained then records a class that does not exist.
+  /// Takes "FSDP" off the class names. FSDP2 renames a model's class, and save_pretrained then
+  /// records a class that does not exist.
   void restore_class_names();
 
-  /// The file itself, if nothing has changed.
+  /// The config as an output. It is a copy of the original file if nothing has changed.
   Output output() const;
 
  private:

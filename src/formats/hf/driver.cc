@@ -6,12 +6,10 @@
 #include "base/text.h"
 #include "containers/shard_names.h"
 #include "containers/state_file.h"
-#include "formats/hf/folder.h"
 #include "formats/hf/read.h"
-#include "formats/hf/torchtune.h"
+#include "formats/hf/write.h"
 #include "models/families/families.h"
 #include "models/megatron/args.h"
-#include "storage/files.h"
 #include "transforms/for_target.h"
 #include "transforms/side_base.h"
 #include "transforms/side_files.h"
@@ -35,7 +33,7 @@ bool is_standard_name(std::string_view name) {
                           "diffusion_pytorch_model.bin"});
 }
 
-/// The Trainer and accelerate save one beside the weights of a model that is not sharded.
+/// The optimizer file that the Trainer and accelerate save beside a model that is not sharded.
 std::vector<std::string> optimizer_beside(const Folder& folder, int64_t model_index) {
   const std::string stem = model_index == 0 ? "optimizer" : formatted("optimizer_{}", model_index);
   for (const std::string& name : {stem + ".pt", stem + ".bin"}) {
@@ -141,8 +139,8 @@ std::vector<Candidate> detect_hf(const Folder& folder) {
   return candidates;
 }
 
-/// Megatron's and Meta's names also occur in models that transformers runs under those names, with
-/// code of their own. Their config.json says so.
+/// Whether transformers runs the model under Megatron's or Meta's names, so that they must not be
+/// translated. Some models with code of their own do that, as their config.json shows.
 bool runs_under_own_names(const Checkpoint& source, const Checkpoint* like) {
   const Framework framework = source.origin.format.framework;
   if (framework == Framework::kMegatron || framework == Framework::kModelScope ||

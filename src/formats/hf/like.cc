@@ -1,11 +1,9 @@
-#include "formats/hf/like.h"
-
 #include <algorithm>
-#include <array>
 #include <map>
 
 #include "base/text.h"
 #include "engine/read/replicas.h"
+#include "formats/hf/write.h"
 #include "models/published_names.h"
 #include "state/adapter.h"
 #include "state/tied_head.h"
@@ -22,20 +20,14 @@ bool is_retired_buffer(std::string_view name, const Dims& shape) {
          ends_in_component(name, "position_ids");
 }
 
-using Renamer = std::function<std::string(std::string)>;
-
-Shapes shapes_of(const Checkpoint& base) {
-  Shapes shapes;
-  for (const auto& [name, tensor] : base.weights()) shapes.emplace(name, tensor.shape());
-  return shapes;
-}
-
-/// Some published files, GPT-2's among them, lack the prefix that a model with a head adds.
+/// The base's shapes by name. Some published files, such as GPT-2's, lack the prefix that a model
+/// with a head adds, so it is added if `weights` have it.
 Shapes base_shapes(const Checkpoint& base, std::span<const NamedTensor> weights,
-                   const Renamer& in_base = std::identity()) {
+                   const std::function<std::string(std::string)>& in_base = std::identity()) {
   std::vector<std::string> own_names;
   for (const NamedTensor& weight : weights) own_names.push_back(in_base(weight.name));
-  Shapes shapes = shapes_of(base);
+  Shapes shapes;
+  for (const auto& [name, tensor] : base.weights()) shapes.emplace(name, tensor.shape());
   const auto is_known = [&](const std::string& name) {
     return shapes.contains(name) && !is_head(name);
   };
@@ -69,7 +61,6 @@ std::string shape_mismatch(const NamedTensor& own, const Dims& base_shape) {
 /// A LoRA factor shares one side with its weight; which one depends on the kind of layer.
 bool fits_its_base(const NamedTensor& own, const Dims& base_shape) {
   const Dims& shape = own.tensor.shape();
-
   if (!contains(own.name, ".lora_A.") && !contains(own.name, ".lora_B.")) return true;
   return std::ranges::find_first_of(shape, base_shape) != shape.end();
 }

@@ -5,7 +5,6 @@
 #include <unordered_map>
 
 #include "base/prefetcher.h"
-#include "base/text.h"
 #include "containers/json.h"
 #include "containers/state_file.h"
 #include "storage/input_file.h"
@@ -32,7 +31,7 @@ WeightMap read_weight_map(const Location& index) {
 }
 
 Checkpoint read_weight_files(const WeightMap& map, const Location& where,
-                             const PartsToRead& wanted) {
+                             const PartsToRead& parts) {
   require_files(map.files, where.string());
   Checkpoint checkpoint;
   checkpoint.origin.files = map.files;
@@ -74,7 +73,7 @@ Checkpoint read_weight_files(const WeightMap& map, const Location& where,
     std::ranges::sort(unlisted);
     checkpoint.notes.add("also took what the shards hold but the index omits", unlisted);
   }
-  add_model_tree(checkpoint, std::move(leaves), wanted, where.string());
+  add_model_tree(checkpoint, std::move(leaves), parts, where.string());
   return checkpoint;
 }
 

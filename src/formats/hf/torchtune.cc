@@ -1,5 +1,3 @@
-#include "formats/hf/torchtune.h"
-
 #include <map>
 
 #include "base/text.h"
@@ -10,20 +8,18 @@
 namespace reshard {
 namespace {
 
-/// Nothing says how many files there were, but the last layer and the final norm come last.
-void require_last_file(const Checkpoint& model, const Location& last) {
-  if (find_parameter(model.parameters, "model.embed_tokens.weight") == nullptr) return;
-  if (find_parameter(model.parameters, "model.norm.weight") != nullptr) return;
-  throw not_found("{}: the files after it are missing, since none has 'model.norm.weight'", last)
-      .with_cause(Cause::kInterruptedSave);
-}
-
 Checkpoint read(const Folder& folder, int64_t epoch, int64_t files, const ReadOptions& options) {
   WeightMap map;
   for (int64_t number = 1; number <= files; ++number)
     map.files.push_back(folder / formatted("hf_model_{:04}_{}.pt", number, epoch));
   Checkpoint model = read_weight_files(map, map.files.back(), options.parts);
-  require_last_file(model, map.files.back());
+  // Nothing says how many files there were, but the last layer and the final norm come last.
+  if (find_parameter(model.parameters, "model.embed_tokens.weight") != nullptr &&
+      find_parameter(model.parameters, "model.norm.weight") == nullptr) {
+    throw not_found("{}: the files after it are missing, since none has 'model.norm.weight'",
+                    map.files.back())
+        .with_cause(Cause::kInterruptedSave);
+  }
   return model;
 }
 

@@ -54,7 +54,7 @@ bool FlatBuffer::is_same_in_any_buckets() const {
   });
 }
 
-std::string FlatBuffer::doubt_of_places(const Settings& args) const {
+std::string FlatBuffer::why_offsets_are_uncertain(const Settings& args) const {
   for (const auto& [parameter, offset] : offsets_) {
     if (!has_known_position(parameter->name))
       return formatted("the position of '{}' is not known", parameter->name);
@@ -64,18 +64,19 @@ std::string FlatBuffer::doubt_of_places(const Settings& args) const {
   return "";
 }
 
-void FlatBuffer::deal(std::span<const NamedTensor> flats, const Settings& args,
-                      const std::string& where) const {
-  const auto misfit = [&](std::string_view problem) {
+void FlatBuffer::assign(std::span<const NamedTensor> flats, const Settings& args,
+                        const std::string& where) const {
+  const auto mismatch = [&](std::string_view problem) {
     return ambiguous("{}: the optimizer's buffer for '{}' and the like {}, so it cannot be placed",
                      where, offsets_[0].first->name, problem)
         .with_cause(Cause::kUnreadableOptimizer);
   };
   if (std::ranges::find(flats, kMaster, &NamedTensor::name) == flats.end())
-    throw misfit("has no master weights to check");
+    throw mismatch("has no master weights to check");
   for (const auto& [slot, flat] : flats) {
     if (flat.shape() != Dims{numel_})
-      throw misfit(formatted("is {}, where the weights need {} elements", flat.describe(), numel_));
+      throw mismatch(
+          formatted("is {}, where the weights need {} elements", flat.describe(), numel_));
   }
   std::vector<Parameter*> members;
   for (const auto& [parameter, offset] : offsets_) {
@@ -93,10 +94,10 @@ void FlatBuffer::deal(std::span<const NamedTensor> flats, const Settings& args,
   }
 
   if (!rebuild_masters(members, args, where)) {
-    for (Parameter* member : members) vouch_by_master(*member, where, dtype_ == DType::kUInt8);
-  } else if (const std::string doubt = doubt_of_places(args); !doubt.empty()) {
+    for (Parameter* member : members) check_against_master(*member, where, dtype_ == DType::kUInt8);
+  } else if (const std::string doubt = why_offsets_are_uncertain(args); !doubt.empty()) {
     // Any remainder fits any weight, so a wrong place would not show.
-    throw misfit("has only remainders of the master weights, and " + doubt);
+    throw mismatch("has only remainders of the master weights, and " + doubt);
   }
 }
 

@@ -14,25 +14,26 @@ class FlatBuffer {
   /// Whether the job kept a parameter of the chunk with this number in 8 or 4 bits.
   using QuantizedTest = std::function<bool(size_t chunk, const Parameter&)>;
 
-  /// `chunks` must outlive them.
+  /// The buffers of one rank's optimizer. They point into `chunks`, which must outlive them.
   static std::vector<FlatBuffer> of(Chunks& chunks, Scope scope, bool shares_embedding,
                                     const QuantizedTest& is_quantized = {});
 
   int64_t numel() const { return numel_; }
   DType dtype() const { return dtype_; }
-  /// Whether any other division into buckets, as overlap_grad_reduce makes, gives the same.
+  /// Whether the offsets stay the same however overlap_grad_reduce divides the buffer into buckets.
   bool is_same_in_any_buckets() const;
 
-  /// Gives the parameters their parts of "param", which is the master copy, and of the slots.
-  void deal(std::span<const NamedTensor> flats, const Settings& args,
-            const std::string& where) const;
-  /// The inverse.
+  /// Gives each parameter its part of the saved `flats`: of "param", the master copy, and of each
+  /// slot.
+  void assign(std::span<const NamedTensor> flats, const Settings& args,
+              const std::string& where) const;
+  /// Makes those flat tensors from the parameters' master copies and slots.
   std::vector<NamedTensor> collect() const;
 
  private:
   void place(Parameter& parameter, bool has_own_bucket);
-  /// Why the place of some parameter is not certain, or nothing if all are.
-  std::string doubt_of_places(const Settings& args) const;
+  /// The reason, for a message. It is empty if all offsets are certain.
+  std::string why_offsets_are_uncertain(const Settings& args) const;
 
   DType dtype_ = DType::kFloat32;
   std::vector<std::pair<Parameter*, int64_t>> offsets_;

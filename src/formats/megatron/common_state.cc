@@ -1,5 +1,7 @@
 #include "formats/megatron/common_state.h"
 
+#include <algorithm>
+
 #include "base/text.h"
 #include "formats/megatron/run_files.h"
 #include "formats/pointer.h"
@@ -53,16 +55,16 @@ Document common_state(const Checkpoint& checkpoint, const WriteOptions& options,
     if (leaf.path.empty()) continue;
     const std::string& key = leaf.path[0].text;
     if (is_one_of(key, {"grad_scaler", "content_metadata", kModuleStates})) continue;
-    const bool is_wanted = is_one_of(key, {"args", "checkpoint_version"}) ||
-                           (is_same_run && !is_of_one_rank(key) &&
-                            (options.with_training_state || !contains(key, "scheduler")));
-    if (is_wanted && leaf.path.size() == 1 && leaf.tensor() == nullptr) {
+    const bool is_kept = is_one_of(key, {"args", "checkpoint_version"}) ||
+                         (is_same_run && !is_of_one_rank(key) &&
+                          (options.with_training_state || !contains(key, "scheduler")));
+    if (is_kept && leaf.path.size() == 1 && leaf.tensor() == nullptr) {
       arena->insert(root, key, arena->retain(leaf.value()));
     } else {
       left_out.push_back(leaf);
     }
   }
-  // --use-checkpoint-args reads it even of a release.
+  // --use-checkpoint-args reads the iteration even from a "release" folder.
   if (!root.find("iteration"))
     arena->insert(root, "iteration", arena->integer(iteration_of(checkpoint).value_or(0)));
   if (!left_out.empty()) result.notes.add("left out", top_keys(left_out));
@@ -88,9 +90,8 @@ void finish_run_folder(const Checkpoint& checkpoint, WritePlan& result) {
   }
   add_dependents(checkpoint, copies);
   std::vector<Location> used;
-  used.reserve(copies.size());
-  for (Output& copy : copies)
-    used.push_back(result.plan.outputs.emplace_back(std::move(copy)).original);
+  std::ranges::transform(copies, std::back_inserter(used), &Output::original);
+  std::ranges::move(copies, std::back_inserter(result.plan.outputs));
   if (const std::vector<std::string> others = names_left_behind(checkpoint, used); !others.empty())
     result.notes.add("left out the files beside it", others);
   const std::optional<int64_t> iteration = iteration_of(checkpoint);

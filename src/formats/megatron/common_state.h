@@ -9,23 +9,27 @@ namespace reshard {
 /// lost. Megatron ignores it.
 inline constexpr std::string_view kTensorRanksKey = "reshard_tensor_ranks";
 
-/// Where a checkpoint's extras keep the `_extra_state` items of torch_dist, under their keys.
+/// The key in Checkpoint::extras under which the `_extra_state` items of torch_dist are kept.
 inline constexpr const char* kModuleStates = "module_states";
 
-/// The `checkpoint_version` of release 0.20 and later, whose buffers have texts for keys.
+/// The `checkpoint_version` from release 0.20 on, which keys the optimizer's buffers by strings.
 inline constexpr double kTextKeysVersion = 3.1;
-/// Zero if it has none.
+
+/// The saved `checkpoint_version`, or zero if there is none.
 double checkpoint_version_of(const Checkpoint& checkpoint);
+
 /// Takes `args`, the iteration, the scheduler and the like from a saved dict.
 void add_common_state(Checkpoint& checkpoint, const Document& saved);
 
-/// The same as a dict to save, with notes on what does not fit another set of ranks.
+/// Makes that dict for a writer, and notes what had to be left out for the new ranks.
 Document common_state(const Checkpoint& checkpoint, const WriteOptions& options, WritePlan& result);
 
-/// "iter_0000100", or "release" for weights that are not from a Megatron run.
+/// The name of the folder to write: "iter_0000100", or "release" for weights that are not from a
+/// Megatron run.
 std::string iteration_folder(const Checkpoint& checkpoint);
 
-/// Adds the model's config and tokenizer, and then the tracker file, which makes the rest count.
+/// Adds the model's config and tokenizer. The tracker file comes last, since it marks a finished
+/// save.
 void finish_run_folder(const Checkpoint& checkpoint, WritePlan& result);
 
 }  // namespace reshard

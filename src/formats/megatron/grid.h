@@ -1,25 +1,26 @@
 // Which model-parallel ranks a Megatron run has, and what their folders are called.
 #pragma once
 
-#include "core/checkpoint.h"
 #include "state/settings.h"
 
 namespace reshard {
 
 inline constexpr const char* kRankFileName = "model_optim_rng.pt";
 inline constexpr const char* kBuffersFileName = "distrib_optim.pt";
-/// The template with the number of elements in a source's weights. It shows whether a job has left
-/// any out or padded any.
+/// The key in Checkpoint::templates of the number of elements in the weights as they were read. It
+/// shows a writer whether any were left out or padded since.
 inline constexpr const char* kElementsTemplate = "elements";
 
+/// The degrees of tensor, pipeline, virtual pipeline, expert and expert tensor parallelism.
 struct Grid {
-  /// The ranks of a stage form one grid for the experts, and another for all else.
+  /// One model-parallel rank. A stage's ranks are divided in one way for the experts, and in
+  /// another for the dense parameters.
   struct Rank {
     int64_t stage = 0;
     int64_t tensor = 0;
     int64_t expert = 0;
     int64_t expert_tensor = 0;
-    /// False where an earlier rank of the stage holds the same.
+    /// These are false if an earlier rank of the stage holds the same dense parameters, or experts.
     bool is_first_with_dense = true;
     bool is_first_with_experts = true;
   };
@@ -29,17 +30,19 @@ struct Grid {
   int64_t vpp = 1;
   int64_t ep = 1;
   int64_t etp = 1;
-  /// How many each virtual stage has, in the order of the layers. Empty if that is not known.
+  /// The number of layers on each virtual stage, in the order of the layers. It is empty if
+  /// unknown.
   Dims stage_layers;
 
   static Grid in_args(const Settings& args);
 
-  /// Those that save.
+  /// The ranks that save a file.
   std::vector<Rank> saving_ranks() const;
-  /// Those that ask for a file on loading: more, where neither grid's size divides the other's.
+  /// The ranks that load a file. They are more than those that save if neither tp nor etp × ep
+  /// divides the other.
   std::vector<Rank> loading_ranks() const;
   std::string folder_of(const Rank& rank) const;
-  /// A folder's name lacks the place among an expert's tensor ranks, which must follow from it.
+  /// A folder's name lacks the expert tensor rank, so that must follow from the tensor rank.
   bool has_folder_for_each_rank() const { return tp % etp == 0; }
   void record_in(Origin& origin) const;
 };

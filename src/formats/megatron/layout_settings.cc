@@ -3,7 +3,6 @@
 #include <array>
 
 #include "base/text.h"
-#include "formats/megatron/optimizer.h"
 
 namespace reshard {
 namespace {

@@ -6,7 +6,6 @@
 
 #include "engine/read/gather.h"
 #include "engine/read/replicas.h"
-#include "formats/megatron/optimizer.h"
 #include "models/megatron/args.h"
 #include "state/parameters.h"
 
@@ -21,8 +20,8 @@ bool may_have_remainders(const Parameter& parameter) {
   return parameter.master && parameter.weight && parameter.weight->dtype() == DType::kBFloat16;
 }
 
-/// A trained master weight is no whole number, and a remainder does not round to its weight. Zeros
-/// can be either, so this goes on to the first parameter that tells.
+/// A trained master weight is not a whole number, and a remainder does not round to its weight.
+/// Zeros can be either, so the first parameter that is not ambiguous decides.
 bool have_remainders(std::span<Parameter* const> parameters, const Settings& args) {
   const bool may_be_float =
       args.is_set("use_precision_aware_optimizer") || !args.has("num_attention_heads");
@@ -55,7 +54,8 @@ Kernel adding_remainders(Error problem) {
   };
 }
 
-/// Eight or four bits leave an error of a few percent, and a wrong place one of the weight's size.
+/// Quantizing leaves an error of a few percent. A misplaced master copy is off by the weight's
+/// size.
 bool is_close_to(const Tensor& weight, const Tensor& master) {
   constexpr double kLargestRelativeError = 0.25;
   const std::vector<double> coarse = read_numbers(sample_of(weight));
@@ -96,7 +96,7 @@ bool rebuild_masters(std::span<Parameter* const> parameters, const Settings& arg
   return true;
 }
 
-void vouch_by_master(Parameter& parameter, const std::string& where, bool was_quantized) {
+void check_against_master(Parameter& parameter, const std::string& where, bool was_quantized) {
   if (!parameter.weight || !parameter.master) return;
   const Tensor checked = Tensor::deferred(
       parameter.master->dtype(), parameter.master->shape(),

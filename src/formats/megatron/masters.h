@@ -8,21 +8,18 @@
 // `dp_reshardable` saves the remainders as int16. The other forms save the same numbers as float32.
 #pragma once
 
-#include <span>
-#include <string>
-
-#include "core/checkpoint.h"
 #include "state/settings.h"
 
 namespace reshard {
 
-/// If these parameters have remainders for master weights, rebuilds the float32 ones and returns
-/// true. `args` do not record that, so it may read a sample.
+/// If the parameters' master weights are only remainders, rebuilds the float32 ones and returns
+/// true. `args` do not record which they are, so this may read a sample.
 bool rebuild_masters(std::span<Parameter* const> parameters, const Settings& args,
                      const std::string& where);
 
 /// State that was placed by position is right only if the master copy rounds to the weight. This
-/// makes reading any of it check that first. A weight that `was_quantized` must only be close.
-void vouch_by_master(Parameter& parameter, const std::string& where, bool was_quantized = false);
+/// makes the first read of the state check that. A weight that `was_quantized` need only be close.
+void check_against_master(Parameter& parameter, const std::string& where,
+                          bool was_quantized = false);
 
 }  // namespace reshard

@@ -17,7 +17,8 @@ bool has_flag(Value group, std::string_view flag) {
   return value.is(Value::Kind::kBool) && value.boolean();
 }
 
-/// The oldest releases have no multiplier, and two groups in this order.
+/// Whether a group has weight decay. The oldest releases have no wd_mult, and decay the first
+/// group.
 bool decays(std::span<const Value> groups, size_t position) {
   const Value multiplier = groups[position].get("wd_mult");
   return multiplier.is_none() ? position == 0 : multiplier.real() != 0;
@@ -30,8 +31,8 @@ bool should_decay(const Parameter& parameter, const Settings& args) {
   return shape_of(parameter).size() != 1 && !name.ends_with(".bias");
 }
 
-bool has_wanted_decay(const Parameter& parameter, std::span<const Value> groups, size_t position,
-                      const Settings& args) {
+bool has_matching_decay(const Parameter& parameter, std::span<const Value> groups, size_t position,
+                        const Settings& args) {
   constexpr std::string_view kForNorms = "rmsnorm_weight_decay_mult";
   if (contains(parameter.name, "norm") && parameter.name.ends_with("weight") &&
       args.has(kForNorms) && args.text("normalization") == "RMSNorm")
@@ -39,7 +40,8 @@ bool has_wanted_decay(const Parameter& parameter, std::span<const Value> groups,
   return decays(groups, position) == should_decay(parameter, args);
 }
 
-/// Release 0.19 leaves the flag false, and marks each group that overrides the learning rate.
+/// Release 0.19 leaves is_decoupled_lr false, and marks each group that overrides the learning
+/// rate.
 bool has_decoupled_rate(Value group, const Settings& args) {
   if (has_flag(group, "is_decoupled_lr")) return true;
   return group.find("default_config") && !has_flag(group, "default_config") &&
@@ -84,17 +86,16 @@ std::vector<ChainLink> links_in(Value saved) {
 
 std::optional<size_t> group_for(const Parameter& parameter, std::span<const Value> groups,
                                 const Settings& args) {
-  const auto fits = [&](size_t position, const auto& has_trait, bool is_wanted) {
-    return has_trait(groups[position]) == (is_wanted && std::ranges::any_of(groups, has_trait));
+  const auto fits = [&](size_t position, const auto& has_trait, bool is_needed) {
+    return has_trait(groups[position]) == (is_needed && std::ranges::any_of(groups, has_trait));
   };
   const auto is_for_experts = [](Value group) { return has_flag(group, "is_expert_parallel"); };
   const auto is_for_indexer = [](Value group) { return has_flag(group, "is_dsa_indexer"); };
-
   const auto is_for_vocabulary = [&](Value group) { return has_decoupled_rate(group, args); };
   const std::string& name = parameter.name;
   for (size_t i = 0; i < groups.size(); ++i) {
     if (groups.size() == 1 ||
-        (has_wanted_decay(parameter, groups, i, args) &&
+        (has_matching_decay(parameter, groups, i, args) &&
          fits(i, is_for_indexer, contains(name, ".indexer.")) &&
          fits(i, is_for_experts, is_of_experts(name)) &&
          fits(i, is_for_vocabulary, is_word_embedding(name) || is_output_layer(name)))) {
@@ -124,7 +125,7 @@ void add_groups(Checkpoint& checkpoint, std::span<const ChainLink> links,
     if (!group) throw Malformed("none of the optimizer's groups is for '{}'", parameter.name);
     parameter.kind = Parameter::Kind::kTrainable;
     groups[*group].members.push_back(parameter.name);
-    // The fused optimizers and the distributed one count for a whole group.
+    // The fused optimizers and the distributed one count steps for a whole group.
     const Value step = saved[*group].get("step");
     if (!step.is_none() && !parameter.slots.empty() && !find_slot(parameter, "step"))
       parameter.slots.push_back({"step", step_tensor(step.real())});

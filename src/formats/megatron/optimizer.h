@@ -9,6 +9,7 @@
 
 namespace reshard {
 
+/// Which parameters one optimizer of the chain trains.
 enum class Scope : uint8_t { kAll, kDense, kExperts };
 
 bool is_in(Scope scope, const Parameter& parameter);
@@ -24,10 +25,11 @@ struct ChainLink {
   std::span<const Value> groups() const { return inner().at("param_groups").items(); }
 };
 
-/// Takes one, a list, or a dict by position. Leaves out those that are None.
+/// The optimizers in a saved value, which is one optimizer, a list, or a dict by position. Entries
+/// that are None are left out.
 std::vector<ChainLink> links_in(Value saved);
 
-/// The one of `groups` that has the parameter, by Megatron's own way of sorting them.
+/// The position of the group that Megatron would put the parameter in, if any fits.
 std::optional<size_t> group_for(const Parameter& parameter, std::span<const Value> groups,
                                 const Settings& args);
 

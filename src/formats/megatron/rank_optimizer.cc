@@ -1,6 +1,5 @@
 #include "formats/megatron/rank_optimizer.h"
 
-#include <algorithm>
 #include <map>
 #include <unordered_set>
 
@@ -14,6 +13,7 @@
 namespace reshard {
 namespace {
 
+/// Reads state that is keyed by position, by sorting the parameters into groups as Megatron does.
 class PlainReader {
  public:
   PlainReader(TorchFile& file, const ChainLink& link, const Settings& args)
@@ -29,7 +29,7 @@ class PlainReader {
       for (Parameter& parameter : chunk) {
         if (!is_in(link_.scope, parameter)) continue;
         const std::optional<size_t> group = group_for(parameter, link_.groups(), args_);
-        if (!group) throw misfit(formatted("has no group for '{}'", parameter.name));
+        if (!group) throw mismatch(formatted("has no group for '{}'", parameter.name));
         members[*group].push_back(&parameter);
       }
     }
@@ -40,8 +40,8 @@ class PlainReader {
   void read_group(size_t group, std::span<Parameter* const> members) {
     const Dims numbers = link_.groups()[group].at("params").dims();
     if (numbers.size() != members.size()) {
-      throw misfit(formatted("has {} in group {}, where the model has {}",
-                             counted(std::ssize(numbers), "parameter"), group, members.size()));
+      throw mismatch(formatted("has {} in group {}, where the model has {}",
+                               counted(std::ssize(numbers), "parameter"), group, members.size()));
     }
     const Value masters =
         link_.saved.find("fp32_from_fp16_params").value_or(link_.saved.get("fp32_from_fp16"));
@@ -51,7 +51,7 @@ class PlainReader {
       parameter.optimizer_name = parameter.name;
       if (parameter.weight && is_narrow_float(*parameter.weight)) {
         if (masters.is_none() || next_master == masters.at(group).items().size())
-          throw misfit(formatted("has no master weights for '{}'", parameter.name));
+          throw mismatch(formatted("has no master weights for '{}'", parameter.name));
         parameter.master = in_shape_of(parameter, masters.at(group).at(next_master++));
       }
       for (const auto& [slot, value] : states_[numbers[i]].fields()) {
@@ -61,18 +61,18 @@ class PlainReader {
           parameter.slots.push_back({std::string(slot.text()), in_shape_of(parameter, value)});
         }
       }
-      vouch_by_master(parameter, file_.name());
+      check_against_master(parameter, file_.name());
     }
   }
 
   Tensor in_shape_of(const Parameter& parameter, Value value) {
     Tensor tensor = file_.tensor(value, parameter.name);
     if (tensor.rank() == 0 || tensor.shape() == shape_of(parameter)) return tensor;
-    throw misfit(formatted("has {} in the place of '{}', which has the shape {}", tensor.describe(),
-                           parameter.name, to_string(shape_of(parameter))));
+    throw mismatch(formatted("has {} in the place of '{}', which has the shape {}",
+                             tensor.describe(), parameter.name, to_string(shape_of(parameter))));
   }
 
-  Error misfit(std::string_view problem) const {
+  Error mismatch(std::string_view problem) const {
     return ambiguous("{}: the optimizer {}, so its state, which has no names, cannot be placed",
                      file_.name(), problem)
         .with_cause(Cause::kUnreadableOptimizer);
@@ -84,57 +84,46 @@ class PlainReader {
   std::map<int64_t, Value> states_;
 };
 
-/// Numbers a rank's parameters group by group, as torch.optim does.
-class PlainWriter {
- public:
-  explicit PlainWriter(TorchSaver& saver) : saver_(saver), arena_(saver.arena()) {}
+/// The state of one parameter. `has_own_step` is false if its group counts the steps.
+Value slots_value(const Parameter& parameter, bool has_own_step, TorchSaver& saver) {
+  const Value slots = saver.arena().dict();
+  for (const auto& [slot, tensor] : parameter.slots) {
+    if (slot == "step" && !has_own_step) continue;
+    // torch adds to each step in place, so two may not share a storage.
+    const Tensor own = tensor.rank() == 0 ? tensor.reshape({1}).reshape({}) : tensor;
+    saver.arena().insert(slots, slot, saver.value_of(own, slot_name(parameter.name, slot)));
+  }
+  return slots;
+}
 
-  void add(const OptimizerGroup& group, const Chunks& chunks) {
-    const std::unordered_set<std::string> names(group.members.begin(), group.members.end());
-    const Value settings = arena_.retain(group.settings);
-    const Value numbers = arena_.list();
-    const Value masters = arena_.list();
+/// The plain optimizer of one rank. It numbers the parameters group by group, as torch.optim does.
+Value plain_value(const Checkpoint& checkpoint, std::span<const OptimizerGroup* const> groups,
+                  const Chunks& chunks, TorchSaver& saver) {
+  Arena& arena = saver.arena();
+  const Value inner = arena.dict({{"state", arena.dict()}, {"param_groups", arena.list()}});
+  const Value outer = arena.dict({{"optimizer", inner}, {"fp32_from_fp16_params", arena.list()}});
+  int64_t next = 0;
+  for (const OptimizerGroup* group : groups) {
+    const std::unordered_set<std::string> names(group->members.begin(), group->members.end());
+    const Value settings = arena.retain(group->settings);
+    const Value numbers = arena.list();
+    const Value masters = arena.list();
     for (const std::vector<Parameter>& chunk : chunks) {
-      for (const Parameter& parameter : chunk) {
-        if (!names.contains(parameter.optimizer_name)) continue;
-        const Value number = arena_.integer(next_++);
-        arena_.append(numbers, number);
-        if (parameter.master)
-          arena_.append(masters, saver_.value_of(*parameter.master, parameter.name));
-        add_state(number, parameter, /*has_own_step=*/!settings.find("step"));
+      for (const Parameter& one : chunk) {
+        if (!names.contains(one.optimizer_name)) continue;
+        const Value number = arena.integer(next++);
+        arena.append(numbers, number);
+        if (one.master) arena.append(masters, saver.value_of(*one.master, one.name));
+        if (!one.slots.empty())
+          arena.insert(inner.at("state"), number, slots_value(one, !settings.find("step"), saver));
       }
     }
-    arena_.append(groups_, arena_.with(settings, "params", numbers));
-    arena_.append(masters_, masters);
+    arena.append(inner.at("param_groups"), arena.with(settings, "params", numbers));
+    arena.append(outer.at("fp32_from_fp16_params"), masters);
   }
-
-  Value finish(const Checkpoint& checkpoint) {
-    const Value inner = arena_.dict({{"state", state_}, {"param_groups", groups_}});
-    if (checkpoint.master_weights().empty()) return inner;
-    const Value outer = arena_.dict({{"optimizer", inner}, {"fp32_from_fp16_params", masters_}});
-    add_grad_scaler(checkpoint, arena_, outer);
-    return outer;
-  }
-
- private:
-  void add_state(Value number, const Parameter& parameter, bool has_own_step) {
-    const Value slots = arena_.dict();
-    for (const auto& [slot, tensor] : parameter.slots) {
-      if (slot == "step" && !has_own_step) continue;
-      // torch adds to each step in place, so two may not share a storage.
-      const Tensor own = tensor.rank() == 0 ? tensor.reshape({1}).reshape({}) : tensor;
-      arena_.insert(slots, slot, saver_.value_of(own, slot_name(parameter.name, slot)));
-    }
-    if (!parameter.slots.empty()) arena_.insert(state_, number, slots);
-  }
-
-  TorchSaver& saver_;
-  Arena& arena_;
-  Value state_ = arena_.dict();
-  Value groups_ = arena_.list();
-  Value masters_ = arena_.list();
-  int64_t next_ = 0;
-};
+  add_grad_scaler(checkpoint, arena, outer);
+  return checkpoint.master_weights().empty() ? inner : outer;
+}
 
 Value one_or_list(Arena& arena, std::span<const Value> chain) {
   return chain.size() == 1 ? chain[0] : arena.list(chain);
@@ -192,7 +181,7 @@ void read_buffers(TorchFile& file, const Settings& args, bool shares_embedding, 
           .with_cause(Cause::kUnreadableOptimizer);
     }
     for (size_t i = 0; i < saved.size(); ++i)
-      buffers[i].deal(file.tensors_in(saved[i]), args, file.name());
+      buffers[i].assign(file.tensors_in(saved[i]), args, file.name());
   }
 }
 
@@ -200,13 +189,9 @@ Value optimizer_value(const Checkpoint& checkpoint, const Chunks& chunks, TorchS
   Arena& arena = saver.arena();
   std::vector<Value> chain;
   for (const auto& [scope, groups] : chain_of(checkpoint.optimizer.value())) {
-    if (args_of(checkpoint).is_set("use_distributed_optimizer")) {
-      chain.push_back(groups_value(checkpoint, groups, arena));
-      continue;
-    }
-    PlainWriter writer(saver);
-    for (const OptimizerGroup* group : groups) writer.add(*group, chunks);
-    chain.push_back(writer.finish(checkpoint));
+    chain.push_back(args_of(checkpoint).is_set("use_distributed_optimizer")
+                        ? groups_value(checkpoint, groups, arena)
+                        : plain_value(checkpoint, groups, chunks, saver));
   }
   return one_or_list(arena, chain);
 }

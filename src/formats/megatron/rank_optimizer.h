@@ -15,13 +15,13 @@
 
 namespace reshard {
 
-/// Each gives the parameters in `chunks` their state.
+/// These give the parameters in `chunks` their state, from a rank's file or its distrib_optim.pt.
 void read_plain_optimizer(TorchFile& file, const Settings& args, Chunks& chunks);
 void read_buffers(TorchFile& file, const Settings& args, bool shares_embedding, Chunks& chunks);
 
-/// The value of a rank's "optimizer" key.
+/// Makes the value of the "optimizer" key in a rank's file.
 Value optimizer_value(const Checkpoint& checkpoint, const Chunks& chunks, TorchSaver& saver);
-/// The root of its distrib_optim.pt.
+/// Makes the contents of a rank's distrib_optim.pt.
 Value buffers_value(const Checkpoint& checkpoint, const Grid::Rank& rank, bool shares_embedding,
                     Chunks& chunks, TorchSaver& saver);
 

@@ -3,7 +3,6 @@
 #include "containers/torch/file.h"
 #include "containers/yaml.h"
 #include "engine/read/gather.h"
-#include "formats/driver.h"
 #include "formats/megatron/common_state.h"
 #include "models/megatron/args.h"
 #include "models/megatron/run_config.h"
@@ -15,7 +14,6 @@ namespace {
 void add_run_config(Checkpoint& checkpoint, const Location& path) {
   const Settings config(read_yaml(path), path.string());
   if (!config.document().root.is_mapping()) throw damaged("{}: it is not a YAML mapping", path);
-
   if (const std::optional<Document> args = args_from_run_config(config))
     checkpoint.set_extra("args", *args);
 }
@@ -46,7 +44,7 @@ void add_train_state(Checkpoint& checkpoint, TorchFile file) {
   checkpoint.set_extra("args", editor.finish());
 }
 
-/// The releases that write this version also give --rope-scaling-factor to the model.
+/// Records that the model did get --rope-scaling-factor, as it does from release 0.20 on.
 void confirm_rope_scaling(Checkpoint& checkpoint) {
   const Settings args = args_of(checkpoint);
   if (!args.is_set("use_rope_scaling") || checkpoint_version_of(checkpoint) < kTextKeysVersion ||
@@ -59,7 +57,7 @@ void confirm_rope_scaling(Checkpoint& checkpoint) {
 
 }  // namespace
 
-void add_run_files(Checkpoint& checkpoint, const PartsToRead& wanted) {
+void add_run_files(Checkpoint& checkpoint, const PartsToRead& parts) {
   const Location folder = checkpoint.origin.path;
   // NeMo 2 has the tensors in weights/, and their description in context/ beside that.
   const Location config = own_name(folder) == "weights"
@@ -71,8 +69,8 @@ void add_run_files(Checkpoint& checkpoint, const PartsToRead& wanted) {
     const Location path = folder / kTrainStateName;
     if (is_present(path)) reading(path, [&] { add_train_state(checkpoint, TorchFile(path)); });
   } catch (const Error& error) {
-    // The weights do not depend on it.
-    if (wanted.optimizer == PartsToRead::Need::kYes || error.kind() == ErrorKind::kSystem) throw;
+    // The weights can be used without this file.
+    if (parts.optimizer == PartsToRead::Need::kYes || error.kind() == ErrorKind::kSystem) throw;
     checkpoint.notes.add(note_of(error, "left out the count of samples: "));
   }
   confirm_rope_scaling(checkpoint);

@@ -3,18 +3,18 @@
 // They hold what older releases keep in `args`, and the loader prefers them.
 #pragma once
 
-#include "core/checkpoint.h"
 #include "state/assemble.h"
 
 namespace reshard {
 
-/// How many samples the job has consumed. A checkpoint has it as a template if it is sound.
+/// This file counts the samples that the job has consumed. If it can be read, it is kept in
+/// Checkpoint::templates under its name.
 inline constexpr const char* kTrainStateName = "train_state.pt";
-/// The model and the job as they were built.
+/// This file describes the model and the job as they were built.
 inline constexpr const char* kRunConfigName = "run_config.yaml";
 
-/// Brings what these files say into the checkpoint's `args`, and makes those if it has none. Call
-/// it once the common state is in.
-void add_run_files(Checkpoint& checkpoint, const PartsToRead& wanted);
+/// Copies what these files say into the checkpoint's `args`, which it creates if there are none.
+/// Call it after `add_common_state`.
+void add_run_files(Checkpoint& checkpoint, const PartsToRead& parts);
 
 }  // namespace reshard

@@ -12,12 +12,12 @@ namespace reshard {
 namespace {
 
 struct Fused {
-  /// The end of its name in the model, and what comes in that place before a section's name.
+  /// How its name ends in the model. In a stored key, `stem` and a section's name take that place.
   std::string_view name;
   std::string_view stem;
   std::vector<std::string_view> sections;
 
-  /// Unset unless `key` is that of the first section.
+  /// What comes before `stem`, if `key` is that of the first section.
   std::optional<std::string> prefix_in(const std::string& key) const {
     const std::string end = formatted("{}{}", stem, sections[0]);
     return key.ends_with(end) ? std::optional(key.substr(0, key.size() - end.size()))
@@ -62,7 +62,7 @@ bool has_just_the_sections(const Unjoined& keys, const Fused& fused, std::string
   return found == fused.sections.size();
 }
 
-/// The lengths that `join_sections` recorded, after any rule of the user's. Null if it did not.
+/// The lengths that `join_sections` recorded, or null. Its rule comes after any of the user's.
 const Dims* recorded_sections(const Checkpoint& checkpoint, const std::string& name,
                               const Fused& fused) {
   const std::vector<std::string> patterns{as_glob(name)};

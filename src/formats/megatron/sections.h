@@ -1,11 +1,7 @@
-// Some fused tensors are saved as one key for each of their sections, with the section's name
-// added:
+// torch_dist saves some fused tensors as one key for each section, with the section's name added:
 //
 //   mixer.in_proj.weight.z, .x, .B, .C and .dt   are the rows of   mixer.in_proj.weight
 #pragma once
-
-#include <span>
-#include <vector>
 
 #include "core/checkpoint.h"
 
@@ -15,7 +11,7 @@ namespace reshard {
 /// remembers how long its sections are. Sections of any other kind stay apart, as they are stored.
 void join_sections(Checkpoint& checkpoint);
 
-/// The inverse, for the tensors that have such a rule.
+/// The parameters, with each tensor that `join_sections` has joined cut into its sections again.
 std::vector<Parameter> with_sections_apart(const Checkpoint& checkpoint);
 
 }  // namespace reshard

@@ -29,44 +29,26 @@ void require_same_names(const RankShare& share, const RankShare& first) {
       .with_cause(Cause::kMixedSaves);
 }
 
-class ShareJoiner {
- public:
-  ShareJoiner(const Grid& grid, bool is_tied) : grid_(grid), is_tied_(is_tied) {}
-
-  void add(const RankShare& share, size_t chunk, int64_t first_layer) {
-    const Grid::Rank& rank = share.rank;
-    const int64_t first_expert = rank.expert * count_experts(share.chunks[chunk]);
-    for (Parameter parameter : share.chunks[chunk]) {
-      std::string where = share.file;
-      if (is_word_embedding(parameter.name)) embedding_ = parameter;
-      if (repeats_embedding(parameter))
-        where += formatted(" (as '{}')", std::exchange(parameter.name, embedding_.name));
-      parameter.name = shifted(parameter.name, first_layer, first_expert);
-      if (!parameter.optimizer_name.empty()) parameter.optimizer_name = parameter.name;
-      const bool is_expert = is_of_experts(parameter.name);
-      joiner_.add(std::move(parameter), is_expert ? rank.expert_tensor : rank.tensor,
-                  is_expert ? grid_.etp : grid_.tp, where);
-    }
+/// Adds one chunk of a rank under its names in the whole model. `embedding` is the last word
+/// embedding that was added, which a tied output layer repeats.
+void add_chunk(const RankShare& share, size_t chunk, int64_t first_layer, const Grid& grid,
+               bool is_tied, Parameter& embedding, Joiner& joiner) {
+  const Grid::Rank& rank = share.rank;
+  const int64_t first_expert = rank.expert * count_experts(share.chunks[chunk]);
+  for (Parameter parameter : share.chunks[chunk]) {
+    std::string where = share.file;
+    if (is_word_embedding(parameter.name)) embedding = parameter;
+    // A critic's head has another shape, even if the args of its base model tie the two.
+    if (is_tied && embedding.weight && is_output_layer(parameter.name) &&
+        shape_of(parameter) == shape_of(embedding))
+      where += formatted(" (as '{}')", std::exchange(parameter.name, embedding.name));
+    parameter.name = shifted(parameter.name, first_layer, first_expert);
+    if (!parameter.optimizer_name.empty()) parameter.optimizer_name = parameter.name;
+    const bool is_expert = is_of_experts(parameter.name);
+    joiner.add(std::move(parameter), is_expert ? rank.expert_tensor : rank.tensor,
+               is_expert ? grid.etp : grid.tp, where);
   }
-
-  void finish(Checkpoint& checkpoint) {
-    joiner_.join_into(checkpoint, rules_for(checkpoint, joiner_.samples()));
-    // The experts of later ranks came after all else.
-    if (grid_.ep > 1) sort_as_registered(checkpoint.parameters);
-  }
-
- private:
-  /// A critic's head has another shape, even if the args of its base model tie the two.
-  bool repeats_embedding(const Parameter& head) const {
-    return is_tied_ && embedding_.weight && is_output_layer(head.name) &&
-           shape_of(head) == shape_of(embedding_);
-  }
-
-  const Grid& grid_;
-  bool is_tied_;
-  Parameter embedding_;
-  Joiner joiner_;
-};
+}
 
 }  // namespace
 
@@ -78,17 +60,21 @@ void join_shares(std::vector<RankShare> shares, bool is_tied, Grid& grid, Checkp
       require_same_names(shares[i], shares[0]);
     require_same_names(shares[i], shares[i - (i % on_each_stage)]);
   }
-  ShareJoiner joiner(grid, is_tied);
+  Joiner joiner;
+  Parameter embedding;
   grid.stage_layers.clear();
   int64_t first_layer = 0;
   for (int64_t chunk = 0; chunk < grid.vpp; ++chunk) {
     for (int64_t stage = 0; stage < grid.pp; ++stage) {
       const auto of_stage = std::span(shares).subspan(stage * on_each_stage, on_each_stage);
-      for (const RankShare& share : of_stage) joiner.add(share, chunk, first_layer);
+      for (const RankShare& share : of_stage)
+        add_chunk(share, chunk, first_layer, grid, is_tied, embedding, joiner);
       first_layer += grid.stage_layers.emplace_back(count_layers(of_stage[0].chunks[chunk]));
     }
   }
-  joiner.finish(checkpoint);
+  joiner.join_into(checkpoint, rules_for(checkpoint, joiner.samples()));
+  // The experts of later ranks were added after all other parameters.
+  if (grid.ep > 1) sort_as_registered(checkpoint.parameters);
 }
 
 RankSplitter::RankSplitter(const Checkpoint& checkpoint, Grid grid)

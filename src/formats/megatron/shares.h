@@ -1,5 +1,6 @@
-// Between a whole model and what each rank holds of it. A rank counts its layers and its experts
-// from zero, and the last stage repeats a tied embedding as its output layer.
+// Joins what Megatron's ranks hold into a whole model, and splits one among them. A rank counts its
+// layers and its experts from zero, and the last stage repeats a tied embedding as its output
+// layer.
 #pragma once
 
 #include "formats/megatron/grid.h"
@@ -10,22 +11,24 @@ namespace reshard {
 /// The parameters of each of a rank's virtual stages, in the order of its model.
 using Chunks = std::vector<std::vector<Parameter>>;
 
+/// What one rank holds, and the file that it was read from.
 struct RankShare {
   Grid::Rank rank;
   std::string file;
   Chunks chunks;
 };
 
-/// Adds the parameters to `checkpoint`, and the stages' layers to `grid`. `shares` are in the order
-/// of the grid's ranks.
+/// Adds the joined parameters to `checkpoint`, and records each stage's number of layers in `grid`.
+/// `shares` must be in the order of the grid's ranks.
 void join_shares(std::vector<RankShare> shares, bool is_tied, Grid& grid, Checkpoint& checkpoint);
 
 class RankSplitter {
  public:
-  /// The grid's stages must have the model's layers, and its degrees divide the model.
+  /// The grid's stage_layers must add up to the model's layers, and its degrees must divide the
+  /// model.
   RankSplitter(const Checkpoint& checkpoint, Grid grid);
 
-  /// Each keeps its `optimizer_name`.
+  /// What a rank holds, under its local names. Each parameter keeps its `optimizer_name`.
   Chunks share_of(const Grid::Rank& rank);
   bool repeats_embedding() const { return tied_embedding_ != nullptr; }
   /// The number in the whole model of the layer that a rank's chunk counts as zero.

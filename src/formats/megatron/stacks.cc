@@ -15,7 +15,7 @@ constexpr const char* kStackingTemplate = "stacks_layers";
 constexpr std::string_view kLayers = "layers.";
 constexpr std::string_view kStackedExperts = ".experts.experts.";
 
-/// The name that entry `#` of the first axis has, if that axis is one of stacking.
+/// If `name` is that of a stack, the name of its members, with the number still to be filled in.
 std::optional<Numbered> member_name(const std::string& name) {
   if (const size_t at = name.find(kLayers); at != std::string::npos) {
     const size_t end = at + kLayers.size();

@@ -1,5 +1,5 @@
-// torch_dist keeps all layers of a model in one tensor, with the layer as its first axis, unless
-// they are unlike; and likewise a layer's experts:
+// torch_dist stacks the layers of a model into one tensor, with the layer as its first axis, unless
+// the layers differ. It stacks a layer's experts in the same way:
 //
 //   decoder.layers.mlp.experts.experts.linear_fc1.weight[l, e]
 //     is decoder.layers.l.mlp.experts.local_experts.e.linear_fc1.weight
@@ -9,19 +9,22 @@
 
 namespace reshard {
 
+/// Appends a parameter for each layer and expert in `stored`, or `stored` itself if it is no stack.
 void unstack(const Parameter& stored, std::vector<Parameter>& parameters);
 
 /// Records in the checkpoint whether the layers among its `stored` tensors were stacked.
 void remember_stacking(std::span<const Parameter> stored, Checkpoint& checkpoint);
-/// Unset unless it was read from torch_dist.
+/// What `remember_stacking` has recorded. It is unset unless the checkpoint is from torch_dist.
 std::optional<bool> had_stacked_layers(const Checkpoint& checkpoint);
+
 struct Stack {
   Parameter parameter;
   /// The lengths of the axes that stacking added.
   Dims axes;
 };
 
-/// The inverse. Throws Malformed if the members of a stack differ in shape.
+/// Stacks the experts, and if asked the layers. Throws Malformed if a stack's members differ in
+/// shape.
 std::vector<Stack> stack(std::span<const Parameter> parameters, bool stacks_layers);
 
 }  // namespace reshard

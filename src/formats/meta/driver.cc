@@ -8,8 +8,6 @@
 #include "models/rules/degree.h"
 #include "models/rules/joiner.h"
 #include "state/parameters.h"
-#include "state/settings.h"
-#include "storage/files.h"
 
 namespace reshard {
 namespace {
@@ -80,7 +78,7 @@ Checkpoint read(const Location& folder, const std::vector<std::string>& names,
 }
 
 std::vector<Candidate> detect_meta(const Folder& folder) {
-  // Hugging Face repositories often carry these beside their own files, which win.
+  // Hugging Face repositories often have these files too, and their own files are then preferred.
   Candidate candidate{.path = folder.path,
                       .format = kMetaFormat,
                       .detail = "Meta",

@@ -1,12 +1,8 @@
 #include "formats/modelscope/driver.h"
 
-#include <algorithm>
-
 #include "base/text.h"
-#include "formats/modelscope/driver.h"
 #include "formats/pointer.h"
 #include "models/rules/builtin.h"
-#include "storage/files.h"
 #include "transforms/for_target.h"
 
 namespace reshard {

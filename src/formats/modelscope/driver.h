@@ -17,14 +17,15 @@ FormatDriver modelscope_driver();
 std::string modelscope_file_name(int64_t rank);
 std::optional<int64_t> modelscope_rank_of(std::string_view file_name);
 
-/// GPT-MoE has one for each expert.
+/// Whether the name is that of a GPT-MoE expert's file. `refuse_expert_files` throws if any is.
 bool is_expert_file(std::string_view file_name);
 void refuse_expert_files(const Folder& folder);
 
 /// What one rank's file holds of the model.
 std::vector<Parameter> modelscope_share(TorchFile& file);
 
-/// `names` are the rank files in `folder`, in order. `home` may have a configuration.json.
+/// Joins the rank files `names` of `folder`, which must be in order. `home` is the folder that may
+/// have a configuration.json.
 Checkpoint read_modelscope(const Location& folder, const std::vector<std::string>& names,
                            const Location& home, const ReadOptions& options);
 
@@ -32,7 +33,7 @@ Checkpoint read_modelscope(const Location& folder, const std::vector<std::string
 std::vector<NamedTensor> modelscope_rank_weights(const Checkpoint& checkpoint, int64_t rank,
                                                  int64_t ranks);
 
-/// Keeps the form of a ModelScope source; any other gets bare state dicts in model/.
+/// A ModelScope source keeps its form. Any other source is written as bare state dicts in model/.
 WritePlan write_modelscope(const Checkpoint& checkpoint, const WriteOptions& options);
 
 }  // namespace reshard

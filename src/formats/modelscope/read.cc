@@ -5,13 +5,11 @@
 #include "models/rules/builtin.h"
 #include "models/rules/degree.h"
 #include "models/rules/joiner.h"
-#include "state/settings.h"
-#include "storage/input_file.h"
 
 namespace reshard {
 namespace {
 
-/// Empty if the file is the state dict itself.
+/// The key of the state dict in a file. It is empty if the file is the state dict itself.
 std::string_view weights_key_of(Value root) {
   for (const std::string_view key : {"module", "model"}) {
     if (root.get(key).is_mapping()) return key;
@@ -26,7 +24,8 @@ std::optional<int64_t> ranks_in_configuration(const Location& home) {
   return of_files ? of_files : section.count("tensor_model_parallel_size");
 }
 
-/// The shapes of a model that we know beat a configuration.json, which conversions leave stale.
+/// The number of tensor ranks. The shapes of a known model are trusted over configuration.json,
+/// which conversions leave stale.
 int64_t count_ranks(TorchFile& first, int64_t files, const Location& home, const RulesFile& rules,
                     Checkpoint& checkpoint) {
   const std::vector<Parameter> share = modelscope_share(first);

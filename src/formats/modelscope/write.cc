@@ -14,9 +14,8 @@ namespace reshard {
 namespace {
 
 std::optional<int64_t> count_heads(const Checkpoint& checkpoint) {
-  const std::optional<Location> config = checkpoint.side_file("config.json");
   const std::optional<int64_t> in_args = args_of(checkpoint).count("num_attention_heads");
-  return in_args || !config ? in_args : Settings::from_json(*config).count("num_attention_heads");
+  return in_args ? in_args : json_beside(checkpoint, "config.json").count("num_attention_heads");
 }
 
 void require_fit(const Checkpoint& checkpoint, const Splitter& splitter, int64_t ranks) {
@@ -50,7 +49,7 @@ std::vector<NamedTensor> weights_of(const Checkpoint& checkpoint, Splitter& spli
   return share.weights();
 }
 
-/// ModelScope loads with weights_only=True.
+/// Whether torch.load accepts the value with weights_only=True, as ModelScope loads.
 bool is_plain(Value value, int depth = 0) {
   constexpr int kDeepestNesting = 16;
   const auto is_plain_below = [&](Value inner) {
@@ -86,7 +85,8 @@ Value fields_of(const Checkpoint& checkpoint, int64_t ranks, Arena& arena, Write
   return fields;
 }
 
-/// Bare state dicts do not say how many ranks there are, so one is made if the source has none.
+/// The configuration.json for `ranks` ranks. One is made if the source has none, since bare state
+/// dicts do not say how many ranks there are.
 Output configuration_for(const std::optional<Location>& path, int64_t ranks) {
   const Settings old = path ? Settings::from_json(*path) : Settings({}, "");
   Arena arena;

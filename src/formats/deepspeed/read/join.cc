@@ -1,13 +1,11 @@
-#include "formats/deepspeed/read/join.h"
-
 #include <algorithm>
 #include <map>
 #include <set>
 
 #include "containers/pickle/pickle.h"
 #include "formats/deepspeed/autotp.h"
-#include "formats/deepspeed/fields.h"
 #include "formats/deepspeed/join_rules.h"
+#include "formats/deepspeed/read/read.h"
 #include "models/rules/builtin.h"
 #include "models/rules/joiner.h"
 #include "state/parameters.h"
@@ -15,8 +13,8 @@
 namespace reshard::deepspeed {
 namespace {
 
-/// A stage leaves out the groups that it has no parameters for, so groups are told by their
-/// settings. Each lists the tied modules first, as a stage with all the layers would.
+/// Merges the ranks' groups. A stage leaves out the groups that it has no parameters for, so groups
+/// are matched by their settings. Tied modules come first, as they would on a single stage.
 Optimizer join_groups(std::span<const Checkpoint> ranks) {
   Optimizer optimizer;
   std::vector<std::pair<std::string, int>> keys;
@@ -29,7 +27,8 @@ Optimizer join_groups(std::span<const Checkpoint> ranks) {
       const std::string settings = pickle(group.settings.root);
       own_keys.emplace_back(settings, repeats[settings]++);
     }
-    // From the last, so that a new group can go before the one that follows it on this stage.
+    // Go backwards, so that a new group can be inserted before the one that follows it on this
+    // stage.
     auto next = std::ssize(keys);
     for (size_t i = groups.size(); i-- > 0;) {
       const auto known = std::ranges::find(keys, own_keys[i]);
@@ -51,9 +50,7 @@ Optimizer join_groups(std::span<const Checkpoint> ranks) {
 }
 
 void trim_vocabulary(Checkpoint& whole) {
-  const std::optional<int64_t> size = template_of(whole, kModelTemplate)
-                                          .section("universal_checkpoint_info")
-                                          .count("original_vocab_size");
+  const std::optional<int64_t> size = universal_info_of(whole).count("original_vocab_size");
   for (Parameter& parameter : whole.parameters) {
     const Rule* rule = find_rule(whole.rules, parameter.name);
     const std::optional<Tensor>& tensor = parameter.weight ? parameter.weight : parameter.master;
@@ -98,7 +95,7 @@ void join_model_ranks(std::span<const Checkpoint> ranks, int64_t tensor_ranks, C
     if (!parameter.weight) parameter.name.clear();
   }
   if (ranks[0].optimizer) whole.optimizer = join_groups(ranks);
-  if (template_of(whole, kModelTemplate).has("module")) return;
+  if (model_file_of(whole).has("module")) return;
   std::ranges::stable_sort(whole.parameters, {},
                            [](const Parameter& one) { return pipeline_layer_of(one.name); });
 }

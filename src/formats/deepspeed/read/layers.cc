@@ -1,17 +1,16 @@
-#include "formats/deepspeed/read/layers.h"
-
 #include <algorithm>
 #include <map>
 #include <set>
 
-#include "containers/torch/file.h"
+#include "formats/deepspeed/read/read.h"
 #include "state/parameters.h"
 #include "storage/input_file.h"
 
 namespace reshard::deepspeed {
 namespace {
 
-/// A layer that is a plain function has no file, so only param_shapes can tell that one is lost.
+/// The layer files that must exist. A layer that is a plain function has no file, so a gap in the
+/// numbers proves nothing, and only param_shapes can show that a file is lost.
 std::vector<LayerName> layers_of(const TagFolder& tag, int64_t tensor_ranks,
                                  std::span<const Checkpoint> ranks) {
   std::set<int64_t> numbers;
@@ -40,8 +39,8 @@ std::vector<LayerName> layers_of(const TagFolder& tag, int64_t tensor_ranks,
   return layers;
 }
 
-/// param_shapes gives a tied module no layer number. But the first stage that lists it must have a
-/// layer with its key, and the layers of later stages come after that one.
+/// Throws if the layer file of a tied module is lost. param_shapes gives such a module no layer
+/// number. But a stage that lists it needs a layer with its key before the next stage's layers.
 void require_tied_layers(const TagFolder& tag, int64_t tensor_ranks,
                          std::span<const Checkpoint> ranks) {
   std::map<std::string, int64_t> first_layers;
@@ -65,8 +64,8 @@ void require_tied_layers(const TagFolder& tag, int64_t tensor_ranks,
   }
 }
 
-/// TiedLayerSpec keeps only the attributes that it is given equal, so each stage may train its own
-/// copy of the others.
+/// Throws if the uses of a tied module differ. TiedLayerSpec keeps only the attributes that it is
+/// given equal, so each stage may train its own copy of the others.
 void require_whole_ties(const Checkpoint& checkpoint) {
   std::map<const void*, std::string> modules;
   std::set<std::string> tied_names;

@@ -1,12 +1,9 @@
-#include "formats/deepspeed/read/rank.h"
-
 #include <algorithm>
 #include <unordered_map>
 
 #include "base/text.h"
-#include "containers/torch/file.h"
 #include "formats/deepspeed/partition.h"
-#include "formats/deepspeed/read/state.h"
+#include "formats/deepspeed/read/read.h"
 #include "state/names.h"
 #include "storage/input_file.h"
 
@@ -15,8 +12,8 @@ namespace {
 
 using Kind = Parameter::Kind;
 
-/// param_shapes and the state dict may see the model through different wrappers.
-std::string plain(std::string_view name) {
+/// The name without any wrappers, since param_shapes and the state dict may have different ones.
+std::string bare_name(std::string_view name) {
   std::string result = without_wrappers(name);
   while (result.starts_with("module.")) result = replaced(result, "module.", "");
   return result;
@@ -34,7 +31,7 @@ std::vector<Tensor> frozen_pieces_in(TorchFile& file, std::span<const Pair> shap
   for (const auto& [name, shape] : shapes) {
     const Tensor piece = file.tensor(saved[name.text()], name.text());
     const Dims share{divide_up(checked_numel(shape.dims()), ranks)};
-    // Codes may be padded, and are never read.
+    // The int8 codes of a quantized weight may be padded. They are never read.
     pieces.push_back(piece.dtype() == DType::kInt8 && piece.numel() > share[0]
                          ? piece.flatten().narrow(0, 0, share[0])
                          : piece.reshape(share));
@@ -65,33 +62,32 @@ class RankReader {
         [&](std::string_view key) { return is_layout_key(key) || !fields_.has(key); });
     if (fields_.has("module")) add_weights(file_.tensors_in(fields_.get("module")));
     add_experts();
-    for (const Value name : fields_.has("buffer_names") ? fields_.get("buffer_names").items()
-                                                        : std::span<const Value>()) {
+    for (const Value name : items_if_any(fields_.get("buffer_names"))) {
       if (Parameter* buffer = find(name.text())) buffer->kind = Kind::kBuffer;
     }
     if (tag_.is_stage3()) add_frozen_pieces();
     add_trainable(reads_state);
     add_aliases();
-    if (fields_.has("param_shapes")) mark_the_rest();
+    if (fields_.has("param_shapes")) classify_unlisted();
     return std::move(rank_);
   }
 
  private:
   void add_weights(std::vector<NamedTensor> weights) {
     for (auto& [name, tensor] : weights) {
-      positions_.emplace(plain(name), rank_.parameters.size());
+      positions_.emplace(bare_name(name), rank_.parameters.size());
       rank_.parameters.push_back({.name = std::move(name), .weight = std::move(tensor)});
     }
   }
 
   Parameter* find(std::string_view name) {
-    const auto position = positions_.find(plain(name));
+    const auto position = positions_.find(bare_name(name));
     return position == positions_.end() ? nullptr : &rank_.parameters[position->second];
   }
 
   Parameter& find_or_add(const std::string& name) {
     if (Parameter* known = find(name)) return *known;
-    positions_.emplace(plain(name), rank_.parameters.size());
+    positions_.emplace(bare_name(name), rank_.parameters.size());
     return rank_.parameters.emplace_back();
   }
 
@@ -137,8 +133,8 @@ class RankReader {
     }
   }
 
-  /// Before release 0.20, the saved pieces of a quantized frozen weight are its bare codes. Its
-  /// stand-in keeps the type that the model ran in.
+  /// Makes a quantized frozen weight unreadable: before release 0.20, only its codes are saved. Its
+  /// empty placeholder in the state dict still has the dtype that the model ran in.
   Tensor unless_quantized(const Tensor& whole, const Parameter& frozen) const {
     constexpr const char* kSetting = "zero_quantized_nontrainable_weights";
     const bool ran_as_float = frozen.weight && is_floating(frozen.weight->dtype());
@@ -162,7 +158,7 @@ class RankReader {
       parameter = std::move(state);
     }
     for (const std::vector<NamedShape>& flat : flat_layout(fields_)) {
-      for (const NamedShape& entry : flat) complete(find_or_add(entry.name), entry);
+      for (const NamedShape& entry : flat) mark_trainable(find_or_add(entry.name), entry);
     }
     if (!reads_state) {
       rank_.optimizer.reset();
@@ -170,8 +166,9 @@ class RankReader {
     }
   }
 
-  /// Stage 3 saves an empty stand-in for a weight, and runs the model on the rounded master copy.
-  void complete(Parameter& parameter, const NamedShape& entry) const {
+  /// Stage 3 saves an empty placeholder for a weight, and runs the model on the rounded master
+  /// copy.
+  void mark_trainable(Parameter& parameter, const NamedShape& entry) const {
     parameter.kind = Kind::kTrainable;
     parameter.optimizer_name = entry.name;
     if (tag_.is_stage3() || (tag_.is_universal() && !parameter.weight)) {
@@ -188,7 +185,8 @@ class RankReader {
     }
   }
 
-  /// Releases before 0.9.2 show a tie only as one view that is saved twice.
+  /// Ties the weights that shared_params lists. Releases before 0.9.2 show a tie only as one view
+  /// that is saved twice.
   void add_aliases() {
     std::unordered_map<const void*, const Parameter*> owners;
     for (const Parameter& parameter : rank_.parameters) {
@@ -220,8 +218,9 @@ class RankReader {
                   [](const Parameter& one) { return !one.weight && one.optimizer_name.empty(); });
   }
 
-  /// Stage 1 and older releases list frozen weights nowhere, and in stage 3 those lost them.
-  void mark_the_rest() {
+  /// Stage 1 and older releases do not list frozen weights, so any weight that is left is frozen.
+  /// In stage 3, those releases did not save its elements at all.
+  void classify_unlisted() {
     for (Parameter& parameter : rank_.parameters) {
       if (parameter.kind != Kind::kUnknown || !parameter.weight) continue;
       const bool is_module_state = parameter.name.ends_with("_extra_state");

@@ -1,9 +1,7 @@
-#include "formats/deepspeed/read/stage0.h"
-
 #include <algorithm>
 #include <map>
 
-#include "containers/torch/file.h"
+#include "formats/deepspeed/read/read.h"
 #include "state/attach_optimizer.h"
 #include "state/parameters.h"
 #include "state/training_tree.h"
@@ -18,8 +16,8 @@ Error unnamed_masters(const TorchFile& file) {
       file.name());
 }
 
-/// Mixed precision keeps a list of master copies for each group, or with a fused optimizer one
-/// flat tensor.
+/// Mixed precision keeps a list of master weights for each group. A fused optimizer keeps one flat
+/// tensor instead, which cannot be placed.
 void add_masters(TorchFile& file, Value saved, SavedOptimizer& state) {
   if (saved.find("fp32_groups_flat"))
     throw unnamed_masters(file).with_cause(Cause::kUnreadableOptimizer);
@@ -44,11 +42,11 @@ void share_masters_with_tied_names(std::span<Parameter> parameters) {
 
 }  // namespace
 
-void add_stage0_optimizer(const TagFolder& tag, const PartsToRead& wanted, Checkpoint& checkpoint) {
+void add_stage0_optimizer(const TagFolder& tag, const PartsToRead& parts, Checkpoint& checkpoint) {
   TorchFile file(tag.model_file(0));
   if (checkpoint.origin.degrees.tp > 1 || file.root().get("module").is_none() ||
       file.root().find("num_experts")) {
-    if (wanted.optimizer == PartsToRead::Need::kNo &&
+    if (parts.optimizer == PartsToRead::Need::kNo &&
         std::ranges::none_of(checkpoint.weights(), is_narrow_float, &NamedTensor::tensor))
       return;
     throw ambiguous(
@@ -62,7 +60,7 @@ void add_stage0_optimizer(const TagFolder& tag, const PartsToRead& wanted, Check
       parse_optimizer(file.leaves_in(saved.find("optimizer_state_dict").value_or(saved)), 0);
   add_masters(file, saved, state);
   const bool has_masters = !state.masters.empty();
-  attach_optimizer(checkpoint, std::move(state), wanted.order);
+  attach_optimizer(checkpoint, std::move(state), parts.order);
   if (has_masters && !checkpoint.optimizer.value().has_names) {
     throw unnamed_masters(file).with_hint(
         suggest_model_order(checkpoint.optimizer.value(), hint_for(Cause::kUnreadableOptimizer)));

@@ -1,13 +1,11 @@
-#include "formats/deepspeed/read/state.h"
-
 #include <algorithm>
 #include <map>
 
-#include "containers/torch/file.h"
 #include "engine/read/gather.h"
 #include "formats/deepspeed/config.h"
 #include "formats/deepspeed/float32.h"
 #include "formats/deepspeed/partition.h"
+#include "formats/deepspeed/read/read.h"
 #include "formats/deepspeed/unknown_layout.h"
 #include "state/optimizer_tree.h"
 
@@ -27,7 +25,7 @@ Value inner_optimizer(Value saved) {
   return saved.at(saved.find("fp32_flat_groups") ? "optimizer_state_dict" : "base_optimizer_state");
 }
 
-/// With elastic_checkpoint the state is a list, and there are no groups.
+/// The slots of one flat tensor. With elastic_checkpoint, `inner` is just a list of those.
 Value state_of(Value inner, size_t flat) {
   if (inner.is_sequence()) return inner.at(flat);
   for (const auto& [key, state] : inner.at("state").pairs()) {
@@ -59,7 +57,7 @@ std::vector<FlatState> states_in(TorchFile& file, Value saved, bool is_stage3, b
   return states;
 }
 
-/// Nothing else shows that an optimizer file is from another save.
+/// Compares the step and the slots of two ranks, since nothing else shows a file of another save.
 void require_same_step(const FlatState& own, const FlatState& first) {
   const auto steps_in = [](const FlatState& state) {
     const auto step = std::ranges::find(state.scalars, "step", &NamedTensor::name);
@@ -75,12 +73,11 @@ void require_same_step(const FlatState& own, const FlatState& first) {
         .with_cause(Cause::kMixedSaves);
 }
 
-/// The same for an optimizer that counts in its groups.
+/// Compares the steps of two ranks whose optimizer counts them in its groups.
 void require_same_group_steps(Value saved, Value first) {
   const auto steps_in = [](Value state) {
     Dims steps;
-    const Value groups = inner_optimizer(state).get("param_groups");
-    for (const Value group : groups.is_none() ? std::span<const Value>() : groups.items()) {
+    for (const Value group : items_if_any(inner_optimizer(state).get("param_groups"))) {
       if (group.get("step").is(Value::Kind::kInteger)) steps.push_back(group.at("step").integer());
     }
     return steps;
@@ -142,7 +139,8 @@ std::vector<Parameter> join_flat(std::span<const NamedShape> shapes, const Dims&
   return parameters;
 }
 
-/// param_shapes numbers the experts of each layer from zero, on every expert rank.
+/// Gives experts their numbers in the whole model. param_shapes counts from zero on every expert
+/// rank.
 class ExpertNumbers {
  public:
   explicit ExpertNumbers(const std::vector<std::vector<NamedShape>>& layout) {
@@ -178,11 +176,11 @@ Document blank_groups(size_t flats) {
   return {arena, groups};
 }
 
-/// The flat tensors of each data-parallel rank.
+/// Reads the state of each flat tensor from each data-parallel rank's file.
 std::vector<std::vector<FlatState>> read_files(const TagFolder& tag, int64_t model_rank,
                                                int64_t ranks, size_t flats, Checkpoint& rank) {
   std::vector<std::vector<FlatState>> states;
-  const bool is_zenflow = zenflow_in(template_of(rank, kModelTemplate)).has_value();
+  const bool is_zenflow = zenflow_in(model_file_of(rank)).has_value();
   Prefetcher<TorchFile> files(tag.path().context(), ranks, [&](size_t data_rank) {
     return TorchFile(tag.optimizer_file(model_rank, static_cast<int64_t>(data_rank)));
   });
@@ -209,7 +207,7 @@ std::vector<std::vector<FlatState>> read_files(const TagFolder& tag, int64_t mod
 }
 
 std::vector<Parameter> join_files(const TagFolder& tag, int64_t model_rank, Checkpoint& rank) {
-  const Settings model_file = template_of(rank, kModelTemplate);
+  const Settings model_file = model_file_of(rank);
   const int64_t ranks = partition_ranks(model_file);
   const std::vector<std::vector<NamedShape>> layout = flat_layout(model_file);
   const std::vector<std::vector<FlatState>> states =
@@ -255,17 +253,19 @@ std::vector<Parameter> read_zero_state(const TagFolder& tag, int64_t model_rank,
   try {
     return reading(rank.origin.path, [&] { return join_files(tag, model_rank, rank); });
   } catch (const Error&) {
-    // What looks like damage may be the layout that the key announces.
+    // What looks like damage may be a new layout that an unknown key announces.
     if (const std::optional<Error> unknown = unknown_key_in(rank)) throw Error(*unknown);
     throw;
   }
 }
 
-Optimizer groups_for(const Document& param_groups, const Settings& model_file, bool is_dealt) {
+Optimizer groups_for(const Document& param_groups, const Settings& model_file,
+                     bool obeys_round_robin) {
   const std::vector<std::vector<NamedShape>> layout = flat_layout(model_file);
   const ExpertNumbers numbers(layout);
   const int64_t ranks = model_file.required_count("dp_world_size");
-  is_dealt = is_dealt && zero_config(model_file).is_set("round_robin_gradients");
+  const bool is_round_robin =
+      obeys_round_robin && zero_config(model_file).is_set("round_robin_gradients");
   const auto arena = std::make_shared<Arena>();
   Optimizer optimizer;
   for (const Value group : arena->retain(param_groups).items()) {
@@ -278,10 +278,11 @@ Optimizer groups_for(const Document& param_groups, const Settings& model_file, b
     const int64_t expert_ranks = expert_ranks_of(group);
     if (ranks % expert_ranks != 0)
       throw Malformed("{} ranks cannot form expert groups of {}", ranks, expert_ranks);
-    if (is_dealt) {
-      const std::vector<std::string> dealt = names;
+    if (is_round_robin) {
+      const std::vector<std::string> in_flat_order = names;
       const std::vector<size_t> order = round_robin_order(names.size(), ranks / expert_ranks);
-      for (size_t place = 0; place < order.size(); ++place) names[order[place]] = dealt[place];
+      for (size_t place = 0; place < order.size(); ++place)
+        names[order[place]] = in_flat_order[place];
     }
     OptimizerGroup& own =
         optimizer.groups.emplace_back(OptimizerGroup{{arena, arena->without(group, "params")}});
@@ -294,7 +295,7 @@ Optimizer groups_for(const Document& param_groups, const Settings& model_file, b
 }
 
 std::vector<OptimizerGroup> bare_groups_of(const Checkpoint& save) {
-  const Settings model_file = template_of(save, kModelTemplate);
+  const Settings model_file = model_file_of(save);
   if (!model_file.has("param_shapes") || is_pipeline(model_file) || model_file.has("num_experts"))
     return {};
   // Below stage 3 each flat tensor is a group. Only the optimizer's file knows the sub-groups.

@@ -1,18 +1,12 @@
-#include "formats/deepspeed/read/tag_folder.h"
-
 #include <algorithm>
 
 #include "base/text.h"
-#include "containers/torch/file.h"
 #include "formats/deepspeed/float32.h"
 #include "formats/deepspeed/join_rules.h"
-#include "formats/deepspeed/read/join.h"
-#include "formats/deepspeed/read/layers.h"
-#include "formats/deepspeed/read/rank.h"
-#include "formats/deepspeed/read/stage0.h"
-#include "formats/deepspeed/read/universal.h"
+#include "formats/deepspeed/read/read.h"
 #include "formats/deepspeed/unknown_layout.h"
 #include "state/parameters.h"
+#include "state/unknown_keys.h"
 
 namespace reshard::deepspeed {
 namespace {
@@ -48,15 +42,16 @@ std::optional<int64_t> expert_degree_of(const Optimizer& optimizer) {
   return degree > 1 ? std::optional(degree) : std::nullopt;
 }
 
-bool stays_apart(const PartsToRead& wanted, const Degrees& own, const TagFolder& tag) {
-  return wanted.kept_degrees && !tag.is_universal() &&
-         wanted.kept_degrees->tp.value_or(*own.tp) == own.tp &&
-         wanted.kept_degrees->pp.value_or(*own.pp) == own.pp;
+bool keeps_ranks_apart(const PartsToRead& parts, const Degrees& own, const TagFolder& tag) {
+  return parts.kept_degrees && !tag.is_universal() &&
+         parts.kept_degrees->tp.value_or(*own.tp) == own.tp &&
+         parts.kept_degrees->pp.value_or(*own.pp) == own.pp;
 }
 
-/// The model file and the optimizer's files have no counter in common, so only their values tell.
+/// Throws if no sampled weight is its rounded master copy. The model file and the optimizer's files
+/// have no counter in common, so only their values can show that they are from different saves.
 void require_same_save(const Checkpoint& rank) {
-  if (unknown_key_in(rank) || zenflow_in(template_of(rank, kModelTemplate))) return;
+  if (unknown_key_in(rank) || zenflow_in(model_file_of(rank))) return;
   constexpr int kSamples = 4;
   int sampled = 0;
   for (const Parameter& one : rank.parameters) {
@@ -72,12 +67,9 @@ void require_same_save(const Checkpoint& rank) {
       .with_cause(Cause::kMixedSaves);
 }
 
-/// A job may choose any tag, so a model file of another step than its folder's is only a suspicion.
-/// The master weights settle it, if they can be read.
-void require_own_step(const TagFolder& tag, const Folder& folder, const TorchFile& first_file) {
-  const auto named = match_numbered("global_step#", own_name(folder.path));
-  const Value recorded = first_file.root().get("global_steps");
-  if (!named || !recorded.is(Value::Kind::kInteger) || recorded.integer() == named->front()) return;
+/// Throws if the weights of the first model file are not from the optimizer's save. An optimizer
+/// that cannot be read proves nothing, so its errors are ignored.
+void compare_with_masters(const TagFolder& tag, const TorchFile& first_file) {
   try {
     require_same_save(read_model_rank(tag, 0, first_file, true));
   } catch (const Error& error) {
@@ -85,27 +77,33 @@ void require_own_step(const TagFolder& tag, const Folder& folder, const TorchFil
   }
 }
 
-/// Files with an unknown key can still be copied, by a writer that gets the ranks as they are.
-void withhold_unknown_layouts(std::span<Checkpoint> ranks, const TagFolder& tag, bool stay_apart) {
+/// Makes all that came from optimizer files of an unknown layout unreadable. Files with an unknown
+/// key can still be copied if the ranks stay apart.
+void refuse_unknown_layouts(std::span<Checkpoint> ranks, const TagFolder& tag, bool stay_apart) {
   for (Checkpoint& rank : ranks) {
-    std::optional<Error> problem = zenflow_in(template_of(rank, kModelTemplate));
+    std::optional<Error> problem = zenflow_in(model_file_of(rank));
     if (!problem && !stay_apart) problem = unknown_key_in(rank);
-    if (problem) withhold_state(rank, tag.is_stage3(), *problem);
+    for (Parameter& one : rank.parameters) {
+      if (!problem || !one.master) continue;
+      withhold_state(one, *problem);
+      // In stage 3 the weights come from the optimizer's files too.
+      if (tag.is_stage3() && one.weight)
+        one.weight = Tensor::unreadable(one.weight->dtype(), one.weight->shape(), *problem);
+    }
   }
 }
 
-void take_from_ranks(std::vector<Checkpoint> ranks, const TagFolder& tag, const PartsToRead& wanted,
-                     Checkpoint& whole) {
+void assemble_ranks(std::vector<Checkpoint> ranks, const TagFolder& tag, const PartsToRead& parts,
+                    Checkpoint& whole) {
   whole.templates = ranks[0].templates;
   whole.extras = ranks[0].extras;
   for (const Checkpoint& rank : ranks)
     std::ranges::copy(rank.origin.files, std::back_inserter(whole.origin.files));
-  const bool is_pipeline = !template_of(whole, kModelTemplate).has("module");
-  const bool stay_apart = stays_apart(wanted, whole.origin.degrees, tag);
-  withhold_unknown_layouts(ranks, tag, stay_apart);
+  const bool is_pipeline = !model_file_of(whole).has("module");
+  const bool stay_apart = keeps_ranks_apart(parts, whole.origin.degrees, tag);
+  refuse_unknown_layouts(ranks, tag, stay_apart);
   for (Checkpoint& rank : ranks) {
-    if (rank.optimizer)
-      restore_group_order(rank.optimizer->groups, template_of(rank, kModelTemplate));
+    if (rank.optimizer) restore_group_order(rank.optimizer->groups, model_file_of(rank));
   }
   if (ranks.size() == 1 && !is_pipeline && !(stay_apart && unknown_key_in(ranks[0]))) {
     whole.parameters = std::move(ranks[0].parameters);
@@ -121,7 +119,7 @@ void take_from_ranks(std::vector<Checkpoint> ranks, const TagFolder& tag, const 
   }
 }
 
-void tell_what_is_absent(const Settings& first, bool has_state, Checkpoint& whole) {
+void note_absent_files(const Settings& first, bool has_state, Checkpoint& whole) {
   if (!has_state && first.has("param_shapes"))
     whole.notes.add("it has no *_optim_states.pt files; the model file has the weights whole");
   if (!first.has("module") && !first.has("param_shapes")) {
@@ -133,7 +131,7 @@ void tell_what_is_absent(const Settings& first, bool has_state, Checkpoint& whol
 
 /// Before release 0.20, Twin-Flow and SuperOffload step some sub-groups in an optimizer that they
 /// do not save.
-void tell_of_lost_moments(const Settings& first, Checkpoint& whole) {
+void warn_of_lost_moments(const Settings& first, Checkpoint& whole) {
   const Settings offload = zero_config(first).section("offload_optimizer");
   if (!first.is_set("global_steps") ||
       (offload.number("ratio").value_or(1) >= 1 && !offload.is_set("super_offload")))
@@ -148,21 +146,22 @@ void tell_of_lost_moments(const Settings& first, Checkpoint& whole) {
                 abridged(names)));
 }
 
-/// A job may choose any tag, so a step that differs is only a suspicion.
-void compare_step_with_tag(const Settings& model_file, Origin& origin) {
-  const auto named = match_numbered("global_step#", own_name(origin.path));
+/// The step in the model file, if it differs from the one in the folder's name. A job may choose
+/// any tag, so that is only a reason to suspect mixed saves.
+std::optional<int64_t> step_unlike_tag(const Settings& model_file, const Location& folder) {
+  const auto named = match_numbered("global_step#", own_name(folder));
   const Value steps = model_file.get("global_steps");
-  if (named && steps.is(Value::Kind::kInteger) && steps.integer() != named->front())
-    origin.flaws.push_back(ambiguous(
-        "whether the model files are of this save: they record step {}", steps.integer()));
+  const bool differs =
+      named && steps.is(Value::Kind::kInteger) && steps.integer() != named->front();
+  return differs ? std::optional(steps.integer()) : std::nullopt;
 }
-
-}  // namespace
 
 bool has_stage0_optimizer(const Settings& first, const Folder& folder) {
   return (first.has("optimizer") || folder.has("expp_rank_0_mp_rank_00_optim_states.pt")) &&
          !first.has("param_shapes");
 }
+
+}  // namespace
 
 Checkpoint read_tag_folder(const Folder& folder, const ReadOptions& options) {
   const TagFolder tag(folder);
@@ -188,7 +187,7 @@ Checkpoint read_tag_folder(const Folder& folder, const ReadOptions& options) {
         "weights",
         folder.path);
   }
-  tell_what_is_absent(first, has_state, whole);
+  note_absent_files(first, has_state, whole);
   whole.origin.files =
       tag.rank_files(model_ranks, data_ranks,
                      has_state && !tag.is_universal() && (reads_state || tag.is_stage3()));
@@ -200,16 +199,19 @@ Checkpoint read_tag_folder(const Folder& folder, const ReadOptions& options) {
   if (!first.has("module") && !(tag.is_universal() && tag.layers().empty()))
     add_layer_weights(tag, tensor_ranks, ranks);
   if (reads_state && !tag.is_stage3()) std::ranges::for_each(ranks, require_same_save);
-  if (!reads_state && tag.has_optimizer_files() && !tag.is_stage3())
-    require_own_step(tag, folder, first_file);
+  const std::optional<int64_t> odd_step = step_unlike_tag(first, folder.path);
+  if (odd_step && !reads_state && tag.has_optimizer_files() && !tag.is_stage3())
+    compare_with_masters(tag, first_file);
   if (model_ranks == 1 && !tag.is_stage3() && first.has("module") && !first.has("num_experts"))
     whole.origin.tree_file = first_file.path();
   if (tag.is_universal() && reads_state) add_universal_groups(tag, ranks);
-  take_from_ranks(std::move(ranks), tag, options.parts, whole);
+  assemble_ranks(std::move(ranks), tag, options.parts, whole);
   if (tag.is_universal()) add_universal_state(tag, reads_state, whole);
-  if (tag.is_stage3() && reads_state) tell_of_lost_moments(first, whole);
+  if (tag.is_stage3() && reads_state) warn_of_lost_moments(first, whole);
   if (has_plain_state && reads_state) add_stage0_optimizer(tag, options.parts, whole);
-  compare_step_with_tag(first, whole.origin);
+  if (odd_step)
+    whole.origin.flaws.push_back(
+        ambiguous("whether the model files are of this save: they record step {}", *odd_step));
   if (whole.optimizer) whole.origin.degrees.ep = expert_degree_of(*whole.optimizer);
   return whole;
 }

@@ -1,12 +1,11 @@
-#include "formats/deepspeed/read/universal.h"
-
+// A Universal checkpoint has a file zero/<parameter>/<slot>.pt for each tensor. That holds
+// {"param": the whole tensor} if it was made from stage 1 or 2, and a flat tensor if from stage 3.
 #include <algorithm>
 #include <set>
 #include <unordered_map>
 
 #include "base/prefetcher.h"
-#include "containers/torch/file.h"
-#include "formats/deepspeed/read/state.h"
+#include "formats/deepspeed/read/read.h"
 #include "state/optimizer_tree.h"
 #include "state/parameters.h"
 #include "storage/input_file.h"
@@ -23,7 +22,8 @@ Tensor tensor_in(const Location& path) {
   });
 }
 
-/// A vocabulary comes without its padding.
+/// Reshapes a flat tensor. A matrix keeps its shape, since a vocabulary is saved without its
+/// padding.
 Tensor in_shape(const Tensor& tensor, const Dims& shape, const Location& path) {
   if (tensor.rank() > 1 && tensor.rank() == shape.size()) return tensor;
   return reading(path, [&] { return tensor.reshape(shape); });
@@ -86,32 +86,31 @@ void add_universal_groups(const TagFolder& tag, std::span<Checkpoint> ranks) {
   for (Checkpoint& rank : ranks) {
     rank.templates[kOptimizerTemplate] = file.keep(file.root());
     rank.optimizer = reading(file.name(), [&] {
-      return groups_for(file.keep(file.root().at("param_groups")),
-                        template_of(rank, kModelTemplate),
+      return groups_for(file.keep(file.root().at("param_groups")), model_file_of(rank),
                         !tag.is_stage3() && file.root().find("zero_stage"));
     });
   }
 }
 
 void add_universal_state(const TagFolder& tag, bool reads_state, Checkpoint& whole) {
-  std::vector<Parameter*> wanted;
+  std::vector<Parameter*> to_read;
   for (Parameter& one : whole.parameters) {
     if (!one.optimizer_name.empty() && one.weight &&
         (reads_state || one.weight->problem() != nullptr))
-      wanted.push_back(&one);
+      to_read.push_back(&one);
   }
-  Prefetcher<SavedState> opened(tag.path().context(), wanted.size(), [&](size_t i) {
+  Prefetcher<SavedState> opened(tag.path().context(), to_read.size(), [&](size_t i) {
     return state_in(
-        path_inside(tag.path() / "zero", wanted[i]->optimizer_name, tag.path().string()),
-        wanted[i]->weight->shape(), reads_state);
+        path_inside(tag.path() / "zero", to_read[i]->optimizer_name, tag.path().string()),
+        to_read[i]->weight->shape(), reads_state);
   });
   std::vector<SavedState> states;
-  while (states.size() < wanted.size()) states.push_back(opened.next());
+  while (states.size() < to_read.size()) states.push_back(opened.next());
   require_same_slots(states);
   const std::optional<Tensor> step = reads_state ? common_step(whole) : std::nullopt;
   std::unordered_map<const void*, Parameter> owners;
-  for (size_t i = 0; i < wanted.size(); ++i) {
-    Parameter* parameter = wanted[i];
+  for (size_t i = 0; i < to_read.size(); ++i) {
+    Parameter* parameter = to_read[i];
     SavedState& state = states[i];
     const Tensor saved = parameter->weight.value();
     if (saved.problem() != nullptr) parameter->weight = state.master.cast(saved.dtype());

@@ -1,12 +1,9 @@
-#include "formats/deepspeed/write/client_state.h"
-
 #include <algorithm>
 
 #include "base/text.h"
 #include "containers/torch/file.h"
 #include "containers/torch/save.h"
-#include "formats/deepspeed/fields.h"
-#include "formats/deepspeed/job.h"
+#include "formats/deepspeed/write/write.h"
 #include "state/scheduler.h"
 #include "state/training_step.h"
 #include "state/training_tree.h"
@@ -14,19 +11,21 @@
 namespace reshard::deepspeed {
 namespace {
 
-/// A scheduler has a list with an entry for each group, and DeepSpeed drops the empty groups.
+/// Takes the entries for empty groups out of a scheduler's lists, since DeepSpeed drops those
+/// groups. `value` is the whole scheduler, or its field `key`.
 Value without_empty_groups(std::string_view key, Value value, const Checkpoint& source,
                            Arena& arena) {
+  const std::initializer_list<std::string_view> lists{"base_lrs", "_last_lr", "lr_lambdas"};
   if (value.is_mapping()) {
     Value edited = value;
-    for (const char* list : {"base_lrs", "_last_lr", "lr_lambdas"}) {
+    for (const std::string_view list : lists) {
       if (const std::optional<Value> own = value.find(list))
         edited = arena.with(edited, list, without_empty_groups(list, *own, source, arena));
     }
     return edited;
   }
-  if (!source.optimizer || !is_one_of(key, {"base_lrs", "_last_lr", "lr_lambdas"}) ||
-      !value.is_sequence() || value.items().size() != source.optimizer->groups.size())
+  if (!source.optimizer || !is_one_of(key, lists) || !value.is_sequence() ||
+      value.items().size() != source.optimizer->groups.size())
     return value;
   const Value kept = arena.list();
   for (size_t i = 0; i < value.items().size(); ++i) {
@@ -78,8 +77,8 @@ void convert_client_state(Checkpoint& model, const WriteOptions& options) {
   const auto arena = std::make_shared<Arena>();
   const int64_t steps = training_step(model).value_or(0);
   StateDict scheduler = saved_scheduler(model);
-  // DeepSpeed's own schedulers get their counter too. Only a save shows that the job has none of
-  // those, and even then a counter that an earlier conversion added must not stay behind.
+  // Add the counter that DeepSpeed's own schedulers read, unless a save of the job shows that it
+  // has none of those. Even then, a counter from an earlier conversion must be brought up to date.
   const bool is_job_known = follows_like(options);
   if (scheduler_kind(model) == SchedulerKind::kTorch &&
       (!is_job_known || has_field(scheduler, "last_batch_iteration")))

@@ -1,7 +1,7 @@
-#include "formats/deepspeed/write/flats.h"
-
 #include <algorithm>
 #include <unordered_map>
+
+#include "formats/deepspeed/write/write.h"
 
 namespace reshard::deepspeed {
 namespace {
@@ -16,7 +16,7 @@ Dims numels_of(std::span<const Parameter* const> members) {
   return numels;
 }
 
-/// A group lists the experts of one expert rank after another.
+/// The flat tensor of a group in stages 1 and 2. `members` lists one expert rank after another.
 Flat whole_group(size_t group, const Members& members, int64_t expert_ranks,
                  const ResumingJob& job) {
   if (job.data_ranks % expert_ranks != 0) {
@@ -27,10 +27,10 @@ Flat whole_group(size_t group, const Members& members, int64_t expert_ranks,
     throw Malformed("its experts differ between the expert ranks");
   const int64_t slices = job.data_ranks / expert_ranks;
   const size_t each = members.size() / expert_ranks;
-  const bool is_dealt = job.is_round_robin && !job.has_bf16_optimizer;
+  const bool is_round_robin = job.is_round_robin && !job.has_bf16_optimizer;
   std::vector<Members> by_rank(expert_ranks);
   for (int64_t rank = 0; rank < expert_ranks; ++rank) {
-    for (const size_t i : round_robin_order(each, is_dealt ? slices : 1))
+    for (const size_t i : round_robin_order(each, is_round_robin ? slices : 1))
       by_rank[rank].push_back(members[(rank * each) + i]);
   }
   const Dims numels = numels_of(by_rank[0]);

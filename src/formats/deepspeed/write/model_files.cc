@@ -1,12 +1,10 @@
-#include "formats/deepspeed/write/model_files.h"
-
-#include <algorithm>
 #include <map>
 #include <unordered_map>
 
 #include "containers/torch/rebuild.h"
 #include "containers/torch/save.h"
 #include "formats/deepspeed/files.h"
+#include "formats/deepspeed/write/write.h"
 
 namespace reshard::deepspeed {
 namespace {
@@ -17,60 +15,52 @@ Value ordered_dict(Arena& arena) {
   return arena.call(arena.global("collections", "OrderedDict"), {});
 }
 
-/// Makes a state dict in the form of a saved one: nested alike, and with what is no tensor.
-class StateDictMaker {
- public:
-  StateDictMaker(std::span<const NamedTensor> weights, TorchSaver& saver)
-      : weights_(weights), saver_(saver) {
-    for (const auto& [name, tensor] : weights) left_.emplace(name, tensor);
-  }
-
-  Value like(Value saved) && {
-    const Value result = filled(saved, "", 0);
-    for (const auto& [name, tensor] : weights_) {
-      if (left_.contains(name)) saver_.arena().insert(result, name, saver_.value_of(tensor, name));
+/// Copies a saved state dict, with its nesting and with whatever is no tensor. Each tensor is
+/// replaced by the one of its name, which is taken out of `unplaced`, or else left out.
+Value refilled(Value saved, const std::string& prefix, int depth,
+               std::unordered_map<std::string, Tensor>& unplaced, TorchSaver& saver) {
+  constexpr int kDeepestNesting = 16;
+  Arena& arena = saver.arena();
+  const Value result = ordered_dict(arena);
+  if (!saved.is_mapping()) return result;
+  if (saved.is(Value::Kind::kObject) && saved.object().has_state)
+    Arena::set_state(result, saved.object().state);
+  for (const auto& [key, value] : saved.pairs()) {
+    const bool is_named = key.is(Value::Kind::kString);
+    const std::string name = is_named ? prefix + std::string(key.text()) : "";
+    if (is_named && is_tensor_call(value)) {
+      if (const auto own = unplaced.extract(name))
+        arena.insert(result, key, saver.value_of(own.mapped(), name));
+    } else {
+      arena.insert(result, key,
+                   is_named && value.is_mapping() && depth < kDeepestNesting
+                       ? refilled(value, name + ".", depth + 1, unplaced, saver)
+                       : value);
     }
-    return result;
   }
+  return result;
+}
 
- private:
-  Value filled(Value saved, const std::string& prefix, int depth) {
-    constexpr int kDeepestNesting = 16;
-    Arena& arena = saver_.arena();
-    const Value result = ordered_dict(arena);
-    if (!saved.is_mapping()) return result;
-    if (saved.is(Value::Kind::kObject) && saved.object().has_state)
-      Arena::set_state(result, saved.object().state);
-    for (const auto& [key, value] : saved.pairs()) {
-      const bool is_named = key.is(Value::Kind::kString);
-      const std::string name = is_named ? prefix + std::string(key.text()) : "";
-      if (is_named && is_tensor_call(value)) {
-        if (const auto own = left_.extract(name))
-          arena.insert(result, key, saver_.value_of(own.mapped(), name));
-      } else {
-        arena.insert(result, key,
-                     is_named && value.is_mapping() && depth < kDeepestNesting
-                         ? filled(value, name + ".", depth + 1)
-                         : value);
-      }
-    }
-    return result;
+/// Makes a state dict of `weights` in the form of `saved`. Those that `saved` lacks come last.
+Value state_dict_like(Value saved, std::span<const NamedTensor> weights, TorchSaver& saver) {
+  std::unordered_map<std::string, Tensor> unplaced;
+  for (const auto& [name, tensor] : weights) unplaced.emplace(name, tensor);
+  const Value result = refilled(saved, "", 0, unplaced, saver);
+  for (const auto& [name, tensor] : weights) {
+    if (unplaced.contains(name)) saver.arena().insert(result, name, saver.value_of(tensor, name));
   }
-
-  std::span<const NamedTensor> weights_;
-  TorchSaver& saver_;
-  std::unordered_map<std::string, Tensor> left_;
-};
+  return result;
+}
 
 Output state_dict_file(std::string name, std::span<const NamedTensor> weights, Value like) {
   TorchSaver saver;
-  return Output::of(std::move(name), saver.lay_out(StateDictMaker(weights, saver).like(like)));
+  return Output::of(std::move(name), saver.lay_out(state_dict_like(like, weights, saver)));
 }
 
 class ModelWriter {
  public:
   ModelWriter(const Checkpoint& rank, const ResumingJob& job, int64_t data_rank)
-      : rank_(rank), job_(job), data_rank_(data_rank), source_(template_of(rank, kModelTemplate)) {}
+      : rank_(rank), job_(job), data_rank_(data_rank), source_(model_file_of(rank)) {}
 
   Layout lay_out(std::span<const Flat> flats) && {
     root_ = arena_.without(source_.document().root, "");
@@ -120,7 +110,7 @@ class ModelWriter {
                       saver_.value_of(frozen_piece(weight), parameter.name));
       }
     }
-    set("module", StateDictMaker(weights, saver_).like(source_.get("module")));
+    set("module", state_dict_like(source_.get("module"), weights, saver_));
     set("buffer_names", buffers);
     set("shared_params", data_rank_ == 0 ? aliases : arena_.dict());
     // The engine looks up each of the job's frozen weights in these, unless they are None.
@@ -147,8 +137,8 @@ class ModelWriter {
     return list;
   }
 
-  /// The engine does not read them. They tell a reader which tensors are parameters, and so how
-  /// those are cut, and which layer files there must be.
+  /// param_shapes for files without an optimizer. The engine does not read it. It tells our reader
+  /// which tensors are parameters, and so how they are cut and which layer files must exist.
   Value shapes_without_optimizer() {
     if (!source_.has("param_shapes") || job_.keeps_model_ranks) return source_.get("param_shapes");
     const Value shapes = ordered_dict(arena_);
@@ -232,7 +222,7 @@ Layout lay_out_model_file(const Checkpoint& rank, std::span<const Flat> flats,
 std::vector<Output> layer_and_expert_files(std::span<const Checkpoint> ranks,
                                            const ResumingJob& job) {
   std::vector<Output> outputs;
-  const bool has_layers = is_pipeline(template_of(ranks[0], kModelTemplate));
+  const bool has_layers = is_pipeline(model_file_of(ranks[0]));
   for (int64_t rank = 0; rank < std::ssize(ranks); ++rank) {
     if (has_layers && rank < job.tensor_ranks)
       add_layer_files(ranks, rank, job.tensor_ranks, outputs);

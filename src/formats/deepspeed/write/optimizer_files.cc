@@ -1,10 +1,7 @@
-#include "formats/deepspeed/write/optimizer_files.h"
-
-#include <algorithm>
-
 #include "containers/torch/save.h"
 #include "engine/read/gather.h"
 #include "formats/deepspeed/unknown_layout.h"
+#include "formats/deepspeed/write/write.h"
 #include "state/parameters.h"
 
 namespace reshard::deepspeed {
@@ -41,11 +38,11 @@ class StateWriter {
       if (job_.lists_gaps) put(saved, {{"param_alignment_paddings", gaps_}});
       // A saved clip_grad overrides the job's, so none is made up.
       if (source_.has("clip_grad")) put(saved, {{"clip_grad", source_.get("clip_grad")}});
-      const Value info = template_of(rank_, kModelTemplate).get("universal_checkpoint_info");
       if (source_.has("universal_checkpoint_info"))
-        put(saved, {{"universal_checkpoint_info", info}});
+        put(saved, {{"universal_checkpoint_info", universal_info_of(rank_).document().root}});
     }
-    // Only a key that describes no layout gets this far. Universal files have the groups here.
+    // Carry over unknown keys: the reader has refused any that could describe a layout. A Universal
+    // source, which has param_groups at this level, is skipped.
     for (const auto& [key, value] : source_.document().root.fields()) {
       if (key.is(Value::Kind::kString) && !is_known_state_key(key.text()) &&
           !source_.has("param_groups"))
@@ -55,7 +52,7 @@ class StateWriter {
   }
 
  private:
-  /// The expert rank and the slice that this rank has.
+  /// The expert rank and the slice of `flat` that belong to this data-parallel rank.
   std::pair<int64_t, int64_t> place_in(const Flat& flat) const {
     const int64_t expert_ranks = std::ssize(flat.members);
     for (int64_t expert_rank = 0; expert_rank < expert_ranks; ++expert_rank) {
@@ -85,7 +82,7 @@ class StateWriter {
 
     int64_t padding = partition.slice_numel() - used;
     if (job_.has_bf16_optimizer) {
-      // It charges all of the padding to the last rank.
+      // BF16_Optimizer records all of the padding on the last rank.
       padding = 0;
       for (int64_t any = 0; slice == flat.slices - 1 && any < flat.slices; ++any)
         padding += partition.slice_numel() - partition.used_numel(any);
@@ -157,7 +154,7 @@ class StateWriter {
   /// The saved scaler replaces the job's, so it must be of the kind that the job's dtype needs.
   void add_scaling(Value saved) {
     const bool is_half = job_.dtype == DType::kFloat16;
-    const bool was_half = training_dtype(template_of(rank_, kModelTemplate)) == DType::kFloat16;
+    const bool was_half = training_dtype(model_file_of(rank_)) == DType::kFloat16;
     if (source_.has("loss_scaler") && is_half == was_half) {
       for (const char* key : {"loss_scaler", "dynamic_loss_scale", "overflow"})
         put(saved, {{key, source_.get(key)}});
@@ -171,7 +168,7 @@ class StateWriter {
                                     {arena_.integer(job_.zero_stage)})}});
   }
 
-  /// With DeepSpeed's defaults.
+  /// A loss scaler with DeepSpeed's default settings.
   Value new_scaler(bool is_dynamic) {
     constexpr std::string_view kModule = "deepspeed.runtime.fp16.loss_scaler";
     const Value dynamic = Arena::boolean(is_dynamic);

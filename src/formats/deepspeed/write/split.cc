@@ -1,14 +1,12 @@
-#include "formats/deepspeed/write/split.h"
-
 #include <algorithm>
 #include <numeric>
 #include <set>
-#include <unordered_set>
 
 #include "base/text.h"
 #include "formats/deepspeed/autotp.h"
 #include "formats/deepspeed/driver.h"
 #include "formats/deepspeed/join_rules.h"
+#include "formats/deepspeed/write/write.h"
 #include "models/megatron/args.h"
 #include "models/rules/builtin.h"
 #include "models/rules/splitter.h"
@@ -17,14 +15,14 @@
 namespace reshard::deepspeed {
 namespace {
 
-/// DeepSpeed shares the layers out by a method that the job chooses, so only the user knows.
+/// Assigns parameters to pipeline stages. The user must give each stage's number of layers, since
+/// DeepSpeed divides them by a method that the job chooses.
 class Stages {
  public:
   Stages(const Checkpoint& whole, int64_t stages, const Dims& counts)
       : whole_(whole), stages_(stages) {
     if (stages == 1) return;
-    const Settings model_file = template_of(whole, kModelTemplate);
-    if (model_file.has("module") || !model_file.has("mp_world_size"))
+    if (!is_pipeline(model_file_of(whole)))
       throw usage_error("{}: it is not from a DeepSpeed pipeline, so {} does not apply",
                         whole.origin.path, option::kPp);
     int64_t last = 0;
@@ -84,10 +82,10 @@ class Stages {
   Dims ends_;
 };
 
-/// Returns the number of rows, if the model pads its vocabulary.
+/// Pads the vocabulary for the new degree and returns its rows, unless the model does not pad it.
 std::optional<int64_t> pad_vocabulary(Checkpoint& whole, int64_t tensor_ranks,
                                       const WriteOptions& options) {
-  const Settings info = template_of(whole, kModelTemplate).section("universal_checkpoint_info");
+  const Settings info = universal_info_of(whole);
   const Settings args = args_of(whole);
   const std::optional<int64_t> multiple = options.vocabulary_multiple
                                               ? options.vocabulary_multiple
@@ -123,41 +121,36 @@ std::optional<int64_t> pad_vocabulary(Checkpoint& whole, int64_t tensor_ranks,
 }
 
 void set_info(Checkpoint& whole, Value info, const std::shared_ptr<Arena>& arena) {
-  const Value fields = arena->retain(template_of(whole, kModelTemplate).document());
+  const Value fields = arena->retain(model_file_of(whole).document());
   whole.templates[kModelTemplate] = {arena, arena->with(fields, "universal_checkpoint_info", info)};
 }
 
-/// AutoTP's maps hold for one degree, and its releases cut different weights. A save of the new job
-/// tells both.
+/// Fits universal_checkpoint_info to the new job. AutoTP's maps hold for only one degree, and its
+/// releases cut different weights, so a save of the new job is followed if there is one.
 void update_affine_maps(Checkpoint& whole, const ResumingJob& job, const WriteOptions& options) {
-  const auto info_of = [](const Checkpoint& checkpoint) {
-    return template_of(checkpoint, kModelTemplate).section("universal_checkpoint_info");
-  };
   const auto arena = std::make_shared<Arena>();
   if (options.like && options.like->origin.degrees.tp == job.tensor_ranks &&
-      AutoTp(template_of(*options.like, kModelTemplate), options.like->parameters).is_used()) {
-    set_info(whole, arena->retain(info_of(*options.like).document()), arena);
-    if (info_of(whole).has("affine_map")) return;
+      AutoTp(*options.like).is_used()) {
+    set_info(whole, arena->retain(universal_info_of(*options.like).document()), arena);
+    if (universal_info_of(whole).has("affine_map")) return;
     whole.rules = options.rules;
     std::ranges::move(join_rules(whole, whole.parameters), std::back_inserter(whole.rules));
-  } else if (whole.origin.degrees.tp != job.tensor_ranks && info_of(whole).has("affine_map")) {
-    const AutoTp autotp(template_of(whole, kModelTemplate), whole.parameters);
-    set_info(
-        whole,
-        autotp.info_without_maps(whole.parameters, join_rules(whole, whole.parameters), *arena),
-        arena);
+  } else if (whole.origin.degrees.tp != job.tensor_ranks &&
+             universal_info_of(whole).has("affine_map")) {
+    const std::vector<Rule> rules = join_rules(whole, whole.parameters);
+    set_info(whole, AutoTp(whole).info_without_maps(whole.parameters, rules, *arena), arena);
   }
 }
 
 /// Cuts each parameter by the user's rule, or else by AutoTP's map, or else by any other rule.
 class TensorSplitter {
  public:
-  /// `as_saved` has the source's maps, which serve where the job's files hide the same layout.
+  /// `as_saved` has the source's maps. They are used where the job's own files hide a layout.
   TensorSplitter(const Checkpoint& whole, const AutoTp& as_saved, int64_t ranks,
                  std::span<const Rule> users_rules)
       : by_rules_(whole), ranks_(ranks) {
     if (ranks == 1) return;
-    const AutoTp autotp(template_of(whole, kModelTemplate), whole.parameters);
+    const AutoTp autotp(whole);
     for (const Parameter& one : whole.parameters) {
       if (!one.weight || find_rule(users_rules, one.name) != nullptr) continue;
       if (std::optional<AffineMap> map = autotp.map_for(one, shape_of(one), ranks)) {
@@ -200,7 +193,7 @@ class TensorSplitter {
   Splitter by_rules_;
   int64_t ranks_;
   std::unordered_map<std::string, AffineMap> maps_;
-  /// Keeps tied names tied.
+  /// The shards that have been made so far, so that the names of a tied weight get the same one.
   std::map<std::tuple<const void*, Dims, int64_t>, Tensor> shards_;
 };
 
@@ -213,8 +206,7 @@ void update_client_state(Checkpoint& whole, const ResumingJob& job,
     if (vocabulary_rows) editor.set_count("padded_vocab_size", vocabulary_rows);
     whole.set_extra("args", editor.finish());
   }
-  const Settings model_file = template_of(whole, kModelTemplate);
-  const Value info = model_file.get("universal_checkpoint_info");
+  const Value info = universal_info_of(whole).document().root;
   if (!vocabulary_rows || !info.find("padded_vocab_size")) return;
   const auto arena = std::make_shared<Arena>();
   set_info(whole, arena->with(info, "padded_vocab_size", arena->integer(*vocabulary_rows)), arena);
@@ -222,9 +214,7 @@ void update_client_state(Checkpoint& whole, const ResumingJob& job,
 
 void require_fit(const Checkpoint& whole, const TensorSplitter& splitter, int64_t tensor_ranks) {
   DegreeCheck degree(option::kTp, tensor_ranks);
-  const std::optional<Location> path = whole.side_file("config.json");
-  for (const Settings& settings :
-       {args_of(whole), path ? Settings::from_json(*path) : Settings({}, "")}) {
+  for (const Settings& settings : {args_of(whole), json_beside(whole, "config.json")}) {
     for (const char* key : {"num_attention_heads", "num_key_value_heads"}) {
       if (const std::optional<int64_t> heads = settings.count(key))
         degree.must_divide(*heads, formatted("{}, which is {}", key, *heads));
@@ -234,11 +224,11 @@ void require_fit(const Checkpoint& whole, const TensorSplitter& splitter, int64_
   degree.finish(whole.origin.path.string());
 }
 
-/// The rules that a reader will find in the output. In a pipeline it knows a tensor for a parameter
-/// only if param_shapes lists it.
+/// The rules that a reader will derive from the output. In a pipeline, it takes a tensor for a
+/// parameter only if param_shapes lists it.
 std::vector<Rule> rules_when_read(Checkpoint whole, const WriteOptions& options) {
   for (Parameter& parameter : whole.parameters) {
-    if (is_pipeline(template_of(whole, kModelTemplate)) && parameter.optimizer_name.empty())
+    if (is_pipeline(model_file_of(whole)) && parameter.optimizer_name.empty())
       parameter.kind = Parameter::Kind::kUnknown;
   }
   whole.rules = options.rules;
@@ -260,11 +250,11 @@ void keep_own_members(Checkpoint& rank, const Stages& stages, int64_t stage) {
 }  // namespace
 
 std::vector<Checkpoint> split_for(const ResumingJob& job, Checkpoint whole,
-                                  const WriteOptions& options, WritePlan& result) {
+                                  const WriteOptions& options, Notes& notes) {
   const Degrees& from = whole.origin.degrees;
   if (whole.origin.format == kDeepSpeedFormat &&
       (from.tp != job.tensor_ranks || from.pp != job.stages) && !whole.extras.empty())
-    result.notes.add("every rank gets the first one's client state, with any RNG state in it");
+    notes.add("every rank gets the first one's client state, with any RNG state in it");
   std::optional<int64_t> rows;
   if (job.tensor_ranks > 1 || (whole.origin.format == kDeepSpeedFormat && from.tp > 1)) {
     rows = pad_vocabulary(whole, job.tensor_ranks, options);
@@ -275,7 +265,7 @@ std::vector<Checkpoint> split_for(const ResumingJob& job, Checkpoint whole,
                       options.vocabulary ? option::kVocabSize : option::kVocabMultiple,
                       option::kTp);
   const Stages stages(whole, job.stages, options.parallel.stage_layers);
-  const AutoTp as_saved(template_of(whole, kModelTemplate), whole.parameters);
+  const AutoTp as_saved(whole);
   update_affine_maps(whole, job, options);
   TensorSplitter splitter(whole, as_saved, job.tensor_ranks, options.rules);
   if (job.tensor_ranks > 1) {

@@ -1,31 +1,23 @@
 #include "formats/deepspeed/write/write.h"
 
 #include <algorithm>
-#include <unordered_set>
 
 #include "base/text.h"
 #include "engine/read/gather.h"
 #include "formats/deepspeed/driver.h"
 #include "formats/deepspeed/files.h"
 #include "formats/deepspeed/float32.h"
-#include "formats/deepspeed/read/state.h"
+#include "formats/deepspeed/read/read.h"
 #include "formats/deepspeed/unknown_layout.h"
-#include "formats/deepspeed/write/client_state.h"
-#include "formats/deepspeed/write/model_files.h"
-#include "formats/deepspeed/write/optimizer_files.h"
-#include "formats/deepspeed/write/prepare.h"
-#include "formats/deepspeed/write/split.h"
 #include "state/names.h"
 #include "state/parameters.h"
 #include "state/training_step.h"
 #include "transforms/side_files.h"
 
-namespace reshard {
+namespace reshard::deepspeed {
 namespace {
 
-using namespace deepspeed;
-
-/// What the files of all ranks are laid out from, each when its turn comes.
+/// What is needed to lay out any rank's file. The outputs share it, and are laid out when written.
 struct Ranks {
   ResumingJob job;
   std::vector<Checkpoint> models;
@@ -40,10 +32,9 @@ std::string tag_for(const Checkpoint& checkpoint) {
 
 /// Stage 3 restores an untrained parameter only if the job has frozen it and the file lists it.
 void require_untrained_listed(const Checkpoint& model, const std::optional<Checkpoint>& like) {
-  const Settings model_file = template_of(model, kModelTemplate);
+  const Settings model_file = model_file_of(model);
   const Value listed = model_file.get("frozen_param_shapes");
-  const Value listed_in_like =
-      like ? template_of(*like, kModelTemplate).get("frozen_param_shapes") : Value();
+  const Value listed_in_like = like ? model_file_of(*like).get("frozen_param_shapes") : Value();
   std::unordered_set<const void*> restored;
   for (const Parameter& one : model.parameters) {
     if (one.weight && (listed.find(one.name) || listed_in_like.find(one.name)))
@@ -69,7 +60,7 @@ void require_untrained_listed(const Checkpoint& model, const std::optional<Check
 }
 
 void require_possible(const Checkpoint& source, const ResumingJob& job) {
-  const Settings model_file = template_of(source, kModelTemplate);
+  const Settings model_file = model_file_of(source);
   if (is_pipeline(model_file) && job.zero_stage > 1)
     throw usage_error("DeepSpeed runs a pipeline only up to ZeRO stage 1, not {}", job.zero_stage);
   if (model_file.has("num_experts") && job.is_stage3())
@@ -120,7 +111,7 @@ std::vector<Flat> flats_without_optimizer(Checkpoint& model, const ResumingJob& 
   return flats_of(model, groups, job);
 }
 
-/// ZeRO counts the steps of a whole flat tensor.
+/// ZeRO has one step counter for a whole flat tensor, so its parameters must agree.
 void require_one_step(const Flat& flat) {
   std::optional<Tensor> first;
   for (const Parameter* member : flat.members[0]) {
@@ -164,12 +155,13 @@ void require_no_muon(const Checkpoint& model, const ResumingJob& job) {
   }
 }
 
-/// The optimizer's files as they are, if they have an unknown key and nothing is to change.
+/// The source's folder, if its optimizer files have an unknown key and so must be copied as they
+/// are. Throws if the job needs another layout.
 std::optional<TagFolder> files_to_copy(const Checkpoint& source, const ResumingJob& job) {
   for (const Checkpoint& rank : source.model_ranks) {
     const std::optional<Error> unknown = unknown_key_in(rank);
     if (!unknown || (!source.optimizer && !job.is_stage3())) continue;
-    const Settings model_file = template_of(rank, kModelTemplate);
+    const Settings model_file = model_file_of(rank);
     if (!source.optimizer || uses_mics(model_file)) throw Error(*unknown);
     const ResumingJob saved = ResumingJob::of(source, {.dp = partition_ranks(model_file)});
     const auto layout_of = [](const ResumingJob& one) {
@@ -219,13 +211,13 @@ WritePlan write_deepspeed(const Checkpoint& checkpoint, const WriteOptions& opti
   require_possible(checkpoint, job);
   const std::optional<TagFolder> copied = files_to_copy(checkpoint, job);
   if (!options.like && job.float32_parameters.empty()) require_group_order(checkpoint);
-  if (uses_mics(template_of(checkpoint, kModelTemplate)))
+  if (uses_mics(model_file_of(checkpoint)))
     result.notes.add("the output is for plain stage 3, so resume without mics_shard_size");
   if (ranks->models.empty()) {
     Checkpoint whole = checkpoint;
     if (whole.origin.format != kDeepSpeedFormat) convert_client_state(whole, options);
-    prepare_model(whole, options, result);
-    ranks->models = split_for(job, std::move(whole), options, result);
+    prepare_model(whole, options, result.notes);
+    ranks->models = split_for(job, std::move(whole), options, result.notes);
   }
   if (job.is_stage3()) require_untrained_listed(ranks->models[0], options.like);
   for (Checkpoint& model : ranks->models) {
@@ -258,4 +250,4 @@ WritePlan write_deepspeed(const Checkpoint& checkpoint, const WriteOptions& opti
   return result;
 }
 
-}  // namespace reshard
+}  // namespace reshard::deepspeed

@@ -1,5 +1,3 @@
-#include "formats/megatron/read/dist.h"
-
 #include <algorithm>
 #include <map>
 
@@ -10,8 +8,8 @@
 #include "formats/megatron/layout_settings.h"
 #include "formats/megatron/masters.h"
 #include "formats/megatron/optimizer.h"
-#include "formats/megatron/read/dist_buffers.h"
 #include "formats/megatron/read/optimizer_keys.h"
+#include "formats/megatron/read/read.h"
 #include "formats/megatron/run_files.h"
 #include "formats/megatron/sections.h"
 #include "formats/megatron/stacks.h"
@@ -20,7 +18,6 @@
 #include "models/megatron/names.h"
 #include "state/optimizer_tree.h"
 #include "state/parameters.h"
-#include "storage/files.h"
 
 namespace reshard {
 namespace {
@@ -41,10 +38,6 @@ class DistReader {
  public:
   DistReader(const Location& folder, const ReadOptions& options)
       : folder_(folder), options_(options) {
-    // Megatron writes this file last.
-    if (const Location file = folder / "metadata.json"; !is_present(file))
-      checkpoint_.origin.damage.push_back(
-          not_found("{}: it is missing", file).with_cause(Cause::kInterruptedSave));
     if (is_file(folder / "metadata.json")) {
       const Settings metadata = Settings::from_json(folder / "metadata.json");
       if (metadata.text("sharded_backend") != "torch_dist") {
@@ -58,7 +51,7 @@ class DistReader {
                    .origin = std::move(contents.origin),
                    .notes = std::move(contents.notes)};
     checkpoint_.origin.path = folder;
-    for (Leaf& leaf : contents.leaves) sort_out(std::move(leaf));
+    for (Leaf& leaf : contents.leaves) classify(std::move(leaf));
   }
 
   Checkpoint read() && {
@@ -67,8 +60,8 @@ class DistReader {
     add_run_files(checkpoint_, options_.parts);
     require_known_layout(common.root);
     const bool reads_optimizer =
-        !of_optimizer_.empty() && wants_master_at(checkpoint_, options_.parts, folder_);
-    const bool has_buffers = std::ranges::any_of(of_optimizer_, [](const auto& entry) {
+        !optimizer_items_.empty() && wants_master_at(checkpoint_, options_.parts, folder_);
+    const bool has_buffers = std::ranges::any_of(optimizer_items_, [](const auto& entry) {
       return contains(entry.first, "optimizer.distributed.");
     });
     if (reads_optimizer) require_known_optimizer(common.root);
@@ -81,9 +74,9 @@ class DistReader {
     for (Parameter& parameter : checkpoint_.parameters) {
       if (!parameter.optimizer_name.empty()) parameter.optimizer_name = parameter.name;
     }
-    Checkpoint live = as_the_model_ran();
+    Checkpoint live = restore_model_order();
     if (reads_optimizer && has_buffers) {
-      add_flat_state(checkpoint_, live, of_optimizer_);
+      add_flat_state(checkpoint_, live, optimizer_items_);
     } else if (reads_optimizer) {
       add_steps_and_groups(common);
     }
@@ -91,10 +84,10 @@ class DistReader {
   }
 
  private:
-  void sort_out(Leaf leaf) {
+  void classify(Leaf leaf) {
     std::string key = dotted(leaf.path);
     if (key.starts_with("optimizer.") || key.starts_with("chained_")) {
-      of_optimizer_.emplace(std::move(key), std::move(leaf));
+      optimizer_items_.emplace(std::move(key), std::move(leaf));
     } else if (contains(key, "_extra_state")) {
       checkpoint_.extras.push_back({{{kModuleStates}, {key}}, std::move(leaf.content)});
     } else if (leaf.tensor() != nullptr) {
@@ -118,14 +111,14 @@ class DistReader {
     }
   }
 
-  /// The state is always written anew, so no unknown key could be carried.
+  /// Throws at once for an unknown key, since torch_dist state is never copied as it is.
   void require_known_optimizer(Value common) {
     require_known_optimizer_layout(args_of(checkpoint_));
     const std::string where = folder_.string();
     UnknownKeys keys;
     keys.look_in_metadata(common.get("content_metadata"), where);
     if (common.find("optimizer")) keys.look_in_optimizer(common.at("optimizer"), where);
-    for (const auto& [key, item] : of_optimizer_) {
+    for (const auto& [key, item] : optimizer_items_) {
       if (contains(key, ".dp_group_idx_")) keys.look_at_item(key, item, where);
     }
     if (keys.refusal()) throw Error(*keys.refusal());
@@ -150,9 +143,9 @@ class DistReader {
     return file.keep(file.root());
   }
 
-  /// The stored names hide the model's own, and with them its order. This gives the checkpoint
-  /// that order, and returns a copy with those names.
-  Checkpoint as_the_model_ran() {
+  /// Sorts the checkpoint's parameters into the model's order, which only the running model's names
+  /// show. Returns a copy that has those names.
+  Checkpoint restore_model_order() {
     Checkpoint live{.parameters = checkpoint_.parameters,
                     .rules = checkpoint_.rules,
                     .origin = {.path = folder_}};
@@ -174,7 +167,7 @@ class DistReader {
     constexpr std::string_view kPrefix = "optimizer.state.";
     std::map<std::string_view, Parameter*> by_name;
     for (Parameter& parameter : stacked_) by_name.emplace(parameter.name, &parameter);
-    for (const auto& [key, leaf] : of_optimizer_) {
+    for (const auto& [key, leaf] : optimizer_items_) {
       const size_t start = key.find(kPrefix);
       const size_t dot = start == std::string::npos ? start : key.find('.', start + kPrefix.size());
       const auto owner =
@@ -217,7 +210,7 @@ class DistReader {
   const ReadOptions& options_;
   Checkpoint checkpoint_;
   std::vector<Parameter> stacked_;
-  std::map<std::string, Leaf> of_optimizer_;
+  std::map<std::string, Leaf> optimizer_items_;
   std::optional<Leaf> common_item_;
 };
 

@@ -1,8 +1,7 @@
-#include "formats/megatron/read/infer_grid.h"
-
 #include <algorithm>
 
 #include "base/text.h"
+#include "formats/megatron/read/read.h"
 #include "models/megatron/names.h"
 #include "models/rules/degree.h"
 #include "state/parameters.h"
@@ -35,11 +34,11 @@ int64_t expert_ranks_in(std::span<const Parameter> parameters) {
 }  // namespace
 
 Grid infer_grid(std::span<const std::string> rank_folders, const Chunks& first,
-                const RulesFile& rules, Checkpoint& checkpoint) {
+                std::optional<int64_t> recorded_tensor_ranks, Checkpoint& checkpoint) {
   const Dims extents = extents_of(rank_folders);
   Grid grid;
   grid.tp = grid.etp =
-      tensor_ranks_of(first[0], /*files=*/extents[0], rules.tensor_ranks, checkpoint);
+      tensor_ranks_of(first[0], /*files=*/extents[0], recorded_tensor_ranks, checkpoint);
   grid.ep = expert_ranks_in(first[0]);
   if (grid.ep == 0) grid.ep = extents.size() == 3 ? extents[2] : 1;
   if (extents.size() > (grid.ep > 1 ? 2 : 1)) grid.pp = std::max<int64_t>(extents[1], 2);

@@ -2,7 +2,7 @@
 
 #include "base/text.h"
 #include "formats/megatron/optimizer.h"
-#include "formats/megatron/read/dist_buffers.h"
+#include "formats/megatron/read/read.h"
 #include "state/unknown_keys.h"
 
 namespace reshard {

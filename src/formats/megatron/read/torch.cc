@@ -1,5 +1,3 @@
-#include "formats/megatron/read/torch.h"
-
 #include <algorithm>
 #include <map>
 #include <set>
@@ -8,8 +6,8 @@
 #include "formats/megatron/common_state.h"
 #include "formats/megatron/layout_settings.h"
 #include "formats/megatron/rank_optimizer.h"
-#include "formats/megatron/read/infer_grid.h"
 #include "formats/megatron/read/optimizer_keys.h"
+#include "formats/megatron/read/read.h"
 #include "formats/megatron/run_files.h"
 #include "models/megatron/args.h"
 #include "models/megatron/names.h"
@@ -35,8 +33,8 @@ class RankFilesReader {
     const Settings args = args_of(checkpoint_);
     const bool has_args = args.has("num_attention_heads");
     grid_ = has_args ? Grid::in_args(args)
-                     : infer_grid(rank_folders_, chunks_in(first_),
-                                  with_recorded_ranks(options_.rules), checkpoint_);
+                     : infer_grid(rank_folders_, chunks_in(first_), recorded_tensor_ranks(),
+                                  checkpoint_);
     is_tied_ = has_args ? !args.is_set("untie_embeddings_and_output_weights")
                         : spelling_of(chunks_in(first_)[0]) == Spelling::kLegacy;
     require_known_weight_layout(args, grid_);
@@ -80,7 +78,7 @@ class RankFilesReader {
   struct RankSave {
     TorchFile file;
     Location buffers_path;
-    /// Of a distributed optimizer, if that is wanted and this rank saved any.
+    /// The file of a distributed optimizer, if that is to be read and this rank saved one.
     std::optional<TorchFile> buffers;
   };
 
@@ -142,11 +140,9 @@ class RankFilesReader {
     return chunks;
   }
 
-  RulesFile with_recorded_ranks(RulesFile rules) const {
-    if (!rules.tensor_ranks)
-      rules.tensor_ranks =
-          Settings(first_.keep(first_.root()), first_.name()).count(kTensorRanksKey);
-    return rules;
+  std::optional<int64_t> recorded_tensor_ranks() const {
+    if (options_.rules.tensor_ranks) return options_.rules.tensor_ranks;
+    return Settings(first_.keep(first_.root()), first_.name()).count(kTensorRanksKey);
   }
 
   RankSave open_rank(const Location& path) const {
@@ -168,7 +164,6 @@ class RankFilesReader {
 
     const Value optimizer = file.root().at("optimizer");
     unknown_keys_.look_in_optimizer(optimizer, file.name());
-
     if (count_groups(optimizer) > count_groups(groups_->root)) groups_ = file.keep(optimizer);
     if (reads_buffers_) {
       if (!rank.is_first_with_dense && !is_present(buffers) && grid_.ep == 1) return share;
@@ -185,7 +180,8 @@ class RankFilesReader {
     return share;
   }
 
-  /// An optimizer that cannot be laid out anew can still go to the same ranks as it is.
+  /// Keeps a rank's files as templates. An optimizer with unknown keys cannot be laid out anew, but
+  /// can be copied for the same ranks.
   void keep_as_saved(const Grid::Rank& rank, const RankSave& save) {
     const Path folder = grid_.folder_of(rank);
     checkpoint_.templates[folder / kRankFileName] = save.file.keep(save.file.root());
@@ -248,7 +244,8 @@ class RankFilesReader {
   bool reads_buffers_ = false;
   /// The process that saved each file, where the args tell.
   Dims savers_;
-  /// Set if the optimizer is to be read.
+  /// The saved optimizer with the most groups so far. It is unset if the optimizer is not to be
+  /// read.
   std::optional<Document> groups_;
   UnknownKeys unknown_keys_;
 };

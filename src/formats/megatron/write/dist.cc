@@ -9,9 +9,7 @@
 #include "formats/megatron/optimizer.h"
 #include "formats/megatron/sections.h"
 #include "formats/megatron/stacks.h"
-#include "formats/megatron/write/target.h"
 #include "formats/megatron/write/write.h"
-#include "models/megatron/args.h"
 #include "state/parameters.h"
 
 namespace reshard {
@@ -22,8 +20,8 @@ constexpr const char* kMetadataJson =
     R"("common_backend": "torch", "common_backend_version": 1})";
 constexpr std::string_view kShardingType = "fully_reshardable";
 
-/// Megatron goes by its arguments, and not by whether the layers do differ. It loads only the form
-/// that it would save.
+/// Whether to stack the layers. Megatron decides that by its arguments, not by whether the layers
+/// do differ, and loads only the form that it would save.
 bool stacks_layers(const Checkpoint& model, const WriteOptions& options) {
   if (const auto of_job = options.like ? had_stacked_layers(*options.like) : std::nullopt)
     return *of_job;
@@ -126,7 +124,8 @@ Value common_value(const Checkpoint& model, const Document& common, TorchSaver& 
 
 WritePlan write_megatron_dist(const Checkpoint& checkpoint, const WriteOptions& options) {
   WritePlan result;
-  const MegatronTarget target = prepare_for_megatron(checkpoint, options, /*is_dist=*/true, result);
+  const MegatronTarget target =
+      prepare_for_megatron(checkpoint, options, /*is_dist=*/true, result.notes);
   const Checkpoint& model = target.model;
   const std::vector<Stack> stacks =
       stack(with_sections_apart(model), stacks_layers(model, options));

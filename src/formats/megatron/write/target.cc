@@ -1,14 +1,10 @@
-#include "formats/megatron/write/target.h"
-
 #include <algorithm>
 
-#include "base/text.h"
 #include "formats/megatron/common_state.h"
 #include "formats/megatron/driver.h"
 #include "formats/megatron/layout_settings.h"
 #include "formats/megatron/optimizer.h"
-#include "formats/megatron/write/target_grid.h"
-#include "models/megatron/args.h"
+#include "formats/megatron/write/write.h"
 #include "models/megatron/names.h"
 #include "models/rules/builtin.h"
 #include "state/parameters.h"
@@ -19,12 +15,8 @@ namespace {
 constexpr int64_t kDefaultVocabularyMultiple = 128;
 
 Spelling spelling_for(LayerNames names) {
-  switch (names) {
-    case LayerNames::kTransformerEngine: return Spelling::kTransformerEngine;
-    case LayerNames::kGroupedExperts: return Spelling::kGroupedExperts;
-    case LayerNames::kLocal: break;
-  }
-  return Spelling::kLocal;
+  if (names == LayerNames::kTransformerEngine) return Spelling::kTransformerEngine;
+  return names == LayerNames::kGroupedExperts ? Spelling::kGroupedExperts : Spelling::kLocal;
 }
 
 /// The save of the new job, if --like names one.
@@ -57,11 +49,11 @@ std::optional<Spelling> asked_spelling(const WriteOptions& options) {
 
 class Preparation {
  public:
-  Preparation(Checkpoint source, const WriteOptions& options, bool is_dist, WritePlan& result)
+  Preparation(Checkpoint source, const WriteOptions& options, bool is_dist, Notes& notes)
       : model_(std::move(source)),
         options_(options),
         is_dist_(is_dist),
-        result_(result),
+        notes_(notes),
         args_(args_of(model_)),
         editor_(args_.document()) {}
 
@@ -75,11 +67,11 @@ class Preparation {
     }
     respell();
     pad_vocabulary();
-    require_fit(model_, grid_, /*is_cut=*/!is_dist_, result_.notes);
+    require_fit(model_, grid_, /*is_cut=*/!is_dist_, notes_);
     require_known_weight_layout(args_, grid_);
     if (model_.optimizer) require_resumable_optimizer();
     if (model_.optimizer && args_.is_set("use_precision_aware_optimizer") && args_.is_set("bf16")) {
-      result_.notes.add(
+      notes_.add(
           "the master weights are whole, and Transformer Engine loads remainders from neither "
           "format: resume without --use-precision-aware-optimizer");
     }
@@ -129,7 +121,7 @@ class Preparation {
     if (is_dist_) spell_as_stored(spelling_, parameters);
     follow_new_names(model_);
     if (!asked) {
-      result_.notes.add(
+      notes_.add(
           message("the names stay those of {}; {} picks others, and Megatron skips any that it "
                   "does not know",
                   spelling_ == Spelling::kLocal ? "--transformer-impl local" : "Transformer Engine",
@@ -146,9 +138,9 @@ class Preparation {
            elements->second.root.integer() == count_elements(model_.parameters);
   }
 
-  /// The version picks the form of the optimizer's keys. It is that of a save of the new job, or
-  /// else
-  /// the source's. Weights alone load in every release as version 3.
+  /// Sets checkpoint_version, which decides the form of the optimizer's keys. It is taken from a
+  /// save of the new job, or else from the source. It is at least 3, at which every release loads
+  /// weights.
   void set_version() {
     const Checkpoint* job = job_in(options_);
     const double own = checkpoint_version_of(model_);
@@ -157,7 +149,7 @@ class Preparation {
     model_.set_extra("checkpoint_version", {arena, arena->real(version)});
     if (job == nullptr || !args_.has("num_attention_heads")) return;
     if (version != own) move_args_to_release(version);
-    // Megatron compares it on loading, and only its own args record it.
+    // Megatron compares this setting when it loads, and only args that Megatron saved have it.
     constexpr std::string_view kPositions = "add_position_embedding";
     if (const Settings of_job = args_of(*job); !args_.has(kPositions) && of_job.has(kPositions))
       editor_.set_flag(kPositions, of_job.is_set(kPositions));
@@ -168,12 +160,13 @@ class Preparation {
     editor_ = ArgsEditor(portable_args(args_));
     if (!args_.is_set("use_rope_scaling")) return;
     const Architecture model = architecture_in_args(args_);
-    // The new version would otherwise vouch for a factor that the old release did not use.
+    // Otherwise the new version would imply that the model got a factor which the old release
+    // ignored.
     editor_.set_flag(kRopeFactorRanKey, !model.ignored_rope_scaling);
     const bool passes_factor = version >= kTextKeysVersion;
     if (passes_factor ? model.ignored_rope_scaling.has_value()
                       : model.rope_scaling != kDefaultRopeScaling) {
-      result_.notes.warn(formatted(
+      notes_.warn(formatted(
           "the model ran with a RoPE scaling factor of {}; see that the new job does too, since "
           "Megatron's own script obeys --rope-scaling-factor only from release 0.20 on",
           model.rope_scaling.value_or(1)));
@@ -212,11 +205,11 @@ class Preparation {
       if (!is_word_embedding(parameter.name)) continue;
       editor_.set_count("padded_vocab_size", padded);
       if (padded != rows) {
-        result_.notes.add(formatted("the vocabulary has {} rows for {}, a multiple of {} × TP",
-                                    padded, rows, multiple));
+        notes_.add(formatted("the vocabulary has {} rows for {}, a multiple of {} × TP", padded,
+                             rows, multiple));
       }
       if (!size && !is_dist_ && model_.origin.degrees.tp != grid_.tp) {
-        result_.notes.warn(
+        notes_.warn(
             message("the size of the vocabulary is not recorded, so all {} rows stay, and Megatron "
                     "may expect fewer; pass {}",
                     rows, option::kVocabSize));
@@ -293,7 +286,7 @@ class Preparation {
   Checkpoint model_;
   const WriteOptions& options_;
   bool is_dist_;
-  WritePlan& result_;
+  Notes& notes_;
   Settings args_;
   ArgsEditor editor_;
   Grid grid_;
@@ -305,8 +298,8 @@ class Preparation {
 }  // namespace
 
 MegatronTarget prepare_for_megatron(Checkpoint source, const WriteOptions& options, bool is_dist,
-                                    WritePlan& result) {
-  return Preparation(std::move(source), options, is_dist, result).run();
+                                    Notes& notes) {
+  return Preparation(std::move(source), options, is_dist, notes).run();
 }
 
 }  // namespace reshard

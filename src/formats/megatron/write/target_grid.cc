@@ -1,11 +1,9 @@
-#include "formats/megatron/write/target_grid.h"
-
 #include <algorithm>
 #include <map>
 #include <numeric>
 
 #include "base/text.h"
-#include "models/megatron/names.h"
+#include "formats/megatron/write/write.h"
 #include "models/rules/splitter.h"
 
 namespace reshard {

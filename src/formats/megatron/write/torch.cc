@@ -1,12 +1,9 @@
-#include <algorithm>
 #include <set>
 
 #include "base/text.h"
 #include "formats/megatron/common_state.h"
 #include "formats/megatron/rank_optimizer.h"
-#include "formats/megatron/write/target.h"
 #include "formats/megatron/write/write.h"
-#include "models/megatron/args.h"
 #include "models/rules/builtin.h"
 
 namespace reshard {
@@ -53,7 +50,7 @@ std::optional<Document> as_saved(const MegatronTarget& target, const Grid::Rank&
 WritePlan write_megatron_torch(const Checkpoint& checkpoint, const WriteOptions& options) {
   WritePlan result;
   const MegatronTarget target =
-      prepare_for_megatron(checkpoint, options, /*is_dist=*/false, result);
+      prepare_for_megatron(checkpoint, options, /*is_dist=*/false, result.notes);
   const Checkpoint& model = target.model;
   const Document common = common_state(model, options, result);
   const bool has_buffers = model.optimizer && args_of(model).is_set("use_distributed_optimizer");
@@ -69,8 +66,7 @@ WritePlan write_megatron_torch(const Checkpoint& checkpoint, const WriteOptions&
     TorchSaver saver;
     Arena& arena = saver.arena();
     Value root = arena.without(arena.retain(common), "model");
-    // As in Megatron's own files. Ranks with equal weights then do not look like copies of one
-    // file.
+    // Record the rank as Megatron does, so that ranks with equal weights do not look like copies.
     if (const Settings args = args_of(model); args.has("num_attention_heads")) {
       ArgsEditor editor(args.document());
       editor.set_count("rank", process++);

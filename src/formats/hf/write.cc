@@ -1,4 +1,4 @@
-#include "formats/hf/folder.h"
+#include "formats/hf/write.h"
 
 #include <algorithm>
 #include <map>
@@ -7,12 +7,10 @@
 #include "containers/weight_files.h"
 #include "engine/read/replicas.h"
 #include "formats/hf/config.h"
-#include "formats/hf/like.h"
 #include "models/experts.h"
 #include "state/adapter.h"
 #include "state/parameters.h"
 #include "state/tied_head.h"
-#include "storage/input_file.h"
 #include "transforms/side_dependents.h"
 #include "transforms/side_files.h"
 
@@ -20,7 +18,9 @@ namespace reshard {
 namespace {
 
 using enum SideFile;
-/// DistributedDataParallel and DeepSpeed put it before every name.
+
+/// Removes the "module." that DistributedDataParallel and DeepSpeed put before every name. Returns
+/// whether any name had it.
 bool strip_module_prefix(std::vector<NamedTensor>& weights) {
   constexpr std::string_view kPrefix = "module.";
   const auto is_wrapped = [&](const NamedTensor& weight) {
@@ -78,7 +78,7 @@ class FolderWriter {
     }
     const bool is_tied = config && ties_head(config->root());
     if (is_tied) drop_tied_head(*config);
-    name_experts(config ? config->text("model_type") : "");
+    name_experts(config ? config->settings().text("model_type") : "");
     if (has_base_weights()) {
       follow_base(weights_, *options_.like, result_.notes);
       require_like(weights_, *options_.like, is_tied);
@@ -90,7 +90,6 @@ class FolderWriter {
       // A quantized model's dtype is the one that it computes in.
       if (dtype && config->root().get("quantization_config").is_none()) config->set_dtype(*dtype);
       result_.plan.outputs.push_back(config->output());
-
     } else {
       warn_of_missing("config.json", "transformers cannot load the folder");
     }
@@ -155,12 +154,13 @@ class FolderWriter {
     return options_.like && !options_.like->parameters.empty();
   }
 
-  /// vLLM does not load the head of a tied model, so one that has gone its own way is untied.
+  /// Leaves out a tied head. A head that differs from the embedding is kept and untied in the
+  /// config, since vLLM would not load it otherwise.
   void drop_tied_head(ModelConfig& config) {
     const auto head = std::ranges::find_if(weights_, is_head, &NamedTensor::name);
     const auto embeddings = std::ranges::count_if(weights_, is_input_embedding, &NamedTensor::name);
     if (head != weights_.end() && embeddings == 0)
-      name_as_embedding(*head, config.text("model_type"));
+      name_as_embedding(*head, config.settings().text("model_type"));
     if (head == weights_.end() || embeddings != 1) return;
     const NamedTensor embedding =
         *std::ranges::find_if(weights_, is_input_embedding, &NamedTensor::name);
@@ -177,7 +177,7 @@ class FolderWriter {
                   head->name, embedding.name));
   }
 
-  /// For files that kept a tied weight only under the head's name.
+  /// Renames a tied weight that the files have only under the head's name.
   void name_as_embedding(NamedTensor& head, std::string_view model_type) {
     const auto has_layers = [](const NamedTensor& weight) {
       return weight.name.starts_with("model.layers.");
@@ -232,7 +232,7 @@ class FolderWriter {
   }
 
   void note_unused_files() {
-    // Of the base's files, only those that were missing were wanted.
+    // The base's files only fill gaps, so an unused one is not worth a note.
     if (options_.like) std::ranges::copy(options_.like->side_files, std::back_inserter(used_));
     if (const std::vector<std::string> names = names_left_behind(checkpoint_, used_);
         !names.empty())
