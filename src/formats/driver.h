@@ -53,8 +53,7 @@ struct Candidate {
   std::vector<std::string> members;
   /// The names in the folder that hold its optimizer.
   std::vector<std::string> companions;
-  /// If a member or a companion is a folder, these globs say which files in it are the
-  /// checkpoint's.
+  /// Globs for the checkpoint's own files in any member or companion that is a folder.
   std::vector<std::string> inner_files;
   /// Whether its reader can take the subtree that the user names.
   bool takes_key = false;
@@ -64,8 +63,7 @@ struct Candidate {
   Location home;
   /// The file in that folder that names the latest checkpoint, if there is one.
   Location pointer;
-  /// Reads the checkpoint. The caller fills in the origin's format, detail and path if those are
-  /// unset.
+  /// Reads the checkpoint. The caller fills in the origin's format, detail and path if unset.
   std::function<Checkpoint(const ReadOptions&)> read;
 };
 
@@ -80,8 +78,7 @@ struct WriteOptions {
   /// False to leave out all that only training needs.
   bool with_training_state = true;
   std::optional<int64_t> max_shard_bytes;
-  /// The base model, or a save of the job that is to resume. The output follows its names and
-  /// layout.
+  /// The base model or the save of the resuming job whose names and layout the output follows.
   std::optional<Checkpoint> like;
   /// The config of the job that is to resume, if --like names that.
   std::optional<Settings> job_config;
@@ -131,8 +128,7 @@ struct Target {
   PartsToRead::Need like_optimizer = PartsToRead::Need::kNo;
   /// Whether it can write model-parallel ranks as they were saved, so that they need no joining.
   bool keeps_model_ranks = false;
-  /// Reads the config file of the job that is to resume. It is null if --like cannot name such a
-  /// file.
+  /// Reads the resuming job's config file. It is null if --like cannot name such a file.
   Settings (*read_job_config)(const Location&) = nullptr;
   /// Checks the user's casts, and adds those that the format needs. It may be null.
   Selection (*fit_casts)(Selection, const Checkpoint&, const WriteOptions&) = nullptr;

@@ -1,6 +1,6 @@
 #include "formats/deepspeed/config.h"
 
-#include "base/error.h"
+#include "base/text.h"
 
 namespace reshard::deepspeed {
 namespace {
@@ -38,12 +38,15 @@ std::optional<DType> dtype_in_config(const Settings& config) {
   return is_auto ? std::nullopt : std::optional(DType::kFloat32);
 }
 
+bool offloads(const Settings& zero, std::string_view key) {
+  return !is_one_of(zero.section(key).text("device"), {"", "none"});
+}
+
 bool picks_bf16_optimizer(const Settings& config) {
   const Settings zero = config.section("zero_optimization");
-  const std::string_view offload = zero.section("offload_optimizer").text("device");
   return zero.number("stage") == 1 && dtype_in_config(config) == DType::kBFloat16 &&
          config.section("data_types").text("grad_accum_dtype") == "fp32" &&
-         (offload.empty() || offload == "none");
+         !offloads(zero, "offload_optimizer");
 }
 
 }  // namespace reshard::deepspeed

@@ -9,12 +9,13 @@ namespace reshard::deepspeed {
 /// only when the job starts.
 Settings read_config(const Location& path);
 
-/// The 16-bit dtype that the config enables, or else float32. It is unset if the config says
-/// "auto".
+/// The 16-bit dtype that the config enables, or else float32. It is unset for "auto".
 std::optional<DType> dtype_in_config(const Settings& config);
 
-/// Whether the engine uses BF16_Optimizer in place of ZeRO stage 1. That optimizer saves other
-/// fields.
+/// Whether zero_optimization names a device under `key`, such as "offload_param".
+bool offloads(const Settings& zero, std::string_view key);
+
+/// Whether the engine uses BF16_Optimizer for ZeRO stage 1, and so saves other fields.
 bool picks_bf16_optimizer(const Settings& config);
 
 }  // namespace reshard::deepspeed

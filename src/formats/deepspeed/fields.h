@@ -49,8 +49,7 @@ DType training_dtype(const Settings& model_file);
 /// of one layer have the same prefix.
 std::optional<Numbered> moe_expert_in(std::string_view name);
 
-/// The number of ranks over which an optimizer group's experts are spread, or 1 if it has no
-/// experts.
+/// The expert-parallel degree of an optimizer group, which is 1 if it has no experts.
 int64_t expert_ranks_of(Value group);
 
 /// The data-parallel rank that holds one of the `slices` slices of an expert rank's flat tensor.

@@ -11,7 +11,6 @@ namespace {
 
 constexpr std::string_view kStage3Pattern = "zero_pp_rank_#_mp_rank_#_model_states.pt";
 constexpr std::string_view kOptimizerPattern = "zero_pp_rank_#_mp_rank_#_optim_states.pt";
-constexpr int64_t kMostFiles = int64_t{1} << 20;
 
 std::optional<std::string> optimizer_prefix_of(std::string_view name) {
   for (const char* prefix : {"", "bf16_", "fp16_"}) {
@@ -29,7 +28,7 @@ int64_t sequence_ranks_in(std::span<const std::string> names) {
     const std::optional<std::string> prefix = optimizer_prefix_of(name);
     const auto numbers = match_numbered(
         prefix ? formatted("{}{}", *prefix, kOptimizerPattern) : std::string(kStage3Pattern), name);
-    if (numbers) count = std::max(count, std::min(ranks.emplace_back(*numbers)[1], kMostFiles) + 1);
+    if (numbers) count = std::max(count, std::min(ranks.emplace_back(*numbers)[1], kMostRanks) + 1);
   }
   const auto is_in_sequence = [&](const auto& rank) { return rank[1] == rank[0] % count; };
   return std::ranges::all_of(ranks, is_in_sequence) ? count : 1;
@@ -50,7 +49,7 @@ std::string RankName::optimizer_file(std::string_view prefix) const {
 std::optional<LayerName> LayerName::parse(std::string_view name) {
   auto numbers = match_numbered("layer_#-model_states.pt", name);
   if (!numbers) numbers = match_numbered("layer_#-model_#-model_states.pt", name);
-  if (!numbers || std::ranges::max(*numbers) > kMostFiles) return std::nullopt;
+  if (!numbers || std::ranges::max(*numbers) > kMostRanks) return std::nullopt;
   return LayerName{numbers->front(),
                    numbers->size() > 1 ? std::optional(numbers->back()) : std::nullopt};
 }
@@ -104,8 +103,8 @@ Location TagFolder::optimizer_file(int64_t model_rank, int64_t data_rank) const 
 
 std::vector<Location> TagFolder::rank_files(int64_t model_ranks, int64_t data_ranks,
                                             bool with_optimizer) const {
-  if (model_ranks > kMostFiles / data_ranks)
-    throw Malformed("it claims more than {} ranks", kMostFiles);
+  if (model_ranks > kMostRanks / data_ranks)
+    throw Malformed("it claims more than {} ranks", kMostRanks);
   std::vector<Location> files;
   for (int64_t model_rank = 0; model_rank < model_ranks; ++model_rank) {
     for (int64_t data_rank = 0; data_rank < data_ranks; ++data_rank) {

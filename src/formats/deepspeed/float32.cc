@@ -4,6 +4,7 @@
 
 #include "base/text.h"
 #include "containers/torch/rebuild.h"
+#include "formats/deepspeed/config.h"
 #include "formats/deepspeed/job.h"
 #include "formats/deepspeed/patterns.h"
 #include "models/precision.h"
@@ -76,8 +77,7 @@ std::function<bool(const std::string&)> float32_filter(const Checkpoint& source,
 Names kept_in_float32(const Checkpoint& source, const WriteOptions& options, DType dtype) {
   const Settings zero = zero_config(model_file_of_job(source, options));
   const bool is_stage3 = options.zero.stage ? options.zero.stage == 3 : zero.number("stage") == 3;
-  const std::string_view offload = zero.section("offload_param").text("device");
-  if (width_of(dtype) != 2 || !is_stage3 || !is_one_of(offload, {"", "none"})) return {};
+  if (width_of(dtype) != 2 || !is_stage3 || offloads(zero, "offload_param")) return {};
   const auto is_kept = float32_filter(source, options, dtype);
   Names names;
   for (const Parameter& one : source.parameters) {

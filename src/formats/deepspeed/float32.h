@@ -12,8 +12,7 @@
 namespace reshard::deepspeed {
 
 /// The names of the parameters that the resuming job keeps in float32 if it runs in `dtype`. They
-/// are taken from a stage 3 save of that job, or else from its config, the source or the model's
-/// type.
+/// come from a stage 3 save of that job, or else its config, the source or the model's type.
 std::unordered_set<std::string> kept_in_float32(const Checkpoint& source,
                                                 const WriteOptions& options, DType dtype);
 

@@ -16,8 +16,7 @@ class Partition {
 
   /// The length of each rank's slice, with its padding.
   int64_t slice_numel() const { return slice_numel_; }
-  /// The length of a rank's slice without the padding at its end, which stages 1 and 2 may leave
-  /// out.
+  /// The length of a rank's slice without its final padding, which stages 1 and 2 may leave out.
   int64_t used_numel(int64_t rank) const;
   /// Where a parameter lies in a rank's slice, in stages 1 and 2: its start and its length.
   std::pair<int64_t, int64_t> fragment(size_t parameter, int64_t rank) const;

@@ -12,8 +12,7 @@ namespace reshard::deepspeed {
 class Patterns {
  public:
   Patterns() = default;
-  /// Takes the patterns from the items of a list or the keys of a dict. None counts as an empty
-  /// list.
+  /// The patterns are the items of a list or the keys of a dict. None counts as an empty list.
   explicit Patterns(Value collection);
 
   /// Throws Malformed if the pattern is not understood.

@@ -113,8 +113,7 @@ void note_who_loads_full(const Checkpoint& checkpoint, Notes& notes) {
 void name_adapter(Checkpoint& checkpoint, const WriteOptions& options, const FormatInfo& format,
                   Notes& notes) {
   const std::optional<Checkpoint>& job = options.like;
-  // A save in the other format shows which tensors the job has, but not what this format calls
-  // them.
+  // A save in the other format shows the job's tensors, but not what this format calls them.
   const bool job_has_names =
       job && (job->origin.format == format || holds_base_model(job->weights()));
   if (job) {

@@ -9,8 +9,7 @@ namespace reshard {
 /// Makes the moments unreadable if they are only one rank's share of them.
 void refuse_ungathered_state(Checkpoint& checkpoint, const Location& file);
 
-/// Throws if there is such state, since each rank of the new job would get all of it, not its
-/// share.
+/// Throws if there is such state, since each rank of the new job would get it unsharded.
 void require_shardable_state(const Checkpoint& checkpoint);
 
 }  // namespace reshard

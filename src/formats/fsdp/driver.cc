@@ -11,8 +11,7 @@ namespace {
 
 using Form = FsdpSave::Form;
 
-/// The optimizer that belongs to a model. A folder with saves in two forms has an optimizer for
-/// each.
+/// Finds a model's optimizer. A folder with saves in two forms has an optimizer for each.
 std::optional<FsdpSave> optimizer_of(const FsdpSave& model, std::vector<FsdpSave> optimizers) {
   std::erase_if(optimizers, [&](const FsdpSave& optimizer) {
     return optimizer.index != model.index || optimizer.is_verl != model.is_verl ||

@@ -109,8 +109,7 @@ class Unflattener {
            });
   }
 
-  /// Concatenates a parameter's pieces. With hybrid sharding, ranks past the first group hold
-  /// copies.
+  /// Joins a parameter's pieces. With hybrid sharding, ranks past the first group hold copies.
   Tensor joined_pieces(const Item& item, const FsdpUnit& unit) {
     std::vector<Tensor> pieces;
     std::vector<const void*> identities;

@@ -1,10 +1,9 @@
-#include "formats/fsdp/parameter_shapes.h"
-
 #include <unordered_map>
 #include <unordered_set>
 
 #include "base/text.h"
 #include "containers/json.h"
+#include "formats/fsdp/flat_params.h"
 #include "state/optimizer_tree.h"
 
 namespace reshard {

@@ -31,10 +31,6 @@ Value ModelConfig::with_dtype(Value config, std::string_view dtype, bool is_root
   return result;
 }
 
-void ModelConfig::untie_head() {
-  root_ = arena_->with(root_, "tie_word_embeddings", Arena::boolean(false));
-}
-
 void ModelConfig::restore_class_names() {
   constexpr std::string_view kAdded = "FSDP";
   const Value names = root_.get("architectures");

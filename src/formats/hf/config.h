@@ -16,10 +16,9 @@ class ModelConfig {
   Value root() const { return root_; }
   Settings settings() const { return {{arena_, root_}, path_.filename()}; }
 
-  /// Records the weights' dtype. transformers loads them in the config's dtype, whatever the files
-  /// have.
+  /// Records the weights' dtype. transformers casts them to the config's dtype when it loads.
   void set_dtype(DType dtype);
-  void untie_head();
+  void untie_head() { root_ = arena_->with(root_, "tie_word_embeddings", Arena::boolean(false)); }
   /// Takes "FSDP" off the class names. FSDP2 renames a model's class, and save_pretrained then
   /// records a class that does not exist.
   void restore_class_names();

@@ -23,8 +23,7 @@ class FlatBuffer {
   /// Whether the offsets stay the same however overlap_grad_reduce divides the buffer into buckets.
   bool is_same_in_any_buckets() const;
 
-  /// Gives each parameter its part of the saved `flats`: of "param", the master copy, and of each
-  /// slot.
+  /// Gives each parameter its part of `flats`. "param" is the master copy, and the rest are slots.
   void assign(std::span<const NamedTensor> flats, const Settings& args,
               const std::string& where) const;
   /// Makes those flat tensors from the parameters' master copies and slots.

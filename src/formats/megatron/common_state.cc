@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "base/text.h"
-#include "formats/megatron/run_files.h"
 #include "formats/pointer.h"
 #include "transforms/side_dependents.h"
 #include "transforms/side_files.h"

@@ -5,6 +5,12 @@
 
 namespace reshard {
 
+/// The file that counts the samples that the job has consumed. If it can be read, it is kept in
+/// Checkpoint::templates under its name.
+inline constexpr const char* kTrainStateName = "train_state.pt";
+/// A file beside the tensors that describes the model and the job as they were built.
+inline constexpr const char* kRunConfigName = "run_config.yaml";
+
 /// A key of our own in rank files that have no `args`, so that they still show whether a rank is
 /// lost. Megatron ignores it.
 inline constexpr std::string_view kTensorRanksKey = "reshard_tensor_ranks";
@@ -14,6 +20,9 @@ inline constexpr const char* kModuleStates = "module_states";
 
 /// The `checkpoint_version` from release 0.20 on, which keys the optimizer's buffers by strings.
 inline constexpr double kTextKeysVersion = 3.1;
+
+/// Whether these are the `args` of a run. Conversion scripts save none, or only a few.
+inline bool describes_model(const Settings& args) { return args.has("num_attention_heads"); }
 
 /// The saved `checkpoint_version`, or zero if there is none.
 double checkpoint_version_of(const Checkpoint& checkpoint);
@@ -28,8 +37,7 @@ Document common_state(const Checkpoint& checkpoint, const WriteOptions& options,
 /// Megatron run.
 std::string iteration_folder(const Checkpoint& checkpoint);
 
-/// Adds the model's config and tokenizer. The tracker file comes last, since it marks a finished
-/// save.
+/// Adds the model's config and tokenizer. The tracker file comes last, as it marks the save done.
 void finish_run_folder(const Checkpoint& checkpoint, WritePlan& result);
 
 }  // namespace reshard

@@ -30,8 +30,7 @@ struct Grid {
   int64_t vpp = 1;
   int64_t ep = 1;
   int64_t etp = 1;
-  /// The number of layers on each virtual stage, in the order of the layers. It is empty if
-  /// unknown.
+  /// The number of layers on each virtual stage, in the layers' order. It is empty if unknown.
   Dims stage_layers;
 
   static Grid in_args(const Settings& args);

@@ -6,6 +6,7 @@
 
 #include "engine/read/gather.h"
 #include "engine/read/replicas.h"
+#include "formats/megatron/common_state.h"
 #include "models/megatron/args.h"
 #include "state/parameters.h"
 
@@ -23,8 +24,7 @@ bool may_have_remainders(const Parameter& parameter) {
 /// A trained master weight is not a whole number, and a remainder does not round to its weight.
 /// Zeros can be either, so the first parameter that is not ambiguous decides.
 bool have_remainders(std::span<Parameter* const> parameters, const Settings& args) {
-  const bool may_be_float =
-      args.is_set("use_precision_aware_optimizer") || !args.has("num_attention_heads");
+  const bool may_be_float = args.is_set("use_precision_aware_optimizer") || !describes_model(args);
   for (const Parameter* parameter : parameters) {
     if (!may_have_remainders(*parameter)) continue;
     const Tensor& saved = *parameter->master;
@@ -54,8 +54,7 @@ Kernel adding_remainders(Error problem) {
   };
 }
 
-/// Quantizing leaves an error of a few percent. A misplaced master copy is off by the weight's
-/// size.
+/// Quantizing leaves an error of a few percent. A wrong place leaves one as large as the weight.
 bool is_close_to(const Tensor& weight, const Tensor& master) {
   constexpr double kLargestRelativeError = 0.25;
   const std::vector<double> coarse = read_numbers(sample_of(weight));

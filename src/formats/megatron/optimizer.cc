@@ -17,8 +17,7 @@ bool has_flag(Value group, std::string_view flag) {
   return value.is(Value::Kind::kBool) && value.boolean();
 }
 
-/// Whether a group has weight decay. The oldest releases have no wd_mult, and decay the first
-/// group.
+/// The oldest releases have no wd_mult, and apply weight decay to the first group.
 bool decays(std::span<const Value> groups, size_t position) {
   const Value multiplier = groups[position].get("wd_mult");
   return multiplier.is_none() ? position == 0 : multiplier.real() != 0;
@@ -40,8 +39,7 @@ bool has_matching_decay(const Parameter& parameter, std::span<const Value> group
   return decays(groups, position) == should_decay(parameter, args);
 }
 
-/// Release 0.19 leaves is_decoupled_lr false, and marks each group that overrides the learning
-/// rate.
+/// Release 0.19 leaves is_decoupled_lr false, and marks each group with its own learning rate.
 bool has_decoupled_rate(Value group, const Settings& args) {
   if (has_flag(group, "is_decoupled_lr")) return true;
   return group.find("default_config") && !has_flag(group, "default_config") &&

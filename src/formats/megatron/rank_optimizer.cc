@@ -13,76 +13,50 @@
 namespace reshard {
 namespace {
 
-/// Reads state that is keyed by position, by sorting the parameters into groups as Megatron does.
-class PlainReader {
- public:
-  PlainReader(TorchFile& file, const ChainLink& link, const Settings& args)
-      : file_(file), link_(link), args_(args) {
-    for (const auto& [key, slots] : link.inner().at("state").pairs()) {
-      if (key.is(Value::Kind::kInteger)) states_.emplace(key.integer(), slots);
-    }
-  }
+Error unplaceable(const TorchFile& file, std::string_view problem) {
+  return ambiguous("{}: the optimizer {}, so its state, which has no names, cannot be placed",
+                   file.name(), problem)
+      .with_cause(Cause::kUnreadableOptimizer);
+}
 
-  void read(Chunks& chunks) {
-    std::vector<std::vector<Parameter*>> members(link_.groups().size());
-    for (std::vector<Parameter>& chunk : chunks) {
-      for (Parameter& parameter : chunk) {
-        if (!is_in(link_.scope, parameter)) continue;
-        const std::optional<size_t> group = group_for(parameter, link_.groups(), args_);
-        if (!group) throw mismatch(formatted("has no group for '{}'", parameter.name));
-        members[*group].push_back(&parameter);
+Tensor in_shape_of(TorchFile& file, const Parameter& parameter, Value value) {
+  Tensor tensor = file.tensor(value, parameter.name);
+  if (tensor.rank() == 0 || tensor.shape() == shape_of(parameter)) return tensor;
+  throw unplaceable(
+      file, formatted("has {} in the place of '{}', which has the shape {}", tensor.describe(),
+                      parameter.name, to_string(shape_of(parameter))));
+}
+
+/// `states` are keyed by the positions that the group lists.
+void read_group(TorchFile& file, const ChainLink& link, size_t group,
+                std::span<Parameter* const> members, std::map<int64_t, Value>& states) {
+  const Dims numbers = link.groups()[group].at("params").dims();
+  if (numbers.size() != members.size()) {
+    throw unplaceable(file,
+                      formatted("has {} in group {}, where the model has {}",
+                                counted(std::ssize(numbers), "parameter"), group, members.size()));
+  }
+  const Value masters =
+      link.saved.find("fp32_from_fp16_params").value_or(link.saved.get("fp32_from_fp16"));
+  size_t next_master = 0;
+  for (size_t i = 0; i < members.size(); ++i) {
+    Parameter& parameter = *members[i];
+    parameter.optimizer_name = parameter.name;
+    if (parameter.weight && is_narrow_float(*parameter.weight)) {
+      if (masters.is_none() || next_master == masters.at(group).items().size())
+        throw unplaceable(file, formatted("has no master weights for '{}'", parameter.name));
+      parameter.master = in_shape_of(file, parameter, masters.at(group).at(next_master++));
+    }
+    for (const auto& [slot, value] : states[numbers[i]].fields()) {
+      if (const std::optional<Tensor> number = scalar_of(value)) {
+        parameter.slots.push_back({std::string(slot.text()), *number});
+      } else if (!value.is_none()) {
+        parameter.slots.push_back({std::string(slot.text()), in_shape_of(file, parameter, value)});
       }
     }
-    for (size_t group = 0; group < members.size(); ++group) read_group(group, members[group]);
+    check_against_master(parameter, file.name());
   }
-
- private:
-  void read_group(size_t group, std::span<Parameter* const> members) {
-    const Dims numbers = link_.groups()[group].at("params").dims();
-    if (numbers.size() != members.size()) {
-      throw mismatch(formatted("has {} in group {}, where the model has {}",
-                               counted(std::ssize(numbers), "parameter"), group, members.size()));
-    }
-    const Value masters =
-        link_.saved.find("fp32_from_fp16_params").value_or(link_.saved.get("fp32_from_fp16"));
-    size_t next_master = 0;
-    for (size_t i = 0; i < members.size(); ++i) {
-      Parameter& parameter = *members[i];
-      parameter.optimizer_name = parameter.name;
-      if (parameter.weight && is_narrow_float(*parameter.weight)) {
-        if (masters.is_none() || next_master == masters.at(group).items().size())
-          throw mismatch(formatted("has no master weights for '{}'", parameter.name));
-        parameter.master = in_shape_of(parameter, masters.at(group).at(next_master++));
-      }
-      for (const auto& [slot, value] : states_[numbers[i]].fields()) {
-        if (const std::optional<Tensor> number = scalar_of(value)) {
-          parameter.slots.push_back({std::string(slot.text()), *number});
-        } else if (!value.is_none()) {
-          parameter.slots.push_back({std::string(slot.text()), in_shape_of(parameter, value)});
-        }
-      }
-      check_against_master(parameter, file_.name());
-    }
-  }
-
-  Tensor in_shape_of(const Parameter& parameter, Value value) {
-    Tensor tensor = file_.tensor(value, parameter.name);
-    if (tensor.rank() == 0 || tensor.shape() == shape_of(parameter)) return tensor;
-    throw mismatch(formatted("has {} in the place of '{}', which has the shape {}",
-                             tensor.describe(), parameter.name, to_string(shape_of(parameter))));
-  }
-
-  Error mismatch(std::string_view problem) const {
-    return ambiguous("{}: the optimizer {}, so its state, which has no names, cannot be placed",
-                     file_.name(), problem)
-        .with_cause(Cause::kUnreadableOptimizer);
-  }
-
-  TorchFile& file_;
-  const ChainLink& link_;
-  const Settings& args_;
-  std::map<int64_t, Value> states_;
-};
+}
 
 /// The state of one parameter. `has_own_step` is false if its group counts the steps.
 Value slots_value(const Parameter& parameter, bool has_own_step, TorchSaver& saver) {
@@ -158,8 +132,24 @@ Value buffer_value(const FlatBuffer& buffer, const Checkpoint& checkpoint, Torch
 }  // namespace
 
 void read_plain_optimizer(TorchFile& file, const Settings& args, Chunks& chunks) {
-  for (const ChainLink& link : links_in(file.root().at("optimizer")))
-    PlainReader(file, link, args).read(chunks);
+  for (const ChainLink& link : links_in(file.root().at("optimizer"))) {
+    std::map<int64_t, Value> states;
+    for (const auto& [key, slots] : link.inner().at("state").pairs()) {
+      if (key.is(Value::Kind::kInteger)) states.emplace(key.integer(), slots);
+    }
+    // The state has no names, so the parameters are sorted into groups as Megatron sorts them.
+    std::vector<std::vector<Parameter*>> members(link.groups().size());
+    for (std::vector<Parameter>& chunk : chunks) {
+      for (Parameter& parameter : chunk) {
+        if (!is_in(link.scope, parameter)) continue;
+        const std::optional<size_t> group = group_for(parameter, link.groups(), args);
+        if (!group) throw unplaceable(file, formatted("has no group for '{}'", parameter.name));
+        members[*group].push_back(&parameter);
+      }
+    }
+    for (size_t group = 0; group < members.size(); ++group)
+      read_group(file, link, group, members[group], states);
+  }
 }
 
 void read_buffers(TorchFile& file, const Settings& args, bool shares_embedding, Chunks& chunks) {

@@ -1,6 +1,5 @@
 // Joins what Megatron's ranks hold into a whole model, and splits one among them. A rank counts its
-// layers and its experts from zero, and the last stage repeats a tied embedding as its output
-// layer.
+// layers and its experts from zero, and the last stage repeats a tied embedding as its head.
 #pragma once
 
 #include "formats/megatron/grid.h"
@@ -24,8 +23,7 @@ void join_shares(std::vector<RankShare> shares, bool is_tied, Grid& grid, Checkp
 
 class RankSplitter {
  public:
-  /// The grid's stage_layers must add up to the model's layers, and its degrees must divide the
-  /// model.
+  /// The grid's stage_layers must add up to the model's layers, and its degrees must divide it.
   RankSplitter(const Checkpoint& checkpoint, Grid grid);
 
   /// What a rank holds, under its local names. Each parameter keeps its `optimizer_name`.

@@ -23,8 +23,7 @@ struct Stack {
   Dims axes;
 };
 
-/// Stacks the experts, and if asked the layers. Throws Malformed if a stack's members differ in
-/// shape.
+/// Stacks the experts, and if asked the layers. Throws Malformed if their shapes differ.
 std::vector<Stack> stack(std::span<const Parameter> parameters, bool stacks_layers);
 
 }  // namespace reshard

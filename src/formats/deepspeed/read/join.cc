@@ -27,8 +27,7 @@ Optimizer join_groups(std::span<const Checkpoint> ranks) {
       const std::string settings = pickle(group.settings.root);
       own_keys.emplace_back(settings, repeats[settings]++);
     }
-    // Go backwards, so that a new group can be inserted before the one that follows it on this
-    // stage.
+    // Go backwards, so that a new group can be put before the one that follows it on this stage.
     auto next = std::ssize(keys);
     for (size_t i = groups.size(); i-- > 0;) {
       const auto known = std::ranges::find(keys, own_keys[i]);

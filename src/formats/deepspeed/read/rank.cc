@@ -166,8 +166,7 @@ class RankReader {
     }
   }
 
-  /// Stage 3 saves an empty placeholder for a weight, and runs the model on the rounded master
-  /// copy.
+  /// Stage 3 saves an empty placeholder for a weight, and runs on the rounded master copy.
   void mark_trainable(Parameter& parameter, const NamedShape& entry) const {
     parameter.kind = Kind::kTrainable;
     parameter.optimizer_name = entry.name;

@@ -139,8 +139,7 @@ std::vector<Parameter> join_flat(std::span<const NamedShape> shapes, const Dims&
   return parameters;
 }
 
-/// Gives experts their numbers in the whole model. param_shapes counts from zero on every expert
-/// rank.
+/// Gives experts their global numbers. param_shapes counts from zero on every expert rank.
 class ExpertNumbers {
  public:
   explicit ExpertNumbers(const std::vector<std::vector<NamedShape>>& layout) {

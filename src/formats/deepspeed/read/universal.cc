@@ -22,8 +22,7 @@ Tensor tensor_in(const Location& path) {
   });
 }
 
-/// Reshapes a flat tensor. A matrix keeps its shape, since a vocabulary is saved without its
-/// padding.
+/// Reshapes a flat tensor. A matrix keeps its shape, since a vocabulary is saved unpadded.
 Tensor in_shape(const Tensor& tensor, const Dims& shape, const Location& path) {
   if (tensor.rank() > 1 && tensor.rank() == shape.size()) return tensor;
   return reading(path, [&] { return tensor.reshape(shape); });

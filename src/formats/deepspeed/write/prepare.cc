@@ -4,6 +4,7 @@
 #include "base/text.h"
 #include "containers/pickle/pickle.h"
 #include "engine/read/replicas.h"
+#include "formats/deepspeed/config.h"
 #include "formats/deepspeed/driver.h"
 #include "formats/deepspeed/write/write.h"
 #include "state/adam.h"
@@ -36,9 +37,8 @@ std::optional<AdamForm> adam_of_job(const Checkpoint& source, const WriteOptions
   if (is_adam)
     return AdamForm{
         .step_dtype = DType::kInt64, .reads_bias_correction = true, .lacks_variants = true};
-  const std::string_view offload =
-      config.section("zero_optimization").section("offload_optimizer").text("device");
-  if (!is_foreign && !options.like && is_one_of(offload, {"", "none"})) return std::nullopt;
+  const bool is_offloaded = offloads(config.section("zero_optimization"), "offload_optimizer");
+  if (!is_foreign && !options.like && !is_offloaded) return std::nullopt;
   // The job makes its own optimizer, so the files get what any Adam would look for.
   return AdamForm{
       .step_dtype = std::nullopt, .has_step_in_group = true, .reads_bias_correction = true};

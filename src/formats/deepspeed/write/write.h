@@ -11,8 +11,7 @@ namespace reshard::deepspeed {
 /// takes the steps that are declared below.
 WritePlan write_deepspeed(const Checkpoint& checkpoint, const WriteOptions& options);
 
-/// Makes another framework's scheduler and counters the engine's, and its other extras client
-/// state.
+/// Makes another framework's scheduler and counters the engine's, and the rest client state.
 void convert_client_state(Checkpoint& model, const WriteOptions& options);
 
 /// Decides the optimizer's groups and their order, and which parameters are trainable, frozen, tied

@@ -10,7 +10,6 @@
 #include "formats/megatron/optimizer.h"
 #include "formats/megatron/read/optimizer_keys.h"
 #include "formats/megatron/read/read.h"
-#include "formats/megatron/run_files.h"
 #include "formats/megatron/sections.h"
 #include "formats/megatron/stacks.h"
 #include "models/megatron/args.h"

@@ -81,7 +81,7 @@ void add_flat_state(Checkpoint& checkpoint, const Checkpoint& live, const Items&
                      rank);
   };
   const bool has_expert_chain =
-      !items_below(items, prefix_of(Scope::kExperts, 0)).empty() && is_chain;
+      is_chain && !items_below(items, prefix_of(Scope::kExperts, 0)).empty();
   const Scope first_scope = has_expert_chain ? Scope::kDense : Scope::kAll;
 
   const bool has_quantized = !quantizing_setting(args).empty();

@@ -23,8 +23,7 @@ class UnknownKeys {
   const std::optional<Error>& refusal() const { return refusal_; }
   /// Runs `place`. If that throws and there is a refusal, throws the refusal as the likely cause.
   void place_state(const std::function<void()>& place) const;
-  /// Makes the optimizer's state unreadable if there is a refusal. Otherwise notes any harmless
-  /// keys.
+  /// Makes the optimizer's state unreadable if there is a refusal. Else notes the harmless keys.
   void apply_to(Checkpoint& checkpoint) const;
 
  private:

@@ -11,11 +11,6 @@ namespace reshard {
 Checkpoint read_megatron_torch(const Location& folder, const std::vector<std::string>& rank_folders,
                                const ReadOptions& options);
 
-/// Works out the degrees of a `torch` checkpoint without `args`, as conversion scripts write them.
-/// `first` is what the first of `rank_folders` holds.
-Grid infer_grid(std::span<const std::string> rank_folders, const Chunks& first,
-                std::optional<int64_t> recorded_tensor_ranks, Checkpoint& checkpoint);
-
 /// Reads the `torch_dist` format, which is a DCP of whole, stacked tensors. The common state is in
 /// common.pt or, from release 0.19 on, in an item of the DCP.
 Checkpoint read_megatron_dist(const Location& folder, const ReadOptions& options);
@@ -26,6 +21,10 @@ Checkpoint read_megatron_dist(const Location& folder, const ReadOptions& options
 /// order, under the names that the running model had.
 void add_flat_state(Checkpoint& checkpoint, const Checkpoint& live,
                     const std::map<std::string, Leaf>& items);
+
+/// Copies what train_state.pt and run_config.yaml say into the checkpoint's `args`, which it
+/// creates if there are none. Call it after `add_common_state`.
+void add_run_files(Checkpoint& checkpoint, const PartsToRead& parts);
 
 /// Unwraps a `torch_dist` item that is no tensor. Megatron saves each in a list of one.
 inline Document item_of(const Leaf& leaf) {

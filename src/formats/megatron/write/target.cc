@@ -32,7 +32,7 @@ std::optional<Spelling> asked_spelling(const WriteOptions& options) {
   if (const Checkpoint* job = job_in(options)) {
     if (job->origin.format == kMegatronFormat) {
       of_job = spelling_of(job->parameters);
-    } else if (const Settings args = args_of(*job); args.has("num_attention_heads")) {
+    } else if (const Settings args = args_of(*job); describes_model(args)) {
       of_job = spelling_in(args);
     }
     if (of_job == Spelling::kLegacy) of_job.reset();
@@ -75,7 +75,7 @@ class Preparation {
           "the master weights are whole, and Transformer Engine loads remainders from neither "
           "format: resume without --use-precision-aware-optimizer");
     }
-    if (args_.has("num_attention_heads")) update_args();
+    if (describes_model(args_)) update_args();
     const bool has_saved_layout =
         has_saved_order_ && checkpoint_version_of(model_) == version && has_saved_shares();
     return {std::move(model_), grid_, spelling_, has_saved_layout};
@@ -88,9 +88,8 @@ class Preparation {
     const FormatInfo& format = model_.origin.format;
     const Spelling stored = spelling_of(parameters);
     const Spelling own = format == kMegatronDistFormat ? spelling_in(args_) : stored;
-    const bool shows_spelling =
-        format == kMegatronFormat ||
-        (format == kMegatronDistFormat && (is_dist_ || args_.has("num_attention_heads")));
+    const bool shows_spelling = format == kMegatronFormat || (format == kMegatronDistFormat &&
+                                                              (is_dist_ || describes_model(args_)));
     if (!asked && (!shows_spelling || (own == Spelling::kLegacy && is_dist_))) {
       throw ambiguous(
           "{}: nothing tells which layers the Megatron job uses, and Megatron silently skips names "
@@ -109,9 +108,8 @@ class Preparation {
     if (version < 2)
       modernize_qkv(parameters, version, args_.required_count("num_attention_heads"));
     set_version();
-    const bool has_stored_names =
-        format == kMegatronDistFormat && is_dist_ &&
-        (!asked || (args_.has("num_attention_heads") && spelling_ == own));
+    const bool has_stored_names = format == kMegatronDistFormat && is_dist_ &&
+                                  (!asked || (describes_model(args_) && spelling_ == own));
     if (has_saved_order_ || has_stored_names) return;
 
     spell_as_local(parameters);
@@ -138,16 +136,15 @@ class Preparation {
            elements->second.root.integer() == count_elements(model_.parameters);
   }
 
-  /// Sets checkpoint_version, which decides the form of the optimizer's keys. It is taken from a
-  /// save of the new job, or else from the source. It is at least 3, at which every release loads
-  /// weights.
+  /// Sets checkpoint_version, which decides the form of the optimizer's keys. It is that of a save
+  /// of the new job or of the source, but at least 3, at which every release loads weights.
   void set_version() {
     const Checkpoint* job = job_in(options_);
     const double own = checkpoint_version_of(model_);
     const double version = std::max(3.0, job != nullptr ? checkpoint_version_of(*job) : own);
     const auto arena = std::make_shared<Arena>();
     model_.set_extra("checkpoint_version", {arena, arena->real(version)});
-    if (job == nullptr || !args_.has("num_attention_heads")) return;
+    if (job == nullptr || !describes_model(args_)) return;
     if (version != own) move_args_to_release(version);
     // Megatron compares this setting when it loads, and only args that Megatron saved have it.
     constexpr std::string_view kPositions = "add_position_embedding";
@@ -160,8 +157,7 @@ class Preparation {
     editor_ = ArgsEditor(portable_args(args_));
     if (!args_.is_set("use_rope_scaling")) return;
     const Architecture model = architecture_in_args(args_);
-    // Otherwise the new version would imply that the model got a factor which the old release
-    // ignored.
+    // The new version alone would imply that the model got a factor which its release ignored.
     editor_.set_flag(kRopeFactorRanKey, !model.ignored_rope_scaling);
     const bool passes_factor = version >= kTextKeysVersion;
     if (passes_factor ? model.ignored_rope_scaling.has_value()
@@ -190,7 +186,7 @@ class Preparation {
         options_.vocabulary ? options_.vocabulary : vocabulary_in(args_);
     const std::optional<int64_t> recorded = args_.count("make_vocab_size_divisible_by");
     const int64_t multiple = options_.vocabulary_multiple.value_or(
-        recorded.value_or(args_.has("num_attention_heads") ? kDefaultVocabularyMultiple : 1));
+        recorded.value_or(describes_model(args_) ? kDefaultVocabularyMultiple : 1));
     const std::vector<Rule> rules = rules_for(model_, model_.parameters);
     for (Parameter& parameter : model_.parameters) {
       const Rule* rule = find_rule(rules, parameter.name);
@@ -227,7 +223,7 @@ class Preparation {
     };
     const Splitter splitter(model_);
     const std::optional<DType> dtype = main_dtype(model_.weights());
-    if (!args_.has("num_attention_heads")) throw refusal("there are no args to say which it is");
+    if (!describes_model(args_)) throw refusal("there are no args to say which it is");
     if (dtype && args_.has("params_dtype") &&
         args_.get("params_dtype").type_name() != name_of(*dtype))
       throw refusal("the weights are cast");

@@ -67,7 +67,7 @@ WritePlan write_megatron_torch(const Checkpoint& checkpoint, const WriteOptions&
     Arena& arena = saver.arena();
     Value root = arena.without(arena.retain(common), "model");
     // Record the rank as Megatron does, so that ranks with equal weights do not look like copies.
-    if (const Settings args = args_of(model); args.has("num_attention_heads")) {
+    if (const Settings args = args_of(model); describes_model(args)) {
       ArgsEditor editor(args.document());
       editor.set_count("rank", process++);
       root = arena.with(root, "args", arena.retain(editor.finish()));

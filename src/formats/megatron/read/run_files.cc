@@ -1,12 +1,12 @@
-#include "formats/megatron/run_files.h"
-
+// The files that Megatron from release 0.20 on, Megatron-Bridge and NeMo 2 save beside the tensors.
+// They hold what older releases keep in `args`, and the loader prefers them.
 #include "containers/torch/file.h"
 #include "containers/yaml.h"
 #include "engine/read/gather.h"
 #include "formats/megatron/common_state.h"
+#include "formats/megatron/read/read.h"
 #include "models/megatron/args.h"
 #include "models/megatron/run_config.h"
-#include "storage/files.h"
 
 namespace reshard {
 namespace {
@@ -18,7 +18,7 @@ void add_run_config(Checkpoint& checkpoint, const Location& path) {
     checkpoint.set_extra("args", *args);
 }
 
-int64_t count_in(TorchFile& file, std::string_view key) {
+int64_t read_count(TorchFile& file, std::string_view key) {
   const std::vector<double> numbers = read_numbers(file.tensor(file.root().at(key), key));
   constexpr auto kLargestCount = static_cast<double>(int64_t{1} << 53);
   const bool is_count = numbers.size() == 1 && numbers[0] >= 0 && numbers[0] <= kLargestCount;
@@ -27,7 +27,7 @@ int64_t count_in(TorchFile& file, std::string_view key) {
 }
 
 void add_train_state(Checkpoint& checkpoint, TorchFile file) {
-  const int64_t step = count_in(file, "step");
+  const int64_t step = read_count(file, "step");
   if (checkpoint.step.value_or(step) != step) {
     throw damaged("{}: it is of step {}, but the tensors beside it are of step {}", file.name(),
                   step, *checkpoint.step)
@@ -36,11 +36,11 @@ void add_train_state(Checkpoint& checkpoint, TorchFile file) {
   checkpoint.step = step;
   checkpoint.templates[kTrainStateName] = file.keep(file.root());
   const Settings args = args_of(checkpoint);
-  if (!args.has("num_attention_heads")) return;
+  if (!describes_model(args)) return;
   ArgsEditor editor(args.document());
   for (const char* key :
        {"consumed_train_samples", "skipped_train_samples", "consumed_valid_samples"})
-    if (file.root().find(key)) editor.set_count(key, count_in(file, key));
+    if (file.root().find(key)) editor.set_count(key, read_count(file, key));
   checkpoint.set_extra("args", editor.finish());
 }
 
@@ -63,8 +63,7 @@ void add_run_files(Checkpoint& checkpoint, const PartsToRead& parts) {
   const Location config = own_name(folder) == "weights"
                               ? parent_of(folder) / "context" / "model.yaml"
                               : folder / kRunConfigName;
-  if (!args_of(checkpoint).has("num_attention_heads") && is_file(config))
-    add_run_config(checkpoint, config);
+  if (!describes_model(args_of(checkpoint)) && is_file(config)) add_run_config(checkpoint, config);
   try {
     const Location path = folder / kTrainStateName;
     if (is_present(path)) reading(path, [&] { add_train_state(checkpoint, TorchFile(path)); });
