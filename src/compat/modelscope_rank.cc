@@ -53,7 +53,7 @@ RulesFile rules_from_model(const std::vector<Parameter>& share, const LiveRank& 
     inferred.rules.push_back(
         {std::move(names), {.axis = cut.first, .sections = Dims(cut.second, 1)}});
   // The shapes are compared with the model's in the end, and so vouch for this count.
-  if (family_of(share) == Family::kUnknown) inferred.tensor_ranks = files;
+  if (name_scheme_of(share) == NameScheme::kUnknown) inferred.tensor_ranks = files;
   return inferred;
 }
 

@@ -15,7 +15,7 @@ using Kind = Parameter::Kind;
 Checkpoint open_deepspeed(const Location& path, PartsToRead parts) {
   const Located located = locate(path, {});
   const Candidate& found = located.candidate;
-  if (found.format != kDeepSpeedFormat)
+  if (found.format.framework != Framework::kDeepSpeed)
     throw usage_error("{}: it is not DeepSpeed's, but {}", found.path, found.detail);
   try {
     return read_checked(located, {.parts = std::move(parts), .keeps_stored_names = true});

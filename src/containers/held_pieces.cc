@@ -32,7 +32,7 @@ Tensor join_pieces(DType dtype, const Dims& shape, std::vector<HeldPiece> held,
         {std::move(first->piece.origin), first->piece.tensor.with_replicas(std::move(replicas))});
     first = next;
   }
-  return Tensor::mosaic(dtype, shape, std::move(pieces));
+  return Tensor::from_pieces(dtype, shape, std::move(pieces));
 }
 
 }  // namespace reshard

@@ -15,7 +15,7 @@ using Dims = std::vector<int64_t>;
 /// PyTorch's own limit.
 inline constexpr size_t kMaxRank = 64;
 /// More processes than any run has, so that a wrong number cannot exhaust memory.
-inline constexpr int64_t kMostRanks = int64_t{1} << 20;
+inline constexpr int64_t kMaxWorldSize = int64_t{1} << 20;
 
 /// Arithmetic on numbers from a file. These throw Malformed rather than wrap.
 int64_t checked_add(int64_t left, int64_t right);

@@ -31,7 +31,7 @@ class Tensor {
   static Tensor literal(DType dtype, Dims shape, std::string bytes);
   static Tensor zeros(DType dtype, Dims shape);
   /// Assembles a tensor from pieces that cover `shape` exactly once. Empty pieces are ignored.
-  static Tensor mosaic(DType dtype, Dims shape, std::vector<Piece> pieces);
+  static Tensor from_pieces(DType dtype, Dims shape, std::vector<Piece> pieces);
   static Tensor concatenate(std::span<const Tensor> parts, size_t axis);
   /// A tensor that calls `open` when its elements are first needed, for a header that costs a read.
   /// If `item` says where `open` will read, many such tensors can be opened in disk order.

@@ -91,7 +91,7 @@ class Assembled final : public Recipe {
 
 }  // namespace
 
-Tensor Tensor::mosaic(DType dtype, Dims shape, std::vector<Piece> pieces) {
+Tensor Tensor::from_pieces(DType dtype, Dims shape, std::vector<Piece> pieces) {
   std::erase_if(pieces, [](const Piece& piece) { return piece.tensor.numel() == 0; });
   for (const Piece& piece : pieces) {
     if (piece.tensor.dtype() != dtype || !piece.box().fits_in(shape)) {
@@ -119,7 +119,7 @@ Tensor Tensor::concatenate(std::span<const Tensor> parts, size_t axis) {
     origin[axis] = checked_add(origin[axis], shape[axis]);
   }
   shape[axis] = origin[axis];
-  return mosaic(parts.front().dtype(), std::move(shape), std::move(pieces));
+  return from_pieces(parts.front().dtype(), std::move(shape), std::move(pieces));
 }
 
 }  // namespace reshard

@@ -39,7 +39,7 @@ void carry_side_files(const Checkpoint& checkpoint, const WriteOptions& options,
     const SideFile kind = kind_of_side_file(file.filename());
     if (kind == kUnknown) continue;
     known.push_back(file);
-    if (kind == kOfOneRank) {
+    if (kind == kPerRank) {
       per_rank.push_back(file.filename());
     } else if (kind == kTrainingState && !options.with_training_state) {
       training_state.push_back(file.filename());

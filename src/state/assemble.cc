@@ -143,11 +143,13 @@ void add_optimizer_tree(Checkpoint& checkpoint, StateDict leaves, const PartsToR
   std::ranges::move(leaves, std::back_inserter(checkpoint.extras));
 }
 
-bool wants_master_at(Checkpoint& checkpoint, const PartsToRead& parts, const Location& path) {
-  return parts.master || wants_optimizer_at(checkpoint, parts, path);
+bool should_read_masters_at(Checkpoint& checkpoint, const PartsToRead& parts,
+                            const Location& path) {
+  return parts.master || should_read_optimizer_at(checkpoint, parts, path);
 }
 
-bool wants_optimizer_at(Checkpoint& checkpoint, const PartsToRead& parts, const Location& path) {
+bool should_read_optimizer_at(Checkpoint& checkpoint, const PartsToRead& parts,
+                              const Location& path) {
   if (parts.optimizer != Need::kNo && !checkpoint.optimizer) return true;
   checkpoint.notes.add("left out the optimizer state in " + path.filename());
   return false;

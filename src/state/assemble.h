@@ -42,10 +42,12 @@ void add_model_tree(Checkpoint& checkpoint, StateDict leaves, const PartsToRead&
 void add_optimizer_tree(Checkpoint& checkpoint, StateDict leaves, const PartsToRead& parts,
                         std::string_view where);
 
-/// Like `wants_optimizer_at`, but also true if only the optimizer's master weights are needed.
-bool wants_master_at(Checkpoint& checkpoint, const PartsToRead& parts, const Location& path);
+/// Like `should_read_optimizer_at`, but also true if only the optimizer's master weights are
+/// needed.
+bool should_read_masters_at(Checkpoint& checkpoint, const PartsToRead& parts, const Location& path);
 
 /// Whether to read the optimizer that is saved on its own at `path`. If not, this adds a note.
-bool wants_optimizer_at(Checkpoint& checkpoint, const PartsToRead& parts, const Location& path);
+bool should_read_optimizer_at(Checkpoint& checkpoint, const PartsToRead& parts,
+                              const Location& path);
 
 }  // namespace reshard

@@ -16,7 +16,7 @@ Error unknown_key_error(std::string_view file, std::string_view key) {
       key);
 }
 
-void withhold_state(Parameter& parameter, const Error& problem) {
+void make_state_unreadable(Parameter& parameter, const Error& problem) {
   const auto make_unreadable = [&](Tensor& tensor) {
     tensor = Tensor::unreadable(tensor.dtype(), tensor.shape(), problem);
   };

@@ -14,6 +14,6 @@ bool could_describe_layout(Value value);
 Error unknown_key_error(std::string_view file, std::string_view key);
 
 /// Makes a parameter's master copy and its slots throw `problem` when they are read.
-void withhold_state(Parameter& parameter, const Error& problem);
+void make_state_unreadable(Parameter& parameter, const Error& problem);
 
 }  // namespace reshard

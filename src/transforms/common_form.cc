@@ -35,8 +35,8 @@ void strip_module_prefix(Checkpoint& checkpoint) {
   }
 }
 
-bool is_whole_model_of(const Checkpoint& checkpoint, Family family) {
-  return family_of(checkpoint.parameters) == family &&
+bool is_whole_model_of(const Checkpoint& checkpoint, NameScheme scheme) {
+  return name_scheme_of(checkpoint.parameters) == scheme &&
          std::ranges::all_of(checkpoint.parameters,
                              [](const Parameter& one) { return one.weight.has_value(); });
 }
@@ -45,8 +45,8 @@ bool is_whole_model_of(const Checkpoint& checkpoint, Family family) {
 void spell_optimizer_as_local(Checkpoint& checkpoint) {
   std::vector<Parameter> named = checkpoint.parameters;
   for (Parameter& parameter : named) parameter.name = parameter.optimizer_name;
-  const Family family = family_of(named);
-  if (family != Family::kMegatronCore && family != Family::kMegatronLegacy) return;
+  const NameScheme scheme = name_scheme_of(named);
+  if (scheme != NameScheme::kMegatronCore && scheme != NameScheme::kMegatronLegacy) return;
   spell_as_local(named);
   checkpoint.parameters = std::move(named);
   follow_new_names(checkpoint);
@@ -63,13 +63,13 @@ bool has_blank_optimizer(const Checkpoint& checkpoint) {
 }
 
 bool has_known_qkv_order(const Checkpoint& checkpoint) {
-  if (!is_whole_model_of(checkpoint, Family::kMegatronLegacy)) return true;
+  if (!is_whole_model_of(checkpoint, NameScheme::kMegatronLegacy)) return true;
   const std::optional<double> version = known_qkv_version(checkpoint, checkpoint.parameters);
   return version >= 2 || (version && args_of(checkpoint).has("num_attention_heads"));
 }
 
 void to_common_qkv_order(Checkpoint& checkpoint) {
-  if (!is_whole_model_of(checkpoint, Family::kMegatronLegacy)) return;
+  if (!is_whole_model_of(checkpoint, NameScheme::kMegatronLegacy)) return;
   const double version = qkv_version(checkpoint, checkpoint.parameters);
   if (version < 2)
     modernize_qkv(checkpoint.parameters, version,
@@ -86,8 +86,8 @@ void to_common_names(Checkpoint& checkpoint) {
   });
   if (weights.empty()) {
     spell_optimizer_as_local(checkpoint);
-  } else if (is_whole_model_of(checkpoint, Family::kMegatronCore) ||
-             is_whole_model_of(checkpoint, Family::kMegatronLegacy)) {
+  } else if (is_whole_model_of(checkpoint, NameScheme::kMegatronCore) ||
+             is_whole_model_of(checkpoint, NameScheme::kMegatronLegacy)) {
     spell_as_local(checkpoint.parameters);
     follow_new_names(checkpoint);
   }

@@ -57,7 +57,7 @@ void fill_side_files(Checkpoint& run, const Checkpoint& base) {
   for (const Location& file : base.side_files) {
     const SideFile kind = kind_of_side_file(file.filename());
     const bool describes_model =
-        kind != kOfFramework && kind != kTrainingState && kind != kOfOneRank && kind != kUnknown;
+        kind != kOfFramework && kind != kTrainingState && kind != kPerRank && kind != kUnknown;
     if (!describes_model || own.contains(kind)) continue;
     const bool is_generation_config = file.filename() == "generation_config.json";
     // Apart from the generation config, such files say how the base is quantized. That need not

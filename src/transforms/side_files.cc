@@ -58,12 +58,12 @@ constexpr auto kKinds = std::to_array<std::pair<const char*, SideFile>>({
     {"custom_checkpoint_[0-9]*.pkl", kTrainingState},
     {"zero_to_fp32.py", kTrainingState},
     {"zero_to_torch.py", kTrainingState},
-    {"rng_state.pth", kOfOneRank},
-    {"rng_state_[0-9]*.pth", kOfOneRank},
-    {"random_states_[0-9]*.pkl", kOfOneRank},
-    {"extra_state_world_size_*.pt", kOfOneRank},
-    {"dl_state_dict*.bin", kOfOneRank},
-    {"fsdp_config.json", kOfOneRank},
+    {"rng_state.pth", kPerRank},
+    {"rng_state_[0-9]*.pth", kPerRank},
+    {"random_states_[0-9]*.pkl", kPerRank},
+    {"extra_state_world_size_*.pt", kPerRank},
+    {"dl_state_dict*.bin", kPerRank},
+    {"fsdp_config.json", kPerRank},
 });
 
 }  // namespace
@@ -92,7 +92,7 @@ Output copy_of(const Location& file) {
   return copy;
 }
 
-Output edition_of(const Location& file, std::string text) {
+Output edited_copy_of(const Location& file, std::string text) {
   Output edition = Output::of_text(file.filename(), std::move(text));
   edition.original = file;
   return edition;

@@ -18,7 +18,7 @@ enum class SideFile : uint8_t {
   kModules,      ///< What makes a model one of sentence-transformers.
   kOfFramework,  ///< What Lightning, Meta's code or ModelScope needs to load the weights.
   kTrainingState,
-  kOfOneRank,  ///< RNG state and the like, which another set of ranks cannot use.
+  kPerRank,  ///< RNG state and the like, which another set of ranks cannot use.
   kUnknown,
 };
 
@@ -29,7 +29,7 @@ bool is_merged_optimizer_name(std::string_view name);
 
 Output copy_of(const Location& file);
 /// An output that is an edited version of `file`. It has the same name, and `text` as its contents.
-Output edition_of(const Location& file, std::string text);
+Output edited_copy_of(const Location& file, std::string text);
 
 /// The names of the side files and folders that an output does not carry. `used` are the files that
 /// it does carry, and a folder that holds one of those counts as carried.

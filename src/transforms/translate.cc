@@ -33,7 +33,7 @@ class Translator {
   Translator(Checkpoint& checkpoint, const Translation& translation)
       : checkpoint_(checkpoint),
         parameters_(checkpoint.parameters),
-        family_(family_of(parameters_)),
+        scheme_(name_scheme_of(parameters_)),
         makes_config_(translation.makes_config) {
     describe(translation.like);
     leave_out_computed();
@@ -98,18 +98,18 @@ class Translator {
   }
 
   std::optional<Architecture> recorded_architecture(const std::optional<Settings>& config) const {
-    if (family_ == Family::kMeta) {
+    if (scheme_ == NameScheme::kMeta) {
       const std::optional<Settings> params = find_json(&checkpoint_, "params.json");
       return params ? std::optional(architecture_in_params(*params)) : std::nullopt;
     }
-    if (family_ == Family::kUnknown) return std::nullopt;
-    if (family_ == Family::kGlm || family_ == Family::kPlug) {
+    if (scheme_ == NameScheme::kUnknown) return std::nullopt;
+    if (scheme_ == NameScheme::kGlm || scheme_ == NameScheme::kPlug) {
       throw unsupported("{}: GLM and PLUG have no counterpart in transformers or Megatron",
                         checkpoint_.origin.path)
           .with_hint(message("`reshard merge` and {} keep their names", option::kTo("modelscope")));
     }
-    if (const Settings args = args_of(checkpoint_); args.has("num_layers"))
-      return architecture_in_args(without_settings(args, checkpoint_.ignored_settings));
+    if (const Settings args = heeded_args(checkpoint_); args.has("num_layers"))
+      return architecture_in_args(args);
     return config ? architecture_in_modelscope_config(*config) : std::nullopt;
   }
 
@@ -128,7 +128,9 @@ class Translator {
       std::erase_if(checkpoint_.side_files,
                     [](const auto& file) { return file.filename() == "config.json"; });
     }
-    if (recorded) require_translatable(*recorded);
+    if (recorded)
+      require_translatable(*recorded,
+                           args_of(checkpoint_).has("num_layers") ? ignore_setting_hint() : "");
     if (recorded && makes_config_) require_settled_rope_scaling(*recorded);
     if (config_) {
       model_ = architecture_in_config(*config_);
@@ -141,19 +143,15 @@ class Translator {
           .with_hint(message("pass {} with a folder that has the model's Hugging Face config.json",
                              option::kLike));
     }
-    if (config_) require_translatable(model_);
+    if (config_) require_translatable(model_, "");
   }
 
-  void require_translatable(const Architecture& model) const {
+  static void require_translatable(const Architecture& model, const Message& hint) {
     if (model.refused_settings.empty()) return require_possible_family(model);
-    const Error error =
-        unsupported("{}: these settings change what the weights mean, and cannot be translated:",
-                    model.source)
-            .with_details(model.refused_settings);
-    if (model.source != args_of(checkpoint_).where()) throw Error(error);
-    throw error.with_hint(
-        message("if you know that one has no effect on this model, pass {} with its name",
-                option::kIgnoreSetting));
+    throw unsupported("{}: these settings change what the weights mean, and cannot be translated:",
+                      model.source)
+        .with_details(model.refused_settings)
+        .with_hint(hint);
   }
 
   /// A fork may pass the factor on, so the files alone do not tell which one ran.
@@ -217,9 +215,9 @@ class Translator {
   }
 
   void to_common_names() {
-    if (family_ == Family::kMeta) {
+    if (scheme_ == NameScheme::kMeta) {
       from_meta(parameters_, model_);
-    } else if (family_ != Family::kUnknown) {
+    } else if (scheme_ != NameScheme::kUnknown) {
       modernize_qkv(parameters_, qkv_version(checkpoint_, parameters_), model_.heads);
       spell_as_local(parameters_);
       megatron_naming(model_).to_common(parameters_);
@@ -231,7 +229,7 @@ class Translator {
 
   /// Only Megatron pads, so any other model's rows are all tokens.
   std::optional<int64_t> count_tokens(int64_t rows) const {
-    if (family_ == Family::kMeta || family_ == Family::kUnknown) return rows;
+    if (scheme_ == NameScheme::kMeta || scheme_ == NameScheme::kUnknown) return rows;
     if (model_.vocabulary < recorded_vocabulary_) {
       throw usage_error("{}: its vocab_size would cut off some of the checkpoint's {} tokens",
                         model_.source, recorded_vocabulary_.value_or(0))
@@ -311,7 +309,7 @@ class Translator {
 
   Checkpoint& checkpoint_;
   std::vector<Parameter>& parameters_;
-  Family family_;
+  NameScheme scheme_;
   bool makes_config_;
   /// transformers' own description of the model, if there is one.
   std::optional<Settings> config_;
@@ -322,9 +320,9 @@ class Translator {
 }  // namespace
 
 bool has_foreign_names(const Checkpoint& checkpoint) {
-  const Family family = family_of(checkpoint.parameters);
+  const NameScheme family = name_scheme_of(checkpoint.parameters);
   // A model with code of its own may be published under any names.
-  return family != Family::kUnknown &&
+  return family != NameScheme::kUnknown &&
          (checkpoint.origin.format.framework != Framework::kTransformers ||
           !checkpoint.side_file("config.json"));
 }

@@ -71,11 +71,11 @@ int count_runs(const Tensor& tensor, int64_t begin, int64_t end) {
 
 Piece piece_at(const Box& box) { return {box.origin, Tensor::zeros(kUInt8, box.shape)}; }
 
-Tensor mosaic_of(const Dims& shape, const std::vector<Box>& boxes) {
+Tensor tensor_of_pieces(const Dims& shape, const std::vector<Box>& boxes) {
   std::vector<Piece> pieces;
   pieces.reserve(boxes.size());
   for (const Box& box : boxes) pieces.push_back(piece_at(box));
-  return Tensor::mosaic(kUInt8, shape, pieces);
+  return Tensor::from_pieces(kUInt8, shape, pieces);
 }
 
 TEST(Tensor, AnyChainOfRecipesFillsAnyBoxExactlyOnce) {
@@ -159,35 +159,36 @@ TEST(Tensor, ViewsOfAnUnreadableOneAreUnreadable) {
   EXPECT_TRUE(fails(ErrorKind::kUnsupported, "sparse", [&] { read_bytes(view); }));
 }
 
-TEST(Mosaic, AMissingPieceIsAGapAndARepeatedOneAnOverlap) {
+TEST(FromPieces, AMissingPieceIsAGapAndARepeatedOneAnOverlap) {
   Random random(1);
   for (int trial = 0; trial < 300; ++trial) {
     const Dims shape = random.shape();
     if (shape.empty()) continue;
     std::vector<Box> boxes = random.partition(shape);
-    ASSERT_NO_THROW(mosaic_of(shape, boxes));
+    ASSERT_NO_THROW(tensor_of_pieces(shape, boxes));
     boxes.push_back(random.box_in(shape));
-    ASSERT_TRUE(is_malformed("overlap", [&] { mosaic_of(shape, boxes); }));
+    ASSERT_TRUE(is_malformed("overlap", [&] { tensor_of_pieces(shape, boxes); }));
     boxes.resize(boxes.size() - 2);
-    ASSERT_TRUE(is_malformed("gap", [&] { mosaic_of(shape, boxes); }));
+    ASSERT_TRUE(is_malformed("gap", [&] { tensor_of_pieces(shape, boxes); }));
   }
 }
 
-TEST(Mosaic, AnOverlapCannotMakeUpForAGap) {
-  EXPECT_TRUE(is_malformed("overlap", [] { mosaic_of({6}, {{{0}, {3}}, {{2}, {3}}}); }));
+TEST(FromPieces, AnOverlapCannotMakeUpForAGap) {
+  EXPECT_TRUE(is_malformed("overlap", [] { tensor_of_pieces({6}, {{{0}, {3}}, {{2}, {3}}}); }));
 }
 
-TEST(Mosaic, EmptyPiecesMayLieAnywhere) {
-  EXPECT_NO_THROW(mosaic_of({4}, {{{0}, {2}}, {{9}, {0}}, {{2}, {2}}}));
-  EXPECT_EQ(read_bytes(mosaic_of({0, 3}, {})), "");
+TEST(FromPieces, EmptyPiecesMayLieAnywhere) {
+  EXPECT_NO_THROW(tensor_of_pieces({4}, {{{0}, {2}}, {{9}, {0}}, {{2}, {2}}}));
+  EXPECT_EQ(read_bytes(tensor_of_pieces({0, 3}, {})), "");
 }
 
-TEST(Mosaic, PiecesMustFitInShapeAndType) {
-  EXPECT_TRUE(is_malformed("does not fit", [] { mosaic_of({4}, {{{0}, {2}}, {{3}, {2}}}); }));
-  EXPECT_TRUE(is_malformed("does not fit", [] { mosaic_of({4}, {{{0, 0}, {2, 2}}}); }));
+TEST(FromPieces, PiecesMustFitInShapeAndType) {
   EXPECT_TRUE(
-      is_malformed("does not fit", [] { Tensor::mosaic(kInt8, {4}, {piece_at({{0}, {4}})}); }));
-  EXPECT_TRUE(is_malformed("scalar", [] { mosaic_of({}, {{}, {}}); }));
+      is_malformed("does not fit", [] { tensor_of_pieces({4}, {{{0}, {2}}, {{3}, {2}}}); }));
+  EXPECT_TRUE(is_malformed("does not fit", [] { tensor_of_pieces({4}, {{{0, 0}, {2, 2}}}); }));
+  EXPECT_TRUE(is_malformed("does not fit",
+                           [] { Tensor::from_pieces(kInt8, {4}, {piece_at({{0}, {4}})}); }));
+  EXPECT_TRUE(is_malformed("scalar", [] { tensor_of_pieces({}, {{}, {}}); }));
 }
 
 }  // namespace

@@ -44,7 +44,7 @@ Model stored(Random& random, DType dtype, const Dims& shape) {
           strided_elements(bytes.substr(offset), width, shape, 0, strides)};
 }
 
-Model mosaic(Random& random, DType dtype, const Dims& shape, int depth) {
+Model from_pieces(Random& random, DType dtype, const Dims& shape, int depth) {
   const int64_t width = width_of(dtype);
   const Dims strides = dense_strides(shape, width);
   std::string bytes(numel_of(shape) * width, '\0');
@@ -58,7 +58,7 @@ Model mosaic(Random& random, DType dtype, const Dims& shape, int depth) {
     });
     pieces.push_back({box.origin, piece.tensor});
   }
-  return {Tensor::mosaic(dtype, shape, pieces), bytes};
+  return {Tensor::from_pieces(dtype, shape, pieces), bytes};
 }
 
 Model sliced(Random& random, DType dtype, const Dims& shape, int depth) {
@@ -124,7 +124,7 @@ Model make(Random& random, DType dtype, const Dims& shape, int depth) {
   if (depth-- == 0) return stored(random, dtype, shape);
   switch (random.between(0, 6)) {
     case 4: return computed(random, dtype, shape, depth);
-    case 0: return mosaic(random, dtype, shape, depth);
+    case 0: return from_pieces(random, dtype, shape, depth);
     case 1: return sliced(random, dtype, shape, depth);
     case 2: return permuted(random, dtype, shape, depth);
     case 3: return changed(random, dtype, shape, depth);

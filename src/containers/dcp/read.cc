@@ -21,7 +21,7 @@ int64_t ranks_in(std::span<const std::string> names, std::string_view pattern) {
   int64_t ranks = 0;
   for (const std::string& name : names) {
     const auto numbers = match_numbered(pattern, name);
-    if (numbers && numbers->front() < kMostRanks) ranks = std::max(ranks, numbers->front() + 1);
+    if (numbers && numbers->front() < kMaxWorldSize) ranks = std::max(ranks, numbers->front() + 1);
   }
   return ranks;
 }

@@ -15,7 +15,7 @@ RankFiles::RankFiles(const std::function<Location(int64_t)>& path_of, int64_t le
     world_size_ = RankFiles(path_of(least_ranks - 1)).world_size_;
   }
   const int64_t ranks = std::max(least_ranks, world_size_);
-  if (ranks > kMostRanks) throw damaged("{}: it claims {} ranks", files_[0], ranks);
+  if (ranks > kMaxWorldSize) throw damaged("{}: it claims {} ranks", files_[0], ranks);
   for (int64_t rank = 1; rank < ranks; ++rank) files_.push_back(path_of(rank));
   require_files(files_, formatted("a checkpoint of {} ranks", ranks));
   Prefetcher<Document> others(files_[0].context(), files_.size() - 1,

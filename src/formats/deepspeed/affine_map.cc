@@ -48,7 +48,8 @@ Tensor viewed_as(const Tensor& tensor, const Dims& shape) {
 AffineMap::AffineMap(Dims shape, std::vector<Shard> shards)
     : shape_(std::move(shape)), shards_(std::move(shards)) {
   if (shards_.empty()) throw Malformed("it lists no ranks");
-  // Tensor::mosaic checks that its pieces cover the shape, so a trial with zeros checks the map.
+  // Tensor::from_pieces checks that its pieces cover the shape, so a trial with zeros checks the
+  // map.
   const Tensor whole = Tensor::zeros(DType::kUInt8, shape_);
   std::vector<Tensor> parts;
   parts.reserve(shards_.size());
@@ -118,7 +119,7 @@ Tensor AffineMap::join(std::span<const Tensor> shards, std::span<const std::stri
       replicas.push_back({kept, copy, files[first_rank], files[rank]});
     pieces.push_back({box.origin, kept.with_replicas(std::move(replicas))});
   }
-  return Tensor::mosaic(shards[0].dtype(), shape_, std::move(pieces))
+  return Tensor::from_pieces(shards[0].dtype(), shape_, std::move(pieces))
       .reshape(with_axes_of(shards[0], shape_));
 }
 
@@ -128,7 +129,7 @@ Tensor AffineMap::shard_of(const Tensor& whole, int64_t rank) const {
   std::vector<Piece> pieces;
   pieces.reserve(shard.blocks.size());
   for (const auto& [box, origin] : shard.blocks) pieces.push_back({origin, viewed.slice(box)});
-  return Tensor::mosaic(whole.dtype(), shard.shape, std::move(pieces))
+  return Tensor::from_pieces(whole.dtype(), shard.shape, std::move(pieces))
       .reshape(with_axes_of(whole, shard.shape));
 }
 

@@ -28,7 +28,8 @@ int64_t sequence_ranks_in(std::span<const std::string> names) {
     const std::optional<std::string> prefix = optimizer_prefix_of(name);
     const auto numbers = match_numbered(
         prefix ? formatted("{}{}", *prefix, kOptimizerPattern) : std::string(kStage3Pattern), name);
-    if (numbers) count = std::max(count, std::min(ranks.emplace_back(*numbers)[1], kMostRanks) + 1);
+    if (numbers)
+      count = std::max(count, std::min(ranks.emplace_back(*numbers)[1], kMaxWorldSize) + 1);
   }
   const auto is_in_sequence = [&](const auto& rank) { return rank[1] == rank[0] % count; };
   return std::ranges::all_of(ranks, is_in_sequence) ? count : 1;
@@ -49,7 +50,7 @@ std::string RankName::optimizer_file(std::string_view prefix) const {
 std::optional<LayerName> LayerName::parse(std::string_view name) {
   auto numbers = match_numbered("layer_#-model_states.pt", name);
   if (!numbers) numbers = match_numbered("layer_#-model_#-model_states.pt", name);
-  if (!numbers || std::ranges::max(*numbers) > kMostRanks) return std::nullopt;
+  if (!numbers || std::ranges::max(*numbers) > kMaxWorldSize) return std::nullopt;
   return LayerName{numbers->front(),
                    numbers->size() > 1 ? std::optional(numbers->back()) : std::nullopt};
 }
@@ -103,8 +104,8 @@ Location TagFolder::optimizer_file(int64_t model_rank, int64_t data_rank) const 
 
 std::vector<Location> TagFolder::rank_files(int64_t model_ranks, int64_t data_ranks,
                                             bool with_optimizer) const {
-  if (model_ranks > kMostRanks / data_ranks)
-    throw Malformed("it claims more than {} ranks", kMostRanks);
+  if (model_ranks > kMaxWorldSize / data_ranks)
+    throw Malformed("it claims more than {} ranks", kMaxWorldSize);
   std::vector<Location> files;
   for (int64_t model_rank = 0; model_rank < model_ranks; ++model_rank) {
     for (int64_t data_rank = 0; data_rank < data_ranks; ++data_rank) {

@@ -74,7 +74,7 @@ std::vector<Tensor> Partition::join(std::span<const Tensor> slices) const {
       pieces.push_back({{done}, slices[rank].narrow(0, begin, length)});
       done += length;
     }
-    parameters.push_back(Tensor::mosaic(slices[0].dtype(), {numel}, std::move(pieces)));
+    parameters.push_back(Tensor::from_pieces(slices[0].dtype(), {numel}, std::move(pieces)));
   }
   return parameters;
 }
@@ -114,7 +114,7 @@ Tensor Partition::slice_of(std::span<const Tensor> parameters, int64_t rank) con
     filled = begin + length;
   }
   pad_to(slice_numel_);
-  return Tensor::mosaic(dtype, {slice_numel_}, std::move(pieces));
+  return Tensor::from_pieces(dtype, {slice_numel_}, std::move(pieces));
 }
 
 std::vector<size_t> round_robin_order(size_t parameters, int64_t ranks) {

@@ -128,7 +128,7 @@ Checkpoint read_fsdp(const FsdpSave& model, const std::optional<FsdpSave>& optim
                      const ReadOptions& options) {
   Checkpoint checkpoint = model.form == Form::kPerRank ? read_model_ranks(model, optimizer, options)
                                                        : read_model(model, options);
-  if (optimizer && wants_optimizer_at(checkpoint, options.parts, optimizer->path())) {
+  if (optimizer && should_read_optimizer_at(checkpoint, options.parts, optimizer->path())) {
     PartsToRead parts = options.parts;
     // verl always makes its optimizer from model.parameters().
     if (model.is_verl && parts.order == PartsToRead::Order::kUnknown)

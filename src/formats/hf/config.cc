@@ -49,7 +49,7 @@ Output ModelConfig::output() const {
   // Python's json refuses a byte-order mark.
   const bool is_plain = read_file(path_, INT64_MAX).starts_with('{');
   if (is_plain && json == to_json(original_, JsonStyle::kIndented)) return copy_of(path_);
-  return edition_of(path_, std::move(json));
+  return edited_copy_of(path_, std::move(json));
 }
 
 }  // namespace reshard

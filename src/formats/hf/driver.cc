@@ -66,7 +66,7 @@ Candidate candidate_for(const Folder& folder, const std::string& whole,
     // The names of the shards prove them complete, but transformers cannot load them so.
     if (lacks_index)
       checkpoint.origin.flaws.push_back(not_found("{}: its shards have no index", parent_of(path)));
-    if (optimizer && wants_optimizer_at(checkpoint, options.parts, *optimizer)) {
+    if (optimizer && should_read_optimizer_at(checkpoint, options.parts, *optimizer)) {
       add_optimizer_tree(checkpoint, read_state_file(*optimizer).leaves, options.parts,
                          optimizer->string());
       checkpoint.origin.files.push_back(*optimizer);

@@ -7,7 +7,9 @@
 #include "containers/weight_files.h"
 #include "engine/read/replicas.h"
 #include "formats/hf/config.h"
+#include "models/blocks/blocks.h"
 #include "models/experts.h"
+#include "models/families/families.h"
 #include "state/adapter.h"
 #include "state/parameters.h"
 #include "state/tied_head.h"
@@ -182,13 +184,15 @@ class FolderWriter {
     const auto has_layers = [](const NamedTensor& weight) {
       return weight.name.starts_with("model.layers.");
     };
-    if (model_type == "gpt2") {
-      head.name = "transformer.wte.weight";
+    const ModelFamily* family = find_family(model_type);
+    if (const auto own =
+            family != nullptr ? family->naming.names.backward(kEmbeddingName) : std::nullopt) {
+      head.name = *own;
     } else if (std::ranges::any_of(weights_, has_layers) &&
                std::ranges::none_of(weights_, [](const NamedTensor& weight) {
                  return contains(weight.name, "embed");
                })) {
-      head.name = "model.embed_tokens.weight";
+      head.name = kEmbeddingName;
     } else {
       return;
     }

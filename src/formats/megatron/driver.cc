@@ -73,9 +73,9 @@ Checkpoint adapt_to_megatron(Checkpoint source, const WriteOptions& options) {
   const Translation translation = options.translation();
   const bool is_from_megatron = source.origin.format.framework == Framework::kMegatron;
   if (!is_from_megatron) refuse_optimizer(source, "its groups are not Megatron's");
-  const Family family = family_of(source.parameters);
-  const bool has_own_names =
-      is_from_megatron || family == Family::kMegatronCore || family == Family::kMegatronLegacy;
+  const NameScheme scheme = name_scheme_of(source.parameters);
+  const bool has_own_names = is_from_megatron || scheme == NameScheme::kMegatronCore ||
+                             scheme == NameScheme::kMegatronLegacy;
   const bool can_be_described =
       translation.like != nullptr || (!is_from_megatron && source.side_file("config.json"));
   if (!has_own_names || (can_be_described && !args_of(source).has("num_layers"))) {

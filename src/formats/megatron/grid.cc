@@ -7,8 +7,8 @@ namespace reshard {
 namespace {
 
 std::vector<Grid::Rank> ranks_of(const Grid& grid, int64_t on_each_stage) {
-  if (on_each_stage > kMostRanks / grid.pp)
-    throw Malformed("the degrees come to more than {} ranks", kMostRanks);
+  if (on_each_stage > kMaxWorldSize / grid.pp)
+    throw Malformed("the degrees come to more than {} ranks", kMaxWorldSize);
   std::vector<Grid::Rank> ranks;
   for (int64_t stage = 0; stage < grid.pp; ++stage) {
     for (int64_t i = 0; i < on_each_stage; ++i) {
@@ -21,7 +21,8 @@ std::vector<Grid::Rank> ranks_of(const Grid& grid, int64_t on_each_stage) {
 
 Dims stage_layers_in(const Settings& args, const Grid& grid) {
   const int64_t stages = grid.pp * grid.vpp;
-  if (!args.has("num_layers") || args.has("pipeline_model_parallel_layout") || stages > kMostRanks)
+  if (!args.has("num_layers") || args.has("pipeline_model_parallel_layout") ||
+      stages > kMaxWorldSize)
     return {};
   const std::optional<int64_t> first = args.count("decoder_first_pipeline_num_layers");
   const std::optional<int64_t> last = args.count("decoder_last_pipeline_num_layers");
@@ -61,7 +62,7 @@ std::vector<Grid::Rank> Grid::saving_ranks() const {
 }
 
 std::vector<Grid::Rank> Grid::loading_ranks() const {
-  return ranks_of(*this, std::lcm(tp, std::min(etp * ep, kMostRanks + 1)));
+  return ranks_of(*this, std::lcm(tp, std::min(etp * ep, kMaxWorldSize + 1)));
 }
 
 std::string Grid::folder_of(const Rank& rank) const {

@@ -1,8 +1,7 @@
 #include "formats/megatron/layout_settings.h"
 
-#include <array>
-
 #include "base/text.h"
+#include "models/megatron/settings.h"
 
 namespace reshard {
 namespace {
@@ -14,7 +13,8 @@ constexpr std::string_view kInterleavedSharedExpert = "moe_shared_expert_glu_int
 
 }  // namespace
 
-void require_known_weight_layout(const Settings& args, const Grid& grid) {
+void require_known_weight_layout(const Checkpoint& checkpoint, const Grid& grid) {
+  const Settings args = heeded_args(checkpoint);
   for (const char* key : {"gtp_weight_remat_size", "expert_gtp_weight_remat_size"}) {
     if (args.count(key) > 1) {
       throw unsupported(
@@ -27,12 +27,14 @@ void require_known_weight_layout(const Settings& args, const Grid& grid) {
        {std::pair(kInterleavedExperts, grid.etp), std::pair(kInterleavedSharedExpert, grid.tp)}) {
     if (args.is_set(key) && ranks > 1) {
       throw unsupported("{}: with {}, it is not known how linear_fc1 is cut over {} tensor ranks",
-                        args.where(), key, ranks);
+                        args.where(), key, ranks)
+          .with_hint(ignore_setting_hint());
     }
   }
 }
 
-void require_known_optimizer_layout(const Settings& args) {
+void require_known_optimizer_layout(const Checkpoint& checkpoint) {
+  const Settings args = heeded_args(checkpoint);
   const auto refusal = [&](std::string_view setting) {
     return unsupported("{}: with {}, the optimizer's state is laid out in a way that is not known",
                        args.where(), setting)

@@ -44,8 +44,8 @@ std::vector<Candidate> detect_modelscope(const Folder& folder) {
 
 Checkpoint adapt_to_modelscope(Checkpoint source, const WriteOptions& /*options*/) {
   refuse_optimizer(source, "ModelScope's files have no place for it");
-  const Family family = family_of(source.parameters);
-  if (family == Family::kMegatronCore || family == Family::kMeta ||
+  const NameScheme scheme = name_scheme_of(source.parameters);
+  if (scheme == NameScheme::kMegatronCore || scheme == NameScheme::kMeta ||
       source.origin.format.framework == Framework::kTransformers)
     source.notes.add("the names stay as they are, and none of ModelScope's own models has those");
   return source;

@@ -33,7 +33,8 @@ int64_t count_ranks(TorchFile& first, int64_t files, const Location& home, const
   if (!ranks) ranks = Settings(first.keep(first.root()), first.name()).count("mp_world_size");
   if (ranks) return *ranks;
   const int64_t by_shapes = tensor_ranks_of(share, files, std::nullopt, checkpoint);
-  const bool is_in_doubt = checkpoint.origin.may_lack_ranks || family_of(share) == Family::kUnknown;
+  const bool is_in_doubt =
+      checkpoint.origin.may_lack_ranks || name_scheme_of(share) == NameScheme::kUnknown;
   const std::optional<int64_t> configured =
       is_in_doubt ? ranks_in_configuration(home) : std::nullopt;
   if (configured) checkpoint.origin.may_lack_ranks = false;
@@ -49,7 +50,7 @@ void add_trainer_fields(const TorchFile& first, const ReadOptions& options,
   checkpoint.extras = first.entries_except([&](std::string_view key) {
     return key == weights_key || (has_optimizer && key == "optimizer");
   });
-  if (has_optimizer && wants_master_at(checkpoint, options.parts, first.path())) {
+  if (has_optimizer && should_read_masters_at(checkpoint, options.parts, first.path())) {
     throw unsupported("{}: its optimizer's state has no names, and cannot be placed", first.name())
         .with_cause(Cause::kUnreadableOptimizer);
   }

@@ -29,7 +29,7 @@ void require_fit(const Checkpoint& checkpoint, const Splitter& splitter, int64_t
 /// A bare state dict has only its names to tell the order of the rows in a QKV weight.
 void require_evident_qkv_order(const Checkpoint& checkpoint) {
   const std::vector<Parameter>& parameters = checkpoint.parameters;
-  if (family_of(parameters) != Family::kMegatronLegacy ||
+  if (name_scheme_of(parameters) != NameScheme::kMegatronLegacy ||
       checkpoint.origin.format == kModelScopeFormat)
     return;
   constexpr double kLastChange = 2;
@@ -106,7 +106,7 @@ Output configuration_for(const std::optional<Location>& path, int64_t ranks) {
       root = arena.with(root, "model", arena.with(root.at("model"), key, arena.integer(ranks)));
   }
   std::string text = to_json(root, JsonStyle::kIndented);
-  return path ? edition_of(*path, std::move(text))
+  return path ? edited_copy_of(*path, std::move(text))
               : Output::of_text("configuration.json", std::move(text));
 }
 
@@ -137,7 +137,8 @@ WritePlan write_modelscope(const Checkpoint& checkpoint, const WriteOptions& opt
                                checkpoint.parameters));
   }
   const std::optional<Location> configuration = checkpoint.side_file("configuration.json");
-  if (configuration || !is_same_format || family_of(checkpoint.parameters) == Family::kUnknown)
+  if (configuration || !is_same_format ||
+      name_scheme_of(checkpoint.parameters) == NameScheme::kUnknown)
     result.plan.outputs.push_back(configuration_for(configuration, ranks));
   carry_side_files(checkpoint, options, result);
   Arena arena;

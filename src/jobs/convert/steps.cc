@@ -32,7 +32,7 @@ void check_options(const ConvertOptions& options, const Target& target) {
         .with_hint("it is for " + join(names, ", "));
   };
   const auto check_count = [&](OptionName option, std::optional<int64_t> given,
-                               int64_t most = kMostRanks) {
+                               int64_t most = kMaxWorldSize) {
     if (given && (*given < 1 || *given > most))
       throw usage_error("{} takes a number from 1 to {}, not {}", option, most, *given);
     check(option, given.has_value());

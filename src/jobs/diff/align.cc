@@ -47,17 +47,18 @@ bool is_merged_state_of(const Checkpoint& own, const Checkpoint& other) {
 /// Translates Megatron's and Meta's names into those of transformers, if the two sides have
 /// different kinds of names. Returns whether they have.
 bool translate(Models& models, std::optional<int64_t> vocabulary, Notes& notes) {
-  const std::array families{family_of(models[0].parameters), family_of(models[1].parameters)};
-  const bool are_all_megatrons = std::ranges::all_of(families, [](Family family) {
-    return family == Family::kMegatronCore || family == Family::kMegatronLegacy;
+  const std::array schemes{name_scheme_of(models[0].parameters),
+                           name_scheme_of(models[1].parameters)};
+  const bool are_all_megatrons = std::ranges::all_of(schemes, [](NameScheme scheme) {
+    return scheme == NameScheme::kMegatronCore || scheme == NameScheme::kMegatronLegacy;
   });
-  if (families[0] == families[1] || are_all_megatrons || share_most_names(models) ||
+  if (schemes[0] == schemes[1] || are_all_megatrons || share_most_names(models) ||
       models[0].weights().empty() || models[1].weights().empty())
     return false;
   for (size_t side = 0; side < 2; ++side) {
     Checkpoint& model = models.at(side);
     if (!has_foreign_names(model)) continue;
-    const bool is_other_published = families.at(1 - side) == Family::kUnknown;
+    const bool is_other_published = schemes.at(1 - side) == NameScheme::kUnknown;
     translate_for_transformers(model, {.like = is_other_published ? &models.at(1 - side) : nullptr,
                                        .vocabulary = vocabulary,
                                        .makes_config = false});

@@ -19,7 +19,9 @@ Checkpoint read_candidate(const Candidate& candidate, const ReadOptions& options
                       option::kShapes);
   const std::string& key = options.parts.key;
   if (key.empty() || candidate.takes_key) return candidate.read(options);
-  const Location file = candidate.read({.rules = options.rules}).origin.tree_file;
+  const Location file =
+      candidate.read({.rules = options.rules, .ignored_settings = options.ignored_settings})
+          .origin.tree_file;
   if (file.empty()) {
     throw usage_error("{}: {} cannot pick '{}', since its weights are joined from several files",
                       where, option::kKey, key)

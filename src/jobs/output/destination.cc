@@ -202,8 +202,7 @@ Destination training_destination(const Location& folder, const Plan& plan, int64
   for (const std::string& name :
        has_old_run ? Folder::list(folder).names : std::vector<std::string>()) {
     const SideFile kind = kind_of_side_file(name);
-    if ((kind == kOfOneRank || kind == kTrainingState) && is_file(folder / name))
-      stale.insert(name);
+    if ((kind == kPerRank || kind == kTrainingState) && is_file(folder / name)) stale.insert(name);
   }
   // Megatron would follow this file to an earlier iteration, whatever the new tracker says.
   if (writes(plan, kTrackerName) && is_present(folder / kLatestTrainStateName))

@@ -75,7 +75,7 @@ void find_rank_gaps(std::span<const StoredFile> stored, int64_t least_ranks, Fin
     const bool is_of_every_rank = prefix.ends_with("rng_state_") ||
                                   prefix.ends_with("random_states_") ||
                                   prefix.ends_with("_rank_") || prefix.ends_with("_rank");
-    if (!rank || *rank >= kMostRanks || !is_of_every_rank || is_folder(file.path) ||
+    if (!rank || *rank >= kMaxWorldSize || !is_of_every_rank || is_folder(file.path) ||
         stem != prefix + std::to_string(*rank))
       continue;
     sets.emplace(prefix, file.path.extension());

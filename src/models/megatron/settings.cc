@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "base/text.h"
+#include "models/megatron/args.h"
 
 namespace reshard {
 namespace {
@@ -165,13 +166,19 @@ std::vector<std::string> untranslatable_settings(const Settings& args, const Arc
   return lines;
 }
 
-Settings without_settings(const Settings& args, std::span<const std::string> names) {
+Settings heeded_args(const Checkpoint& checkpoint) {
+  const Settings args = args_of(checkpoint);
   const auto arena = std::make_shared<Arena>();
   Value fields = arena->retain(args.document());
-  for (const std::string& name : names) {
+  for (const std::string& name : checkpoint.ignored_settings) {
     if (args.has(name)) fields = arena->with(fields, name, {});
   }
   return {{arena, fields}, args.where()};
+}
+
+Message ignore_setting_hint() {
+  return message("if you know that a setting had no effect on this model, pass {} with its name",
+                 option::kIgnoreSetting);
 }
 
 }  // namespace reshard

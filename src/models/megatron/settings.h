@@ -13,7 +13,8 @@ namespace reshard {
 /// Gives a line for each setting that stops a translation of `model`, which these `args` describe.
 std::vector<std::string> untranslatable_settings(const Settings& args, const Architecture& model);
 
-/// Gives `args` as they would be if the run had not set the settings in `names`.
-Settings without_settings(const Settings& args, std::span<const std::string> names);
+/// Gives the checkpoint's `args` without the settings that the user has said to ignore.
+Settings heeded_args(const Checkpoint& checkpoint);
+Message ignore_setting_hint();
 
 }  // namespace reshard

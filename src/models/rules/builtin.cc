@@ -216,44 +216,45 @@ Rules legacy_rules_for(const Checkpoint& checkpoint, std::span<const Parameter> 
   return rules;
 }
 
-Rules family_rules(const Checkpoint& checkpoint, std::span<const Parameter> parameters) {
-  switch (family_of(parameters)) {
-    case Family::kMegatronCore: return core_rules_for(checkpoint, parameters);
-    case Family::kMegatronLegacy: return legacy_rules_for(checkpoint, parameters);
-    case Family::kGlm: return glm_rules();
-    case Family::kPlug: return plug_rules();
-    case Family::kMeta: return meta_rules(parameters);
-    case Family::kUnknown: break;
+Rules scheme_rules(const Checkpoint& checkpoint, std::span<const Parameter> parameters) {
+  switch (name_scheme_of(parameters)) {
+    case NameScheme::kMegatronCore: return core_rules_for(checkpoint, parameters);
+    case NameScheme::kMegatronLegacy: return legacy_rules_for(checkpoint, parameters);
+    case NameScheme::kGlm: return glm_rules();
+    case NameScheme::kPlug: return plug_rules();
+    case NameScheme::kMeta: return meta_rules(parameters);
+    case NameScheme::kUnknown: break;
   }
   return {};
 }
 
 }  // namespace
 
-Family family_of(std::span<const Parameter> parameters) {
+NameScheme name_scheme_of(std::span<const Parameter> parameters) {
   const auto has = [&](const std::string& glob) { return has_name(parameters, glob); };
-  if (has("*.linear_qkv.weight") || has("*.linear_fc2.weight*")) return Family::kMegatronCore;
+  if (has("*.linear_qkv.weight") || has("*.linear_fc2.weight*")) return NameScheme::kMegatronCore;
   if (has("language_model.*attention.query_key_value.weight") &&
       !has("language_model.*.h.[0-9]*")) {
-    return Family::kMegatronLegacy;
+    return NameScheme::kMegatronLegacy;
   }
   if (has("word_embeddings.weight") && has("transformer.layers.0.attention.query_key_value.weight"))
-    return Family::kGlm;
-  if (has("*bert.encoder.layer.0.attention.self.query_key_value.weight")) return Family::kPlug;
+    return NameScheme::kGlm;
+  if (has("*bert.encoder.layer.0.attention.self.query_key_value.weight")) return NameScheme::kPlug;
   if (has("layers.0.attention.wq.weight") || has("layers.0.attention.qkv_linear.wq.weight"))
-    return Family::kMeta;
-  return Family::kUnknown;
+    return NameScheme::kMeta;
+  return NameScheme::kUnknown;
 }
 
 std::vector<Rule> rules_for(const Checkpoint& checkpoint, std::span<const Parameter> parameters) {
   Rules rules = checkpoint.rules;
-  std::ranges::move(family_rules(checkpoint, parameters), std::back_inserter(rules));
+  std::ranges::move(scheme_rules(checkpoint, parameters), std::back_inserter(rules));
   return rules;
 }
 
 std::vector<Rule> rules_by_megatron_modules(const Checkpoint& checkpoint,
                                             std::span<const Parameter> parameters) {
-  if (family_of(parameters) != Family::kUnknown || !has_name(parameters, "*.dense_h_to_4h.weight"))
+  if (name_scheme_of(parameters) != NameScheme::kUnknown ||
+      !has_name(parameters, "*.dense_h_to_4h.weight"))
     return {};
   return legacy_rules_for(checkpoint, parameters);
 }

@@ -6,9 +6,9 @@
 namespace reshard {
 
 /// Whose code named a model's tensors. ModelScope's GPT-3 has Megatron's legacy names.
-enum class Family : uint8_t { kUnknown, kMegatronCore, kMegatronLegacy, kGlm, kPlug, kMeta };
+enum class NameScheme : uint8_t { kUnknown, kMegatronCore, kMegatronLegacy, kGlm, kPlug, kMeta };
 
-Family family_of(std::span<const Parameter> parameters);
+NameScheme name_scheme_of(std::span<const Parameter> parameters);
 
 /// Gives the checkpoint's own rules, and then the built-in ones. `parameters` may be one rank's.
 std::vector<Rule> rules_for(const Checkpoint& checkpoint, std::span<const Parameter> parameters);

@@ -8,7 +8,8 @@
 
 namespace reshard {
 
-std::optional<int64_t> tensor_ranks_in_shapes(std::span<const Parameter> share) {
+/// Divides the hidden size by the width of a rank's attention. Gives nothing for unknown names.
+static std::optional<int64_t> tensor_ranks_in_shapes(std::span<const Parameter> share) {
   // The projection after attention has as many inputs as the rank has rows of queries, with
   // grouped keys too.
   for (const Parameter& parameter : share) {

@@ -6,9 +6,6 @@
 
 namespace reshard {
 
-/// Divides the hidden size by the width of a rank's attention. Gives nothing for unknown names.
-std::optional<int64_t> tensor_ranks_in_shapes(std::span<const Parameter> share);
-
 /// Gives `recorded` if it is set, and otherwise the number that the shapes show. If they show none,
 /// it gives `files`, the number of rank files, and marks the checkpoint as one that may lack ranks.
 int64_t tensor_ranks_of(std::span<const Parameter> share, int64_t files,

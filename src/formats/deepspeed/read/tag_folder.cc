@@ -85,7 +85,7 @@ void refuse_unknown_layouts(std::span<Checkpoint> ranks, const TagFolder& tag, b
     if (!problem && !stay_apart) problem = unknown_key_in(rank);
     for (Parameter& one : rank.parameters) {
       if (!problem || !one.master) continue;
-      withhold_state(one, *problem);
+      make_state_unreadable(one, *problem);
       // In stage 3 the weights come from the optimizer's files too.
       if (tag.is_stage3() && one.weight)
         one.weight = Tensor::unreadable(one.weight->dtype(), one.weight->shape(), *problem);
@@ -180,7 +180,7 @@ Checkpoint read_tag_folder(const Folder& folder, const ReadOptions& options) {
   const bool has_state = tag.has_optimizer_files() || tag.is_universal();
   const bool has_plain_state = !has_state && has_stage0_optimizer(first, folder);
   const bool reads_state =
-      (has_state || has_plain_state) && wants_master_at(whole, options.parts, folder.path);
+      (has_state || has_plain_state) && should_read_masters_at(whole, options.parts, folder.path);
   if (tag.is_stage3() && !has_state) {
     throw not_found(
         "{}: its *_optim_states.pt files are missing, and in ZeRO stage 3 only they hold the "

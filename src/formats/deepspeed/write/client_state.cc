@@ -15,7 +15,8 @@ namespace {
 /// groups. `value` is the whole scheduler, or its field `key`.
 Value without_empty_groups(std::string_view key, Value value, const Checkpoint& source,
                            Arena& arena) {
-  const std::initializer_list<std::string_view> lists{"base_lrs", "_last_lr", "lr_lambdas"};
+  const std::initializer_list<std::string_view> lists{"base_lrs", "_last_lr", "lr_lambdas",
+                                                      "min_lrs"};
   if (value.is_mapping()) {
     Value edited = value;
     for (const std::string_view list : lists) {

@@ -47,6 +47,7 @@ class DistReader {
     DcpContents contents = read_dcp(folder);
     require_megatron_metadata(folder, contents.leaves);
     checkpoint_ = {.rules = options.rules.rules,
+                   .ignored_settings = options.ignored_settings,
                    .origin = std::move(contents.origin),
                    .notes = std::move(contents.notes)};
     checkpoint_.origin.path = folder;
@@ -59,7 +60,7 @@ class DistReader {
     add_run_files(checkpoint_, options_.parts);
     require_known_layout(common.root);
     const bool reads_optimizer =
-        !optimizer_items_.empty() && wants_master_at(checkpoint_, options_.parts, folder_);
+        !optimizer_items_.empty() && should_read_masters_at(checkpoint_, options_.parts, folder_);
     const bool has_buffers = std::ranges::any_of(optimizer_items_, [](const auto& entry) {
       return contains(entry.first, "optimizer.distributed.");
     });
@@ -103,7 +104,7 @@ class DistReader {
     const Settings args = args_of(checkpoint_);
     const Grid grid = Grid::in_args(args);
     grid.record_in(checkpoint_.origin);
-    require_known_weight_layout(args, grid);
+    require_known_weight_layout(checkpoint_, grid);
     if (Settings({{}, common}, "").section("content_metadata").is_set("singleton_local_shards")) {
       throw unsupported("{}: it was saved with singleton_local_shards, whose keys are not known",
                         folder_);
@@ -112,7 +113,7 @@ class DistReader {
 
   /// Throws at once for an unknown key, since torch_dist state is never copied as it is.
   void require_known_optimizer(Value common) {
-    require_known_optimizer_layout(args_of(checkpoint_));
+    require_known_optimizer_layout(checkpoint_);
     const std::string where = folder_.string();
     UnknownKeys keys;
     keys.look_in_metadata(common.get("content_metadata"), where);

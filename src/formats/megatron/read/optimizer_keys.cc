@@ -66,7 +66,7 @@ void UnknownKeys::place_state(const std::function<void()>& place) const {
 
 void UnknownKeys::apply_to(Checkpoint& checkpoint) const {
   if (refusal_) {
-    for (Parameter& parameter : checkpoint.parameters) withhold_state(parameter, *refusal_);
+    for (Parameter& parameter : checkpoint.parameters) make_state_unreadable(parameter, *refusal_);
   } else if (!harmless_.empty()) {
     checkpoint.notes.add("left out unknown keys of the optimizer",
                          std::vector(harmless_.begin(), harmless_.end()));

@@ -61,7 +61,9 @@ class RankFilesReader {
         rank_folders_(rank_folders),
         options_(options),
         first_(file_in(rank_folders[0])),
-        checkpoint_{.rules = options.rules.rules, .origin = {.path = folder}} {}
+        checkpoint_{.rules = options.rules.rules,
+                    .ignored_settings = options.ignored_settings,
+                    .origin = {.path = folder}} {}
 
   Checkpoint read() && {
     add_common_state(checkpoint_, first_.keep(first_.root()));
@@ -73,7 +75,7 @@ class RankFilesReader {
                                   checkpoint_);
     is_tied_ = has_args ? !args.is_set("untie_embeddings_and_output_weights")
                         : spelling_of(chunks_in(first_)[0]) == Spelling::kLegacy;
-    require_known_weight_layout(args, grid_);
+    require_known_weight_layout(checkpoint_, grid_);
     if (!grid_.has_folder_for_each_rank()) {
       throw damaged(
           "{}: it was saved with TP {} and expert TP {}, so ranks with different parts of the "
@@ -138,9 +140,9 @@ class RankFilesReader {
           .with_cause(Cause::kMixedSaves);
     }
     if (first_.root().get("optimizer").is_none() ||
-        !wants_master_at(checkpoint_, options_.parts, folder_))
+        !should_read_masters_at(checkpoint_, options_.parts, folder_))
       return;
-    require_known_optimizer_layout(args_of(checkpoint_));
+    require_known_optimizer_layout(checkpoint_);
     groups_ = Document();
     reads_buffers_ = args_of(checkpoint_).is_set("use_distributed_optimizer");
   }

@@ -68,7 +68,7 @@ class Preparation {
     respell();
     pad_vocabulary();
     require_fit(model_, grid_, /*is_cut=*/!is_dist_, notes_);
-    require_known_weight_layout(args_, grid_);
+    require_known_weight_layout(model_, grid_);
     if (model_.optimizer) require_resumable_optimizer();
     if (model_.optimizer && args_.is_set("use_precision_aware_optimizer") && args_.is_set("bf16")) {
       notes_.add(
