@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/message.h"
+#include "base/vectors.h"
 #include "reshard/error.h"
 
 namespace reshard {

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "base/vectors.h"
+
 namespace reshard {
 
 Location::Location() = default;
@@ -28,9 +30,7 @@ std::strong_ordering Location::operator<=>(const Location& other) const {
 }
 
 std::vector<std::string> file_names(std::span<const Location> files) {
-  std::vector<std::string> names(files.size());
-  std::ranges::transform(files, names.begin(), &Location::filename);
-  return names;
+  return mapped(files, &Location::filename);
 }
 
 }  // namespace reshard

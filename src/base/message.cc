@@ -1,6 +1,7 @@
 #include "base/message.h"
 
 #include "base/text.h"
+#include "base/vectors.h"
 
 namespace reshard {
 
@@ -39,10 +40,7 @@ Message& Message::operator+=(const Message& other) {
 }
 
 std::vector<Option> Message::options() const {
-  std::vector<Option> all;
-  all.reserve(options_.size());
-  for (const auto& [position, option] : options_) all.push_back(option);
-  return all;
+  return mapped(options_, [](const auto& placed) { return placed.second; });
 }
 
 std::string Message::spelled(Speller speller) const {

@@ -43,6 +43,10 @@ void Notes::add(Message text, std::vector<std::string> items) {
   add(Note{std::move(text), std::move(items)});
 }
 
+void Notes::list(Message text, std::vector<std::string> items) {
+  if (!items.empty()) add(std::move(text), std::move(items));
+}
+
 void Notes::add_routine(Message text, std::vector<std::string> items) {
   add(Note{std::move(text), std::move(items), Note::Level::kRoutine});
 }

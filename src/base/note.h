@@ -13,6 +13,8 @@ class Notes {
   void add(Note note);
   void add(const Notes& others);
   void add(Message text, std::vector<std::string> items = {});
+  /// Adds a note that lists `items`, unless there are none.
+  void list(Message text, std::vector<std::string> items);
   void add_routine(Message text, std::vector<std::string> items = {});
   void warn(Message text);
 

@@ -8,7 +8,6 @@
 #include "base/text.h"
 #include "cli/arguments.h"
 #include "cli/progress.h"
-#include "cli/summaries.h"
 #include "jobs/inspect/inspect.h"
 #include "jobs/report_json.h"
 #include "storage/files.h"

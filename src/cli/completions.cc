@@ -5,37 +5,16 @@
 namespace reshard::cli {
 namespace {
 
-/// One flag of a command.
-struct Completion {
-  std::string flag;
-  std::string help;
-  bool takes_value = false;
-  bool takes_path = false;
-  /// The values to offer, with spaces between them.
-  std::string choices;
-};
+using Type = OptionValue::Type;
 
-struct CommandCompletions {
-  std::string name;
-  std::string description;
-  std::vector<Completion> flags;
-};
-
-std::vector<CommandCompletions> all_completions() {
-  std::vector<CommandCompletions> all;
-  for (const Command& command : all_commands()) {
-    std::vector<Completion> flags{{"--help", "List the options"}};
-    for (const OptionRow& row : command.options()) {
-      const OptionValue& value = row.value;
-      for (const std::string& flag : row.flags()) {
-        flags.push_back({replaced(flag, "!", ""), row.help, value.type != OptionValue::Type::kFlag,
-                         value.type == OptionValue::Type::kPath, join(value.choices, " ")});
-      }
-    }
-    all.push_back({command.name, command.description, flags});
+/// Gives a row for each flag of a command, with the flag as its name.
+std::vector<OptionRow> flags_of(const Command& command) {
+  std::vector<OptionRow> flags{{"--help", 0, {Type::kFlag}, "List the options"}};
+  for (const OptionRow& row : command.options()) {
+    for (const std::string& flag : row.flags())
+      flags.emplace_back(row).name = replaced(flag, "!", "");
   }
-  all.push_back({"completions", "Print the completions for a shell"});
-  return all;
+  return flags;
 }
 
 /// Where nothing is offered, bash falls back on the names of files.
@@ -43,13 +22,14 @@ std::string for_bash() {
   std::string names;
   std::string of_values;
   std::string of_flags;
-  for (const auto& [name, description, flags] : all_completions()) {
-    names += " " + name;
-    of_flags += formatted("    {}:*:-*) words='", name);
-    for (const Completion& one : flags) {
-      of_flags += one.flag + " ";
-      if (!one.choices.empty())
-        of_values += formatted("    {}:{}:*) words='{}' ;;\n", name, one.flag, one.choices);
+  for (const Command& command : all_commands()) {
+    names += formatted(" {}", command.name);
+    of_flags += formatted("    {}:*:-*) words='", command.name);
+    for (const OptionRow& one : flags_of(command)) {
+      of_flags += one.name + " ";
+      if (!one.value.choices.empty())
+        of_values += formatted("    {}:{}:*) words='{}' ;;\n", command.name, one.name,
+                               join(one.value.choices, " "));
     }
     of_flags += "' ;;\n";
   }
@@ -68,13 +48,15 @@ complete -o default -F _reshard reshard
 std::string for_zsh() {
   std::string names;
   std::string cases;
-  for (const auto& [name, description, flags] : all_completions()) {
-    names += " " + shell_quoted(name + ":" + description);
-    cases += formatted("  {}) _arguments '*:path:_files'", name);
-    for (const Completion& one : flags) {
-      const std::string action = one.takes_path ? "_files" : "(" + one.choices + ")";
-      cases += " \\\n    " + shell_quoted(formatted("*{}[{}]{}", one.flag, one.help,
-                                                    one.takes_value ? ":value:" + action : ""));
+  for (const Command& command : all_commands()) {
+    names += " " + shell_quoted(formatted("{}:{}", command.name, command.description));
+    cases += formatted("  {}) _arguments '*:path:_files'", command.name);
+    for (const OptionRow& one : flags_of(command)) {
+      const std::string action =
+          one.value.type == Type::kPath ? "_files" : "(" + join(one.value.choices, " ") + ")";
+      cases += " \\\n    " +
+               shell_quoted(formatted("*{}[{}]{}", one.name, one.help,
+                                      one.value.type != Type::kFlag ? ":value:" + action : ""));
     }
     cases += " ;;\n";
   }
@@ -90,15 +72,17 @@ case $words[1] in
 
 std::string for_fish() {
   std::string script;
-  for (const auto& [name, description, flags] : all_completions()) {
-    script += formatted("complete -c reshard -n __fish_use_subcommand -f -a {} -d {}\n", name,
-                        shell_quoted(description));
-    for (const Completion& one : flags) {
-      const bool is_long = one.flag.starts_with("--");
-      const std::string value = one.takes_path ? " -r" : " -x -a " + shell_quoted(one.choices);
+  for (const Command& command : all_commands()) {
+    script += formatted("complete -c reshard -n __fish_use_subcommand -f -a {} -d {}\n",
+                        command.name, shell_quoted(command.description));
+    for (const OptionRow& one : flags_of(command)) {
+      const bool is_long = one.name.starts_with("--");
+      const std::string value = one.value.type == Type::kPath
+                                    ? " -r"
+                                    : " -x -a " + shell_quoted(join(one.value.choices, " "));
       script += formatted("complete -c reshard -n '__fish_seen_subcommand_from {}' {} {}{} -d {}\n",
-                          name, is_long ? "-l" : "-s", one.flag.substr(is_long ? 2 : 1),
-                          one.takes_value ? value : "", shell_quoted(one.help));
+                          command.name, is_long ? "-l" : "-s", one.name.substr(is_long ? 2 : 1),
+                          one.value.type != Type::kFlag ? value : "", shell_quoted(one.help));
     }
   }
   return script;

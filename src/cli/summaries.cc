@@ -1,10 +1,9 @@
-#include "cli/summaries.h"
-
 #include <algorithm>
 #include <numeric>
 
 #include "base/text.h"
 #include "cli/arguments.h"
+#include "cli/command.h"
 #include "core/box.h"
 #include "jobs/inspect/inspect.h"
 
@@ -71,7 +70,6 @@ std::string layout_of(const Inspection& inspection) {
 
 std::string sizes_of(const Inspection::PartSummary& part) {
   std::vector<std::string> shares;
-  shares.reserve(part.by_dtype.size());
   for (const auto& [dtype, amount] : part.by_dtype) {
     shares.push_back(formatted("{} {}", human_bytes(amount.size_bytes), name_of(dtype)));
   }
@@ -146,7 +144,6 @@ std::string summarize(const Comparison& comparison) {
     text +=
         formatted("{:<10}{}: {}\n", name_of(one.part), printable(one.name), printable(one.message));
   std::vector<std::string> parts;
-  parts.reserve(comparison.parts.size());
   for (const Part part : comparison.parts) parts.emplace_back(name_of(part));
   const bool is_exact = comparison.largest_error == 0;
   const std::string verdict = !comparison.mismatches.empty()

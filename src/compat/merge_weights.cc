@@ -8,7 +8,6 @@
 #include "formats/dcp/driver.h"
 #include "jobs/check/damage.h"
 #include "jobs/convert/merge.h"
-#include "models/megatron/dist_marks.h"
 #include "state/names.h"
 
 namespace reshard {

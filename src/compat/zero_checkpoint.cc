@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "containers/json.h"
-#include "containers/shard_names.h"
 #include "engine/read/replicas.h"
 #include "jobs/convert/merge.h"
 
@@ -57,11 +55,6 @@ std::vector<NamedTensor> as_written(std::vector<NamedTensor> tensors, DType dtyp
   return tensors;
 }
 
-struct Shards {
-  std::vector<std::vector<NamedTensor>> contents;
-  int64_t size_bytes = 0;
-};
-
 /// huggingface_hub's rule: a tensor above the limit has a shard to itself, ahead of the one that is
 /// being filled, and a tied name goes with the first name and counts for nothing.
 Shards shards_of(const std::vector<NamedTensor>& tensors, int64_t max_bytes) {
@@ -83,36 +76,11 @@ Shards shards_of(const std::vector<NamedTensor>& tensors, int64_t max_bytes) {
       shards.contents.push_back(std::exchange(open, {}));
       filled = 0;
     }
-    std::ranges::move(tied.mapped(), std::back_inserter(open));
+    append(open, std::move(tied.mapped()));
     filled += size;
   }
   if (!open.empty()) shards.contents.push_back(std::move(open));
   return shards;
-}
-
-Plan plan_of(const std::vector<NamedTensor>& tensors, WeightsFormat format, int64_t max_bytes) {
-  const std::string whole = model_file_name(format);
-  const Shards shards = shards_of(tensors, max_bytes);
-  if (shards.contents.size() < 2) return plan_weight_files(tensors, format, whole, INT64_MAX);
-
-  Plan plan;
-  std::map<std::string, std::string> files;
-  ShardName name{whole, 0, std::ssize(shards.contents)};
-  for (const std::vector<NamedTensor>& shard : shards.contents) {
-    ++name.number;
-    for (const NamedTensor& named : shard) files.emplace(named.name, name.text());
-    std::ranges::move(plan_weight_files(shard, format, name.text(), INT64_MAX).outputs,
-                      std::back_inserter(plan.outputs));
-  }
-  Arena arena;
-  const Value weight_map = arena.dict();
-  for (const auto& [tensor, file] : files) arena.insert(weight_map, tensor, arena.string(file));
-  const Value index =
-      arena.dict({{"metadata", arena.dict({{"total_size", arena.integer(shards.size_bytes)}})},
-                  {"weight_map", weight_map}});
-  plan.outputs.push_back(
-      Output::of_text(whole + std::string(kIndexSuffix), to_json(index, JsonStyle::kIndented)));
-  return plan;
 }
 
 }  // namespace
@@ -137,7 +105,9 @@ JobReport zero_to_fp32(const Location& checkpoint, const Location& out, const Me
                  options.selection.dtype.value_or(DType::kFloat32), format);
   job.add_source(source);
   const Plan plan = reading(checkpoint, [&] {
-    return plan_of(tensors, format, options.max_shard_bytes.value_or(INT64_MAX));
+    Shards shards = shards_of(tensors, options.max_shard_bytes.value_or(INT64_MAX));
+    if (shards.contents.size() < 2) shards.contents = {tensors};
+    return plan_shards(std::move(shards), format, model_file_name(format));
   });
 
   // The output often goes beside the Trainer's own weights, which are not ours to remove.

@@ -87,7 +87,6 @@ std::vector<StoredFile> read_stored_files(std::span<const Location> paths, bool 
       dcp_folders.insert(parent_of(path));
   }
   std::vector<StoredFile> all;
-  all.reserve(paths.size());
   for (const Location& folder : dcp_folders) all.push_back({folder});
   for (const Location& path : paths) {
     if (may_hold_state(path) || (paths.size() == 1 && dcp_folders.empty())) all.push_back({path});

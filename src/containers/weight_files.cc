@@ -11,16 +11,10 @@
 namespace reshard {
 namespace {
 
-struct Shards {
-  std::vector<std::vector<NamedTensor>> contents{1};
-  int64_t size_bytes = 0;
-  int64_t numel = 0;
-};
-
 /// Fills shards in order. In torch.save files a tied name joins its tensor's shard, at no cost.
 Shards fill_shards(const std::vector<NamedTensor>& tensors, WeightsFormat format,
                    int64_t max_bytes) {
-  Shards shards;
+  Shards shards{.contents = {{}}, .numel = 0};
   std::unordered_map<const void*, size_t> shard_of;
   int64_t filled = 0;
   for (const NamedTensor& named : tensors) {
@@ -29,7 +23,8 @@ Shards fill_shards(const std::vector<NamedTensor>& tensors, WeightsFormat format
       shards.contents[first_use->second].push_back(named);
       continue;
     }
-    if (first_use == shard_of.end()) shards.numel = checked_add(shards.numel, named.tensor.numel());
+    if (first_use == shard_of.end())
+      shards.numel = checked_add(*shards.numel, named.tensor.numel());
     const int64_t size = named.tensor.size_bytes();
     if (filled > 0 && size > max_bytes - filled) {
       shards.contents.emplace_back();
@@ -47,8 +42,9 @@ std::string index_text(const Shards& shards, const std::map<std::string, std::st
   Arena arena;
   const Value weight_map = arena.dict();
   for (const auto& [name, file] : files) arena.insert(weight_map, name, arena.string(file));
-  const Value metadata = arena.dict({{"total_parameters", arena.integer(shards.numel)},
-                                     {"total_size", arena.integer(shards.size_bytes)}});
+  const Value metadata = arena.dict();
+  if (shards.numel) arena.insert(metadata, "total_parameters", arena.integer(*shards.numel));
+  arena.insert(metadata, "total_size", arena.integer(shards.size_bytes));
   return to_json(arena.dict({{"metadata", metadata}, {"weight_map", weight_map}}),
                  JsonStyle::kIndented);
 }
@@ -58,7 +54,11 @@ std::string index_text(const Shards& shards, const std::map<std::string, std::st
 Plan plan_weight_files(const std::vector<NamedTensor>& tensors, WeightsFormat format,
                        const std::string& whole_name, int64_t max_shard_bytes,
                        const SafetensorsMetadata& metadata) {
-  Shards shards = fill_shards(tensors, format, max_shard_bytes);
+  return plan_shards(fill_shards(tensors, format, max_shard_bytes), format, whole_name, metadata);
+}
+
+Plan plan_shards(Shards shards, WeightsFormat format, const std::string& whole_name,
+                 const SafetensorsMetadata& metadata) {
   const auto file_of = [&](std::string file_name, std::vector<NamedTensor> contents) {
     Layout layout = format == WeightsFormat::kTorch
                         ? lay_out_torch_save(contents)
@@ -67,7 +67,7 @@ Plan plan_weight_files(const std::vector<NamedTensor>& tensors, WeightsFormat fo
     file.holds_weights = true;
     return file;
   };
-  if (shards.contents.size() == 1) return {{file_of(whole_name, tensors)}};
+  if (shards.contents.size() == 1) return {{file_of(whole_name, std::move(shards.contents[0]))}};
 
   Plan plan;
   std::map<std::string, std::string> files;

@@ -108,9 +108,7 @@ std::vector<std::string> top_keys(std::span<const Leaf> leaves) {
 
 Value unflatten(std::span<const Leaf> leaves, size_t skipped_keys, Arena& arena,
                 const TensorValue& tensor_value) {
-  std::vector<const Leaf*> all;
-  all.reserve(leaves.size());
-  for (const Leaf& leaf : leaves) all.push_back(&leaf);
+  const auto all = mapped(leaves, [](const Leaf& leaf) { return &leaf; });
   return Unflattener(arena, tensor_value).build(all, skipped_keys);
 }
 

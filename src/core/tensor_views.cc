@@ -246,8 +246,7 @@ Tensor Tensor::reshape(Dims shape) const {
 }
 
 Tensor Tensor::permute(std::vector<size_t> order) const {
-  Dims permuted;
-  for (const size_t axis : order) permuted.push_back(shape().at(axis));
+  auto permuted = mapped(order, [&](size_t axis) { return shape().at(axis); });
   return Tensor(std::make_shared<Permuted>(*this, std::move(permuted), std::move(order)));
 }
 

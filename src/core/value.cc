@@ -114,10 +114,7 @@ std::span<const Pair> Value::pairs() const {
 Dims Value::dims() const {
   const bool is_torch_size = is(kObject) && type_name() == "Size";
   const std::span<const Value> numbers = (is_torch_size ? object().arguments.at(0) : *this).items();
-  Dims dims;
-  dims.reserve(numbers.size());
-  for (const Value number : numbers) dims.push_back(number.integer());
-  return dims;
+  return mapped(numbers, [](const Value number) { return number.integer(); });
 }
 
 const Object& Value::object() const { return as<Object>(is(kObject), "an object"); }
@@ -244,9 +241,7 @@ Value Arena::strings(std::span<const std::string> texts) {
 }
 
 Value Arena::integers(const Dims& numbers, Value::Kind kind) {
-  std::vector<Value> items;
-  items.reserve(numbers.size());
-  for (const int64_t number : numbers) items.push_back(integer(number));
+  const auto items = mapped(numbers, [&](const int64_t number) { return integer(number); });
   return kind == kTuple ? tuple(items) : collection(kind, items);
 }
 

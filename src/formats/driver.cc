@@ -4,7 +4,8 @@
 #include <set>
 
 #include "base/text.h"
-#include "transforms/side_dependents.h"
+#include "containers/json.h"
+#include "storage/input_file.h"
 #include "transforms/side_files.h"
 
 namespace reshard {
@@ -49,12 +50,35 @@ void carry_side_files(const Checkpoint& checkpoint, const WriteOptions& options,
   }
   add_dependents(checkpoint, outputs);
   for (const Output& output : outputs) known.push_back(output.original);
-  if (!per_rank.empty())
-    result.notes.add("cannot carry what belongs to the old ranks, such as their RNG state",
-                     per_rank);
-  if (!training_state.empty()) result.notes.add("left out as asked", training_state);
-  if (const std::vector<std::string> names = names_left_behind(checkpoint, known); !names.empty())
-    result.notes.add("left behind, as they are not known to belong to a checkpoint", names);
+  result.notes.list("cannot carry what belongs to the old ranks, such as their RNG state",
+                    per_rank);
+  result.notes.list("left out as asked", training_state);
+  result.notes.list("left behind, as they are not known to belong to a checkpoint",
+                    names_left_behind(checkpoint, known));
+}
+
+bool is_pointer_name(std::string_view name) {
+  return is_one_of(name, {kTrackerName, kLatestTrainStateName, "latest", "latest_universal"});
+}
+
+void follow_pointer(const Folder& folder, std::string_view name, Candidate& candidate) {
+  const Location above = parent_of(folder.path);
+  if (!is_file(above / name)) return;
+  candidate.pointer = above / name;
+  candidate.home = above;
+}
+
+Location pointed_at(const Location& pointer) {
+  constexpr int64_t kLargestFile = 4096;
+  const std::string content = decode_text(read_file(pointer, kLargestFile));
+  const std::string_view text = trimmed(content);
+  if (text.empty()) throw damaged("{}: it is empty, but should name a checkpoint", pointer);
+  Location plain = path_inside(pointer.parent_path(), text, pointer.string());
+  // Megatron pads the number, and GLM's trainer does not.
+  const std::optional<int64_t> iteration = parse_count(text);
+  if (pointer.filename() != kTrackerName || !iteration) return plain;
+  const Location padded = pointer.parent_path() / formatted("iter_{:07}", *iteration);
+  return is_folder(plain) && !is_folder(padded) ? plain : padded;
 }
 
 }  // namespace reshard

@@ -1,10 +1,9 @@
-#include "formats/lone_file.h"
-
 #include <algorithm>
 #include <array>
 
 #include "base/text.h"
 #include "containers/state_file.h"
+#include "formats/registry.h"
 #include "transforms/side_files.h"
 
 namespace reshard {

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <unordered_set>
 
-#include "formats/lone_file.h"
-
 // The build generates this header, which includes each folder's driver.h.
 #include "format_drivers.h"
 
@@ -61,9 +59,7 @@ std::span<const Target> all_targets() {
 }
 
 std::vector<std::string> target_names() {
-  std::vector<std::string> names;
-  for (const Target& target : all_targets()) names.emplace_back(target.format.name);
-  return names;
+  return mapped(all_targets(), [](const Target& one) { return std::string(one.format.name); });
 }
 
 std::optional<Format> parse_format(std::string_view name) {

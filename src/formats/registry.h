@@ -13,4 +13,10 @@ std::vector<Candidate> detect_all(const Folder& folder);
 std::span<const Target> all_targets();
 std::vector<std::string> target_names();
 
+/// Offers each file in the folder whose name suggests that it holds a whole model.
+std::vector<Candidate> detect_files(const Folder& folder);
+
+/// The candidate that reads one torch.save or safetensors file as a checkpoint.
+Candidate lone_file(const Location& path);
+
 }  // namespace reshard

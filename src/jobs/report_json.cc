@@ -18,13 +18,6 @@ Value maybe(Arena& arena, std::optional<int64_t> number) {
   return number ? arena.integer(*number) : Value();
 }
 
-/// A list of what `to_value` makes of each item.
-Value list_of(Arena& arena, const auto& items, const auto& to_value) {
-  const Value list = arena.list();
-  for (const auto& item : items) arena.append(list, to_value(item));
-  return list;
-}
-
 Value amount(Arena& arena, const Inspection::Amount& amount) {
   return arena.dict({{"tensors", arena.integer(amount.tensors)},
                      {"elements", arena.integer(amount.elements)},
@@ -63,14 +56,14 @@ Value tensors(Arena& arena, const Inspection& inspection, Speller speller) {
 }
 
 Value map_of(Arena& arena, const RankMap& map) {
-  const Value rows = list_of(arena, map.rows, [&](const RankMap::Row& row) {
+  const auto rows = mapped(map.rows, [&](const RankMap::Row& row) {
     return arena.dict({{"first", arena.string(row.first)},
                        {"last", arena.string(row.last)},
                        {"tensors", arena.integer(row.tensors)},
                        {"bytes", arena.integer(row.size_bytes)},
                        {"bytes_in_files", arena.integers(row.bytes_in_files)}});
   });
-  return arena.dict({{"files", arena.strings(map.files)}, {"rows", rows}});
+  return arena.dict({{"files", arena.strings(map.files)}, {"rows", arena.list(rows)}});
 }
 
 /// Strict JSON parsers accept neither Infinity nor NaN.
@@ -164,10 +157,10 @@ Value fields_of(Arena& arena, const Comparison& comparison, Speller speller) {
       {"equal", Arena::boolean(comparison.mismatches.empty())},
       {"a", arena.string(comparison.paths[0])},
       {"b", arena.string(comparison.paths[1])},
-      {"parts", list_of(arena, comparison.parts, part_name)},
+      {"parts", arena.list(mapped(comparison.parts, part_name))},
       {"tensors", arena.integer(comparison.tensors)},
       {"largest_error", finite_or_null(arena, comparison.largest_error)},
-      {"differences", list_of(arena, comparison.mismatches, difference)},
+      {"differences", arena.list(mapped(comparison.mismatches, difference))},
       {"notes", arena.strings(note_texts(comparison.notes, speller))},
       {"warnings", arena.strings(warning_texts(comparison.notes, speller))},
   });
@@ -182,14 +175,14 @@ Value fields_of(Arena& arena, const JobReport& report, Speller /*speller*/) {
       {"source", path(report.source)},
       {"source_format", arena.string(report.source_format)},
       {"dry_run", Arena::boolean(report.is_dry_run)},
-      {"files", list_of(arena, report.files, file)},
+      {"files", arena.list(mapped(report.files, file))},
       {"tensors", arena.integer(report.tensors)},
       {"bytes", arena.integer(report.size_bytes)},
       {"checked_bytes", arena.integer(report.checked_bytes)},
       {"unchecked_bytes", arena.integer(report.unchecked_bytes)},
       {"verified", Arena::boolean(report.is_verified)},
       {"kept_files", arena.integer(report.kept_files)},
-      {"removed", list_of(arena, report.removed, path)},
+      {"removed", arena.list(mapped(report.removed, path))},
       {"overflows", arena.dict()},
       {"notes", arena.strings(report.notes)},
       {"warnings", arena.strings(report.warnings)},

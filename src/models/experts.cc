@@ -147,7 +147,7 @@ std::optional<std::vector<Parameter>> with_stacked_experts(const Checkpoint& che
   std::vector<Parameter> result;
   std::ranges::copy_if(checkpoint.parameters, std::back_inserter(result),
                        [&](const Parameter& one) { return left.contains(one.name); });
-  std::ranges::move(stacked, std::back_inserter(result));
+  append(result, std::move(stacked));
   for (Parameter& weight : result) {
     weight.name = replaced(weight.name, ".block_sparse_moe.", ".mlp.");
     weight.name = replaced(weight.name, ".mlp.gate.", files->live_router);

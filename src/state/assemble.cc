@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "base/text.h"
-#include "state/attach_optimizer.h"
 #include "state/names.h"
+#include "state/optimizer_tree.h"
 #include "state/weights_key.h"
 
 namespace reshard {
@@ -80,7 +80,7 @@ void take_optimizer(Checkpoint& checkpoint, const std::vector<OptimizerTree>& tr
                                  option::kOptimizer(false), option::kPart("optimizer"))
                        : "pass one of these");
   }
-  if (!keys.empty()) checkpoint.notes.add("left out the optimizer state under", std::move(keys));
+  checkpoint.notes.list("left out the optimizer state under", std::move(keys));
 }
 
 }  // namespace
@@ -140,7 +140,7 @@ void add_optimizer_tree(Checkpoint& checkpoint, StateDict leaves, const PartsToR
   }
   add_step_counters(checkpoint, tree);
   attach(checkpoint, tree, parts, where);
-  std::ranges::move(leaves, std::back_inserter(checkpoint.extras));
+  append(checkpoint.extras, std::move(leaves));
 }
 
 bool should_read_masters_at(Checkpoint& checkpoint, const PartsToRead& parts,

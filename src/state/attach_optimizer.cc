@@ -1,7 +1,5 @@
 // optimizer.state_dict() keys state by position, and nothing forces the positions to follow the
 // model. Moments given to the wrong weight of the same shape would load without an error.
-#include "state/attach_optimizer.h"
-
 #include <algorithm>
 #include <unordered_map>
 #include <unordered_set>
@@ -9,6 +7,7 @@
 #include "base/text.h"
 #include "engine/read/gather.h"
 #include "state/names.h"
+#include "state/optimizer_tree.h"
 #include "state/parameters.h"
 
 namespace reshard {

@@ -148,9 +148,7 @@ class OptimizerParser {
   }
 
   bool has_names() const {
-    std::vector<std::string_view> names;
-    names.reserve(result_.states.size());
-    for (const SavedOptimizer::State& state : result_.states) names.push_back(state.parameter);
+    auto names = mapped(result_.states, &SavedOptimizer::State::parameter);
     for (const OptimizerGroup& group : result_.optimizer.groups) {
       names.insert(names.end(), group.members.begin(), group.members.end());
     }

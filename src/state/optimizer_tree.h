@@ -5,6 +5,7 @@
 #pragma once
 
 #include "core/checkpoint.h"
+#include "state/assemble.h"
 
 namespace reshard {
 
@@ -37,5 +38,10 @@ struct SavedOptimizer {
 
 /// Parses the leaves of one optimizer, whose root has `depth` keys. Throws Malformed.
 SavedOptimizer parse_optimizer(std::span<const Leaf> leaves, size_t depth);
+
+/// Gives each parameter of `checkpoint` its optimizer state. State for which the model has no
+/// weight becomes a parameter of its own. State that is keyed by position gets the weights' names
+/// only if the master weights, the shapes or `order` determine them.
+void attach_optimizer(Checkpoint& checkpoint, SavedOptimizer saved, PartsToRead::Order order);
 
 }  // namespace reshard

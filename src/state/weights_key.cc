@@ -103,7 +103,6 @@ Subtree all_tensors(std::span<const Leaf> leaves) {
 
 std::vector<Message> choices_of(const std::vector<Subtree>& subtrees) {
   std::vector<Message> lines;
-  lines.reserve(subtrees.size());
   for (const Subtree& subtree : subtrees) {
     lines.push_back(message("{}  ({}, such as '{}')", option::kKey(subtree.label()),
                             counted(std::ssize(subtree.tensors), "tensor"),

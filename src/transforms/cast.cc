@@ -191,11 +191,9 @@ class Caster {
 
   void report() {
     Notes& notes = checkpoint_.notes;
-    if (!kept_float32_.empty())
-      notes.add(message("kept in float32, as the framework does ({} casts them)", option::kDtypeOf),
-                kept_float32_);
-    if (!kept_quantized_.empty())
-      notes.add("did not cast what belongs to quantized layers", kept_quantized_);
+    notes.list(message("kept in float32, as the framework does ({} casts them)", option::kDtypeOf),
+               kept_float32_);
+    notes.list("did not cast what belongs to quantized layers", kept_quantized_);
     if (has_kept_moments_)
       notes.add(message("the optimizer's state keeps its type ({} casts it)",
                         option::kDtypeOf(std::pair("state.*", "TYPE"))));

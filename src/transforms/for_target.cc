@@ -11,7 +11,7 @@
 #include "state/adam.h"
 #include "state/parameters.h"
 #include "state/scheduler.h"
-#include "transforms/side_base.h"
+#include "transforms/side_files.h"
 
 namespace reshard {
 namespace {
@@ -60,7 +60,6 @@ void take_groups_of(const Checkpoint& job, Checkpoint& checkpoint) {
 
   // A group that gets no members keeps the job's settings.
   std::vector<OptimizerGroup> groups;
-  groups.reserve(job_groups.size());
   for (const OptimizerGroup& group : job_groups) groups.push_back({group.settings});
   std::vector<size_t> sources(groups.size(), 0);
   for (size_t source = 0; source < optimizer.groups.size(); ++source) {

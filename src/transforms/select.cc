@@ -100,10 +100,8 @@ class Selector {
     if (!unwrapped_.empty())
       notes.add_routine(formatted("removed wrappers such as _orig_mod. from {}",
                                   counted(std::ssize(unwrapped_), "name")));
-    if (!left_out_.empty()) {
-      notes.add(formatted("left out {} as asked", counted(std::ssize(left_out_), "tensor")),
-                left_out_);
-    }
+    notes.list(formatted("left out {} as asked", counted(std::ssize(left_out_), "tensor")),
+               left_out_);
   }
 
   std::string renamed(const std::string& stored) {

@@ -1,9 +1,7 @@
-#include "transforms/side_base.h"
 
 #include <algorithm>
 
 #include "state/settings.h"
-#include "transforms/side_dependents.h"
 #include "transforms/side_files.h"
 
 namespace reshard {

@@ -1,4 +1,3 @@
-#include "transforms/side_dependents.h"
 
 #include <algorithm>
 

@@ -36,4 +36,16 @@ Output edited_copy_of(const Location& file, std::string text);
 std::vector<std::string> names_left_behind(const Checkpoint& checkpoint,
                                            std::span<const Location> used);
 
+/// Adds the base's files to the run's side files, for each kind of which the run has none. The
+/// run's own config and tokenizer describe what was trained, so they win.
+void fill_side_files(Checkpoint& run, const Checkpoint& base);
+
+/// The Python files among `available` that `side_files` name, and the files that those import.
+std::vector<Location> code_named_by(std::span<const Location> side_files,
+                                    std::span<const Location> available);
+
+/// Adds to `outputs` a copy of each file that a side file among them names: a model's own code,
+/// the modules of sentence-transformers, and further chat templates.
+void add_dependents(const Checkpoint& checkpoint, std::vector<Output>& outputs);
+
 }  // namespace reshard

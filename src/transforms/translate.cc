@@ -3,9 +3,8 @@
 #include "base/text.h"
 #include "engine/read/replicas.h"
 #include "models/blocks/blocks.h"
-#include "models/blocks/shapes.h"
 #include "models/experts.h"
-#include "models/families/other_sources.h"
+#include "models/families/config.h"
 #include "models/megatron/args.h"
 #include "models/megatron/settings.h"
 #include "models/rules/builtin.h"
@@ -20,8 +19,8 @@ std::optional<Settings> find_json(const Checkpoint* checkpoint, std::string_view
 }
 
 /// Whether this is a table that follows from the settings. Some files hold those among the weights.
-bool is_computed(const Parameter& parameter) {
-  const auto ends_in = std::bind_front(ends_in_component, parameter.name);
+bool is_computed(const std::string& name) {
+  const auto ends_in = std::bind_front(ends_in_component, name);
   return ends_in("inv_freq") || ends_in("rope.freqs") || ends_in("freqs_cis") ||
          ends_in("attn.bias") || ends_in("attn.masked_bias");
 }
@@ -36,7 +35,10 @@ class Translator {
         scheme_(name_scheme_of(parameters_)),
         makes_config_(translation.makes_config) {
     describe(translation.like);
-    leave_out_computed();
+    std::vector<std::string> computed = mapped(parameters_, &Parameter::name);
+    std::erase_if(computed, std::not_fn(is_computed));
+    std::erase_if(parameters_, [](const Parameter& one) { return is_computed(one.name); });
+    checkpoint.notes.list("left out tables that the model computes", computed);
     to_common_names();
     trim_vocabulary(translation.vocabulary);
     check_shapes(parameters_, model_);
@@ -205,15 +207,6 @@ class Translator {
     model_.is_tied = recorded.is_tied;
   }
 
-  void leave_out_computed() {
-    std::vector<std::string> names;
-    for (const Parameter& parameter : parameters_) {
-      if (is_computed(parameter)) names.push_back(parameter.name);
-    }
-    if (std::erase_if(parameters_, is_computed) > 0)
-      checkpoint_.notes.add("left out tables that the model computes", names);
-  }
-
   void to_common_names() {
     if (scheme_ == NameScheme::kMeta) {
       from_meta(parameters_, model_);
@@ -302,8 +295,7 @@ class Translator {
   void finish(std::string_view target) {
     follow_new_names(checkpoint_);
     checkpoint_.origin.was_joined_by_rules = false;
-    if (!checkpoint_.ignored_settings.empty())
-      checkpoint_.notes.add("took these settings as not set", checkpoint_.ignored_settings);
+    checkpoint_.notes.list("took these settings as not set", checkpoint_.ignored_settings);
     checkpoint_.notes.add(formatted("translated the names into those of {}", target));
   }
 

@@ -55,7 +55,7 @@ void merge_metadata(DcpMetadata& all, Positions& positions, DcpMetadata more,
                     const Location& more_path) {
   const size_t first_file = all.files.size();
   all.globals.merge(more.globals);
-  std::ranges::move(more.files, std::back_inserter(all.files));
+  append(all.files, std::move(more.files));
   for (size_t i = positions.size(); i < all.entries.size(); ++i) positions[all.entries[i].key] = i;
   for (const DcpMetadata::Entry& entry : more.entries) {
     const auto [position, is_new] = positions.try_emplace(entry.key, all.entries.size());
@@ -196,9 +196,7 @@ class Reader {
 
   /// DCP records no degrees. Cuts along rows alone are those of data parallelism.
   Origin origin() const {
-    std::vector<std::string> names;
-    names.reserve(metadata_->files.size());
-    for (const DcpMetadata::File& file : metadata_->files) names.push_back(file.name);
+    const auto names = mapped(metadata_->files, &DcpMetadata::File::name);
     Origin origin{.ranks = std::max(ranks_in(names, kDataPattern), std::ssize(metadata_paths_)),
                   .files = metadata_paths_};
     origin.files.insert(origin.files.end(), paths_.begin(), paths_.end());
@@ -246,8 +244,7 @@ DcpContents read_dcp(const Location& folder) {
   const std::vector<std::string> names = list_folder(folder);
   if (has_only_safetensors(names)) return read_safetensors_shards(folder, names);
   DcpContents contents = Reader(folder, names).contents();
-  if (const std::vector<std::string> stale = stale_files(names, contents); !stale.empty())
-    contents.notes.add("left out, as no metadata name them", stale);
+  contents.notes.list("left out, as no metadata name them", stale_files(names, contents));
   return contents;
 }
 
@@ -262,6 +259,18 @@ void read_dcp_leniently(StoredFile& stored, bool with_items) {
   stored.leaves = std::move(contents.leaves);
   stored.globals = reader.globals();
   stored.problems = std::move(problems);
+}
+
+void require_megatron_metadata(const Location& folder, std::span<const Leaf> leaves) {
+  const auto is_common_state = [](const Leaf& leaf) {
+    return !leaf.path.empty() && leaf.path[0].text.starts_with("common_state/shard_");
+  };
+  if (is_present(folder / "metadata.json") ||
+      !(is_present(folder / "common.pt") || std::ranges::any_of(leaves, is_common_state)))
+    return;
+  throw not_found("{}: it is missing, and every finished save of Megatron has it",
+                  (folder / "metadata.json"))
+      .with_cause(Cause::kInterruptedSave);
 }
 
 }  // namespace reshard

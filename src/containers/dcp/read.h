@@ -31,4 +31,8 @@ inline constexpr std::string_view kSafetensorsShardPattern = "shard-#-model-#-of
 /// The part of `read_dcp` that reads such files. `names` lists the folder.
 DcpContents read_safetensors_shards(const Location& folder, const std::vector<std::string>& names);
 
+/// Throws if the DCP in `folder` is Megatron's and has lost its metadata.json. Megatron writes that
+/// file last, and stacks the layers in its tensors, so the rest is no plain DCP.
+void require_megatron_metadata(const Location& folder, std::span<const Leaf> leaves);
+
 }  // namespace reshard

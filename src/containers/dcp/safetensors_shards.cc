@@ -63,7 +63,7 @@ Origin find_shards(const Location& folder, const std::vector<std::string>& names
     if (groups.size() > 1 && !std::ranges::all_of(group, is_present) && may_lack_ranks(group)) {
       std::erase_if(group, std::not_fn(is_present));
     }
-    std::ranges::move(group, std::back_inserter(origin.files));
+    append(origin.files, std::move(group));
   }
   require_files(origin.files, folder.string());
   return origin;

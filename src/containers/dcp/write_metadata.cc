@@ -76,7 +76,6 @@ class Builder {
 
   Value path_of(const DcpMetadata::Entry& entry) {
     std::vector<Value> keys;
-    keys.reserve(entry.path.size());
     for (const Key& key : entry.path) {
       keys.push_back(key.kind == Key::Kind::kListPosition
                          ? arena_.integer(parse_count(key.text).value_or(0))

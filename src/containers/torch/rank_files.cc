@@ -156,10 +156,7 @@ Leaf RankFiles::join(const Item& item) {
 }
 
 StateDict RankFiles::join_all() {
-  StateDict leaves;
-  leaves.reserve(items_.size());
-  for (const Item& item : items_) leaves.push_back(join(item));
-  return leaves;
+  return mapped(items_, [&](const Item& item) { return join(item); });
 }
 
 }  // namespace reshard

@@ -40,9 +40,7 @@ class ProcessGroup {
 
   template <typename Task, typename SizeOf>
   std::vector<Task> share_of(std::vector<Task> tasks, const SizeOf& size_of) const {
-    std::vector<int64_t> sizes;
-    sizes.reserve(tasks.size());
-    for (const Task& task : tasks) sizes.push_back(std::invoke(size_of, task));
+    const auto sizes = mapped(tasks, [&](const Task& task) { return std::invoke(size_of, task); });
     const std::vector<bool> is_own = share_of(sizes);
     std::vector<Task> own;
     for (size_t i = 0; i < tasks.size(); ++i) {

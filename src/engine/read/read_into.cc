@@ -35,9 +35,7 @@ ReadRequest ReadRequest::packed(Tensor tensor, char* target) {
 void read_into(std::span<const ReadRequest> requests, const Context& context,
                bool finishes_records) {
   WorkerPool pool(context);
-  std::vector<Tensor> tensors;
-  tensors.reserve(requests.size());
-  for (const ReadRequest& request : requests) tensors.push_back(request.tensor);
+  const auto tensors = mapped(requests, &ReadRequest::tensor);
   open_items(tensors, pool);
   std::vector<std::vector<Run>> runs(requests.size());
   pool.run({std::ssize(requests), [&](int64_t i, int /*worker*/) {

@@ -40,8 +40,7 @@ class Execution {
       for (const OutputFile& file : wave) {
         for (const Entry& entry : file.entries()) replicas_.add(entry.tensor, entry.name);
       }
-      std::ranges::move(replicas_.run(pool_, gatherer_of, context_.settings().first_replica),
-                        std::back_inserter(report_.notes));
+      append(report_.notes, replicas_.run(pool_, gatherer_of, context_.settings().first_replica));
       write(wave, schedule);
     });
     reset_workers();

@@ -40,4 +40,8 @@ ExecutionReport execute(const Plan& plan, const Placer& place, const ExecutionOp
 /// Opens every header that `execute` would, and writes nothing.
 void dry_execute(const Plan& plan, const Context& context);
 
+/// A text by which processes check that they are about to write the same files. It covers every
+/// file's name and layout, and samples of the tensors, which alone tell two steps of a run apart.
+std::string fingerprint_of(const Plan& plan);
+
 }  // namespace reshard

@@ -1,8 +1,7 @@
-#include "engine/write/fingerprint.h"
-
 #include <algorithm>
 
 #include "engine/read/gather.h"
+#include "engine/write/executor.h"
 #include "kernels/crc.h"
 
 namespace reshard {

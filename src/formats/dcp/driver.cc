@@ -4,7 +4,6 @@
 
 #include "containers/dcp/read.h"
 #include "containers/dcp/write.h"
-#include "models/megatron/dist_marks.h"
 #include "state/training_tree.h"
 #include "transforms/for_target.h"
 
@@ -38,22 +37,18 @@ WritePlan write_dcp(const Checkpoint& checkpoint, const WriteOptions& options) {
   const TreeKeys keys = TreeKeys::of(checkpoint);
   StateDict leaves = model_tree(checkpoint, keys.weights);
   if (checkpoint.optimizer) {
-    std::ranges::move(resumable_optimizer_tree(checkpoint, keys.optimizer, kDcpFormat),
-                      std::back_inserter(leaves));
+    append(leaves, resumable_optimizer_tree(checkpoint, keys.optimizer, kDcpFormat));
   }
   WritePlan result;
   StateDict others = other_state(checkpoint);
-  if (const std::vector<std::string> names = top_keys(others); !names.empty()) {
-    result.notes.add(options.with_training_state
-                         ? "carried unchanged, with whatever they hold for each of the old ranks"
-                         : "left out as asked",
-                     names);
-  }
-  if (options.with_training_state) std::ranges::move(others, std::back_inserter(leaves));
+  result.notes.list(options.with_training_state
+                        ? "carried unchanged, with whatever they hold for each of the old ranks"
+                        : "left out as asked",
+                    top_keys(others));
+  if (options.with_training_state) append(leaves, std::move(others));
 
   carry_side_files(checkpoint, options, result);
-  std::ranges::move(plan_dcp(as_dcp_items(leaves, checkpoint), options.dp, ""),
-                    std::back_inserter(result.plan.outputs));
+  append(result.plan.outputs, plan_dcp(as_dcp_items(leaves, checkpoint), options.dp, ""));
   result.tensors = count_tensors(leaves);
   return result;
 }

@@ -52,7 +52,6 @@ AffineMap::AffineMap(Dims shape, std::vector<Shard> shards)
   // map.
   const Tensor whole = Tensor::zeros(DType::kUInt8, shape_);
   std::vector<Tensor> parts;
-  parts.reserve(shards_.size());
   for (int64_t rank = 0; rank < ranks(); ++rank) parts.push_back(shard_of(whole, rank));
   join(parts, std::vector<std::string>(parts.size()));
 }

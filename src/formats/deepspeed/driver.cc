@@ -10,7 +10,7 @@
 #include "formats/deepspeed/job.h"
 #include "formats/deepspeed/read/read.h"
 #include "formats/deepspeed/write/write.h"
-#include "formats/pointer.h"
+#include "formats/driver.h"
 #include "state/names.h"
 #include "state/scheduler.h"
 #include "transforms/for_target.h"

@@ -118,7 +118,7 @@ void add_optimizer(Checkpoint& checkpoint, const FsdpSave& optimizer, const Part
   DcpContents tree = read_tree(optimizer);
   add_optimizer_tree(checkpoint, std::move(tree.leaves), parts, optimizer.path().string());
   refuse_ungathered_state(checkpoint, optimizer.path());
-  std::ranges::move(tree.origin.files, std::back_inserter(checkpoint.origin.files));
+  append(checkpoint.origin.files, std::move(tree.origin.files));
   checkpoint.notes.add(tree.notes);
 }
 

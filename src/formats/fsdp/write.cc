@@ -32,8 +32,7 @@ void carry_other_state(const Checkpoint& checkpoint, const WriteOptions& options
       result.plan.outputs.push_back(torch_file("scheduler.pt", scheduler, 0));
     }
   }
-  if (!others.empty())
-    result.notes.add("left out, as this format has no place for them", top_keys(others));
+  result.notes.list("left out, as this format has no place for them", top_keys(others));
 }
 
 /// The files for a tree with one top-level key. Their names start with `stem`.
@@ -55,8 +54,8 @@ WritePlan write_fsdp(const FormatInfo& format, Checkpoint checkpoint, const Writ
   carry_side_files(checkpoint, options, result);
   carry_other_state(checkpoint, options, result);
   const auto add = [&](const StateDict& leaves, std::string_view stem) {
-    std::ranges::move(files_for(leaves, stem, checkpoint.origin.model_index, format, options.dp),
-                      std::back_inserter(result.plan.outputs));
+    append(result.plan.outputs,
+           files_for(leaves, stem, checkpoint.origin.model_index, format, options.dp));
     result.tensors += count_tensors(leaves);
   };
   const TreeKeys keys;

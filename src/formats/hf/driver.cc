@@ -11,7 +11,6 @@
 #include "models/families/families.h"
 #include "models/megatron/args.h"
 #include "transforms/for_target.h"
-#include "transforms/side_base.h"
 #include "transforms/side_files.h"
 
 namespace reshard {
@@ -125,9 +124,7 @@ std::vector<Candidate> detect_hf(const Folder& folder) {
     }
   }
   for (const auto& [whole, shards] : shard_sets) {
-    std::vector<std::string> members;
-    members.reserve(shards.size() + 1);
-    for (const ShardName& shard : shards) members.push_back(shard.text());
+    auto members = mapped(shards, [](const ShardName& shard) { return shard.text(); });
     MapReader read_map = std::bind_front(map_from_names, folder.path, shards);
     if (const std::string index = whole + std::string(kIndexSuffix); folder.has(index)) {
       members.push_back(index);
@@ -135,7 +132,7 @@ std::vector<Candidate> detect_hf(const Folder& folder) {
     }
     candidates.push_back(candidate_for(folder, whole, std::move(members), read_map));
   }
-  std::ranges::move(detect_torchtune(folder), std::back_inserter(candidates));
+  append(candidates, detect_torchtune(folder));
   return candidates;
 }
 

@@ -74,7 +74,7 @@ void follow_base(std::vector<NamedTensor>& weights, const Checkpoint& base, Note
     if (published.contains(weight.name))
       weight.name = renamed.emplace_back(published.at(weight.name));
   }
-  if (!renamed.empty()) notes.add("took the base's names for", renamed);
+  notes.list("took the base's names for", renamed);
 
   const Shapes shapes = base_shapes(base, weights);
   std::vector<std::string> tied;
@@ -89,7 +89,7 @@ void follow_base(std::vector<NamedTensor>& weights, const Checkpoint& base, Note
   std::erase_if(weights, [&](const NamedTensor& own) {
     return std::ranges::find(tied, own.name) != tied.end();
   });
-  if (!tied.empty()) notes.add("left out second names of tied weights, as the base does", tied);
+  notes.list("left out second names of tied weights, as the base does", tied);
 }
 
 void require_like(std::span<const NamedTensor> weights, const Checkpoint& base, bool head_is_tied) {

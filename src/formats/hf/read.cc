@@ -90,7 +90,6 @@ Checkpoint read_weight_files(const WeightMap& map, const Location& where,
   }
   if (!map.file_of_tensor.empty() && !found_in.empty()) {
     std::vector<std::string> unlisted;
-    unlisted.reserve(found_in.size());
     for (const auto& [name, file] : found_in) unlisted.push_back(name);
     std::ranges::sort(unlisted);
     checkpoint.notes.add("also took what the shards hold but the index omits", unlisted);
@@ -115,7 +114,6 @@ std::vector<Candidate> detect_torchtune(const Folder& folder) {
     candidate.read = std::bind_front(read_torchtune, folder, numbers->back(), numbers->front());
   }
   std::vector<Candidate> candidates;
-  candidates.reserve(epochs.size());
   for (auto& [epoch, candidate] : epochs) candidates.push_back(std::move(candidate));
   return candidates;
 }

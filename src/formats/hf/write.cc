@@ -13,7 +13,6 @@
 #include "state/adapter.h"
 #include "state/parameters.h"
 #include "state/tied_head.h"
-#include "transforms/side_dependents.h"
 #include "transforms/side_files.h"
 
 namespace reshard {
@@ -241,14 +240,13 @@ class FolderWriter {
     if (const std::vector<std::string> names = names_left_behind(checkpoint_, used_);
         !names.empty())
       result_.notes.add("left out the checkpoint's", names);
-    if (const std::vector<std::string> keys = top_keys(checkpoint_.extras); !keys.empty())
-      result_.notes.add("left out what is saved with the tensors", keys);
+    result_.notes.list("left out what is saved with the tensors", top_keys(checkpoint_.extras));
   }
 
   void add_weights(const std::string& name, int64_t max_shard_bytes) {
     Plan plan = plan_weight_files(weights_, WeightsFormat::kSafetensors, name, max_shard_bytes,
                                   checkpoint_.metadata);
-    std::ranges::move(plan.outputs, std::back_inserter(result_.plan.outputs));
+    append(result_.plan.outputs, std::move(plan.outputs));
   }
 
   const Checkpoint& checkpoint_;

@@ -3,8 +3,7 @@
 #include <algorithm>
 
 #include "base/text.h"
-#include "formats/pointer.h"
-#include "transforms/side_dependents.h"
+#include "formats/driver.h"
 #include "transforms/side_files.h"
 
 namespace reshard {
@@ -66,7 +65,7 @@ Document common_state(const Checkpoint& checkpoint, const WriteOptions& options,
   // --use-checkpoint-args reads the iteration even from a "release" folder.
   if (!root.find("iteration"))
     arena->insert(root, "iteration", arena->integer(iteration_of(checkpoint).value_or(0)));
-  if (!left_out.empty()) result.notes.add("left out", top_keys(left_out));
+  result.notes.list("left out", top_keys(left_out));
   if (iteration_of(checkpoint)) {
     result.notes.add(formatted("RNG state belongs to the old ranks: resume with --no-load-rng{}",
                                checkpoint.optimizer ? "" : " and --no-load-optim"));
@@ -90,9 +89,8 @@ void finish_run_folder(const Checkpoint& checkpoint, WritePlan& result) {
   add_dependents(checkpoint, copies);
   std::vector<Location> used;
   std::ranges::transform(copies, std::back_inserter(used), &Output::original);
-  std::ranges::move(copies, std::back_inserter(result.plan.outputs));
-  if (const std::vector<std::string> others = names_left_behind(checkpoint, used); !others.empty())
-    result.notes.add("left out the files beside it", others);
+  append(result.plan.outputs, std::move(copies));
+  result.notes.list("left out the files beside it", names_left_behind(checkpoint, used));
   const std::optional<int64_t> iteration = iteration_of(checkpoint);
   for (const Location& file : checkpoint.origin.unread_files) {
     if (file.filename() == kRunConfigName) {

@@ -5,7 +5,6 @@
 #include "base/text.h"
 #include "containers/torch/file.h"
 #include "models/rules/builtin.h"
-#include "models/rules/degree.h"
 #include "models/rules/joiner.h"
 #include "state/parameters.h"
 

@@ -1,7 +1,7 @@
 #include "formats/modelscope/driver.h"
 
 #include "base/text.h"
-#include "formats/pointer.h"
+#include "formats/driver.h"
 #include "models/rules/builtin.h"
 #include "transforms/for_target.h"
 

@@ -3,7 +3,6 @@
 #include "base/text.h"
 #include "formats/modelscope/driver.h"
 #include "models/rules/builtin.h"
-#include "models/rules/degree.h"
 #include "models/rules/joiner.h"
 
 namespace reshard {

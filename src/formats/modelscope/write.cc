@@ -3,8 +3,8 @@
 #include "base/text.h"
 #include "containers/json.h"
 #include "containers/torch/save.h"
+#include "formats/driver.h"
 #include "formats/modelscope/driver.h"
-#include "formats/pointer.h"
 #include "models/megatron/args.h"
 #include "models/rules/builtin.h"
 #include "models/rules/splitter.h"
@@ -81,7 +81,7 @@ Value fields_of(const Checkpoint& checkpoint, int64_t ranks, Arena& arena, Write
       left_out.push_back(leaf);
     }
   }
-  if (!left_out.empty()) result.notes.add("left out", top_keys(left_out));
+  result.notes.list("left out", top_keys(left_out));
   return fields;
 }
 

@@ -1,9 +1,8 @@
-#include "jobs/convert/check_output.h"
-
 #include <unordered_set>
 
 #include "base/text.h"
 #include "containers/state_file.h"
+#include "jobs/convert/steps.h"
 #include "jobs/diff/diff.h"
 #include "jobs/verify/verify.h"
 
@@ -12,10 +11,9 @@ namespace {
 
 void require_equal(const Comparison& comparison) {
   if (comparison.mismatches.empty()) return;
-  std::vector<std::string> lines;
-  lines.reserve(comparison.mismatches.size());
-  for (const Mismatch& one : comparison.mismatches)
-    lines.push_back(formatted("{} '{}': {}", name_of(one.part), one.name, one.message));
+  const auto lines = mapped(comparison.mismatches, [](const Mismatch& one) {
+    return formatted("{} '{}': {}", name_of(one.part), one.name, one.message);
+  });
   throw damaged("{}: the output (B) does not read back as the source (A):", option::kVerify)
       .with_details(lines);
 }
@@ -23,9 +21,8 @@ void require_equal(const Comparison& comparison) {
 void require_sound(const Located& output, const ReadOptions& options) {
   const Verdict verdict = verify_headers(output, options);
   if (verdict.problems.empty()) return;
-  std::vector<std::string> lines;
-  lines.reserve(verdict.problems.size());
-  for (const Problem& problem : verdict.problems) lines.push_back(problem.error.message());
+  const auto lines =
+      mapped(verdict.problems, [](const Problem& problem) { return problem.error.message(); });
   throw damaged("{}: the output is not sound:", option::kVerify).with_details(lines);
 }
 

@@ -1,7 +1,6 @@
 #include "jobs/convert/convert.h"
 
 #include "jobs/check/damage.h"
-#include "jobs/convert/check_output.h"
 #include "jobs/convert/merge.h"
 #include "jobs/convert/steps.h"
 #include "jobs/locate/read.h"

@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "base/text.h"
-#include "jobs/convert/check_output.h"
-#include "models/megatron/dist_marks.h"
+#include "jobs/convert/steps.h"
+#include "models/megatron/settings.h"
 
 namespace reshard {
 namespace {
@@ -101,12 +101,8 @@ Error with_exact_exclusions(const Error& error, std::span<const NamedTensor> ten
 }
 
 void note_what_is_left_out(const Checkpoint& checkpoint, WeightsFormat format, Notes& notes) {
-  if (const std::vector<std::string> keys = top_keys(checkpoint.extras); !keys.empty()) {
-    notes.add("left out what is saved with the tensors", keys);
-  }
-  if (!checkpoint.side_files.empty()) {
-    notes.add("left out the files beside it", file_names(checkpoint.side_files));
-  }
+  notes.list("left out what is saved with the tensors", top_keys(checkpoint.extras));
+  notes.list("left out the files beside it", file_names(checkpoint.side_files));
   if (format != WeightsFormat::kSafetensors) note_lost_metadata(checkpoint, notes);
 }
 
@@ -115,9 +111,8 @@ void note_lost_metadata(const Checkpoint& checkpoint, Notes& notes) {
   for (const auto& [key, value] : checkpoint.metadata) {
     if (key != "format") keys.push_back(key);
   }
-  if (!keys.empty())
-    notes.add("only safetensors have a place for the header's metadata, so these are left out",
-              keys);
+  notes.list("only safetensors have a place for the header's metadata, so these are left out",
+             keys);
 }
 
 void warn_of_other_weights(std::span<const std::string> others, Job& job) {

@@ -5,7 +5,7 @@
 #include "base/text.h"
 #include "formats/registry.h"
 #include "jobs/locate/read.h"
-#include "models/megatron/dist_marks.h"
+#include "models/megatron/settings.h"
 #include "models/rules/builtin.h"
 #include "transforms/common_form.h"
 #include "transforms/select.h"

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "formats/driver.h"
+#include "jobs/output/job.h"
 
 namespace reshard {
 
@@ -25,5 +26,17 @@ WriteOptions write_options_for(const Checkpoint& source, const ConvertOptions& o
 /// them.
 std::vector<Transform> transforms_for(const ConvertOptions& options,
                                       const WriteOptions& write_options, const Target& target);
+
+// The checks that JobSettings::verify asks for trust nothing that the job had in memory. They open
+// the source and the output afresh, verify the output's headers, and compare the two as `diff`
+// does.
+
+/// Checks the output of `merge`. `open_source` gives the tensors that the user asked for.
+OutputCheck check_weight_files(std::function<std::vector<NamedTensor>()> open_source,
+                               const Plan& plan);
+
+/// Checks the output of `convert`. `open_source` gives the source after filters and casts.
+OutputCheck check_checkpoint(std::function<Checkpoint()> open_source, const ConvertOptions& options,
+                             const FormatInfo& format);
 
 }  // namespace reshard

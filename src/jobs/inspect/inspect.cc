@@ -47,12 +47,6 @@ void note_unreadable(const Inspection::PartSummary& summary, Notes& notes) {
                 std::ranges::count_if(summary.tensors, is_unreadable), name_of(summary.part))));
 }
 
-std::vector<std::string> texts_of(std::span<const Location> paths) {
-  std::vector<std::string> texts(paths.size());
-  std::ranges::transform(paths, texts.begin(), &Location::string);
-  return texts;
-}
-
 /// The optimizer's files are often deleted to save room, in whole or in part.
 Checkpoint read_all_that_opens(const Located& located, const SourceOptions& options) {
   try {
@@ -75,9 +69,7 @@ void add_unknown_globals(const Located& located, Inspection& inspection, Notes& 
     }
     if (!file.problems.empty()) unread.push_back(file.path.string());
   }
-  if (!unread.empty()) {
-    notes.add("could not list all globals (`reshard verify` says why) in", unread);
-  }
+  notes.list("could not list all globals (`reshard verify` says why) in", unread);
 }
 
 }  // namespace
@@ -85,8 +77,7 @@ void add_unknown_globals(const Located& located, Inspection& inspection, Notes& 
 std::string inspect_rules(const Location& checkpoint, const SourceOptions& options) {
   const ReadOptions with = read_options(checkpoint.context(), options, {});
   const Checkpoint source = read_located(locate(checkpoint, options), with);
-  std::vector<std::string> names;
-  for (const NamedTensor& weight : source.weights()) names.push_back(weight.name);
+  const auto names = mapped(source.weights(), &NamedTensor::name);
   return rules_file_for(
       reading(source.origin.path, [&] { return rules_for(source, source.parameters); }), names,
       with.rules.tensor_ranks);
@@ -104,8 +95,8 @@ Inspection inspect(const Location& checkpoint, const InspectOptions& options) {
                     .degrees = origin.degrees,
                     .step = training_step(source),
                     .extra_keys = top_keys(source.extras),
-                    .files = texts_of(origin.files),
-                    .side_files = texts_of(source.side_files)};
+                    .files = mapped(origin.files, &Location::string),
+                    .side_files = mapped(source.side_files, &Location::string)};
   for (const Part part : kAllParts) {
     const std::vector<NamedTensor> tensors = tensors_of(source, part);
     if (tensors.empty()) continue;

@@ -34,12 +34,6 @@ bool have_same_holders(const Row& left, const Row& right) {
   return std::ranges::equal(left.bytes_in_files, right.bytes_in_files, {}, holds, holds);
 }
 
-void open_all(std::span<const NamedTensor> named, const Context& context) {
-  const auto tensors = std::views::transform(named, &NamedTensor::tensor);
-  WorkerPool pool(context);
-  open_items(std::vector(tensors.begin(), tensors.end()), pool);
-}
-
 using BytesByFile = std::unordered_map<const Source*, int64_t>;
 
 void add_bytes_by_file(const Tensor& tensor, BytesByFile& bytes_by_file) {
@@ -56,7 +50,8 @@ void add_bytes_by_file(const Tensor& tensor, BytesByFile& bytes_by_file) {
 }  // namespace
 
 RankMap rank_map_of(std::span<const NamedTensor> tensors, const Context& context) {
-  open_all(tensors, context);
+  WorkerPool pool(context);
+  open_items(mapped(tensors, &NamedTensor::tensor), pool);
   std::vector<std::pair<Row, BytesByFile>> layers;
   std::unordered_map<std::string, size_t> positions;
   for (const auto& [name, tensor] : tensors) {

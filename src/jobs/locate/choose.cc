@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/text.h"
-#include "formats/pointer.h"
+#include "formats/driver.h"
 
 namespace reshard {
 namespace {

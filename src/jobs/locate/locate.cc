@@ -4,8 +4,7 @@
 #include <unordered_set>
 
 #include "base/text.h"
-#include "formats/lone_file.h"
-#include "formats/pointer.h"
+#include "formats/driver.h"
 #include "formats/registry.h"
 #include "jobs/locate/choose.h"
 #include "storage/staging.h"
@@ -146,11 +145,11 @@ std::vector<Location> side_files_in(const Location& path) {
   }
   // verl keeps the config, the tokenizer and the adapter's config one level down.
   if (folder->has("huggingface") && !folder->has("config.json")) {
-    std::ranges::move(side_files_in(*folder / "huggingface"), std::back_inserter(files));
+    append(files, side_files_in(*folder / "huggingface"));
   }
   // Megatron keeps its tokenizer one level down too.
   if (folder->has("tokenizer") && folder->has("train_state.pt"))
-    std::ranges::move(side_files_in(*folder / "tokenizer"), std::back_inserter(files));
+    append(files, side_files_in(*folder / "tokenizer"));
   if (const Location config = *folder / "lora_adapter" / "adapter_config.json";
       !folder->has("adapter_config.json") && is_file(config))
     files.push_back(config);
@@ -178,9 +177,8 @@ Located locate(const Location& path, const SourceOptions& choice) {
   Chosen chosen = choose(given, find_below(given), choice);
   Located located = located_at(std::move(chosen.found), given);
   if (chosen.previous) require_all_parts(located, located_at(std::move(*chosen.previous), given));
-  if (!chosen.passed_over.empty())
-    located.notes.add(message("left out other weights here ({} picks them)", option::kTag),
-                      std::move(chosen.passed_over));
+  located.notes.list(message("left out other weights here ({} picks them)", option::kTag),
+                     std::move(chosen.passed_over));
   return located;
 }
 

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "formats/lone_file.h"
 #include "formats/registry.h"
 #include "jobs/check/damage.h"
 #include "state/tied_head.h"

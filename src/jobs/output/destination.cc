@@ -4,7 +4,7 @@
 
 #include "base/text.h"
 #include "containers/weight_files.h"
-#include "formats/pointer.h"
+#include "formats/driver.h"
 #include "formats/registry.h"
 #include "storage/staging.h"
 #include "transforms/side_files.h"
@@ -160,8 +160,7 @@ Destination weights_destination(const Location& folder, const std::string& name)
   const std::string fallback = model_file_name(WeightsFormat::kTorch);
   if (name == preferred) destination.hidden = weight_files_in(folder, fallback);
   if (name == fallback) {
-    std::ranges::move(weight_files_in(folder, preferred),
-                      std::back_inserter(destination.displaced));
+    append(destination.displaced, weight_files_in(folder, preferred));
   }
   return destination;
 }

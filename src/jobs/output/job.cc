@@ -4,7 +4,7 @@
 #include <ranges>
 
 #include "base/text.h"
-#include "engine/write/fingerprint.h"
+#include "engine/write/executor.h"
 #include "transforms/side_files.h"
 
 namespace reshard {
@@ -239,7 +239,7 @@ ExecutionReport Job::write_share(const std::vector<Output>& outputs, const Place
     total.checked_bytes += one.take_number();
     total.unchecked_bytes += one.take_number();
     total.kept_files += one.take_number();
-    std::ranges::move(one.take_texts(), std::back_inserter(total.notes));
+    append(total.notes, one.take_texts());
   }
   return total;
 }

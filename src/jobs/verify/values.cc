@@ -57,7 +57,6 @@ void ValueChecks::report(const Subject& subject, const NonFinite& total) {
     if (counts[i].any()) by_file[files[i]].add(counts[i]);
   }
   std::vector<std::string> lines;
-  lines.reserve(by_file.size());
   for (const auto& [file, count] : by_file)
     lines.push_back(formatted("{} in {}", describe(count), file));
 

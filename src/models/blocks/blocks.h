@@ -76,4 +76,8 @@ std::span<const Block> all_blocks();
 inline constexpr const char* kEmbeddingName = "model.embed_tokens.weight";
 inline constexpr const char* kHeadName = "lm_head.weight";
 
+/// Takes parameters under the common names, and adds to `model` the features and sizes that they
+/// show. Throws one error that lists each tensor that is missing, unknown or of the wrong shape.
+void check_shapes(std::span<const Parameter> parameters, Architecture& model);
+
 }  // namespace reshard

@@ -1,4 +1,3 @@
-#include "models/blocks/shapes.h"
 
 #include "base/text.h"
 #include "models/blocks/blocks.h"

@@ -1,4 +1,5 @@
-// Reads and writes the config.json of transformers, by the keys in the table of families.
+// The files that describe a model. The config.json of transformers is read and written, by the keys
+// in the table of families. Those of Meta and ModelScope are only read.
 #pragma once
 
 #include "models/families/families.h"
@@ -19,5 +20,14 @@ void require_features_of(const Settings& config, const Architecture& model);
 
 /// Makes a config.json. Throws if that needs a setting that the source does not record.
 Document config_for(const Architecture& model);
+
+/// Reads the params.json of a Llama as Meta publishes it.
+Architecture architecture_in_params(const Settings& params);
+
+/// Gives the tensors of such a Llama, or of torchtitan's, the common names and order of rows.
+void from_meta(std::vector<Parameter>& parameters, const Architecture& model);
+
+/// Reads the config.json of ModelScope's GPT-3. Gives nothing if the file is another model's.
+std::optional<Architecture> architecture_in_modelscope_config(const Settings& config);
 
 }  // namespace reshard

@@ -1,6 +1,5 @@
-#include "models/families/other_sources.h"
-
 #include "base/text.h"
+#include "models/families/config.h"
 
 namespace reshard {
 

@@ -55,4 +55,10 @@ class ArgsEditor {
   Value fields_;
 };
 
+/// A flag of our own. It marks the `args` that were made from a run_config.yaml.
+inline constexpr std::string_view kFromRunConfigKey = "reshard_from_run_config";
+
+/// Makes the `args` that build and train the model of a run_config.yaml, if it describes one.
+std::optional<Document> args_from_run_config(const Settings& config);
+
 }  // namespace reshard

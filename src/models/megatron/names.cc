@@ -5,7 +5,7 @@
 #include "base/text.h"
 #include "models/blocks/blocks.h"
 #include "models/blocks/fusion.h"
-#include "models/blocks/name_map.h"
+#include "models/blocks/naming.h"
 #include "state/parameters.h"
 
 namespace reshard {
@@ -248,7 +248,6 @@ bool has_known_spellings(const std::string& name) {
 
 void sort_as_registered(std::vector<Parameter>& parameters) {
   std::vector<std::pair<std::array<int64_t, 7>, size_t>> order;
-  order.reserve(parameters.size());
   for (const Parameter& parameter : parameters)
     order.emplace_back(registration_key(parameter.name), order.size());
   std::ranges::sort(order);

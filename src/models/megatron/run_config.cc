@@ -1,9 +1,7 @@
-#include "models/megatron/run_config.h"
-
-#include <algorithm>
-#include <array>
-#include <set>
-
+// Reads the YAML in which Megatron-Bridge, NeMo 2 and newer releases of Megatron describe a run.
+// Its fields are those of Megatron's config classes, some of which `args` spell otherwise. A
+// function, a dtype or a class is a mapping whose `_target_` is a dotted name. That is only text
+// here.
 #include "base/text.h"
 #include "models/megatron/args.h"
 

@@ -155,6 +155,11 @@ std::string refusal_of(const std::string& name, const Settings& args, const Arch
   return is_unknown ? name + ", which no known release of Megatron has" : "";
 }
 
+/// With these, the rows of the gate and of the up projection alternate in blocks. The optimizer
+/// saves them so, and whether the weights are saved so too depends on the release.
+constexpr std::string_view kInterleavedExperts = "moe_mlp_glu_interleave_size";
+constexpr std::string_view kInterleavedSharedExpert = "moe_shared_expert_glu_interleave_size";
+
 }  // namespace
 
 std::vector<std::string> untranslatable_settings(const Settings& args, const Architecture& model) {
@@ -179,6 +184,53 @@ Settings heeded_args(const Checkpoint& checkpoint) {
 Message ignore_setting_hint() {
   return message("if you know that a setting had no effect on this model, pass {} with its name",
                  option::kIgnoreSetting);
+}
+
+void require_known_weight_layout(const Checkpoint& checkpoint, int64_t tp, int64_t etp) {
+  const Settings args = heeded_args(checkpoint);
+  for (const char* key : {"gtp_weight_remat_size", "expert_gtp_weight_remat_size"}) {
+    if (args.count(key) > 1) {
+      throw unsupported(
+          "{}: {} is above 1, which cuts and pads the weights in a way that is not known",
+          args.where(), key)
+          .with_hint("have Megatron load it and save it again without that setting");
+    }
+  }
+  for (const auto& [key, ranks] :
+       {std::pair(kInterleavedExperts, etp), std::pair(kInterleavedSharedExpert, tp)}) {
+    if (args.is_set(key) && ranks > 1) {
+      throw unsupported("{}: with {}, it is not known how linear_fc1 is cut over {} tensor ranks",
+                        args.where(), key, ranks)
+          .with_hint(ignore_setting_hint());
+    }
+  }
+}
+
+void require_known_optimizer_layout(const Checkpoint& checkpoint) {
+  const Settings args = heeded_args(checkpoint);
+  const auto refusal = [&](std::string_view setting) {
+    return unsupported("{}: with {}, the optimizer's state is laid out in a way that is not known",
+                       args.where(), setting)
+        .with_cause(Cause::kUnreadableOptimizer);
+  };
+  for (const std::string_view key : std::to_array<std::string_view>(
+           {kInterleavedExperts, kInterleavedSharedExpert, "use_layer_wise_distributed_optimizer",
+            "overlap_param_gather_with_optimizer_step"})) {
+    if (args.is_set(key)) throw refusal(key);
+  }
+  if (!is_one_of(args.text("optimizer"), {"", "adam", "sgd", "lion"}))
+    throw refusal(formatted("optimizer = {}", args.text("optimizer")));
+}
+
+void refuse_megatron_fsdp(const Checkpoint& checkpoint) {
+  if (!checkpoint.origin.format.is_one_tree ||
+      args_of(checkpoint).text("ckpt_format") != "fsdp_dtensor")
+    return;
+  throw unsupported(
+      "{}: it is in Megatron's fsdp_dtensor format, whose tensors are not named and fused as the "
+      "model's are",
+      checkpoint.origin.path)
+      .with_hint(message("`merge` with {} writes them as they are saved", option::kKey("model")));
 }
 
 }  // namespace reshard

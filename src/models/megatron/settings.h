@@ -17,4 +17,14 @@ std::vector<std::string> untranslatable_settings(const Settings& args, const Arc
 Settings heeded_args(const Checkpoint& checkpoint);
 Message ignore_setting_hint();
 
+/// Throws if the weights cannot be joined from, or cut for, these numbers of tensor ranks.
+void require_known_weight_layout(const Checkpoint& checkpoint, int64_t tp, int64_t etp);
+
+/// Throws if the state of the run's optimizer cannot be given to its parameters.
+void require_known_optimizer_layout(const Checkpoint& checkpoint);
+
+/// Throws if a plain DCP is a save of Megatron-FSDP. That renames and splits some weights, so a job
+/// that needs the model's own tensors cannot use it.
+void refuse_megatron_fsdp(const Checkpoint& checkpoint);
+
 }  // namespace reshard

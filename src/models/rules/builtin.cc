@@ -64,8 +64,7 @@ Rules megatron_core_rules(size_t mlp_sections) {
       replicated({"*layernorm.*", "*.layer_norm_weight", "*.layer_norm_bias", "*.inv_freq"})};
   for (const Block& block : all_blocks()) {
     for (const Module& module : block.modules) {
-      std::ranges::move(rules_of(module, glob_of(block, module), mlp_sections),
-                        std::back_inserter(rules));
+      append(rules, rules_of(module, glob_of(block, module), mlp_sections));
       if (block.place != Place::kEachExpert) continue;
       // Grouped experts share a module, in which each has a numbered weight and bias.
       for (Rule& rule : rules_of(module, formatted("*.experts.{}", module.name), mlp_sections)) {
@@ -247,7 +246,7 @@ NameScheme name_scheme_of(std::span<const Parameter> parameters) {
 
 std::vector<Rule> rules_for(const Checkpoint& checkpoint, std::span<const Parameter> parameters) {
   Rules rules = checkpoint.rules;
-  std::ranges::move(scheme_rules(checkpoint, parameters), std::back_inserter(rules));
+  append(rules, scheme_rules(checkpoint, parameters));
   return rules;
 }
 

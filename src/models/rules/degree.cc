@@ -1,8 +1,7 @@
-#include "models/rules/degree.h"
-
 #include <algorithm>
 
 #include "base/text.h"
+#include "models/rules/joiner.h"
 #include "state/parameters.h"
 #include "storage/input_file.h"
 

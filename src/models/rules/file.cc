@@ -55,10 +55,8 @@ Dims sections_in(Value value) {
     Dims equal(number_in(value, "sections", 1, kMostSections), 1);
     return equal;
   }
-  Dims sections;
-  for (const Value item : value.items())
-    sections.push_back(number_in(item, "sections", 1, INT32_MAX));
-  return sections;
+  return mapped(value.items(),
+                [](const Value item) { return number_in(item, "sections", 1, INT32_MAX); });
 }
 
 Rule rule_in(Value object) {

@@ -18,12 +18,7 @@ void Joiner::add(Parameter share, int64_t part, int64_t parts, const std::string
     shares.slots[slot].push_back({part, std::move(tensor), where});
 }
 
-std::vector<Parameter> Joiner::samples() const {
-  std::vector<Parameter> firsts;
-  firsts.reserve(shares_.size());
-  for (const Shares& shares : shares_) firsts.push_back(shares.first);
-  return firsts;
-}
+std::vector<Parameter> Joiner::samples() const { return mapped(shares_, &Shares::first); }
 
 void Joiner::join_into(Checkpoint& checkpoint, std::span<const Rule> rules) {
   for (Shares& shares : shares_) {
@@ -46,9 +41,7 @@ void Joiner::join_into(Checkpoint& checkpoint, std::span<const Rule> rules) {
 
 Tensor Joiner::join(const ReplicaEvidence& evidence, std::vector<Held> held, int64_t parts,
                     const Rule* rule) {
-  std::vector<const void*> identities;
-  identities.reserve(held.size());
-  for (const Held& one : held) identities.push_back(one.tensor.identity());
+  auto identities = mapped(held, [](const Held& one) { return one.tensor.identity(); });
   std::pair key(rule, std::move(identities));
   if (const auto known = joined_.find(key); known != joined_.end()) return known->second;
 

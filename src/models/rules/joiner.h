@@ -52,4 +52,14 @@ class Joiner {
   std::map<std::pair<const Rule*, std::vector<const void*>>, Tensor> joined_;
 };
 
+/// Gives the number of tensor ranks. Counting the files would not show that the last ones are gone,
+/// so it is `recorded` if that is set, and otherwise what the shapes show. If they show none,
+/// it gives `files`, the number of rank files, and marks the checkpoint as one that may lack ranks.
+int64_t tensor_ranks_of(std::span<const Parameter> share, int64_t files,
+                        std::optional<int64_t> recorded, Checkpoint& checkpoint);
+
+/// Gives the files of `ranks` ranks. Throws if one is missing, or if more than those were `found`.
+std::vector<Location> tensor_rank_files(const Location& folder, int64_t ranks, int64_t found,
+                                        std::string (*name_of_rank)(int64_t));
+
 }  // namespace reshard

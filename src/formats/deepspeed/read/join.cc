@@ -87,7 +87,7 @@ void join_model_ranks(std::span<const Checkpoint> ranks, int64_t tensor_ranks, C
     }
   }
   const std::vector<Parameter> samples = joiner.samples();
-  std::ranges::move(join_rules(whole, samples), std::back_inserter(whole.rules));
+  append(whole.rules, join_rules(whole, samples));
   joiner.join_into(whole, rules_for(whole, samples));
   if (tensor_ranks > 1) trim_vocabulary(whole);
   for (Parameter& parameter : whole.parameters) {

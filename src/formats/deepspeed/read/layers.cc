@@ -99,9 +99,7 @@ void require_whole_ties(const Checkpoint& checkpoint) {
 
 void add_layer_weights(const TagFolder& tag, int64_t tensor_ranks, std::span<Checkpoint> ranks) {
   const std::vector<LayerName> layers = layers_of(tag, tensor_ranks, ranks);
-  std::vector<Location> files;
-  files.reserve(layers.size());
-  for (const LayerName& layer : layers) files.push_back(tag.path() / layer.file());
+  auto files = mapped(layers, [&](const LayerName& layer) { return tag.path() / layer.file(); });
   require_files(files, tag.path().string());
 
   std::map<std::pair<int64_t, std::string>, std::pair<Checkpoint*, size_t>> trainable;

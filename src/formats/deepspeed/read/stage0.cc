@@ -2,7 +2,7 @@
 #include <map>
 
 #include "formats/deepspeed/read/read.h"
-#include "state/attach_optimizer.h"
+#include "state/optimizer_tree.h"
 #include "state/parameters.h"
 #include "state/training_tree.h"
 

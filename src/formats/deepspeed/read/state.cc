@@ -232,7 +232,6 @@ std::vector<Parameter> join_files(const TagFolder& tag, int64_t model_rank, Chec
     const Value gaps = entry_for(saved.root.get("param_alignment_paddings"), flat);
     for (int64_t expert_rank = 0; expert_rank < expert_ranks; ++expert_rank) {
       std::vector<const FlatState*> own;
-      own.reserve(slices);
       for (int64_t slice = 0; slice < slices; ++slice)
         own.push_back(
             &states[rank_with_slice(model_file, expert_rank, expert_ranks, slice, slices)][flat]);

@@ -108,7 +108,7 @@ void assemble_ranks(std::vector<Checkpoint> ranks, const TagFolder& tag, const P
   if (ranks.size() == 1 && !is_pipeline && !(stay_apart && unknown_key_in(ranks[0]))) {
     whole.parameters = std::move(ranks[0].parameters);
     whole.optimizer = std::move(ranks[0].optimizer);
-    std::ranges::move(join_rules(whole, whole.parameters), std::back_inserter(whole.rules));
+    append(whole.rules, join_rules(whole, whole.parameters));
   } else if (stay_apart) {
     whole.parameters = ranks[0].parameters;
     whole.optimizer = ranks[0].optimizer;
@@ -193,7 +193,6 @@ Checkpoint read_tag_folder(const Folder& folder, const ReadOptions& options) {
                      has_state && !tag.is_universal() && (reads_state || tag.is_stage3()));
 
   std::vector<Checkpoint> ranks;
-  ranks.reserve(model_ranks);
   for (int64_t rank = 0; rank < model_ranks; ++rank)
     ranks.push_back(read_model_rank(tag, rank, first_file, reads_state));
   if (!first.has("module") && !(tag.is_universal() && tag.layers().empty()))

@@ -70,9 +70,7 @@ void require_same_slots(std::span<const SavedState> states) {
   for (const SavedState& state : states) {
     if (state.files.size() == names.size()) continue;
     const Location folder = state.files[0].parent_path();
-    std::vector<Location> files;
-    files.reserve(names.size());
-    for (const std::string& name : names) files.push_back(folder / name);
+    const auto files = mapped(names, [&](const std::string& name) { return folder / name; });
     require_files(files, folder.string());
   }
 }
@@ -114,9 +112,9 @@ void add_universal_state(const TagFolder& tag, bool reads_state, Checkpoint& who
     const Tensor saved = parameter->weight.value();
     if (saved.problem() != nullptr) parameter->weight = state.master.cast(saved.dtype());
     parameter->master = state.master;
-    std::ranges::move(state.slots, std::back_inserter(parameter->slots));
+    append(parameter->slots, std::move(state.slots));
     if (step && !find_slot(*parameter, "step")) parameter->slots.push_back({"step", *step});
-    std::ranges::move(state.files, std::back_inserter(whole.origin.files));
+    append(whole.origin.files, std::move(state.files));
     owners.emplace(saved.identity(), *parameter);
   }
   for (Parameter& alias : whole.parameters) {

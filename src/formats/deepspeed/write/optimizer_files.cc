@@ -70,9 +70,8 @@ class StateWriter {
     const std::vector<const Parameter*>& members = flat.members[expert_rank];
     const Partition& partition = flat.partition;
     const int64_t used = partition.used_numel(slice);
-    std::vector<Tensor> masters;
-    masters.reserve(members.size());
-    for (const Parameter* member : members) masters.push_back(member->master.value());
+    const auto masters =
+        mapped(members, [](const Parameter* member) { return member->master.value(); });
     const Tensor master = partition.slice_of(masters, slice);
     add_slots(flat, members, slice);
     arena_.append(masters_,

@@ -134,7 +134,7 @@ void update_affine_maps(Checkpoint& whole, const ResumingJob& job, const WriteOp
     set_info(whole, arena->retain(universal_info_of(*options.like).document()), arena);
     if (universal_info_of(whole).has("affine_map")) return;
     whole.rules = options.rules;
-    std::ranges::move(join_rules(whole, whole.parameters), std::back_inserter(whole.rules));
+    append(whole.rules, join_rules(whole, whole.parameters));
   } else if (whole.origin.degrees.tp != job.tensor_ranks &&
              universal_info_of(whole).has("affine_map")) {
     const std::vector<Rule> rules = join_rules(whole, whole.parameters);
@@ -232,7 +232,7 @@ std::vector<Rule> rules_when_read(Checkpoint whole, const WriteOptions& options)
       parameter.kind = Parameter::Kind::kUnknown;
   }
   whole.rules = options.rules;
-  std::ranges::move(join_rules(whole, whole.parameters), std::back_inserter(whole.rules));
+  append(whole.rules, join_rules(whole, whole.parameters));
   return rules_for(whole, whole.parameters);
 }
 

@@ -5,7 +5,6 @@
 #include "containers/dcp/read.h"
 #include "containers/torch/file.h"
 #include "formats/megatron/common_state.h"
-#include "formats/megatron/layout_settings.h"
 #include "formats/megatron/masters.h"
 #include "formats/megatron/optimizer.h"
 #include "formats/megatron/read/optimizer_keys.h"
@@ -13,8 +12,8 @@
 #include "formats/megatron/sections.h"
 #include "formats/megatron/stacks.h"
 #include "models/megatron/args.h"
-#include "models/megatron/dist_marks.h"
 #include "models/megatron/names.h"
+#include "models/megatron/settings.h"
 #include "state/optimizer_tree.h"
 #include "state/parameters.h"
 
@@ -104,7 +103,7 @@ class DistReader {
     const Settings args = args_of(checkpoint_);
     const Grid grid = Grid::in_args(args);
     grid.record_in(checkpoint_.origin);
-    require_known_weight_layout(checkpoint_, grid);
+    require_known_weight_layout(checkpoint_, grid.tp, grid.etp);
     if (Settings({{}, common}, "").section("content_metadata").is_set("singleton_local_shards")) {
       throw unsupported("{}: it was saved with singleton_local_shards, whose keys are not known",
                         folder_);
@@ -186,9 +185,7 @@ class DistReader {
       }
       parameter.optimizer_name = parameter.name;
     }
-    std::vector<Parameter*> all;
-    all.reserve(stacked_.size());
-    for (Parameter& parameter : stacked_) all.push_back(&parameter);
+    const auto all = mapped(stacked_, [](Parameter& parameter) { return &parameter; });
     rebuild_masters(all, args_of(checkpoint_), folder_.string());
   }
 

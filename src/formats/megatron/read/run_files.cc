@@ -6,7 +6,6 @@
 #include "formats/megatron/common_state.h"
 #include "formats/megatron/read/read.h"
 #include "models/megatron/args.h"
-#include "models/megatron/run_config.h"
 
 namespace reshard {
 namespace {

@@ -4,13 +4,13 @@
 
 #include "base/text.h"
 #include "formats/megatron/common_state.h"
-#include "formats/megatron/layout_settings.h"
 #include "formats/megatron/rank_optimizer.h"
 #include "formats/megatron/read/optimizer_keys.h"
 #include "formats/megatron/read/read.h"
 #include "models/megatron/args.h"
 #include "models/megatron/names.h"
-#include "models/rules/degree.h"
+#include "models/megatron/settings.h"
+#include "models/rules/joiner.h"
 #include "state/parameters.h"
 #include "storage/input_file.h"
 
@@ -75,7 +75,7 @@ class RankFilesReader {
                                   checkpoint_);
     is_tied_ = has_args ? !args.is_set("untie_embeddings_and_output_weights")
                         : spelling_of(chunks_in(first_)[0]) == Spelling::kLegacy;
-    require_known_weight_layout(checkpoint_, grid_);
+    require_known_weight_layout(checkpoint_, grid_.tp, grid_.etp);
     if (!grid_.has_folder_for_each_rank()) {
       throw damaged(
           "{}: it was saved with TP {} and expert TP {}, so ranks with different parts of the "
@@ -86,7 +86,6 @@ class RankFilesReader {
     find_files(ranks);
 
     std::vector<RankShare> shares;
-    shares.reserve(ranks.size());
     Prefetcher<RankSave> saves(
         checkpoint_.origin.files[0].context(), ranks.size(),
         [this, files = checkpoint_.origin.files](size_t i) { return open_rank(files[i]); });

@@ -42,8 +42,7 @@ bool stacks_layers(const Checkpoint& model, const WriteOptions& options) {
 }
 
 std::string with_dots(const Dims& numbers) {
-  std::vector<std::string> texts;
-  for (const int64_t number : numbers) texts.push_back(std::to_string(number));
+  const auto texts = mapped(numbers, [&](const int64_t number) { return std::to_string(number); });
   return join(texts, ".");
 }
 

@@ -2,10 +2,10 @@
 
 #include "formats/megatron/common_state.h"
 #include "formats/megatron/driver.h"
-#include "formats/megatron/layout_settings.h"
 #include "formats/megatron/optimizer.h"
 #include "formats/megatron/write/write.h"
 #include "models/megatron/names.h"
+#include "models/megatron/settings.h"
 #include "models/rules/builtin.h"
 #include "state/parameters.h"
 
@@ -68,7 +68,7 @@ class Preparation {
     respell();
     pad_vocabulary();
     require_fit(model_, grid_, /*is_cut=*/!is_dist_, notes_);
-    require_known_weight_layout(model_, grid_);
+    require_known_weight_layout(model_, grid_.tp, grid_.etp);
     if (model_.optimizer) require_resumable_optimizer();
     if (model_.optimizer && args_.is_set("use_precision_aware_optimizer") && args_.is_set("bf16")) {
       notes_.add(
