@@ -1,3 +1,4 @@
+// Reads one file that holds a saved tree, in whichever container.
 #pragma once
 
 #include "containers/safetensors.h"

@@ -146,6 +146,8 @@ struct FormatDriver {
   std::vector<Target> targets;
 };
 
+// A pointer is the small file beside a run's checkpoints that names the one to resume from.
+
 /// Megatron's pointer, which it calls the tracker file.
 inline constexpr const char* kTrackerName = "latest_checkpointed_iteration.txt";
 /// Newer releases of Megatron write this beside the tracker, and trust it more.

@@ -16,46 +16,15 @@ constexpr std::string_view kPromptEncoder = "prompt_encoder";
 
 /// Whether a part of a name is an attribute in which one of peft's methods keeps its weights.
 bool is_adapter_module(std::string_view part) {
-  constexpr auto kStems = std::to_array<const char*>({"adamss_",
-                                                      "beft_",
-                                                      "boft_",
-                                                      "bone_",
-                                                      "c3a_",
-                                                      "deft_",
-                                                      "delora_",
-                                                      "fourierft_",
-                                                      "frod_",
-                                                      "glora_",
-                                                      "gralora_",
-                                                      "hada_",
-                                                      "hira_",
-                                                      "hra_",
-                                                      "ia3_l",
-                                                      "lily_",
-                                                      "ln_tuning_layers",
-                                                      "lokr_",
-                                                      "lora_",
-                                                      "miss_",
-                                                      "oft_",
-                                                      "osf_",
-                                                      "paca_",
-                                                      "peanut_",
-                                                      "poly_",
-                                                      "psoft_",
-                                                      "pvera_",
-                                                      "randlora_",
-                                                      "road_",
-                                                      "shadow_",
-                                                      "shira_",
-                                                      "supertuning_",
-                                                      "tinylora_",
-                                                      "trainable_tokens_",
-                                                      "unilora_",
-                                                      "vblora_",
-                                                      "vera_",
-                                                      "waveft_"});
-  return part == kSavedWhole ||
-         std::ranges::any_of(kStems, [&](const char* stem) { return part.starts_with(stem); });
+  static const std::vector<std::string> stems = split(
+      "adamss_ beft_ boft_ bone_ c3a_ deft_ delora_ fourierft_ frod_ glora_ gralora_ hada_ hira_ "
+      "hra_ ia3_l lily_ ln_tuning_layers lokr_ lora_ miss_ oft_ osf_ paca_ peanut_ poly_ psoft_ "
+      "pvera_ randlora_ road_ shadow_ shira_ supertuning_ tinylora_ trainable_tokens_ unilora_ "
+      "vblora_ vera_ waveft_",
+      ' ');
+  return part == kSavedWhole || std::ranges::any_of(stems, [&](const std::string& stem) {
+           return part.starts_with(stem);
+         });
 }
 
 /// Whether `part` can directly follow an adapter's attribute in a name that peft has saved.

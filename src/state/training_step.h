@@ -1,3 +1,4 @@
+// Finds the step at which a checkpoint was saved.
 #pragma once
 
 #include "core/checkpoint.h"

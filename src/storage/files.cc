@@ -135,20 +135,14 @@ FileHandle open_handle(const Location& path, Store::Mode mode, uint32_t permissi
   return path.store().open(path.path(), mode, permissions);
 }
 
-void make_folder(const Location& folder) { folder.store().make_folder(folder.path()); }
-
 void move_file(const Location& from, const Location& to) {
   from.store().rename(from.path(), to.path());
 }
-
-void remove_tree(const Location& path) { path.store().remove(path.path()); }
 
 void remove_empty_parents(const Location& root, const Path& name) {
   Path folder = name.parent_path();
   while (!folder.empty() && root.store().remove_if_empty(root.path() / folder))
     folder = folder.parent_path();
 }
-
-void sync_folder(const Location& folder) { folder.store().sync_folder(folder.path()); }
 
 }  // namespace reshard

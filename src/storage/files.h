@@ -79,12 +79,12 @@ using FileHandle = std::unique_ptr<Store::File>;
 
 FileHandle open_handle(const Location& path, Store::Mode mode,
                        uint32_t permissions = kUsualPermissions);
-void make_folder(const Location& folder);
+inline void make_folder(const Location& folder) { folder.store().make_folder(folder.path()); }
 /// Renames a file. Both paths must lie in one store.
 void move_file(const Location& from, const Location& to);
-void remove_tree(const Location& path);
+inline void remove_tree(const Location& path) { path.store().remove(path.path()); }
 /// Removes each folder above `name` that is empty, up to `root`, which stays.
 void remove_empty_parents(const Location& root, const Path& name);
-void sync_folder(const Location& folder);
+inline void sync_folder(const Location& folder) { folder.store().sync_folder(folder.path()); }
 
 }  // namespace reshard

@@ -10,6 +10,7 @@
 // Offsets and strides count elements. Ranks that list the same piece hold copies of it.
 #pragma once
 
+#include "core/checkpoint.h"
 #include "core/partition.h"
 #include "core/value.h"
 
@@ -44,5 +45,9 @@ class AffineMap {
   Dims shape_;
   std::vector<Shard> shards_;
 };
+
+/// Makes partition rules from universal_checkpoint_info, or else from the names of Megatron's
+/// modules. `parameters` may be those of the whole model or of one tensor rank.
+std::vector<Rule> join_rules(const Checkpoint& checkpoint, std::span<const Parameter> parameters);
 
 }  // namespace reshard::deepspeed

@@ -1,6 +1,5 @@
-#include "formats/deepspeed/config.h"
-
 #include "base/text.h"
+#include "formats/deepspeed/fields.h"
 
 namespace reshard::deepspeed {
 namespace {

@@ -4,7 +4,6 @@
 
 #include "base/text.h"
 #include "containers/torch/file.h"
-#include "formats/deepspeed/config.h"
 #include "formats/deepspeed/fields.h"
 #include "formats/deepspeed/files.h"
 #include "formats/deepspeed/job.h"

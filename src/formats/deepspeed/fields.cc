@@ -1,7 +1,6 @@
 #include "formats/deepspeed/fields.h"
 
 #include "base/text.h"
-#include "formats/deepspeed/config.h"
 
 namespace reshard::deepspeed {
 

@@ -1,4 +1,4 @@
-// What a DeepSpeed model file says beside its weights, and what its names mean.
+// What a DeepSpeed config and a model file say beside the weights, and what DeepSpeed's names mean.
 #pragma once
 
 #include "models/megatron/names.h"
@@ -67,5 +67,18 @@ bool is_counter(std::string_view slot);
 
 /// Whether the model file was saved with exclude_frozen_parameters.
 bool excludes_frozen(const Settings& model_file);
+
+/// Reads a DeepSpeed config. Values that are "auto" become None, since the Trainer fills them in
+/// only when the job starts.
+Settings read_config(const Location& path);
+
+/// The 16-bit dtype that the config enables, or else float32. It is unset for "auto".
+std::optional<DType> dtype_in_config(const Settings& config);
+
+/// Whether zero_optimization names a device under `key`, such as "offload_param".
+bool offloads(const Settings& zero, std::string_view key);
+
+/// Whether the engine uses BF16_Optimizer for ZeRO stage 1, and so saves other fields.
+bool picks_bf16_optimizer(const Settings& config);
 
 }  // namespace reshard::deepspeed

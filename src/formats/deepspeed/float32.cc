@@ -4,7 +4,7 @@
 
 #include "base/text.h"
 #include "containers/torch/rebuild.h"
-#include "formats/deepspeed/config.h"
+#include "formats/deepspeed/fields.h"
 #include "formats/deepspeed/job.h"
 #include "formats/deepspeed/patterns.h"
 #include "models/precision.h"

@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "base/text.h"
-#include "formats/deepspeed/config.h"
 #include "formats/deepspeed/driver.h"
+#include "formats/deepspeed/fields.h"
 #include "formats/deepspeed/float32.h"
 #include "formats/deepspeed/unknown_layout.h"
 #include "state/parameters.h"

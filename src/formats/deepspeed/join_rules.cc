@@ -1,10 +1,9 @@
-#include "formats/deepspeed/join_rules.h"
-
 #include <algorithm>
 #include <map>
 #include <set>
 
 #include "base/text.h"
+#include "formats/deepspeed/affine_map.h"
 #include "formats/deepspeed/autotp.h"
 #include "formats/deepspeed/fields.h"
 #include "models/rules/builtin.h"

@@ -31,25 +31,15 @@ int64_t count_numbers(std::span<const Parameter> parameters,
   return count;
 }
 
-const NameMap& fused_attention_norm() {
-  static const NameMap map{{"decoder.layers.#.input_layernorm.@",
-                            "decoder.layers.#.self_attention.linear_qkv.layer_norm_@"}};
-  return map;
-}
-
-const NameMap& fused_mlp_norm() {
-  static const NameMap map{
-      {"decoder.layers.#.pre_mlp_layernorm.@", "decoder.layers.#.mlp.linear_fc1.layer_norm_@"}};
-  return map;
-}
-
-const NameMap& grouped_experts() {
-  static const NameMap map{{"decoder.layers.#.mlp.experts.local_experts.#.linear_fc1.@",
-                            "decoder.layers.#.mlp.experts.linear_fc1.@#"},
-                           {"decoder.layers.#.mlp.experts.local_experts.#.linear_fc2.@",
-                            "decoder.layers.#.mlp.experts.linear_fc2.@#"}};
-  return map;
-}
+/// These lead from the local spelling to Transformer Engine's.
+const NameMap kFusedAttentionNorm{{"decoder.layers.#.input_layernorm.@",
+                                   "decoder.layers.#.self_attention.linear_qkv.layer_norm_@"}};
+const NameMap kFusedMlpNorm{
+    {"decoder.layers.#.pre_mlp_layernorm.@", "decoder.layers.#.mlp.linear_fc1.layer_norm_@"}};
+const NameMap kGroupedExpertNames{{"decoder.layers.#.mlp.experts.local_experts.#.linear_fc1.@",
+                                   "decoder.layers.#.mlp.experts.linear_fc1.@#"},
+                                  {"decoder.layers.#.mlp.experts.local_experts.#.linear_fc2.@",
+                                   "decoder.layers.#.mlp.experts.linear_fc2.@#"}};
 
 /// A part of a legacy name, and what it is in Megatron core. They apply in turn.
 constexpr auto kLegacyParts = std::to_array<std::pair<std::string_view, std::string_view>>({
@@ -191,23 +181,23 @@ void spell_as_local(std::vector<Parameter>& parameters) {
     for (const auto& [legacy, core] : kLegacyParts) {
       if (is_legacy) name = replaced(name, legacy, core);
     }
-    for (const NameMap* map : {&fused_attention_norm(), &fused_mlp_norm(), &grouped_experts()})
+    for (const NameMap* map : {&kFusedAttentionNorm, &kFusedMlpNorm, &kGroupedExpertNames})
       name = map->backward(name).value_or(name);
   }
 }
 
 void spell_as(Spelling spelling, std::vector<Parameter>& parameters) {
   if (spelling == Spelling::kLocal) return;
-  fuse_norms(parameters, fused_attention_norm(), ".self_attention.linear_qkv.");
-  fuse_norms(parameters, fused_mlp_norm(), ".mlp.linear_fc1.");
+  fuse_norms(parameters, kFusedAttentionNorm, ".self_attention.linear_qkv.");
+  fuse_norms(parameters, kFusedMlpNorm, ".mlp.linear_fc1.");
   if (spelling != Spelling::kGroupedExperts) return;
   for (Parameter& parameter : parameters)
-    parameter.name = grouped_experts().forward(parameter.name).value_or(parameter.name);
+    parameter.name = kGroupedExpertNames.forward(parameter.name).value_or(parameter.name);
 }
 
 void spell_as_stored(Spelling spelling, std::vector<Parameter>& parameters) {
-  fuse_norms(parameters, fused_attention_norm(), ".self_attention.linear_qkv.");
-  fuse_norms(parameters, fused_mlp_norm(),
+  fuse_norms(parameters, kFusedAttentionNorm, ".self_attention.linear_qkv.");
+  fuse_norms(parameters, kFusedMlpNorm,
              spelling == Spelling::kLocal ? ".mlp." : ".mlp.linear_fc1.");
 }
 

@@ -13,6 +13,7 @@ namespace {
 using Globs = std::vector<std::string>;
 using Rules = std::vector<Rule>;
 
+/// A rule that gets this number of sections is dropped.
 constexpr size_t kUnknownSections = 0;
 
 Rule vocabulary(Globs names) { return {std::move(names), {.axis = 0}, /*is_vocabulary=*/true}; }
@@ -76,7 +77,8 @@ Rules megatron_core_rules(size_t mlp_sections) {
   return rules;
 }
 
-Rules megatron_legacy_rules(size_t qkv_sections, size_t mlp_sections) {
+Rules megatron_legacy_rules(std::optional<double> version, size_t mlp_sections) {
+  const size_t qkv_sections = !version ? kUnknownSections : *version == 0 ? 3 : 1;
   Rules rules{
       columns({"*.query_key_value"}, qkv_sections), columns({"*.dense_h_to_4h"}, mlp_sections),
       replicated({"*layernorm.*", "*.input_norm.*", "*.post_attention_norm.*", "*.final_norm.*",
@@ -147,7 +149,7 @@ std::map<size_t, Globs> mlps_by_sections(std::span<const Parameter> parameters) 
   return mlps;
 }
 
-/// A model may have both kinds of MLP, as one with a vision tower does. The rules of the family are
+/// A model may have both kinds of MLP, as one with a vision tower does. The general rules are
 /// for the commoner kind, and the others are listed by name in `exceptions`.
 size_t usual_mlp_sections(std::span<const Parameter> parameters, Rules& exceptions) {
   const std::map<size_t, Globs> mlps = mlps_by_sections(parameters);
@@ -170,8 +172,8 @@ size_t usual_mlp_sections(std::span<const Parameter> parameters, Rules& exceptio
 
 /// A critic or a classifier has a plain linear layer in the place of the output layer. A single row
 /// cannot have been cut. More rows get no rule, so the ranks must show that each holds all of them.
-Rules head_rules(const Checkpoint& checkpoint, std::span<const Parameter> parameters,
-                 Globs tables) {
+Rules head_rules(const Checkpoint& checkpoint, std::span<const Parameter> parameters) {
+  Globs tables{"*word_embeddings.weight", "*word_embeddings_for_head.weight"};
   const auto shape_of_first = [&](bool (*is_wanted)(std::string_view)) {
     const auto found = std::ranges::find_if(parameters, is_wanted, &Parameter::name);
     return found != parameters.end() && found->weight ? found->weight->shape() : Dims();
@@ -190,35 +192,22 @@ Rules head_rules(const Checkpoint& checkpoint, std::span<const Parameter> parame
   return {vocabulary(std::move(tables))};
 }
 
-/// Adds those of `more` that do not rest on an unknown number of sections.
-void add_certain(Rules& rules, const Rules& more) {
-  std::ranges::copy_if(more, std::back_inserter(rules), [](const Rule& rule) {
-    return rule.cut.sections.size() != kUnknownSections;
-  });
-}
-
-Rules core_rules_for(const Checkpoint& checkpoint, std::span<const Parameter> parameters) {
-  Rules rules = head_rules(checkpoint, parameters, {"*word_embeddings.weight"});
+Rules megatron_rules(const Checkpoint& checkpoint, std::span<const Parameter> parameters,
+                     bool is_legacy) {
+  Rules rules = head_rules(checkpoint, parameters);
   const size_t mlp_sections = usual_mlp_sections(parameters, rules);
-  add_certain(rules, megatron_core_rules(mlp_sections));
-  return rules;
-}
-
-Rules legacy_rules_for(const Checkpoint& checkpoint, std::span<const Parameter> parameters) {
-  const std::optional<double> version = known_qkv_version(checkpoint, parameters);
-  const size_t qkv_sections = version == 0 ? 3 : 1;
-  Rules rules = head_rules(checkpoint, parameters,
-                           {"*word_embeddings.weight", "*word_embeddings_for_head.weight"});
-  const size_t mlp_sections = usual_mlp_sections(parameters, rules);
-  add_certain(rules,
-              megatron_legacy_rules(version ? qkv_sections : kUnknownSections, mlp_sections));
+  append(rules, is_legacy
+                    ? megatron_legacy_rules(known_qkv_version(checkpoint, parameters), mlp_sections)
+                    : megatron_core_rules(mlp_sections));
+  std::erase_if(rules,
+                [](const Rule& rule) { return rule.cut.sections.size() == kUnknownSections; });
   return rules;
 }
 
 Rules scheme_rules(const Checkpoint& checkpoint, std::span<const Parameter> parameters) {
   switch (name_scheme_of(parameters)) {
-    case NameScheme::kMegatronCore: return core_rules_for(checkpoint, parameters);
-    case NameScheme::kMegatronLegacy: return legacy_rules_for(checkpoint, parameters);
+    case NameScheme::kMegatronCore: return megatron_rules(checkpoint, parameters, false);
+    case NameScheme::kMegatronLegacy: return megatron_rules(checkpoint, parameters, true);
     case NameScheme::kGlm: return glm_rules();
     case NameScheme::kPlug: return plug_rules();
     case NameScheme::kMeta: return meta_rules(parameters);
@@ -255,7 +244,7 @@ std::vector<Rule> rules_by_megatron_modules(const Checkpoint& checkpoint,
   if (name_scheme_of(parameters) != NameScheme::kUnknown ||
       !has_name(parameters, "*.dense_h_to_4h.weight"))
     return {};
-  return legacy_rules_for(checkpoint, parameters);
+  return megatron_rules(checkpoint, parameters, true);
 }
 
 std::optional<double> known_qkv_version(const Checkpoint& checkpoint,

@@ -3,8 +3,8 @@
 #include <set>
 
 #include "containers/pickle/pickle.h"
+#include "formats/deepspeed/affine_map.h"
 #include "formats/deepspeed/autotp.h"
-#include "formats/deepspeed/join_rules.h"
 #include "formats/deepspeed/read/read.h"
 #include "models/rules/builtin.h"
 #include "models/rules/joiner.h"

@@ -2,7 +2,7 @@
 #include <map>
 
 #include "engine/read/gather.h"
-#include "formats/deepspeed/config.h"
+#include "formats/deepspeed/fields.h"
 #include "formats/deepspeed/float32.h"
 #include "formats/deepspeed/partition.h"
 #include "formats/deepspeed/read/read.h"

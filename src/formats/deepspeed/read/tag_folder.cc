@@ -1,8 +1,8 @@
 #include <algorithm>
 
 #include "base/text.h"
+#include "formats/deepspeed/affine_map.h"
 #include "formats/deepspeed/float32.h"
-#include "formats/deepspeed/join_rules.h"
 #include "formats/deepspeed/read/read.h"
 #include "formats/deepspeed/unknown_layout.h"
 #include "state/parameters.h"

@@ -3,9 +3,9 @@
 #include <set>
 
 #include "base/text.h"
+#include "formats/deepspeed/affine_map.h"
 #include "formats/deepspeed/autotp.h"
 #include "formats/deepspeed/driver.h"
-#include "formats/deepspeed/join_rules.h"
 #include "formats/deepspeed/write/write.h"
 #include "models/megatron/args.h"
 #include "models/rules/builtin.h"
