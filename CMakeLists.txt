@@ -4,7 +4,7 @@ project(reshard VERSION 0.1.0 LANGUAGES CXX)
 option(RESHARD_TESTS "Build the C++ tests" OFF)
 option(RESHARD_PYTHON "Build the Python module" OFF)
 option(RESHARD_FUZZ "Add the fuzzer, which needs Clang" OFF)
-option(RESHARD_UNITY "Compile each folder as one unit, with precompiled headers" ON)
+option(RESHARD_UNITY "Compile neighbouring files as one unit, with precompiled headers" ON)
 option(RESHARD_WERROR "Turn warnings on, and treat them as errors" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -32,8 +32,16 @@ if(RESHARD_WERROR)
   add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
 endif()
 
-file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/*.cc)
-list(FILTER library_sources EXCLUDE REGEX "/src/(cli|options)/[^/]*$")
+file(GLOB_RECURSE all_sources CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}" src/*.cc)
+list(REMOVE_ITEM all_sources src/cli/main.cc)
+
+# Sets `result` to the sources of some layers, which are given as in "base|core".
+function(sources_of result layers)
+  list(FILTER all_sources INCLUDE REGEX "^src/(${layers})/")
+  list(TRANSFORM all_sources PREPEND "${PROJECT_SOURCE_DIR}/")
+  set(${result} ${all_sources} PARENT_SCOPE)
+endfunction()
+
 # The registry includes every driver, so that a new format needs only its line there.
 file(GLOB drivers CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}/src" src/formats/*/driver.h)
 list(TRANSFORM drivers REPLACE "(.+)" "#include \"\\1\"\n")
@@ -42,33 +50,42 @@ file(CONFIGURE OUTPUT generated/format_drivers.h CONTENT "${drivers}")
 set_source_files_properties(src/formats/registry.cc
   PROPERTIES INCLUDE_DIRECTORIES "${PROJECT_BINARY_DIR}/generated")
 
-# The lower layers run for each element or piece. The upper ones run once for each tensor at most,
-# so optimizing them as far would only make the build longer.
-set(lower_sources ${library_sources})
-set(upper_sources ${library_sources})
-set(lower_layers "/src/(base|core|storage|kernels|engine|containers)/")
-list(FILTER lower_sources INCLUDE REGEX "${lower_layers}")
-list(FILTER upper_sources EXCLUDE REGEX "${lower_layers}")
-add_library(reshard_lower OBJECT ${lower_sources})
-add_library(reshard_upper OBJECT ${upper_sources})
-target_link_libraries(reshard_lower PUBLIC reshard_dependencies)
-target_link_libraries(reshard_upper PUBLIC reshard_dependencies)
-target_compile_options(reshard_upper PRIVATE ${light_optimization})
-compile_by_folder(reshard_lower ${common_headers})
-compile_by_folder(reshard_upper REUSE_FROM reshard_lower)
+# This small target makes the precompiled header, so that all others can start as soon as that is
+# there. CMake makes it only for a target with a source that uses it.
+add_library(reshard_headers OBJECT src/base/formatted.cc src/base/buffer.cc)
+target_link_libraries(reshard_headers PUBLIC reshard_dependencies)
+compile_in_units(reshard_headers ${common_headers})
+
+# Adds a target with the sources of some layers, which a release builds with the flag `optimization`.
+function(add_layers target optimization layers)
+  sources_of(sources "${layers}")
+  list(FILTER sources EXCLUDE REGEX "/src/base/(formatted|buffer).cc$")
+  add_library(${target} OBJECT ${sources})
+  target_link_libraries(${target} PUBLIC reshard_dependencies)
+  target_compile_options(${target} PRIVATE $<$<CONFIG:Release>:${optimization}>)
+  compile_in_units(${target} REUSE_FROM reshard_headers)
+endfunction()
+
+# The lower layers run for each element or piece, the middle ones for each tensor and rank, and the
+# upper ones mostly once. Optimizing all of them fully would only make the build longer.
+set(lower_layers "base|core|storage|kernels|engine|containers")
+set(middle_layers "state|formats")
+set(upper_layers "models|transforms|jobs|compat|api")
+add_layers(reshard_lower -O2 "${lower_layers}")
+add_layers(reshard_middle -O1 "${middle_layers}")
+add_layers(reshard_upper -Og "${upper_layers}")
+add_layers(reshard_front -Og "options|cli")
+set(library_objects reshard_lower reshard_headers reshard_middle reshard_upper)
 
 # The command, the tests and the Python module take all of the code, and so need no shared library.
 add_library(reshard_library STATIC)
-target_link_libraries(reshard_library PUBLIC reshard_lower reshard_upper)
-
-file(GLOB command_sources CONFIGURE_DEPENDS src/options/*.cc src/cli/*.cc)
-list(FILTER command_sources EXCLUDE REGEX "/main.cc$")
-add_library(reshard_command STATIC ${command_sources})
-target_compile_options(reshard_command PRIVATE ${light_optimization})
-target_link_libraries(reshard_command PUBLIC reshard_library)
-compile_by_folder(reshard_command REUSE_FROM reshard_lower)
-add_executable(reshard src/cli/main.cc)
-target_link_libraries(reshard PRIVATE reshard_command)
+target_link_libraries(reshard_library PUBLIC ${library_objects})
+add_library(reshard_command STATIC)
+target_link_libraries(reshard_command PUBLIC reshard_front reshard_library)
+add_library(reshard_main OBJECT src/cli/main.cc)
+target_link_libraries(reshard_main PRIVATE reshard_dependencies)
+add_executable(reshard)
+target_link_libraries(reshard PRIVATE reshard_main reshard_command)
 
 if(SKBUILD)
   install(TARGETS reshard DESTINATION "${SKBUILD_SCRIPTS_DIR}")

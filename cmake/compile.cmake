@@ -1,9 +1,8 @@
 # Keeps the build short. Most of a file's compile time goes to the standard library's headers and
-# templates, so those are parsed once, and the files of one folder are compiled as one unit.
-# Names in anonymous namespaces must therefore differ within a folder.
+# templates, so those are parsed once, and neighbouring files are compiled as one unit. Names in
+# anonymous namespaces must therefore differ within a unit.
 
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
-set(light_optimization $<$<CONFIG:Release>:-O1>)
 # GCC spends a tenth of its time on collecting garbage unless it is given more room.
 add_compile_options($<$<CXX_COMPILER_ID:GNU>:--param=ggc-min-heapsize=786432>)
 # -O3 pays only in the loops over elements.
@@ -19,15 +18,20 @@ set(common_headers <algorithm> <array> <atomic> <chrono> <deque> <filesystem> <f
   "${PROJECT_SOURCE_DIR}/src/base/text.h" "${PROJECT_SOURCE_DIR}/src/core/checkpoint.h"
   "${PROJECT_SOURCE_DIR}/src/core/plan.h" "${PROJECT_SOURCE_DIR}/src/storage/files.h")
 
-# Groups a target's sources by their folder. Further arguments go to target_precompile_headers.
-function(compile_by_folder target)
+# Makes a unit of each folder. Small folders join their parent, since each unit has a fixed cost. Larger
+# units would make the build after an edit too slow. Further arguments go to target_precompile_headers.
+function(compile_in_units target)
   if(NOT RESHARD_UNITY)
     return()
   endif()
   get_target_property(sources ${target} SOURCES)
   foreach(source IN LISTS sources)
-    get_filename_component(folder "${source}" DIRECTORY)
+    get_filename_component(folder "${source}" ABSOLUTE)
+    get_filename_component(folder "${folder}" DIRECTORY)
     file(RELATIVE_PATH group "${PROJECT_SOURCE_DIR}" "${folder}")
+    if(group MATCHES "^(src/(engine|models|jobs|formats/megatron))/")
+      set(group "${CMAKE_MATCH_1}")
+    endif()
     string(MAKE_C_IDENTIFIER "${group}" group)
     set_source_files_properties("${source}" PROPERTIES UNITY_GROUP ${group})
   endforeach()

@@ -6,7 +6,7 @@ add_library(reshard_shared SHARED)
 set_target_properties(reshard_shared PROPERTIES
   OUTPUT_NAME reshard EXPORT_NAME reshard
   VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
-target_link_libraries(reshard_shared PRIVATE reshard_lower reshard_upper)
+target_link_libraries(reshard_shared PRIVATE ${library_objects})
 target_compile_features(reshard_shared INTERFACE cxx_std_20)
 
 set(package_folder "${CMAKE_INSTALL_LIBDIR}/cmake/reshard")

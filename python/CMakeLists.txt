@@ -11,7 +11,7 @@ file(GLOB binding_sources CONFIGURE_DEPENDS bindings/*.cc)
 nanobind_add_module(_core NB_SUPPRESS_WARNINGS ${binding_sources})
 target_compile_options(_core PRIVATE ${warnings})
 target_link_libraries(_core PRIVATE reshard_command)
-compile_by_folder(_core)
+compile_in_units(_core)
 
 if(SKBUILD)
   install(TARGETS _core DESTINATION reshard)

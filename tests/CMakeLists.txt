@@ -5,7 +5,7 @@ target_link_libraries(reshard_tests PRIVATE reshard_library "${gtest_LIBRARY}")
 set_target_properties(reshard_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
 # Optimizing GoogleTest's macros takes longer than the tests run.
 target_compile_options(reshard_tests PRIVATE -O0)
-compile_by_folder(reshard_tests ${common_headers} <gtest/gtest.h>)
+compile_in_units(reshard_tests ${common_headers} <gtest/gtest.h>)
 
 add_library(faults MODULE reliability/faults.cc)
 target_link_libraries(faults PRIVATE ${CMAKE_DL_LIBS})
@@ -27,8 +27,7 @@ string(REPLACE "hf_driver()," "hf_driver(), acme_driver()," registry "${registry
 file(CONFIGURE OUTPUT acme/registry.cc CONTENT "${registry}" @ONLY)
 file(CONFIGURE OUTPUT acme/format_drivers.h
   CONTENT "${drivers}#include \"${PROJECT_SOURCE_DIR}/examples/acme/driver.h\"\n")
-add_executable(reshard_acme
-  "${CMAKE_CURRENT_BINARY_DIR}/acme/registry.cc" "${PROJECT_SOURCE_DIR}/src/cli/main.cc")
+add_executable(reshard_acme "${CMAKE_CURRENT_BINARY_DIR}/acme/registry.cc")
 target_compile_options(reshard_acme PRIVATE -O0)
-target_link_libraries(reshard_acme PRIVATE reshard_command)
+target_link_libraries(reshard_acme PRIVATE reshard_main reshard_command)
 set_target_properties(reshard_acme PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")

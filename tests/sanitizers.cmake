@@ -1,5 +1,9 @@
 # Builds the sources again with sanitizers. None of these targets is built by default.
 
+sources_of(lower_sources "${lower_layers}")
+sources_of(library_sources "${lower_layers}|${middle_layers}|${upper_layers}")
+sources_of(command_sources "options|cli")
+
 function(add_sanitized target kind sanitizers)
   if(kind STREQUAL "EXECUTABLE")
     add_executable(${target} EXCLUDE_FROM_ALL ${ARGN})
@@ -15,7 +19,7 @@ function(add_sanitized target kind sanitizers)
   target_link_options(${target} PRIVATE -fsanitize=${sanitizers})
   set_source_files_properties("${PROJECT_SOURCE_DIR}/src/base/formatted.cc"
     PROPERTIES SKIP_PRECOMPILE_HEADERS ON SKIP_UNITY_BUILD_INCLUSION ON)
-  compile_by_folder(${target} ${common_headers})
+  compile_in_units(${target} ${common_headers})
   set_target_properties(${target} PROPERTIES
     EXPORT_COMPILE_COMMANDS OFF RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
 endfunction()

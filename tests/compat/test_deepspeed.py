@@ -419,7 +419,7 @@ def test_only_whole_weights_need_partition_rules(cases, tmp_path):
         shapes = list(map(renamed, model["param_shapes"]))
         torch.save(model | {"module": renamed(model["module"]), "param_shapes": shapes}, path)
     assert ZeROCheckpoint(folder).get_src_tp_degree() == 2
-    with pytest.raises(ReshardError, match="--rules"):
+    with pytest.raises(ReshardError, match="rules="):
         get_fp32(folder)
 
 

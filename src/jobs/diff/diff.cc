@@ -15,8 +15,6 @@
 namespace reshard {
 namespace {
 
-using Kind = Mismatch::Kind;
-
 Dims index_at(int64_t position, const Dims& shape) {
   Dims index(shape.size());
   for (size_t axis = shape.size(); axis-- > 0; position /= shape[axis])
@@ -51,7 +49,7 @@ void compare_settings(const Optimizer& a, const Optimizer& b, Comparison& result
         if (!numbers_in(left) || !numbers_in(right) || numbers_in(left) == numbers_in(right))
           continue;
         result.mismatches.push_back(
-            {Kind::kSetting, Part::kOptimizer, std::string(key.text()),
+            {Mismatch::Kind::kSetting, Part::kOptimizer, std::string(key.text()),
              formatted("{} in A, {} in B, in the group of '{}'", to_json(left, JsonStyle::kCompact),
                        to_json(right, JsonStyle::kCompact), member)});
       }
@@ -119,7 +117,8 @@ class Comparer {
       const Difference& difference = differences[item];
       result_.largest_error =
           std::max({result_.largest_error, difference.error, difference.tolerated_error});
-      if (difference.count > 0 || pair.kind == Kind::kDtype) report(std::move(pair), difference);
+      if (difference.count > 0 || pair.kind == Mismatch::Kind::kDtype)
+        report(std::move(pair), difference);
     }
     std::ranges::stable_sort(result_.mismatches, {}, &Mismatch::part);
   }
@@ -133,7 +132,7 @@ class Comparer {
         notes_.add(formatted("only {} has '{}', a name of a tied weight", label, name));
       return;
     }
-    Mismatch single{side == 0 ? Kind::kOnlyInA : Kind::kOnlyInB, part, name,
+    Mismatch single{side == 0 ? Mismatch::Kind::kOnlyInA : Mismatch::Kind::kOnlyInB, part, name,
                     formatted("only in {}, as {}", label, tensor.describe())};
     single.tensors.at(side) = {name, tensor.dtype(), tensor.shape()};
     result_.mismatches.push_back(std::move(single));
@@ -149,11 +148,13 @@ class Comparer {
     const bool may_differ =
         is_step || (options_.tolerance && is_floating(left.dtype()) && is_floating(right.dtype()));
     const bool has_numbers = is_real(left.dtype()) && is_real(right.dtype());
-    if (left.dtype() != right.dtype() && !(may_differ && has_numbers)) pair.kind = Kind::kDtype;
-    if (left.shape() != right.shape()) pair.kind = Kind::kShape;
-    if (pair.kind != Kind::kValues)
+    if (left.dtype() != right.dtype() && !(may_differ && has_numbers))
+      pair.kind = Mismatch::Kind::kDtype;
+    if (left.shape() != right.shape()) pair.kind = Mismatch::Kind::kShape;
+    if (pair.kind != Mismatch::Kind::kValues)
       pair.message = formatted("{} in A, {} in B", left.describe(), right.describe());
-    if (pair.kind == Kind::kShape || (pair.kind == Kind::kDtype && !has_numbers)) {
+    if (pair.kind == Mismatch::Kind::kShape ||
+        (pair.kind == Mismatch::Kind::kDtype && !has_numbers)) {
       result_.mismatches.push_back(std::move(pair));
       return;
     }
