@@ -11,7 +11,7 @@
 #include <utility>
 #include <vector>
 
-#include "reshard/export.h"
+#include "reshard/error.h"
 
 namespace reshard {
 
@@ -67,6 +67,7 @@ class RESHARD_API Store {
     virtual void read(int64_t offset, std::span<char> into) const = 0;
     virtual void write(int64_t offset, std::string_view bytes) = 0;
     /// Ends the writing. A file that is dropped without this call belongs to a job that failed.
+    /// A store that cannot rename must then discard it.
     virtual void close() {}
 
     /// Gives a new file its final size, and claims the room for it if that is possible.
@@ -96,8 +97,11 @@ class RESHARD_API Store {
   /// Removes a file, or a folder with all that is in it. It is no error if there is none.
   virtual void remove(const std::string& path) = 0;
 
-  /// Moves a file, and replaces one that is at `to`. It is called only if the store renames.
-  virtual void rename(const std::string& /*from*/, const std::string& /*to*/) {}
+  /// Moves a file, and replaces one that is at `to`. A store that does not override this must say
+  /// in its abilities that it cannot rename.
+  virtual void rename(const std::string& from, const std::string& /*to*/) {
+    throw Error(ErrorKind::kUnsupported, from + ": its store claims to rename files, but cannot");
+  }
   /// Makes a folder and those above it, unless they are there.
   virtual void make_folder(const std::string& /*folder*/) {}
   /// Removes a folder if it is empty, and returns whether it was removed.

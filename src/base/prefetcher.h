@@ -1,4 +1,5 @@
-// On a network file system every open is a round trip, so rank files are opened side by side.
+// Runs slow calls ahead on other threads, and hands back their results in order. On a network file
+// system every open is a round trip, so rank files are opened side by side.
 #pragma once
 
 #include <algorithm>

@@ -182,7 +182,9 @@ std::string replaced(std::string_view text, std::string_view part, std::string_v
 }
 
 bool matches_glob(const std::string& pattern, const std::string& text) {
-  return fnmatch(pattern.c_str(), text.c_str(), 0) == 0;
+  // Most names already fail on the plain end of a pattern, which is much quicker to compare.
+  return text.ends_with(std::string_view(pattern).substr(pattern.find_last_of("*?]\\") + 1)) &&
+         fnmatch(pattern.c_str(), text.c_str(), 0) == 0;
 }
 
 std::string without_numbers(std::string_view text) {

@@ -64,6 +64,9 @@ class Builder : public rj::BaseReaderHandler<rj::UTF8<>, Builder> {
   bool Null() { return add({}); }
   bool Bool(bool value) { return add(Arena::boolean(value)); }
   bool String(const char* text, unsigned size, bool /*copy*/) {
+    // RapidJSON lets an escape make half of a surrogate pair, whose first byte is this one.
+    if (contains({text, size}, "\xED") && !is_utf8({text, size}))
+      throw Malformed("JSON has half of a surrogate pair");
     return add(arena_->string({text, size}));
   }
   bool RawNumber(const char* digits, unsigned size, bool /*copy*/) {
@@ -73,7 +76,7 @@ class Builder : public rj::BaseReaderHandler<rj::UTF8<>, Builder> {
     if (end != text.end()) {
       double real = 0;
       if (std::from_chars(text.begin(), text.end(), real).ec == std::errc::result_out_of_range) {
-        // Python reads a number that is too large as infinity, and one that is too small as zero.
+        // As in Python, a number just beyond the range of a double becomes infinity or zero.
         long double wide = 0;
         std::from_chars(text.begin(), text.end(), wide);
         real = static_cast<double>(wide);

@@ -1,4 +1,4 @@
-// Reads and writes JSON as Python does, with NaN and Infinity, and with keys in their order.
+// Reads and writes JSON with Python's NaN and Infinity, and with keys in their order.
 #pragma once
 
 #include "base/location.h"
@@ -10,7 +10,7 @@ namespace reshard {
 Document parse_json(std::string_view text);
 
 Document read_json(const Location& path);
-/// Throws unless `read_json` would succeed. A large file, such as a tokenizer, is only streamed.
+/// Throws unless the file is valid JSON. It streams the file and builds nothing.
 void check_json(const Location& path);
 
 /// Converts text to UTF-8. It may be in UTF-16 or UTF-32, as PowerShell writes; so may JSON files.

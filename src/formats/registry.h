@@ -9,7 +9,7 @@ namespace reshard {
 /// its own only if no driver claims it.
 std::vector<Candidate> detect_all(const Folder& folder);
 
-/// Every format that can be written. Each has an `id`.
+/// Every format that can be written. A target that has no `id` of its own is given one here.
 std::span<const Target> all_targets();
 std::vector<std::string> target_names();
 

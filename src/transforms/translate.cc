@@ -110,8 +110,11 @@ class Translator {
                         checkpoint_.origin.path)
           .with_hint(message("`reshard merge` and {} keep their names", option::kTo("modelscope")));
     }
-    if (const Settings args = heeded_args(checkpoint_); args.has("num_layers"))
-      return architecture_in_args(args);
+    if (const Settings args = args_of(checkpoint_); args.has("num_layers")) {
+      Architecture model = architecture_in_args(args);
+      model.refused_settings = untranslatable_settings(checkpoint_, model);
+      return model;
+    }
     return config ? architecture_in_modelscope_config(*config) : std::nullopt;
   }
 
@@ -295,7 +298,6 @@ class Translator {
   void finish(std::string_view target) {
     follow_new_names(checkpoint_);
     checkpoint_.origin.was_joined_by_rules = false;
-    checkpoint_.notes.list("took these settings as not set", checkpoint_.ignored_settings);
     checkpoint_.notes.add(formatted("translated the names into those of {}", target));
   }
 

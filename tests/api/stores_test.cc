@@ -104,6 +104,39 @@ TEST(Bucket, KeepsAnEarlierOutputThatItCouldNotReplaceSafely) {
   EXPECT_TRUE(bucket.store().files() == before);
 }
 
+TEST(Bucket, KeepsTheFilesOfAJobThatCameFirst) {
+  const TinyLlama bucket(MemoryStore::kBucket);
+  bucket.store().before_call = [&](std::string_view call, const std::string& path) {
+    if (call == "open" && path == "/out/model.safetensors") bucket.store().put(path, "theirs");
+  };
+  EXPECT_THROW(merge(TinyLlama::kPath, "mem://out", {}, bucket.settings()), Error);
+  EXPECT_EQ(bucket.store().files().at("/out/model.safetensors"), "theirs");
+}
+
+TEST(Bucket, CountsTheBytesOfAFileThatIsItsOwnIndex) {
+  const MergeOptions options{.format = WeightsFormat::kTorch};
+  const TinyLlama anywhere;
+  const TinyLlama bucket(MemoryStore::kBucket);
+  const int64_t unchecked =
+      merge(TinyLlama::kPath, "mem://out", options, anywhere.settings()).unchecked_bytes;
+  EXPECT_GT(unchecked, 0);
+  EXPECT_GE(merge(TinyLlama::kPath, "mem://out", options, bucket.settings()).unchecked_bytes,
+            unchecked);
+}
+
+TEST(Stores, OneThatClaimsToRenameButCannotIsRefused) {
+  class WithoutRename final : public MemoryStore {
+    // NOLINTNEXTLINE(bugprone-parent-virtual-call): The test is about the interface's own default.
+    void rename(const std::string& from, const std::string& to) override {
+      Store::rename(from, to);
+    }
+  };
+  const TinyLlama llama;
+  JobSettings settings = llama.settings();
+  settings.stores["other"] = std::make_shared<WithoutRename>();
+  EXPECT_THROW(merge(TinyLlama::kPath, "other://out", {}, settings), Error);
+}
+
 TEST(Stores, OneJobCanReadOneAndWriteAnother) {
   const TinyLlama llama;
   const auto other = std::make_shared<MemoryStore>();

@@ -32,6 +32,11 @@ TEST(Json, NumbersBeyondADoubleAreInfiniteAsInPython) {
   EXPECT_EQ(rewritten("[2e308,-1.8e308,1e-400]"), "[Infinity,-Infinity,0.0]");
 }
 
+TEST(Json, HalfOfASurrogatePairIsRefused) {
+  EXPECT_THROW(parse_json(R"(["\udc80"])"), Malformed);
+  EXPECT_EQ(parse_json(R"(["\ud55c"])").root.at(0).text(), "\ud55c");
+}
+
 TEST(Json, TheLastOfEqualKeysCounts) {
   EXPECT_EQ(parse_json(R"({"a": 1, "a": 2})").root.at("a").integer(), 2);
 }

@@ -6,8 +6,10 @@ import re
 from fnmatch import fnmatchcase
 
 import pytest
+import torch
 
 from checks import REPOSITORY, assert_same_tensors, read_tensors
+from convert.folders import read_json
 from model_parallel.megatron_runs import args_in, set_args
 
 SOURCE = (REPOSITORY / "src/models/megatron/settings.cc").read_text()
@@ -110,3 +112,16 @@ def test_a_setting_that_decides_the_layout_stops_only_a_change_of_it(reshard, ca
     assert reshard.json("diff", "run", "cut", "--part", "model", "--ignore-setting", setting)[
         "equal"
     ]
+
+
+@pytest.mark.parametrize("value", [torch.tensor(0.5), [0.5], 0, False])
+def test_a_value_of_an_odd_type_is_not_taken_for_the_usual_one(reshard, cases, value):
+    set_args(cases.copy(DENSE, "run"), rotary_percent=value)
+    reshard.refuses("convert", "run", "out", "--to", "hf", saying=["rotary_percent"])
+
+
+def test_a_mapped_setting_is_carried_over_even_if_it_is_ignored(reshard, cases):
+    set_args(cases.copy(DENSE, "run"), use_rope_scaling=True, rope_scaling_factor=8.0)
+    ignored = ["--ignore-setting", "use_rope_scaling", "--ignore-setting", "no_such_setting"]
+    assert "no_such_setting" not in reshard("convert", "run", "out", "--to", "hf", *ignored).stderr
+    assert read_json("out/config.json")["rope_scaling"]["factor"] == 8

@@ -9,7 +9,7 @@
 
 namespace reshard {
 
-class MemoryStore final : public Store {
+class MemoryStore : public Store {
  public:
   /// The limits of a bucket, which this store then enforces.
   static constexpr Abilities kBucket{.writes_anywhere = false, .renames = false};

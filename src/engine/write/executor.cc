@@ -96,13 +96,17 @@ class Execution {
       pool_.throw_if_stopping();
     };
     if (options_.only_compares || wave[0].path().store().abilities().writes_anywhere) {
-      for_each_file([](OutputFile& file, Worker& /*worker*/) { file.create(); });
+      for_each_file([&](OutputFile& file, Worker& /*worker*/) {
+        if (file.create()) options_.on_created(file.path());
+      });
       pool_.run(schedule.tasks(workers_, done_bytes_), schedule.bytes_per_worker());
       for (Worker& worker : workers_) worker.close_files();
       for_each_file([](OutputFile& file, Worker& /*worker*/) { file.finish(); });
     } else {
-      for_each_file(
-          [&](OutputFile& file, Worker& worker) { file.write_in_order(worker, on_written); });
+      for_each_file([&](OutputFile& file, Worker& worker) {
+        file.write_in_order(worker, on_written);
+        options_.on_created(file.path());
+      });
     }
     if (options_.read_back)
       for_each_file([&](OutputFile& file, Worker& worker) {

@@ -17,6 +17,9 @@ struct ExecutionOptions {
   /// The size of a window, or zero to pick one for each file. The output never depends on it.
   int64_t window_bytes = 0;
 
+  /// Called with each file once this job has created it. Several threads may call it at once.
+  std::function<void(const Location&)> on_created = [](const Location&) {};
+
   /// The ranks that carry out the other parts of the plan, with which checksums are pooled.
   ProcessGroup processes;
 };

@@ -75,15 +75,16 @@ OutputFile::OutputFile(Location path, Layout layout, Options options)
       options_(options),
       states_(entries().size()) {}
 
-void OutputFile::create() {
+bool OutputFile::create() {
   is_reused_ = options_.only_compares || is_present(path_);
   if (is_reused_) {
     blank_fields_ = patches();  // No CRC has been summed yet, so all are zero.
-    return;
+    return false;
   }
   const FileHandle file = create_empty();
   file->allocate(size_bytes());
   file->close();
+  return true;
 }
 
 FileHandle OutputFile::create_empty() const {

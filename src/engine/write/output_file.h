@@ -62,7 +62,8 @@ class OutputFile {
 
   /// Creates the file in its final size. One that a killed job has left is reused instead: it is
   /// compared with what it should hold, and written only where it differs.
-  void create();
+  /// Returns whether it made a new file.
+  bool create();
   /// Whether the file was reused, and already had all the right data.
   bool was_kept() const { return is_reused_ && !had_wrong_bytes_; }
   /// Writes a range of the file. Both ends move back to an element's start, so any cut will do.

@@ -1,5 +1,5 @@
-// Where each tensor-parallel rank's elements lie in a whole parameter. From release 0.20 on, AutoTP
-// saves such a map for each parameter in universal_checkpoint_info:
+// How the tensor-parallel ranks of a DeepSpeed run cut each parameter. From release 0.20 on, AutoTP
+// saves a map of that for each parameter in universal_checkpoint_info:
 //
 //   {"logical_shape": [...],
 //    "ranks": {0: {"shard_shape": [...],

@@ -1,4 +1,4 @@
-// Turns the options of `convert` into what each of its steps takes.
+// The steps of `convert`, and the checks of a finished output.
 #pragma once
 
 #include "formats/driver.h"

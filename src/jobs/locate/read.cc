@@ -4,6 +4,7 @@
 
 #include "formats/registry.h"
 #include "jobs/check/damage.h"
+#include "models/megatron/args.h"
 #include "state/tied_head.h"
 
 namespace reshard {
@@ -73,6 +74,9 @@ Checkpoint read_located(const Located& located, const ReadOptions& options) {
   refuse_ungathered_weights(checkpoint);
   checkpoint.notes.add(located.notes);
   checkpoint.ignored_settings = options.ignored_settings;
+  std::vector<std::string> ignored = options.ignored_settings;
+  std::erase_if(ignored, [&](const std::string& name) { return !args_of(checkpoint).has(name); });
+  checkpoint.notes.list("as asked, these settings are not checked", ignored);
   return checkpoint;
 }
 

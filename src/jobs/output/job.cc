@@ -216,14 +216,22 @@ void Job::write_in_place(const Plan& plan, const OutputCheck& check) {
   for (const Output& output : plan.outputs)
     (is_index_file(output.name) ? indexes : data).push_back(output);
   const auto place = [&](const Output& output) { return folder_ / output.name; };
+  // Another job may have begun to write here too, so a failure removes only this job's own files.
+  std::mutex mutex;
+  std::vector<Location> created;
+  ExecutionOptions options = execution_;
+  options.on_created = [&](const Location& file) {
+    const std::scoped_lock lock(mutex);
+    created.push_back(file);
+  };
   processes_.exchange("the start");  // No rank may write while another still looks at the folder.
   try {
-    record(write_share(data, place, execution_));
+    record(write_share(data, place, options));
     watch_.require_unchanged();
-    for (const Output& index : indexes) write_share({index}, place, execution_);
+    for (const Output& index : indexes) record(write_share({index}, place, options));
     run_check(check, folder_);
   } catch (...) {
-    for (const Output& output : std::views::reverse(plan.outputs)) remove_tree(place(output));
+    std::ranges::for_each(std::views::reverse(created), remove_tree);
     throw;
   }
 }
@@ -253,9 +261,9 @@ void Job::run_check(const OutputCheck& check, const Location& folder) const {
 }
 
 void Job::record(const ExecutionReport& execution) {
-  report_.checked_bytes = execution.checked_bytes;
-  report_.unchecked_bytes = execution.unchecked_bytes;
-  report_.kept_files = execution.kept_files;
+  report_.checked_bytes += execution.checked_bytes;
+  report_.unchecked_bytes += execution.unchecked_bytes;
+  report_.kept_files += execution.kept_files;
   for (const std::string& text : execution.notes) warn(text);
 }
 

@@ -3,7 +3,6 @@
 #include <cmath>
 
 #include "base/text.h"
-#include "models/megatron/settings.h"
 
 namespace reshard {
 namespace {
@@ -29,16 +28,11 @@ void read_rope_scaling(const Settings& args, Architecture& model) {
     model.ignored_rope_scaling = std::exchange(model.rope_scaling, kDefaultRopeScaling);
 }
 
-/// Megatron counts the tokens to the left and to the right of the current one.
-void read_window(const Settings& args, Architecture& model) {
-  model.window = 0;
-  if (!args.is_set("window_size")) return;
-  const Dims sides = args.get("window_size").dims();
-  if (sides.size() == 2 && sides[0] >= 0 && sides[1] == 0) {
-    model.window = checked_add(sides[0], 1);
-  } else {
-    model.refused_settings.emplace_back("window_size");
-  }
+/// Megatron counts the tokens to the left and to the right of the current one. This gives zero for
+/// no window, and for one that looks to the right, which is then refused as a setting.
+int64_t window_in(const Settings& args) {
+  const Dims sides = args.is_set("window_size") ? args.get("window_size").dims() : Dims();
+  return sides.size() == 2 && sides[0] >= 0 && sides[1] == 0 ? checked_add(sides[0], 1) : 0;
 }
 
 void write_rotary_args(const Architecture& model, ArgsEditor& args) {
@@ -141,18 +135,14 @@ Architecture architecture_in_args(const Settings& args) {
     args.required_count(key);
   for (const auto& [key, size] : kArgsSizes) model.*size = args.count(key).value_or(0);
   if (model.head_size == 0) model.head_size = model.hidden_size / model.heads;
-  model.refused_settings = untranslatable_settings(args, model);
   if (model.has(kPlainMlp))
     model.has_tanh_gelu = args.is_set("bias_gelu_fusion") || args.is_set("openai_gelu");
-  if (!is_rotary) {
-    if (args.is_set("window_size")) model.refused_settings.emplace_back("window_size");
-    return model;
-  }
+  if (!is_rotary) return model;
   model.rope_base = args.number(args.has("rope_theta") ? "rope_theta" : "rotary_base");
   // Releases from before that setting had a fixed base.
   if (!model.rope_base && !args.document().root.find("rotary_base")) model.rope_base = 1e4;
   read_rope_scaling(args, model);
-  read_window(args, model);
+  model.window = window_in(args);
   if (args.is_set("num_experts")) {
     model.experts_per_token = args.count("moe_router_topk").value_or(0);
     model.features.set(kSoftmaxBeforeTopK, args.is_set("moe_router_pre_softmax"));

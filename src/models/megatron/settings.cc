@@ -28,7 +28,7 @@ constexpr std::string_view kMappedSettings =
     "account_for_*_in_pipeline_split params_dtype fp16 bf16 fp8_param fp4_param "
     "first_last_layers_bf16 num_layers_at_*_in_bf16 moe_shared_expert_glu_interleave_size "
     // Code below checks the values of these.
-    "softmax_scale moe_router_load_balancing_type ";
+    "softmax_scale moe_router_load_balancing_type activation_func ";
 
 /// The settings that leave the function of the weights as it is.
 constexpr std::string_view kHarmlessSettings =
@@ -110,8 +110,6 @@ constexpr auto kUsualValues = std::to_array<std::pair<std::string_view, std::str
     {"mup_embedding_mult", "1"},
     {"mup_output_mult", "1"},
     {"mlp_type", "standard"},
-    {"activation_func", ""},
-    {"model_class", ""},
 });
 
 /// Forks add settings of their own. One with such a name is taken to change a block.
@@ -124,22 +122,34 @@ bool is_in_list(const std::string& name, std::string_view globs) {
                              [&](const std::string& glob) { return matches_glob(glob, name); });
 }
 
-/// Gives a text as it is, and a number in its shortest form. Any other value gives nothing.
+/// Gives a text as it is, a number in its shortest form, and a description of any other value.
 std::string text_of_setting(Value value) {
   if (value.is(Value::Kind::kString)) return std::string(value.text());
   const bool is_number = value.is(Value::Kind::kInteger) || value.is(Value::Kind::kFloat);
-  return is_number ? formatted("{}", value.real()) : "";
+  return is_number ? formatted("{}", value.real()) : value.describe();
+}
+
+/// Gives the checkpoint's `args` without the settings that the user has said to ignore.
+Settings heeded_args(const Checkpoint& checkpoint) {
+  const Settings args = args_of(checkpoint);
+  const auto arena = std::make_shared<Arena>();
+  Value fields = arena->retain(args.document());
+  for (const std::string& name : checkpoint.ignored_settings) {
+    if (args.has(name)) fields = arena->with(fields, name, {});
+  }
+  return {{arena, fields}, args.where()};
 }
 
 /// Gives the line that refuses one setting, or an empty one if the setting can be translated.
 std::string refusal_of(const std::string& name, const Settings& args, const Architecture& model) {
   const Value value = args.get(name);
+  if (value.is_none()) return "";
   const std::string text = text_of_setting(value);
   const std::string assignment = formatted("{} = {}", name, text);
   for (const auto& [key, usual] : kUsualValues) {
     if (key == name) return text.empty() || is_in_list(text, usual) ? "" : assignment;
   }
-  if (name == "softmax_scale" && !value.is_none())
+  if (name == "softmax_scale")
     return std::abs((*args.number(name) * std::sqrt(model.head_size)) - 1) > 1e-9 ? assignment : "";
   if (name == "moe_router_load_balancing_type") {
     // These routers choose other experts than the top scores give.
@@ -148,7 +158,11 @@ std::string refusal_of(const std::string& name, const Settings& args, const Arch
         return formatted("{} = {}", name, type.text());
     }
   }
+  // The reader of run_config.yaml gives these a text only if it does not know what they name.
+  if (is_one_of(name, {"activation_func", "model_class"}))
+    return args.text(name).empty() ? "" : assignment;
   if (!args.is_set(name)) return "";
+  if (name == "window_size") return model.window > 0 ? "" : name;
   if (is_in_list(name, kRefusedSettings)) return name;
   const bool is_unknown = is_in_list(name, kBlockSettings) && !is_in_list(name, kMappedSettings) &&
                           !is_in_list(name, kHarmlessSettings);
@@ -162,23 +176,15 @@ constexpr std::string_view kInterleavedSharedExpert = "moe_shared_expert_glu_int
 
 }  // namespace
 
-std::vector<std::string> untranslatable_settings(const Settings& args, const Architecture& model) {
+std::vector<std::string> untranslatable_settings(const Checkpoint& checkpoint,
+                                                 const Architecture& model) {
+  const Settings args = heeded_args(checkpoint);
   std::vector<std::string> lines;
   for (const Pair& field : args.document().root.fields()) {
     if (std::string line = refusal_of(text_of_setting(field.key), args, model); !line.empty())
       lines.push_back(std::move(line));
   }
   return lines;
-}
-
-Settings heeded_args(const Checkpoint& checkpoint) {
-  const Settings args = args_of(checkpoint);
-  const auto arena = std::make_shared<Arena>();
-  Value fields = arena->retain(args.document());
-  for (const std::string& name : checkpoint.ignored_settings) {
-    if (args.has(name)) fields = arena->with(fields, name, {});
-  }
-  return {{arena, fields}, args.where()};
 }
 
 Message ignore_setting_hint() {

@@ -1,6 +1,8 @@
-// Sorts Megatron's settings by what they do to the function that the weights compute.
+// Refuses the settings of a Megatron run that a job cannot honour: those that change what the
+// weights compute, and those that lay the files out in an unknown way. The user can have any of
+// them ignored.
 //
-// Many settings change that function without changing a name or a shape, so a translation that
+// Many settings change the model without changing a name or a shape, so a translation that
 // overlooked one would be wrong without a sign. The lists in settings.cc are therefore an
 // allow-list. A test fails if the pinned release has a setting that is in none of them.
 #pragma once
@@ -10,11 +12,11 @@
 
 namespace reshard {
 
-/// Gives a line for each setting that stops a translation of `model`, which these `args` describe.
-std::vector<std::string> untranslatable_settings(const Settings& args, const Architecture& model);
-
-/// Gives the checkpoint's `args` without the settings that the user has said to ignore.
-Settings heeded_args(const Checkpoint& checkpoint);
+/// Gives a line for each setting of the checkpoint that stops a translation. `model` is what its
+/// `args` describe.
+std::vector<std::string> untranslatable_settings(const Checkpoint& checkpoint,
+                                                 const Architecture& model);
+/// Gives the hint for an error that lists such settings.
 Message ignore_setting_hint();
 
 /// Throws if the weights cannot be joined from, or cut for, these numbers of tensor ranks.
