@@ -1,8 +1,8 @@
 // Two operations on vectors that the standard library gains only in C++23.
 #pragma once
 
+#include <algorithm>
 #include <functional>
-#include <ranges>
 #include <vector>
 
 namespace reshard {
@@ -10,8 +10,8 @@ namespace reshard {
 /// Gives a vector of what `make` gives for each item. `make` may be a pointer to a member.
 template <typename Items, typename Make>
 auto mapped(Items&& items, const Make& make) {
-  std::vector<std::decay_t<decltype(std::invoke(make, *std::ranges::begin(items)))>> results;
-  results.reserve(std::ranges::size(items));
+  std::vector<std::decay_t<decltype(std::invoke(make, *std::begin(items)))>> results;
+  results.reserve(std::size(items));
   for (auto&& item : items) results.push_back(std::invoke(make, item));
   return results;
 }
@@ -19,7 +19,7 @@ auto mapped(Items&& items, const Make& make) {
 /// Moves the items of `more` to the end of `items`.
 template <typename Item>
 void append(std::vector<Item>& items, std::type_identity_t<std::vector<Item>> more) {
-  for (Item& item : more) items.push_back(std::move(item));
+  std::ranges::move(more, std::back_inserter(items));
 }
 
 }  // namespace reshard

@@ -100,7 +100,7 @@ std::string spell_as_flag(const Option& option) {
   if (const auto* several = std::get_if<std::vector<std::string>>(&value)) texts = *several;
   if (const auto* pair = std::get_if<std::pair<std::string, std::string>>(&value))
     texts = {pair->first + "=" + pair->second};
-  for (std::string& text : texts) text = flag + " " + shell_quoted(text);
+  for (std::string& text : texts) text = formatted("{} {}", flag, shell_quoted(text));
   return texts.empty() ? flag : join(texts, " ");
 }
 

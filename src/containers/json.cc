@@ -19,7 +19,7 @@ namespace rj = rapidjson;
 constexpr size_t kDeepestNesting = 200;
 constexpr int64_t kLargestFile = int64_t{512} << 20;
 
-// NOLINTBEGIN(readability-identifier-naming): RapidJSON chooses the names of these functions.
+// NOLINTBEGIN(*-identifier-naming,*-shadowing-base-method): RapidJSON calls these by their names.
 
 /// Gives RapidJSON the bytes of a source, a block at a time.
 class SourceStream {
@@ -119,7 +119,7 @@ class Builder : public rj::BaseReaderHandler<rj::UTF8<>, Builder> {
   size_t depth_ = 0;
 };
 
-// NOLINTEND(readability-identifier-naming)
+// NOLINTEND(*-identifier-naming,*-shadowing-base-method)
 
 template <typename Encoding, typename Stream, typename Handler>
 void parse(Stream& stream, Handler& handler, const SourceStream* file = nullptr) {

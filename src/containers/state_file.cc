@@ -1,10 +1,9 @@
-#include "containers/state_file.h"
-
 #include <algorithm>
 #include <unordered_map>
 
 #include "base/text.h"
 #include "containers/dcp/items.h"
+#include "containers/stored_files.h"
 #include "containers/torch/load.h"
 #include "containers/torch/rank_files.h"
 #include "storage/input_file.h"

@@ -1,14 +1,15 @@
-// Reads files one by one to check them, even if the checkpoint that they belong to is broken.
+// Reads files one by one, in whichever container, apart from any checkpoint that they belong to.
 #pragma once
 
 #include <set>
 
 #include "base/location.h"
+#include "containers/safetensors.h"
 #include "core/state_dict.h"
 
 namespace reshard {
 
-/// One file, or the files of one DCP.
+/// One file, or the files of one DCP, as far as they can be read. This is for checking them.
 struct StoredFile {
   Location path;
   /// The contents under the file's own keys. What is missing or damaged of a DCP reads as zeros.
@@ -31,5 +32,16 @@ std::vector<StoredFile> read_stored_files(std::span<const Location> paths, bool 
 
 /// Whether torch, NumPy and the training frameworks put this global into ordinary checkpoints.
 bool is_usual_global(std::string_view global);
+
+struct StateFile {
+  /// The kind of file: "safetensors" or "torch".
+  std::string_view container;
+  StateDict leaves;
+  /// The metadata of a safetensors header, without entries that only describe this one file.
+  SafetensorsMetadata metadata;
+};
+
+/// Reads a safetensors or a torch.save file, telling them apart by content and never by name.
+StateFile read_state_file(const Location& path);
 
 }  // namespace reshard

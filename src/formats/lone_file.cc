@@ -2,7 +2,7 @@
 #include <array>
 
 #include "base/text.h"
-#include "containers/state_file.h"
+#include "containers/stored_files.h"
 #include "formats/registry.h"
 #include "transforms/side_files.h"
 

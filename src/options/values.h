@@ -14,10 +14,10 @@ using Type = OptionValue::Type;
 /// Binds `field` to `parse`, which gives the value for a text, or nothing if the text is wrong.
 template <typename Options, typename Field, typename Parse>
 OptionValue parsed(Field Options::* field, Type type, std::string placeholder, std::string form,
-                   Parse parse, std::vector<std::string> choices = {}) {
+                   const Parse& parse, std::vector<std::string> choices = {}) {
   const auto set = [field, parse](Request& request, const std::string& text) {
     const auto value = parse(text);
-    if (value) request.get<Options>().*field = *value;
+    if (value) request.get<Options>().*field = *value;  // NOLINT(*-optional-value-conversion)
     return value.has_value();
   };
   return {type, std::move(placeholder), std::move(form), set, std::move(choices)};

@@ -152,8 +152,9 @@ class OptimizerParser {
     for (const OptimizerGroup& group : result_.optimizer.groups) {
       names.insert(names.end(), group.members.begin(), group.members.end());
     }
-    return names.empty() ||
-           !std::ranges::all_of(names, [](auto name) { return parse_count(name).has_value(); });
+    return names.empty() || !std::ranges::all_of(names, [](const auto& name) {
+             return parse_count(name).has_value();
+           });
   }
 
   size_t depth_;

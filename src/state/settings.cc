@@ -12,8 +12,7 @@ Settings Settings::from_json(const Location& path) {
   return {std::move(document), path.string()};
 }
 
-bool Settings::is_set(std::string_view key) const {
-  const Value value = get(key);
+bool is_truthy(Value value) {
   if (value.is(Kind::kBool)) return value.boolean();
   if (value.is(Kind::kInteger) || value.is(Kind::kFloat)) return value.real() != 0;
   if (value.is(Kind::kString)) return !value.text().empty();

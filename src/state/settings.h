@@ -5,6 +5,9 @@
 
 namespace reshard {
 
+/// Whether Python would take the value as true in a condition.
+bool is_truthy(Value value);
+
 /// A setting of the wrong type, or a required one that is absent, is an error that names `where`
 /// and the key.
 class Settings {
@@ -20,8 +23,7 @@ class Settings {
   /// The nested settings under `key`. They are empty if the key is absent.
   Settings section(std::string_view key) const { return {{document_.arena, get(key)}, where_}; }
 
-  /// Whether the setting is true, as Python would take it in a condition.
-  bool is_set(std::string_view key) const;
+  bool is_set(std::string_view key) const { return is_truthy(get(key)); }
   /// A setting that must be a whole number from 1 and below 2^31.
   std::optional<int64_t> count(std::string_view key) const;
   int64_t required_count(std::string_view key) const;

@@ -126,9 +126,8 @@ TEST(Bucket, CountsTheBytesOfAFileThatIsItsOwnIndex) {
 
 TEST(Stores, OneThatClaimsToRenameButCannotIsRefused) {
   class WithoutRename final : public MemoryStore {
-    // NOLINTNEXTLINE(bugprone-parent-virtual-call): The test is about the interface's own default.
     void rename(const std::string& from, const std::string& to) override {
-      Store::rename(from, to);
+      Store::rename(from, to);  // NOLINT(bugprone-parent-virtual-call): This is the default.
     }
   };
   const TinyLlama llama;

@@ -1,9 +1,9 @@
+
 #include "containers/pickle/pickle.h"
 
 #include <algorithm>
 
 #include "base/text.h"
-#include "containers/pickle/unpickle.h"
 #include "support/failures.h"
 
 namespace reshard {

@@ -5,7 +5,7 @@
 #include <unordered_map>
 
 #include "base/worker_pool.h"
-#include "containers/pickle/unpickle.h"
+#include "containers/pickle/pickle.h"
 #include "containers/torch/rebuild.h"
 #include "storage/input_file.h"
 

@@ -5,7 +5,7 @@
 #include "containers/binary.h"
 #include "containers/compressed.h"
 #include "containers/dcp/items.h"
-#include "containers/pickle/unpickle.h"
+#include "containers/pickle/pickle.h"
 #include "containers/torch/load.h"
 #include "containers/zip/format.h"
 #include "containers/zip/reader.h"

@@ -5,7 +5,7 @@
 #include <cstring>
 
 #include "containers/pickle/opcodes.h"
-#include "containers/pickle/unpickle.h"
+#include "containers/pickle/pickle.h"
 
 namespace reshard {
 

@@ -1,8 +1,7 @@
-#include "containers/pickle/unpickle.h"
-
 #include <bit>
 #include <charconv>
 
+#include "containers/pickle/pickle.h"
 #include "containers/pickle/records.h"
 
 namespace reshard {

@@ -4,7 +4,7 @@
 
 #include "base/text.h"
 #include "containers/binary.h"
-#include "containers/pickle/unpickle.h"
+#include "containers/pickle/pickle.h"
 #include "containers/zip/format.h"
 #include "containers/zip/reader.h"
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <unordered_set>
 
-#include "containers/state_file.h"
+#include "containers/stored_files.h"
 #include "containers/torch/rank_files.h"
 #include "formats/fsdp/bitsandbytes.h"
 #include "formats/fsdp/driver.h"

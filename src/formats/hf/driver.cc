@@ -5,7 +5,7 @@
 
 #include "base/text.h"
 #include "containers/shard_names.h"
-#include "containers/state_file.h"
+#include "containers/stored_files.h"
 #include "formats/hf/read.h"
 #include "formats/hf/write.h"
 #include "models/families/families.h"

@@ -45,7 +45,7 @@ Shapes base_shapes(const Checkpoint& base, std::span<const NamedTensor> weights,
   return shapes;
 }
 
-void require_none(std::vector<std::string> mismatches, const Checkpoint& base) {
+void require_none(const std::vector<std::string>& mismatches, const Checkpoint& base) {
   if (mismatches.empty()) return;
   throw usage_error("the weights do not match those of {}:", base.origin.path)
       .with_details(mismatches)
@@ -109,7 +109,7 @@ void require_like(std::span<const NamedTensor> weights, const Checkpoint& base, 
   for (const auto& [name, shape] : shapes) {
     if (!is_excused(name, shape)) mismatches.push_back(formatted("'{}' is missing", name));
   }
-  require_none(std::move(mismatches), base);
+  require_none(mismatches, base);
 }
 
 void require_adapter_like(std::span<const NamedTensor> weights, const Checkpoint& base) {
@@ -129,7 +129,7 @@ void require_adapter_like(std::span<const NamedTensor> weights, const Checkpoint
       mismatches.push_back(shape_mismatch(own, match->second));
     }
   }
-  require_none(std::move(mismatches), base);
+  require_none(mismatches, base);
 }
 
 }  // namespace reshard

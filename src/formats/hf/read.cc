@@ -7,7 +7,7 @@
 #include "base/prefetcher.h"
 #include "base/text.h"
 #include "containers/json.h"
-#include "containers/state_file.h"
+#include "containers/stored_files.h"
 #include "formats/hf/driver.h"
 #include "state/parameters.h"
 #include "storage/input_file.h"

@@ -1,7 +1,7 @@
 #include <unordered_set>
 
 #include "base/text.h"
-#include "containers/state_file.h"
+#include "containers/stored_files.h"
 #include "jobs/convert/steps.h"
 #include "jobs/diff/diff.h"
 #include "jobs/verify/verify.h"

@@ -178,18 +178,6 @@ Document args_for(const Architecture& model) {
   return args.finish();
 }
 
-ArgsEditor::ArgsEditor(const Document& args) : fields_(args.root) {
-  if (args.arena) arena_->keep(args.arena);
-}
-
-void ArgsEditor::set_count(std::string_view key, std::optional<int64_t> count) {
-  set(key, count ? arena_->integer(*count) : Value());
-}
-
-void ArgsEditor::set_number(std::string_view key, std::optional<double> number) {
-  set(key, number ? arena_->real(*number) : Value());
-}
-
 Document ArgsEditor::finish() {
   if (fields_.is(Value::Kind::kObject)) return {arena_, fields_};  // Nothing was set.
   const Value object = arena_->object(Object::Made::kByNew, arena_->global("argparse", "Namespace"),

@@ -39,12 +39,16 @@ Document args_for(const Architecture& model);
 class ArgsEditor {
  public:
   /// Starts a new Namespace if `args` is empty.
-  explicit ArgsEditor(const Document& args = {});
+  explicit ArgsEditor(const Document& args = {}) : fields_(arena_->retain(args)) {}
 
   Arena& arena() { return *arena_; }
   void set(std::string_view key, Value value) { fields_ = arena_->with(fields_, key, value); }
-  void set_count(std::string_view key, std::optional<int64_t> count);
-  void set_number(std::string_view key, std::optional<double> number);
+  void set_count(std::string_view key, std::optional<int64_t> count) {
+    set(key, count ? arena_->integer(*count) : Value());
+  }
+  void set_number(std::string_view key, std::optional<double> number) {
+    set(key, number ? arena_->real(*number) : Value());
+  }
   void set_flag(std::string_view key, bool flag) { set(key, Arena::boolean(flag)); }
   void set_text(std::string_view key, std::string_view text) { set(key, arena_->string(text)); }
 

@@ -140,33 +140,24 @@ Settings heeded_args(const Checkpoint& checkpoint) {
   return {{arena, fields}, args.where()};
 }
 
-/// Gives the line that refuses one setting, or an empty one if the setting can be translated.
-std::string refusal_of(const std::string& name, const Settings& args, const Architecture& model) {
-  const Value value = args.get(name);
-  if (value.is_none()) return "";
+/// Whether a setting's value is one that a translation can keep. Gives nothing for a setting that
+/// is judged only by whether it is switched on.
+std::optional<bool> has_usual_value(std::string_view name, Value value, const Architecture& model) {
   const std::string text = text_of_setting(value);
-  const std::string assignment = formatted("{} = {}", name, text);
   for (const auto& [key, usual] : kUsualValues) {
-    if (key == name) return text.empty() || is_in_list(text, usual) ? "" : assignment;
+    if (key == name) return text.empty() || is_in_list(text, usual);
   }
   if (name == "softmax_scale")
-    return std::abs((*args.number(name) * std::sqrt(model.head_size)) - 1) > 1e-9 ? assignment : "";
-  if (name == "moe_router_load_balancing_type") {
-    // These routers choose other experts than the top scores give.
-    for (const Value type : value.is_sequence() ? value.items() : std::span(&value, 1)) {
-      if (type.is_string("sinkhorn") || type.is_string("quantile_balancing"))
-        return formatted("{} = {}", name, type.text());
-    }
-  }
+    return std::abs((value.real() * std::sqrt(model.head_size)) - 1) <= 1e-9;
+  if (name == "window_size") return !is_truthy(value) || model.window > 0;
   // The reader of run_config.yaml gives these a text only if it does not know what they name.
-  if (is_one_of(name, {"activation_func", "model_class"}))
-    return args.text(name).empty() ? "" : assignment;
-  if (!args.is_set(name)) return "";
-  if (name == "window_size") return model.window > 0 ? "" : name;
-  if (is_in_list(name, kRefusedSettings)) return name;
-  const bool is_unknown = is_in_list(name, kBlockSettings) && !is_in_list(name, kMappedSettings) &&
-                          !is_in_list(name, kHarmlessSettings);
-  return is_unknown ? name + ", which no known release of Megatron has" : "";
+  if (is_one_of(name, {"activation_func", "model_class"})) return !value.is(Value::Kind::kString);
+  if (name != "moe_router_load_balancing_type") return std::nullopt;
+  // These routers choose other experts than the top scores give.
+  return std::ranges::none_of(
+      value.is_sequence() ? value.items() : std::span(&value, 1), [](Value type) {
+        return type.is_string("sinkhorn") || type.is_string("quantile_balancing");
+      });
 }
 
 /// With these, the rows of the gate and of the up projection alternate in blocks. The optimizer
@@ -178,11 +169,19 @@ constexpr std::string_view kInterleavedSharedExpert = "moe_shared_expert_glu_int
 
 std::vector<std::string> untranslatable_settings(const Checkpoint& checkpoint,
                                                  const Architecture& model) {
-  const Settings args = heeded_args(checkpoint);
   std::vector<std::string> lines;
-  for (const Pair& field : args.document().root.fields()) {
-    if (std::string line = refusal_of(text_of_setting(field.key), args, model); !line.empty())
-      lines.push_back(std::move(line));
+  const Settings args = heeded_args(checkpoint);
+  for (const auto& [key, value] : args.document().root.fields()) {
+    const std::string name = text_of_setting(key);
+    if (value.is_none()) continue;
+    if (const std::optional<bool> is_usual = has_usual_value(name, value, model)) {
+      if (!*is_usual) lines.push_back(formatted("{} = {}", name, text_of_setting(value)));
+    } else if (is_truthy(value) && is_in_list(name, kRefusedSettings)) {
+      lines.push_back(name);
+    } else if (is_truthy(value) && is_in_list(name, kBlockSettings) &&
+               !is_in_list(name, kMappedSettings) && !is_in_list(name, kHarmlessSettings)) {
+      lines.push_back(name + ", which no known release of Megatron has");
+    }
   }
   return lines;
 }

@@ -3,7 +3,7 @@
 #include "containers/binary.h"
 #include "containers/json.h"
 #include "containers/pickle/pickle.h"
-#include "containers/state_file.h"
+#include "containers/stored_files.h"
 #include "containers/torch/rebuild.h"
 #include "containers/torch/save.h"
 #include "containers/torch/tree.h"

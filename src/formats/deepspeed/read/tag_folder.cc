@@ -161,6 +161,13 @@ bool has_stage0_optimizer(const Settings& first, const Folder& folder) {
          !first.has("param_shapes");
 }
 
+void require_weights_in_model_files(const TagFolder& tag) {
+  if (!tag.is_stage3()) return;
+  throw not_found(
+      "{}: its *_optim_states.pt files are missing, and in ZeRO stage 3 only they hold the weights",
+      tag.path());
+}
+
 }  // namespace
 
 Checkpoint read_tag_folder(const Folder& folder, const ReadOptions& options) {
@@ -181,12 +188,7 @@ Checkpoint read_tag_folder(const Folder& folder, const ReadOptions& options) {
   const bool has_plain_state = !has_state && has_stage0_optimizer(first, folder);
   const bool reads_state =
       (has_state || has_plain_state) && should_read_masters_at(whole, options.parts, folder.path);
-  if (tag.is_stage3() && !has_state) {
-    throw not_found(
-        "{}: its *_optim_states.pt files are missing, and in ZeRO stage 3 only they hold the "
-        "weights",
-        folder.path);
-  }
+  if (!has_state) require_weights_in_model_files(tag);
   note_absent_files(first, has_state, whole);
   whole.origin.files =
       tag.rank_files(model_ranks, data_ranks,
