@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 JOBS ?= $(shell nproc)
 CXX_FILES = $(shell find include src python tests examples -name '*.cc' -o -name '*.h')
 
-.PHONY: build demo test matrix previous sanitize fuzz lint stubs format bench dist clean
+.PHONY: build demo test matrix architectures transformers-table previous sanitize fuzz lint stubs format bench dist clean
 
 build:
 	@scripts/require-tools compiler cmake
@@ -64,6 +64,16 @@ test: build-all $(VENV)/.compiled
 # Every source, to every target, with each of the main options. `make test` runs a sample.
 matrix: build-all
 	RESHARD_MATRIX=all $(BIN)/python -m pytest -q tests/reliability/test_matrix.py $(PYTEST_FLAGS)
+
+# Every type of model that transformers can build small, both ways. `make test` runs a sample.
+architectures: build-all
+	RESHARD_ARCHITECTURES=all $(BIN)/python -m pytest -q --numprocesses $(JOBS) \
+		tests/architectures/test_every_type.py $(PYTEST_FLAGS)
+
+# Run this after the pin of transformers has moved.
+transformers-table: $(VENV)/.installed
+	OMP_NUM_THREADS=1 PYTHONPATH=scripts $(BIN)/python -m transformers_table > build/table.inc
+	mv build/table.inc src/models/transformers/table.inc
 
 # The releases before the pinned ones, which users still resume with.
 PREVIOUS_PINS := accelerate==1.13.0 deepspeed==0.19.5 peft==0.18.1 transformers==5.17.0

@@ -16,6 +16,7 @@ _ELEMENT_BYTES = {"bfloat16": 2, "float32": 4}
 _SMALL_WIDTH_DIVISOR = 16
 
 HEADS, KV_HEADS = 32, 4
+EXPERTS = 128
 ZERO_TAG = "global_step1"
 
 
@@ -38,6 +39,24 @@ def llama_shapes(layers: int) -> Shapes:
     for index in range(layers):
         shapes |= {f"model.layers.{index}.{name}.weight": shape for name, shape in layer.items()}
     return shapes | {"model.norm.weight": (hidden,), "lm_head.weight": (vocab, hidden)}
+
+
+def moe_shapes(layers: int) -> Shapes:
+    """The live weights of a Qwen3-MoE, in which each layer's experts are two stacks."""
+    hidden, width = 1024, 384
+    layer: Shapes = {f"self_attn.{name}_proj.weight": (hidden, hidden) for name in "qkvo"} | {
+        "self_attn.q_norm.weight": (128,),
+        "self_attn.k_norm.weight": (128,),
+        "mlp.experts.gate_up_proj": (EXPERTS, 2 * width, hidden),
+        "mlp.experts.down_proj": (EXPERTS, hidden, width),
+        "mlp.gate.weight": (EXPERTS, hidden),
+        "input_layernorm.weight": (hidden,),
+        "post_attention_layernorm.weight": (hidden,),
+    }
+    shapes: Shapes = {"model.embed_tokens.weight": (32000, hidden)}
+    for index in range(layers):
+        shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
+    return shapes | {"model.norm.weight": (hidden,), "lm_head.weight": (32000, hidden)}
 
 
 @dataclass(frozen=True)
@@ -64,6 +83,8 @@ class Input:
     megatron: Grid | None = None
     # With float32 master weights and AdamW's two slots.
     zero_stage: int | None = None
+    # With a config.json that names this type.
+    model_type: str | None = None
 
     @property
     def size_bytes(self) -> int:
@@ -102,7 +123,9 @@ MEGATRON_TP4_PP2 = replace(ROWS, name="megatron-tp4-pp2", megatron=Grid(tp=4, pp
 ZERO2 = Input("zero2-bf16", llama_shapes(layers=4), zero_stage=2)
 ZERO3 = replace(ZERO2, name="zero3-bf16", zero_stage=3)
 
-_DCP = (ROWS, COLUMNS, ROWS_FP32, TRAINING, LARGE, TENFOLD, ONE_TENSOR)
+MOE = Input("moe-bf16", moe_shapes(layers=6), model_type="qwen3_moe")
+
+_DCP = (MOE, ROWS, COLUMNS, ROWS_FP32, TRAINING, LARGE, TENFOLD, ONE_TENSOR)
 _MEGATRON = (MEGATRON_TP1, MEGATRON_TP4, MEGATRON_TP4_PP2)
 BY_NAME = {
     variant.name: variant

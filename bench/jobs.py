@@ -141,7 +141,19 @@ class LatencyJob:
     max_runs: int = 1
 
 
-AnyJob = Job | ColdJob | LatencyJob | ReadJob | MegatronJob | ZeroJob | LiveJob
+@dataclass(frozen=True)
+class RespellJob:
+    """One `convert` between live names and those in files, against a `merge` of the same input."""
+
+    name: str
+    title: str
+    input: inputs.Input
+    # With "dcp", the job starts from the input's export.
+    to: Literal["hf", "dcp"]
+    max_ratio: float = 1.1
+
+
+AnyJob = Job | RespellJob | ColdJob | LatencyJob | ReadJob | MegatronJob | ZeroJob | LiveJob
 
 DURABLE = SpeedTarget(CP_AND_SYNC, 0.9)
 
@@ -167,6 +179,8 @@ JOBS: tuple[AnyJob, ...] = (
     MegatronJob(
         "tp-to-hf", "Megatron, TP 4, PP 2 to Hugging Face", inputs.MEGATRON_TP4_PP2, tp=None
     ),
+    RespellJob("unstack", f"MoE of {inputs.EXPERTS} experts to Hugging Face", inputs.MOE, "hf"),
+    RespellJob("restack", "the same, back to a live DCP", inputs.MOE, "dcp"),
     ZeroJob("zero2-master", "ZeRO-2, master weights", inputs.ZERO2, min_speedup=15),
     ZeroJob("zero2-dp", "ZeRO-2, 4 to 3 ranks", inputs.ZERO2, min_speedup=10, dp=3),
     ZeroJob("zero3-master", "ZeRO-3, master weights", inputs.ZERO3, min_speedup=15),

@@ -24,6 +24,7 @@ from bench.jobs import (
     LiveJob,
     MegatronJob,
     ReadJob,
+    RespellJob,
     ZeroJob,
 )
 from bench.measure import Command, Run, Series, alternate, bytes_read_by, run_once
@@ -176,6 +177,23 @@ def _measure_reading(job: ReadJob, reshard: Path, work: Path, out: Path, runs: i
     return Result(job, ours, (Comparison(CP.label, copies, job.max_ratio),))
 
 
+def _measure_respelling(job: RespellJob, reshard: Path, work: Path, out: Path, runs: int) -> Result:
+    live = inputs.cached(job.input, work)
+    source = live if job.to == "hf" else work / "other-layout"
+    try:
+        if source != live:
+            run_once([reshard, "convert", live, source, "--force", "--to", "hf"])
+        command: Command = [reshard, "convert", source, out, "--to", job.to, "--quiet", NO_SYNC]
+        merge: Command = [reshard, "merge", source, out, "--quiet", NO_SYNC]
+        ours, merges = alternate([command, merge], out, runs)
+        run_once(command)
+        check = ["bench.check_experts"] if job.to == "hf" else ["bench.check_converted", "--dp=1"]
+        subprocess.run([sys.executable, "-m", *check, live, out], check=True)
+    finally:
+        shutil.rmtree(work / "other-layout", ignore_errors=True)
+    return Result(job, ours, (Comparison("reshard merge", merges, job.max_ratio),))
+
+
 def _measure_live(job: LiveJob, checkpoint: Path, out: Path, runs: int) -> Result:
     arguments = [job.call, job.input.name, str(checkpoint), str(out)]
     options = [f"--runs={min(runs, job.max_runs)}", *(["--sync"] if job.sync_files else [])]
@@ -226,7 +244,13 @@ def run_job(job: AnyJob, reshard: Path, work: Path, runs: int) -> Result:
     checkpoint = inputs.cached(job.input, work)
     out = work / "out"
     shutil.rmtree(out, ignore_errors=True)
-    outputs = 3 if isinstance(job, ReadJob) else 2 if isinstance(job, MegatronJob | ZeroJob) else 1
+    outputs = (
+        3
+        if isinstance(job, ReadJob)
+        else 2
+        if isinstance(job, MegatronJob | ZeroJob | RespellJob)
+        else 1
+    )
     inputs.require_free_space(work, outputs * job.input.size_bytes)
     try:
         if isinstance(job, LiveJob):
@@ -235,6 +259,8 @@ def run_job(job: AnyJob, reshard: Path, work: Path, runs: int) -> Result:
             return _measure_cold(job, reshard, checkpoint, out, runs)
         if isinstance(job, LatencyJob):
             return _measure_latency(job, reshard, checkpoint, out, runs)
+        if isinstance(job, RespellJob):
+            return _measure_respelling(job, reshard, work, out, runs)
         if isinstance(job, ReadJob):
             return _measure_reading(job, reshard, work, out, runs)
         if isinstance(job, MegatronJob):

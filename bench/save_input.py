@@ -6,6 +6,7 @@ A program of its own, so that the process that measures never holds PyTorch.
 import argparse
 import functools
 import io
+import json
 import math
 import mmap
 import os
@@ -96,6 +97,8 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     args = parser.parse_args()
     launch(functools.partial(save_rank, BY_NAME[args.name], args.folder), WORLD_SIZE)
+    if model_type := BY_NAME[args.name].model_type:
+        (args.folder / "config.json").write_text(json.dumps({"model_type": model_type}))
 
 
 if __name__ == "__main__":

@@ -22,6 +22,7 @@ ANNOTATIONS = {
     OptionType.PATH: "StrPath",
     OptionType.DTYPE: "object",
     OptionType.DTYPES: "Mapping[str, object]",
+    OptionType.RENAMINGS: "Mapping[str, str]",
 }
 
 

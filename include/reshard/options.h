@@ -27,7 +27,9 @@ enum class Format : uint8_t {
   kMegatron,
   kMegatronDist,
   kModelScope,
-  kDeepSpeed
+  kDeepSpeed,
+  kFsdpRanks,
+  kLightning
 };
 /// Parses the name that the command has for a format, such as "hf".
 RESHARD_API std::optional<Format> parse_format(std::string_view name);
@@ -62,6 +64,13 @@ struct DTypeOverride {
   DType dtype = DType::kFloat32;
 };
 
+/// A new name for the tensors whose whole names match `from`. A '*' stands for any text, and each
+/// '*' in `to` repeats what the same one in `from` has matched.
+struct Renaming {
+  std::string from;
+  std::string to;
+};
+
 /// Which tensors a job takes, and how it renames and casts them.
 struct Selection {
   std::vector<std::string> include;
@@ -71,6 +80,8 @@ struct Selection {
   std::optional<DType> dtype;
   /// The first override that matches a tensor decides its type, whatever `dtype` says.
   std::vector<DTypeOverride> dtype_of;
+  /// The first renaming that matches a name counts. It is tried after the prefixes are removed.
+  std::vector<Renaming> renamings;
 };
 
 struct MergeOptions {

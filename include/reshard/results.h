@@ -88,6 +88,10 @@ struct Inspection {
   std::vector<PartDigest> digests;
   /// The partition rules that apply to the checkpoint, as the text of a rules file.
   std::string rules;
+  /// The class of transformers that it holds, such as "LlamaForCausalLM", or "" if nothing tells.
+  std::string architecture;
+  /// Whether an export would have the config that its library needs, without that of a base model.
+  bool is_described = false;
 };
 
 /// One fault that `verify` found.

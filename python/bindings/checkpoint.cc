@@ -5,11 +5,11 @@
 #include "containers/torch/save.h"
 #include "engine/read/gather.h"
 #include "jobs/lazy_checkpoint.h"
-#include "models/experts.h"
 #include "state/adam.h"
 #include "state/names.h"
 #include "state/training_tree.h"
 #include "transforms/common_form.h"
+#include "transforms/respell.h"
 
 namespace reshard::python {
 namespace {
@@ -73,6 +73,12 @@ nb::dict masters_by_name(const Checkpoint& checkpoint) {
   return masters;
 }
 
+nb::tuple spelled_trees(const Checkpoint& checkpoint) {
+  return nb::make_tuple(
+      to_list(model_tree(checkpoint, {})), masters_by_name(checkpoint),
+      to_list(checkpoint.optimizer ? optimizer_tree(checkpoint, {}) : StateDict()));
+}
+
 nb::dict trees(const LazyCheckpoint& self, bool with_optimizer) {
   const Checkpoint checkpoint = without_gil([&] {
     Checkpoint whole = self.whole(with_optimizer);
@@ -84,12 +90,12 @@ nb::dict trees(const LazyCheckpoint& self, bool with_optimizer) {
   nb::dict parts;
   parts["model_key"] = to_tuple(keys.weights);
   parts["optimizer_key"] = to_tuple(keys.optimizer);
-  parts["model"] = to_list(model_tree(checkpoint, {}));
-  parts["masters"] = masters_by_name(checkpoint);
-  const Checkpoint stacked{.parameters =
-                               with_stacked_experts(checkpoint).value_or(std::vector<Parameter>())};
-  parts["stacked_model"] = to_list(state_dict_of(stacked.weights()));
-  parts["optimizer"] = to_list(checkpoint.optimizer ? optimizer_tree(checkpoint, {}) : StateDict());
+  nb::list spellings;
+  spellings.append(spelled_trees(checkpoint));
+  if (const std::optional<Checkpoint> live =
+          without_gil([&] { return with_live_names(checkpoint); }))
+    spellings.append(spelled_trees(*live));
+  parts["spellings"] = spellings;
   parts["others"] = to_list(with_plain_containers_whole(other_state(checkpoint)));
   return parts;
 }

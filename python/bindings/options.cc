@@ -62,7 +62,8 @@ void bind_options(nb::module_& module) {
       .value("PATH", Type::kPath)
       .value("CHOICE", Type::kChoice)
       .value("DTYPE", Type::kDType)
-      .value("DTYPES", Type::kDTypes);
+      .value("DTYPES", Type::kDTypes)
+      .value("RENAMINGS", Type::kRenamings);
   module.def("options_of", describe_options);
   nb::class_<Request>(module, "Request")
       .def("__init__", init_request, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),

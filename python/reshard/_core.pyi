@@ -31,6 +31,7 @@ class OptionType(enum.Enum):
     CHOICE = ...
     DTYPE = ...
     DTYPES = ...
+    RENAMINGS = ...
 
 def options_of(verb: Verb, /) -> list[tuple[str, OptionType, list[str], bool | None]]: ...
 
@@ -105,14 +106,15 @@ def write_torch_file(
 class SavedValue:
     def bytes(self) -> builtins.bytes: ...
 
+_Leaves: TypeAlias = list[tuple[_Keys, Tensor | SavedValue]]
+
 class _Trees(TypedDict):
     model_key: _Keys
     optimizer_key: _Keys
-    model: list[tuple[_Keys, Tensor | SavedValue]]
-    stacked_model: list[tuple[_Keys, Tensor | SavedValue]]
-    masters: dict[str, Tensor]
-    optimizer: list[tuple[_Keys, Tensor | SavedValue]]
-    others: list[tuple[_Keys, Tensor | SavedValue]]
+    # The model, its master weights and the optimizer: as stored, and then perhaps as transformers 5
+    # runs them.
+    spellings: list[tuple[_Leaves, dict[str, Tensor], _Leaves]]
+    others: _Leaves
 
 class Checkpoint:
     def __init__(self, path: _Path, options: Request, /) -> None: ...

@@ -14,6 +14,7 @@ class Merge(TypedDict, total=False):
     include: str | Iterable[str] | None
     exclude: str | Iterable[str] | None
     strip_prefix: str | Iterable[str] | None
+    rename: Mapping[str, str] | None
     keep_wrappers: bool | None
     tag: str | None
     model_index: int | None
@@ -35,7 +36,16 @@ class Merge(TypedDict, total=False):
 class Convert(TypedDict, total=False):
     to: (
         Literal[
-            "hf", "dcp", "fsdp", "fsdp-full", "megatron", "megatron-dist", "modelscope", "deepspeed"
+            "hf",
+            "dcp",
+            "fsdp",
+            "fsdp-full",
+            "megatron",
+            "megatron-dist",
+            "modelscope",
+            "deepspeed",
+            "fsdp-ranks",
+            "lightning",
         ]
         | None
     )
@@ -60,6 +70,7 @@ class Convert(TypedDict, total=False):
     include: str | Iterable[str] | None
     exclude: str | Iterable[str] | None
     strip_prefix: str | Iterable[str] | None
+    rename: Mapping[str, str] | None
     keep_wrappers: bool | None
     tag: str | None
     model_index: int | None
@@ -115,6 +126,7 @@ class Diff(TypedDict, total=False):
     include: str | Iterable[str] | None
     exclude: str | Iterable[str] | None
     strip_prefix: str | Iterable[str] | None
+    rename: Mapping[str, str] | None
     keep_wrappers: bool | None
     tag: str | None
     tag_b: str | None

@@ -66,6 +66,8 @@ def _texts_of(value: Any, option_type: OptionType) -> list[str]:
             return [_dtype_name(value)]
         case OptionType.DTYPES:
             return [f"{glob}={_dtype_name(dtype)}" for glob, dtype in value.items()]
+        case OptionType.RENAMINGS:
+            return [f"{old}={new}" for old, new in value.items()]
     return [str(value)]
 
 

@@ -62,6 +62,7 @@ class RankMap(TypedDict):
 class _Summary(TypedDict):
     path: str
     format: str
+    architecture: str | None
     ranks: int
     degrees: dict[str, int | None]
     step: int | None

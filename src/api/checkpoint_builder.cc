@@ -96,9 +96,10 @@ JobReport CheckpointBuilder::write(const Path& out, const ConvertOptions& option
   Checkpoint built = state_->checkpoint;
   built.origin.path = context->locate("memory");
   for (const Path& file : state_->side_files) built.side_files.push_back(context->locate(file));
-  Job job(resolved_output(context->locate(out)));
+  const OutputPlace place = place_for(resolved_output(context->locate(out)), options);
+  Job job(place.folder);
   return convert([&] { return built; }, target_for(options, built.origin.format, built.origin.path),
-                 options, job);
+                 options, job, place.file);
 }
 
 }  // namespace reshard

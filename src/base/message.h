@@ -33,6 +33,7 @@ inline constexpr OptionName kOptimizerOrder{"optimizer_order", "SourceOptions::o
 inline constexpr OptionName kInclude{"include", "Selection::include"};
 inline constexpr OptionName kExclude{"exclude", "Selection::exclude"};
 inline constexpr OptionName kStripPrefix{"strip_prefix", "Selection::strip_prefixes"};
+inline constexpr OptionName kRename{"rename", "Selection::renamings"};
 inline constexpr OptionName kKeepWrappers{"keep_wrappers", "Selection::keep_wrappers"};
 inline constexpr OptionName kDtype{"dtype", "Selection::dtype"};
 inline constexpr OptionName kDtypeOf{"dtype_of", "Selection::dtype_of"};

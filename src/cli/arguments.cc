@@ -67,7 +67,8 @@ void add_option(CLI::App& app, const OptionRow& row, Request& request) {
     for (const std::string& text : texts) row.set(request, text);
     return true;
   };
-  const bool repeats = row.value.type == Type::kTexts || row.value.type == Type::kDTypes;
+  const bool repeats = row.value.type == Type::kTexts || row.value.type == Type::kDTypes ||
+                       row.value.type == Type::kRenamings;
   app.add_option(flags, take, repeats ? row.help + "; may be repeated" : row.help)
       ->type_name(row.value.placeholder)
       ->multi_option_policy(repeats ? CLI::MultiOptionPolicy::TakeAll

@@ -109,7 +109,7 @@ int run(const Request& request, const ProcessGroup& processes) {
   if (output.prints_json) {
     print_result(to_json(result, spell_as_flag, output.lists_tensors));
   } else if (!output.is_quiet || status != 0 || verb == Verb::kInspect) {
-    print_result(summary_of(result, output.lists_tensors));
+    print_result(summary_of(result, request));
   }
   return status;
 }

@@ -2,6 +2,7 @@
 
 #include "engine/ranks/process_group.h"
 #include "jobs/report_json.h"
+#include "options/request.h"
 
 namespace reshard::cli {
 
@@ -9,8 +10,7 @@ namespace reshard::cli {
 /// `convert` and `verify`; the leader does any other job alone, and only it prints a result.
 int run_command(int argc, const char* const* argv, const ProcessGroup& processes = {});
 
-/// Gives a job's result as text that is safe to print. `with_tensors` lists an inspection's
-/// tensors.
-std::string summary_of(const Result& result, bool with_tensors);
+/// Gives the result of a request as text that is safe to print.
+std::string summary_of(const Result& result, const Request& request);
 
 }  // namespace reshard::cli

@@ -178,11 +178,32 @@ std::string summarize(const JobReport& report) {
   return text;
 }
 
-std::string summarize(const Inspection& inspection, bool with_tensors) {
+/// The options that were needed to read the checkpoint are needed again.
+std::string export_command(const Inspection& inspection, const Request& request) {
+  // A path that starts with a dash would pass for a flag.
+  const std::string lead = inspection.path.starts_with('-') ? "./" : "";
+  std::string command =
+      formatted("reshard convert {} model --to hf", shell_quoted(lead + inspection.path));
+  const auto add = [&](OptionName option, const std::string& value) {
+    if (!value.empty()) command += " " + spell_as_flag(option(value));
+  };
+  const SourceOptions& source = request.get<SourceOptions>();
+  add(option::kKey, source.key);
+  add(option::kShapes, source.shapes);
+  add(option::kRules, source.rules);
+  add(option::kSourceRanks, source.source_ranks ? std::to_string(*source.source_ranks) : "");
+  for (const std::string& setting : source.ignored_settings) add(option::kIgnoreSetting, setting);
+  add(option::kLike, inspection.is_described ? "" : "BASE");
+  return command;
+}
+
+std::string summarize(const Inspection& inspection, const Request& request) {
   constexpr size_t kMostNamed = 8;
   std::string text =
       labelled("path", inspection.path) +
       labelled("format", formatted("{} ({})", inspection.format, inspection.detail)) +
+      labelled("class",
+               inspection.architecture.empty() ? "not recorded" : inspection.architecture) +
       labelled("sharding", layout_of(inspection)) +
       labelled("step", inspection.step ? std::to_string(*inspection.step) : "not recorded") +
       labelled("parameters", with_commas(inspection.parameters));
@@ -195,10 +216,11 @@ std::string summarize(const Inspection& inspection, bool with_tensors) {
   if (!beside.empty()) text += labelled("beside it", abridged(beside, kMostNamed));
   for (const auto& [global, file] : inspection.unknown_globals)
     text += labelled("would call", formatted("{}, in {}", global, file));
+  if (inspection.parameters > 0) text += labelled("to export", export_command(inspection, request));
   for (const Inspection::PartSummary& part : inspection.parts) {
     if (part.map) text += drawing_of(*part.map, name_of(part.part));
   }
-  if (with_tensors) {
+  if (request.get<OtherOptions>().lists_tensors) {
     for (const Inspection::PartSummary& part : inspection.parts) text += table_of(part);
   }
   return text + digests_of(inspection.digests);
@@ -206,9 +228,9 @@ std::string summarize(const Inspection& inspection, bool with_tensors) {
 
 }  // namespace
 
-std::string summary_of(const Result& result, bool with_tensors) {
+std::string summary_of(const Result& result, const Request& request) {
   if (const auto* inspection = std::get_if<Inspection>(&result))
-    return summarize(*inspection, with_tensors);
+    return summarize(*inspection, request);
   if (const auto* verdict = std::get_if<Verdict>(&result)) return summarize(*verdict);
   if (const auto* comparison = std::get_if<Comparison>(&result)) return summarize(*comparison);
   return summarize(std::get<JobReport>(result));

@@ -97,6 +97,10 @@ struct Origin {
   bool was_joined_by_rules = false;
   /// Whether the weights are in the model's order, and not sorted or listed as ranks reported them.
   bool has_model_order = false;
+  /// Whether "lm_head.weight" is not stored, but was added since config.json ties it.
+  bool has_restored_head = false;
+  /// Whether the user has changed names, other than by removing wrappers.
+  bool was_renamed = false;
   /// Which model was read, where accelerate saved several.
   int64_t model_index = 0;
   /// Where the weights and the optimizer lay in the saved tree, which a job that resumes expects.
@@ -117,6 +121,8 @@ struct Origin {
 struct Checkpoint {
   /// The parameters and buffers, in the framework's order.
   std::vector<Parameter> parameters;
+  /// The weights that the user's filters have left out, under the names that they would have had.
+  std::vector<NamedTensor> left_out;
   /// Unset if no optimizer was saved, or if the job did not ask for it.
   std::optional<Optimizer> optimizer;
   /// Whatever else was saved with the tensors: scheduler, counters, RNG state, arguments.

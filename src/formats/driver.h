@@ -128,6 +128,8 @@ struct Target {
   PartsToRead::Need like_optimizer = PartsToRead::Need::kNo;
   /// Whether it can write model-parallel ranks as they were saved, so that they need no joining.
   bool keeps_model_ranks = false;
+  /// Whether it is one torch.save file, which takes the output's name if that is a file's.
+  bool is_one_file = false;
   /// Reads the resuming job's config file. It is null if --like cannot name such a file.
   Settings (*read_job_config)(const Location&) = nullptr;
   /// Checks the user's casts, and adds those that the format needs. It may be null.
@@ -141,7 +143,7 @@ struct Target {
 
 /// All that the jobs know of one family of formats. registry.cc lists the drivers.
 struct FormatDriver {
-  /// Looks at the names in one folder, and offers what it could read there.
+  /// Looks at the names in one folder, and offers what it could read there. It may be null.
   std::vector<Candidate> (*detect)(const Folder&) = nullptr;
   std::vector<Target> targets;
 };

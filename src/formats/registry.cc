@@ -18,7 +18,9 @@ const std::vector<FormatDriver>& all_drivers() {
       meta_driver(),        //
       fsdp_driver(),        //
       dcp_driver(),         //
+      vllm_driver(),        //
       hf_driver(),          //
+      lightning_driver(),   //
       {detect_files},
   };
   return drivers;
@@ -30,6 +32,7 @@ std::vector<Candidate> detect_all(const Folder& folder) {
   std::vector<Candidate> all;
   std::unordered_set<std::string> claimed;
   for (const FormatDriver& driver : all_drivers()) {
+    if (driver.detect == nullptr) continue;
     std::vector<Candidate> found = driver.detect(folder);
     std::erase_if(found, [&](const Candidate& candidate) {
       return std::ranges::any_of(candidate.members,

@@ -194,6 +194,7 @@ Value fields_of(Arena& arena, const Inspection& inspection, Speller speller) {
   const Value root = arena.dict({
       {"path", arena.string(inspection.path)},
       {"format", arena.string(inspection.format)},
+      {"architecture", text_or_null(arena, inspection.architecture)},
       {"ranks", arena.integer(inspection.ranks)},
       {"degrees", arena.dict({{"dp", maybe(arena, inspection.degrees.dp)},
                               {"tp", maybe(arena, inspection.degrees.tp)},

@@ -4,80 +4,17 @@
 #include <array>
 
 #include "base/text.h"
+#include "models/transformers/live_model.h"
+#include "state/names.h"
 
 namespace reshard {
 namespace {
 
-struct Float32Modules {
-  /// Empty for every model. A type stands for that of its text part too, such as `dots3_note_text`.
-  std::string_view model_types;
-  /// Each is one or more whole components of a name.
-  std::string_view modules;
-  /// These overflow in float16, and are fine in bfloat16.
-  bool is_only_for_float16 = false;
-};
-
-/// The first row has routers' biases, the decay of state-space layers and rotary frequencies. The
-/// others follow `_keep_in_fp32_modules` and `_keep_in_fp32_modules_strict` of transformers 5.27.
-constexpr auto kFloat32Modules = std::to_array<Float32Modules>({
-    {"", "e_score_correction_bias expert_bias moe_statics A_log dt_bias inv_freq"},
-    {"axk1 axk2 bailing_hybrid beam deepseek_ocr2 deepseek_v2 deepseek_v3 deepseek_v32 dots1 "
-     "dots3_note ernie4_5_moe ernie4_5_vl_moe exaone_moe flint glm4_moe glm4_moe_lite "
-     "glm4v_moe glm5_next glm_moe_dsa hy_v3 hy_v4 hy_v4_vl inkling2 inkling2_loop kimi_linear "
-     "mimo_v2_flash minicpm5_moe mistral_large4 muse_spark nemotron_h solar_open unlimited_ocr",
-     "gate.weight"},
-    {"deepseek_v4",
-     "attn_hc ffn_hc hc_head sinks position_bias q_a_norm kv_norm input_layernorm "
-     "post_attention_layernorm norm"},
-    {"hy_v4 hy_v4_vl", "fn scale base hc_fn hc_scale hc_base weights_proj k_norm sinks lm_head"},
-    {"bailing_hybrid glm5_next", "conv1d A_log dt_bias"},
-    {"kimi_linear", "dt_bias"},
-    {"afmoe", "expert_bias"},
-    {"ernie4_5_moe ernie4_5_vl_moe", "e_score_correction_bias"},
-    {"glm5_next", "attn_hc.base attn_hc.scale ffn_hc.base ffn_hc.scale"},
-    {"inkling inkling_mm_model", "attn_sconv mlp_sconv k_sconv v_sconv gate.global_scale"},
-    {"inkling2 inkling2_loop",
-     "attention_input final_input mlp_input post_attention_convolution post_mlp_convolution "
-     "sconv.conv1d"},
-    {"inkling2_loop", "forget_gate_proj message_gate_proj message_input"},
-    {"ergo",
-     "attention_residual_gate feedforward_residual_gate embed_tokens mlp.gate.linear.weight "
-     "norm input_layernorm post_attention_layernorm pre_feedforward_layernorm "
-     "post_feedforward_layernorm post_expert_norm q_norm k_norm"},
-    {"muse_spark", "post_attention_residual_gate post_feedforward_residual_gate"},
-    {"mistral_large4", "rotary_emb"},
-    {"apertus1p5", "audio_tokenizer vision_tokenizer"},
-    {"cohere_asr_v2", "alignment_head"},
-    {"gradium_phonon_tts pocket_tts", "freqs latent_mean latent_std"},
-    {"nemo_speechlm", "audio_tower multi_modal_projector"},
-    {"voxtral", "embed_positions"},
-    {"kyutai_speech_to_text", "codec_model"},
-    {"openai_privacy_filter flint", "sinks"},
-    {"t5 mt5 umt5 udop pop2piano", "wo", true},
-    {"gpt_oss afmoe", "input_layernorm post_attention_layernorm norm", true},
-    {"afmoe", "pre_mlp_layernorm post_mlp_layernorm q_norm k_norm", true},
-    {"deepseek_v32 glm_moe_dsa axk2 mistral_large4", "indexer.weights_proj", true},
-    {"inkling2_loop",
-     "q_message_gate.down_proj k_message_gate.down_proj v_message_gate.down_proj "
-     "mlp_message_gate.down_proj",
-     true},
-    {"deepseek_v4",
-     "compressor.kv_proj compressor.gate_proj indexer.kv_proj indexer.gate_proj "
-     "scorer.weights_proj",
-     true},
-    {"longcat_flash", "classifier.weight", true},
-    {"rwkv", "time_decay time_first", true},
-    {"blip-2 instructblip instructblipvideo", "query_tokens", true},
-    {"blip-2", "qformer", true},
-});
-bool is_listed(std::string_view word, std::string_view list) {
-  return contains(formatted(" {} ", list), formatted(" {} ", word));
-}
-
-bool has_module_of(std::string_view name, const Float32Modules& row) {
-  const std::string dotted_name = formatted(".{}.", name);
-  return std::ranges::any_of(split(row.modules, ' '), [&](const std::string& module) {
-    return contains(dotted_name, "." + module + ".");
+/// Routers' biases, the decay of state-space layers and rotary frequencies.
+bool is_float32_everywhere(std::string_view name) {
+  return std::ranges::any_of(split(name, '.'), [](const std::string& part) {
+    return is_one_of(part, {"e_score_correction_bias", "expert_bias", "moe_statics", "A_log",
+                            "dt_bias", "inv_freq"});
   });
 }
 
@@ -108,16 +45,38 @@ bool has_type_of_codes(const Tensor& tensor) {
 
 }  // namespace
 
-bool stays_float32(std::string_view name, std::string_view model_type, DType dtype) {
-  return has_module_of(name, kFloat32Modules[0]) || is_listed_as_float32(name, model_type, dtype);
+Float32Tensors::Float32Tensors(const Checkpoint& checkpoint, const Settings& config) {
+  // A model with remote code may wrap a language model that the table has.
+  for (const Settings& section : {config, config.section("text_config")}) {
+    std::vector<transformers::ClassFacts> classes =
+        transformers::classes_of(section.text("model_type"));
+    if (classes.empty()) continue;
+    const std::optional<transformers::LiveModel> live =
+        transformers::live_model_of(checkpoint, section);
+    model_ = live ? live->model
+                  : transformers::Model(classes[0], section, checkpoint.origin.path.string());
+    return;
+  }
 }
 
-bool is_listed_as_float32(std::string_view name, std::string_view model_type, DType dtype) {
-  if (model_type.ends_with("_text")) model_type = model_type.substr(0, model_type.rfind('_'));
-  return std::ranges::any_of(kFloat32Modules, [&](const Float32Modules& row) {
-    return !row.model_types.empty() && is_listed(model_type, row.model_types) &&
-           (!row.is_only_for_float16 || dtype != DType::kBFloat16) && has_module_of(name, row);
-  });
+bool Float32Tensors::is_listed(const Parameter& parameter, DType dtype) const {
+  if (!model_) return false;
+  std::vector<Parameter> live{{.name = plain_name(parameter.name), .weight = parameter.weight}};
+  const auto is_in_name = [&](std::string_view part) { return contains(live[0].name, part); };
+  bool is_respelled = false;
+  for (const transformers::Scope& scope : model_->scopes()) {
+    const transformers::ClassFacts& facts = scope.facts;
+    if (facts.float32.empty() && facts.not_float16.empty()) continue;
+    if (!std::exchange(is_respelled, true)) to_live(*model_, live);
+    if (std::ranges::any_of(facts.float32, is_in_name) ||
+        (dtype != DType::kBFloat16 && std::ranges::any_of(facts.not_float16, is_in_name)))
+      return true;
+  }
+  return false;
+}
+
+bool Float32Tensors::has(const Parameter& parameter, DType dtype) const {
+  return is_float32_everywhere(parameter.name) || is_listed(parameter, dtype);
 }
 
 std::unordered_map<std::string, NamedTensor> quantized_tensors(

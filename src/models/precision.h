@@ -4,15 +4,24 @@
 #include <string_view>
 #include <unordered_map>
 
-#include "core/state_dict.h"
+#include "models/transformers/model.h"
 
 namespace reshard {
 
-/// Whether frameworks keep this tensor in float32 when the rest of the model runs in `dtype`.
-/// `model_type` is that of config.json, and may be empty.
-bool stays_float32(std::string_view name, std::string_view model_type, DType dtype);
-/// Whether transformers' own lists for that type of model keep the tensor in float32.
-bool is_listed_as_float32(std::string_view name, std::string_view model_type, DType dtype);
+/// The tensors that stay in float32 when the rest of a model runs in a narrower `dtype`.
+class Float32Tensors {
+ public:
+  /// `config` is the model's config.json, and may be empty.
+  Float32Tensors(const Checkpoint& checkpoint, const Settings& config);
+
+  /// Whether transformers' own lists for this model have the tensor.
+  bool is_listed(const Parameter& parameter, DType dtype) const;
+  /// Whether they have it, or all frameworks keep a tensor of its name in float32.
+  bool has(const Parameter& parameter, DType dtype) const;
+
+ private:
+  std::optional<transformers::Model> model_;
+};
 
 /// Finds the tensors of quantized layers: the codes, and the scales and tables that give them their
 /// meaning. Each name maps to the codes of its layer.

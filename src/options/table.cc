@@ -46,6 +46,17 @@ OptionValue dtypes_by_glob() {
   return {Type::kDTypes, "GLOB=TYPE", "GLOB=TYPE, such as '*.norm.weight=fp32'", set};
 }
 
+OptionValue renamings() {
+  const auto set = [](Request& request, const std::string& given) {
+    const size_t equals = given.find('=');
+    if (equals == std::string::npos) return false;
+    request.get<Selection>().renamings.push_back(
+        {given.substr(0, equals), given.substr(equals + 1)});
+    return true;
+  };
+  return {Type::kRenamings, "FROM=TO", "FROM=TO, such as 'net.*.w=layers.*.weight'", set};
+}
+
 OptionValue stage_layers() {
   const auto parse = [](const std::string& given) -> std::optional<Dims> {
     Dims counts;
@@ -137,6 +148,7 @@ std::vector<OptionRow> all_options() {
       {"exclude", kWriters | kDiff, texts(&Selection::exclude, "GLOB"), "Not these tensors"},
       {"strip_prefix", kWriters | kDiff, texts(&Selection::strip_prefixes, "PREFIX"),
        "Remove this from names"},
+      {"rename", kWriters | kDiff, renamings(), "Give tensors other names; * stands for any text"},
       {"keep_wrappers", kWriters | kDiff, flag(&Selection::keep_wrappers),
        "Keep _orig_mod. and the like in names"},
 

@@ -8,7 +8,7 @@ namespace reshard {
 
 /// What an option takes, and where that goes. Values arrive as text from every interface.
 struct OptionValue {
-  /// kTexts and kDTypes may be given many times. A flag's text is "true" or "false".
+  /// kTexts, kDTypes and kRenamings may be given many times. A flag's text is "true" or "false".
   enum class Type : uint8_t {
     kFlag,
     kCount,
@@ -20,7 +20,8 @@ struct OptionValue {
     kPath,
     kChoice,
     kDType,
-    kDTypes
+    kDTypes,
+    kRenamings
   };
 
   Type type = Type::kText;

@@ -9,6 +9,9 @@ namespace reshard {
 /// Removes the parts that torch.compile, activation checkpointing and FSDP insert into a name.
 std::string without_wrappers(std::string_view name);
 
+/// Removes those, and each "module." that DistributedDataParallel and DeepSpeed put before a name.
+std::string plain_name(std::string_view name);
+
 /// Removes the name of a peft adapter: "lora_A.default.weight" becomes "lora_A.weight".
 std::string without_adapter_name(std::string_view name);
 

@@ -93,10 +93,11 @@ const Parameter* find_parameter(std::span<const Parameter> parameters, std::stri
 void follow_new_names(Checkpoint& checkpoint) {
   std::unordered_map<std::string, std::vector<std::string>> successors;
   for (Parameter& parameter : checkpoint.parameters) {
-    if (parameter.optimizer_name.empty() || parameter.name.empty()) continue;
-    successors[std::exchange(parameter.optimizer_name, parameter.name)].push_back(parameter.name);
+    if (parameter.optimizer_name.empty()) continue;
+    const std::string name = parameter.name.empty() ? parameter.optimizer_name : parameter.name;
+    successors[std::exchange(parameter.optimizer_name, name)].push_back(name);
   }
-  if (!checkpoint.optimizer) return;
+  if (!checkpoint.optimizer || !checkpoint.optimizer->has_names) return;
   checkpoint.optimizer->as_saved.clear();
   for (OptimizerGroup& group : checkpoint.optimizer->groups) {
     for (const std::string& member : std::exchange(group.members, {}))

@@ -91,6 +91,7 @@ void restore_tied_head(Checkpoint& checkpoint) {
     return;
   }
   checkpoint.parameters.push_back({.name = std::string(kHead), .weight = embeddings[0].tensor});
+  checkpoint.origin.has_restored_head = true;
   checkpoint.notes.add(formatted("config.json ties {} to '{}', so it is a second name for that",
                                  kHead, embeddings[0].name));
 }

@@ -5,7 +5,7 @@
 
 #include "base/text.h"
 #include "models/precision.h"
-#include "state/settings.h"
+#include "models/transformers/live_model.h"
 #include "state/tied_head.h"
 
 namespace reshard {
@@ -18,12 +18,6 @@ void require_floating(const Message& subject, DType dtype) {
   if (is_floating(dtype)) return;
   throw usage_error("{} must be a floating type, and {} is not one that can be cast to", subject,
                     name_of(dtype));
-}
-
-/// The config.json of the checkpoint, or else that of its base. Empty if neither has one.
-Settings config_of(const Checkpoint& checkpoint, const Checkpoint* base) {
-  const bool uses_base = base != nullptr && !checkpoint.side_file("config.json");
-  return json_beside(uses_base ? *base : checkpoint, "config.json");
 }
 
 /// Whether a parameter's optimizer state is quantized to 8 bits.
@@ -39,9 +33,8 @@ class Caster {
          const Renamer& new_name)
       : checkpoint_(checkpoint), selection_(selection), kind_(policy.kind), new_name_(new_name) {
     if (kind_ == Kind::kEverything) return;
-    const Settings config = config_of(checkpoint, policy.base);
-    model_types_ = {std::string(config.text("model_type")),
-                    std::string(config.section("text_config").text("model_type"))};
+    const Settings config = transformers::config_of(checkpoint, policy.base);
+    float32_.emplace(checkpoint, config);
     if (ties_head(config.document().root)) {
       for (const Parameter& one : checkpoint.parameters) {
         if (is_head(one.name) || is_input_embedding(one.name))
@@ -136,10 +129,7 @@ class Caster {
   bool must_stay(const Parameter& parameter, DType dtype) {
     if (kind_ == Kind::kMixedPrecision && parameter.kind == Parameter::Kind::kBuffer) return true;
     if (kind_ == Kind::kEverything || width_of(dtype) >= 4 ||
-        width_of(parameter.weight.value().dtype()) < 4 ||
-        std::ranges::none_of(model_types_, [&](const std::string& type) {
-          return stays_float32(parameter.name, type, dtype);
-        }))
+        width_of(parameter.weight.value().dtype()) < 4 || !float32_.value().has(parameter, dtype))
       return false;
     kept_float32_.push_back(parameter.name);
     return true;
@@ -207,8 +197,7 @@ class Caster {
   const Selection& selection_;
   Kind kind_;
   const Renamer& new_name_;
-  /// The model_type of the model, and that of the language model inside it.
-  std::array<std::string, 2> model_types_;
+  std::optional<Float32Tensors> float32_;
   /// The names of the head and the embedding, if they are one weight that may be stored twice.
   std::vector<std::string> tied_by_config_;
   std::unordered_map<std::string, NamedTensor> quantized_;

@@ -6,11 +6,11 @@
 #include "base/text.h"
 #include "containers/pickle/pickle.h"
 #include "models/adapter_base.h"
-#include "models/experts.h"
 #include "models/megatron/args.h"
 #include "state/adam.h"
 #include "state/parameters.h"
 #include "state/scheduler.h"
+#include "transforms/respell.h"
 #include "transforms/side_files.h"
 
 namespace reshard {
@@ -82,14 +82,6 @@ void take_groups_of(const Checkpoint& job, Checkpoint& checkpoint) {
   checkpoint.notes.add(
       "sorted the parameters into the new job's groups; each keeps the source's settings, such as "
       "its weight decay");
-}
-
-void stack_published_experts(Checkpoint& source) {
-  std::optional<std::vector<Parameter>> parameters = with_stacked_experts(source);
-  if (!parameters) return;
-  source.parameters = std::move(*parameters);
-  follow_new_names(source);
-  source.notes.add("stacked each layer's experts, as transformers 5 runs them");
 }
 
 /// Under mixed precision, PyTorch's own weights are the float32 ones.
@@ -168,16 +160,19 @@ Checkpoint adapt_to_pytorch(Checkpoint source, const FormatInfo& target, const C
   if (is_translated) {
     translate_for_transformers(source, translation);
     fill_side_files(source, *translation.like);
-  } else {
+  }
+  const bool tells_names = spell_for_job(source, translation.like, is_translated);
+  if (!is_translated) {
     const bool tells_adam =
         source.optimizer && translation.like != nullptr && AdamForm::of(*translation.like);
-    refuse_translation_options(source,
-                               {tells_adam ? nullptr : translation.like, translation.vocabulary});
+    refuse_translation_options(
+        source,
+        {tells_names || tells_adam || translation.is_like_of_use ? nullptr : translation.like,
+         translation.vocabulary});
   }
   require_settings(source);
   take_master_weights(source);
   leave_out_megatron_objects(source);
-  if (!source.optimizer || is_translated) stack_published_experts(source);
   if (!source.optimizer) return source;
   adapt_groups(source, like);
   adapt_adam(source, target, like != nullptr ? AdamForm::of(*like) : std::nullopt);

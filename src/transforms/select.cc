@@ -48,9 +48,38 @@ Checkpoint only_part(const Checkpoint& checkpoint, Part part, Notes& notes) {
   throw not_found("{}: there are no weights in it", where).with_cause(Cause::kNoWeights);
 }
 
+/// The name that a renaming gives, if it matches. Each '*' but the last takes as little as it can.
+std::optional<std::string> renamed_by(const Renaming& renaming, std::string_view name) {
+  const std::vector<std::string> from = split(renaming.from, '*');
+  const std::vector<std::string> to = split(renaming.to, '*');
+  if (from.size() == 1) return name == from[0] ? std::optional(renaming.to) : std::nullopt;
+  if (!name.starts_with(from[0]) || !name.substr(from[0].size()).ends_with(from.back()))
+    return std::nullopt;
+  name = name.substr(from[0].size(), name.size() - from[0].size() - from.back().size());
+  std::string result = to[0];
+  for (size_t star = 1; star < from.size(); ++star) {
+    const bool is_last = star + 1 == from.size();
+    const size_t end = is_last ? name.size() : name.find(from[star]);
+    if (end == std::string_view::npos) return std::nullopt;
+    if (star < to.size()) result.append(name.substr(0, end)).append(to[star]);
+    if (!is_last) name.remove_prefix(end + from[star].size());
+  }
+  return result;
+}
+
+void require_sound(const Renaming& renaming) {
+  const auto& [from, to] = renaming;
+  if (!from.empty() && !to.empty() && std::ranges::count(to, '*') <= std::ranges::count(from, '*'))
+    return;
+  throw usage_error("{} needs two names, and the second cannot have more '*' than the first",
+                    option::kRename(std::pair(from, to)));
+}
+
 class Selector {
  public:
-  explicit Selector(const Selection& selection) : selection_(selection) {}
+  explicit Selector(const Selection& selection) : selection_(selection) {
+    std::ranges::for_each(selection.renamings, require_sound);
+  }
 
   void cast(Checkpoint& checkpoint, const CastPolicy& policy) {
     cast_checkpoint(checkpoint, selection_, policy, std::bind_front(&Selector::renamed, this));
@@ -74,8 +103,9 @@ class Selector {
     if (const auto [first, is_new] = stored_names_.emplace(name, stored_name); !is_new) {
       throw ambiguous("names collide: '{}' and '{}' would both be written as '{}'", first->second,
                       stored_name, name)
-          .with_hint(message("pass {} or another {}, or leave one out with {}",
-                             option::kKeepWrappers(true), option::kStripPrefix, option::kExclude));
+          .with_hint(message("pass {}, change {} or {}, or leave one out with {}",
+                             option::kKeepWrappers(true), option::kStripPrefix, option::kRename,
+                             option::kExclude));
     }
     return name;
   }
@@ -97,6 +127,10 @@ class Selector {
     warn_of_unused(option::kInclude, selection_.include);
     warn_of_unused(option::kExclude, selection_.exclude);
     warn_of_unused(option::kStripPrefix, selection_.strip_prefixes);
+    for (const Renaming& renaming : selection_.renamings) {
+      if (!used_.contains(&renaming.from))
+        notes.warn(message("{} '{}' matched no name", option::kRename, renaming.from));
+    }
     if (!unwrapped_.empty())
       notes.add_routine(formatted("removed wrappers such as _orig_mod. from {}",
                                   counted(std::ssize(unwrapped_), "name")));
@@ -116,6 +150,16 @@ class Selector {
         name.erase(0, prefix.size());
         used_.insert(&given);
       }
+    }
+    for (const Renaming& renaming : selection_.renamings) {
+      const std::optional<std::string> result =
+          name.empty() ? std::nullopt : renamed_by(renaming, name);
+      if (!result) continue;
+      if (result->empty())
+        throw usage_error("{} would leave '{}' no name", option::kRename, stored);
+      name = *result;
+      used_.insert(&renaming.from);
+      break;
     }
     is_renaming_ = is_renaming_ || name != stored;
     return name;
@@ -168,23 +212,29 @@ Checkpoint select_parameters(Checkpoint checkpoint, const Selection& selection,
   selector.cast(checkpoint, policy);
   std::vector<Parameter> selected;
   std::set<std::string> left_out;
+  const bool has_names = !checkpoint.optimizer || checkpoint.optimizer->has_names;
   for (Parameter& parameter : checkpoint.parameters) {
     const std::optional<std::string> name =
         selector.output_name(parameter.weight ? parameter.name : parameter.optimizer_name, "");
     if (!name) {
       left_out.insert(parameter.optimizer_name);
+      if (parameter.weight)
+        checkpoint.left_out.push_back({selector.renamed(parameter.name), *parameter.weight});
       continue;
     }
     if (parameter.weight) parameter.name = *name;
-    parameter.optimizer_name = selector.renamed(parameter.optimizer_name);
+    if (has_names) parameter.optimizer_name = selector.renamed(parameter.optimizer_name);
     selected.push_back(std::move(parameter));
   }
   checkpoint.parameters = std::move(selected);
+  checkpoint.origin.was_renamed |=
+      !selection.strip_prefixes.empty() || !selection.renamings.empty();
   if (checkpoint.optimizer) {
     for (OptimizerGroup& group : checkpoint.optimizer->groups) {
       std::erase_if(group.members,
                     [&](const std::string& name) { return left_out.contains(name); });
-      for (std::string& member : group.members) member = selector.renamed(member);
+      for (std::string& member : group.members)
+        member = has_names ? selector.renamed(member) : member;
     }
     if (selector.has_changed_names()) checkpoint.optimizer->as_saved.clear();
   }

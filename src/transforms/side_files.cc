@@ -45,6 +45,7 @@ constexpr auto kKinds = std::to_array<std::pair<const char*, SideFile>>({
     {"sentence_*_config.json", kModules},
     {"config_sentence_transformers.json", kModules},
     {"meta.pt", kOfFramework},
+    {"lora_train_meta.json", kOfFramework},
     {"params.json", kOfFramework},
     {"configuration.json", kOfFramework},
     {"scheduler.pt", kTrainingState},

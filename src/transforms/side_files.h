@@ -16,7 +16,7 @@ enum class SideFile : uint8_t {
   kChatTemplate,
   kProcessor,
   kModules,      ///< What makes a model one of sentence-transformers.
-  kOfFramework,  ///< What Lightning, Meta's code or ModelScope needs to load the weights.
+  kOfFramework,  ///< What Lightning, verl, Meta's code or ModelScope needs to load the weights.
   kTrainingState,
   kPerRank,  ///< RNG state and the like, which another set of ranks cannot use.
   kUnknown,

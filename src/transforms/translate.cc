@@ -3,11 +3,11 @@
 #include "base/text.h"
 #include "engine/read/replicas.h"
 #include "models/blocks/blocks.h"
-#include "models/experts.h"
 #include "models/families/config.h"
 #include "models/megatron/args.h"
 #include "models/megatron/settings.h"
 #include "models/rules/builtin.h"
+#include "models/transformers/live_model.h"
 #include "state/parameters.h"
 
 namespace reshard {
@@ -218,7 +218,9 @@ class Translator {
       spell_as_local(parameters_);
       megatron_naming(model_).to_common(parameters_);
     } else {
-      split_experts(parameters_, ExpertNames::kQwen);
+      // The families know the names in files, where each expert has tensors of its own.
+      if (const auto live = transformers::live_model_of(checkpoint_, config_.value()))
+        to_files(live->model, parameters_, {});
       family_in_config(config_.value()).naming.to_common(parameters_);
     }
   }

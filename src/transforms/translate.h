@@ -12,6 +12,9 @@ struct Translation {
   std::optional<int64_t> vocabulary;
   /// False if only the tensors are wanted, so that no setting has to be known for a config.json.
   bool makes_config = true;
+  /// True if the writer takes something from `like`, so that it is no mistake without a
+  /// translation.
+  bool is_like_of_use = false;
 };
 
 /// Whether the checkpoint has Megatron's or Meta's names, which transformers cannot load.

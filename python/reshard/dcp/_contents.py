@@ -5,12 +5,15 @@ Flat keys do not show where a prefix ends: "model.norm.weight" may be a weight's
 """
 
 import copy
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 from reshard import _core
 from reshard._errors import AmbiguousError, ReshardError
 from reshard.dcp._tree import Found, Keys, Leaf, NumberedOptimizer, Tree, flat
+
+#: The keys that a job asks for, each with its shape if it is a tensor.
+Wanted = Mapping[str, list[int] | None]
 
 #: Where jobs commonly keep the two state dicts. Any other key would have to be a guess.
 MODEL_KEYS = ("model", "app.model", "")
@@ -32,8 +35,21 @@ class Part:
         """For each root, the keys that this part would serve from there."""
         return {root: {key for key in keys if self.tree.find(key, root)} for root in self.roots}
 
-    def most_hits(self, keys: Collection[str]) -> int:
-        return max(map(len, self.hits(keys).values()))
+    def with_tree(self, tree: Tree) -> "Part":
+        other = copy.copy(self)
+        other.tree = tree
+        return other
+
+    def most_fits(self, wanted: Wanted) -> tuple[int, int]:
+        """How many keys this part would serve from its best root, and how many of those in shape."""
+
+        def count(root: str) -> tuple[int, int]:
+            found = [
+                (one, shape) for key, shape in wanted.items() if (one := self.tree.find(key, root))
+            ]
+            return len(found), sum(getattr(one, "shape", None) == shape for one, shape in found)
+
+        return max(map(count, self.roots))
 
     def best_root(self, keys: Collection[str], others: Tree, prefers_own: bool) -> str:
         hits = self.hits(keys)
@@ -74,23 +90,24 @@ class Contents:
         except ReshardError as error:
             trees, self.optimizer_error = checkpoint.trees(False), error
 
-        weights, state = Tree(trees["model"]), Tree(trees["optimizer"])
-        masters = trees["masters"]
         #: The optimizer's float32 copy of each weight that has one.
-        self.masters: dict[Leaf, _core.Tensor] = {
-            leaf: masters[flat(path)] for path, leaf in weights.leaves if flat(path) in masters
-        }
-        self.model = Part(weights, "model_key", model_key, trees["model_key"], MODEL_KEYS)
-        self.optimizer = Part(
-            state, "optimizer_key", optimizer_key, trees["optimizer_key"], OPTIMIZER_KEYS
+        self.masters: dict[Leaf, _core.Tensor] = {}
+        model = Part(Tree([]), "model_key", model_key, trees["model_key"], MODEL_KEYS)
+        optimizer = Part(
+            Tree([]), "optimizer_key", optimizer_key, trees["optimizer_key"], OPTIMIZER_KEYS
         )
-        self._numbered = copy.copy(self.optimizer)
-        self._numbered.tree = NumberedOptimizer(state.leaves)
-        # A published model has a tensor for each expert, and transformers 5 runs them stacked.
-        self._stacked = copy.copy(self.model)
-        self._stacked.tree = Tree(trees["stacked_model"])
+        #: Each part in every spelling. A published model has other names than the live one.
+        self.models: list[Part] = []
+        self._optimizers: list[Part] = []
+        for weights, masters, state in trees["spellings"]:
+            self.masters |= {
+                leaf: masters[flat(path)] for path, leaf in weights if flat(path) in masters
+            }
+            self.models.append(model.with_tree(Tree(weights)))
+            self._optimizers += map(optimizer.with_tree, (Tree(state), NumberedOptimizer(state)))
+        self.optimizer = self._optimizers[0]
         self._others = Tree(trees["others"])
-        self._parts = self.model, self.optimizer
+        self._parts = self.models[0], self.optimizer
         # Only a DCP has roots of its own, which mean here what they mean to torch's reader.
         self._prefers_own = checkpoint.format == "dcp"
 
@@ -102,19 +119,23 @@ class Contents:
 
     def anywhere(self) -> Placement:
         """With every part at all of its roots, for as long as the job's keys are not known."""
-        parts = *self._parts, self._stacked, self._numbered
+        parts = *self._parts, *self.models[1:], *self._optimizers[1:]
         everywhere = [(part.tree, root) for part in parts for root in part.roots]
         return Placement([*everywhere, (self._others, "")])
 
-    def placed_for(self, keys: Collection[str]) -> Placement:
-        model = max(self.model, self._stacked, key=lambda part: part.most_hits(keys))
-        # Names win a tie.
-        optimizer = max(self.optimizer, self._numbered, key=lambda part: part.most_hits(keys))
+    def placed_for(self, keys: Wanted) -> Placement:
+        # The stored spelling wins a tie, and so do names against numbers.
+        model = max(self.models, key=lambda part: part.most_fits(keys))
+        optimizer = max(self._optimizers, key=lambda part: part.most_fits(keys))
         placed = [
             (part.tree, part.best_root(keys, self._others, self._prefers_own))
             for part in (model, optimizer)
         ]
         return Placement([*placed, (self._others, "")])
+
+    def optimizer_tensors(self) -> set[_core.Tensor]:
+        leaves = (leaf for part in self._optimizers for _, leaf in part.tree.leaves)
+        return {leaf for leaf in leaves if isinstance(leaf, _core.Tensor)}
 
     def group_keys(self) -> list[str]:
         roots = self.optimizer.roots if self.optimizer.tree.leaves else []

@@ -135,7 +135,8 @@ class Reader(StorageReader):
         self._path = path
         self._contents = Contents(open_native(path, self._source), *self._tree_keys)
         for names in self._tied:
-            self._contents.model.tree.tie(names)
+            for model in self._contents.models:
+                model.tree.tie(names)
 
     def _matched(self, wanted: dict[str, list[int] | None], optional: set[str]) -> dict[str, Found]:
         """What the checkpoint has for each key, or else one error with all that does not fit."""
@@ -160,8 +161,7 @@ class Reader(StorageReader):
 
     def _require_state_with_groups(self, found: dict[str, Found]) -> None:
         """A job asks only for the keys that it has, and a new optimizer has no state yet."""
-        leaves = self._contents.optimizer.tree.leaves
-        state = {leaf for _, leaf in leaves if isinstance(leaf, _core.Tensor)}
+        state = self._contents.optimizer_tensors()
         group_keys = tuple(self._contents.group_keys())
         wants_groups = any(key.startswith(group_keys) for key in found)
         tensors = (one for one in found.values() if isinstance(one, _core.Tensor))

@@ -48,6 +48,8 @@ void RankFiles::add_rank(size_t rank, const Document& document) {
     }
     reading(formatted("{}: '{}'", file, dotted(item.path)),
             [&] { add_tensor(rank, leaf->value, rebuilder, item); });
+    if (item.sharded_class == "DTensor" && first_dtensor_.root.is_none())
+      first_dtensor_ = {document.arena, leaf->value};
     ++leaf;
   }
   if (leaf != leaves.end()) throw mixed(rank, formatted("it also has '{}'", dotted(leaf->path)));

@@ -31,6 +31,9 @@ class RankFiles {
   const std::vector<Item>& items() const { return items_; }
   const Degrees& degrees() const { return degrees_; }
 
+  /// The call that rebuilds the first rank's first DTensor, or None.
+  const Document& first_dtensor() const { return first_dtensor_; }
+
   /// Gives an item's whole tensor, or its value. Each rank's plain tensor counts as a whole copy.
   Leaf join(const Item& item);
   StateDict join_all();
@@ -49,6 +52,7 @@ class RankFiles {
   const Item* widest_item_ = nullptr;
   std::map<Dims, size_t> ranks_by_place_;
   Degrees degrees_;
+  Document first_dtensor_;
   bool has_shards_ = false;
   std::map<std::vector<const void*>, Tensor> joined_;
 };

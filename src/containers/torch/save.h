@@ -23,9 +23,10 @@ class TorchSaver {
   void append_to(Layout& layout, Value root);
   Layout lay_out(Value root);
 
- private:
+  /// A class or a function, which the pickle names only once. `name` must outlive this object.
   Value global(std::string_view module_name, std::string_view name);
 
+ private:
   Arena arena_;
   std::unordered_map<const void*, Value> storages_;
   std::unordered_map<const Storage*, std::string> labels_;

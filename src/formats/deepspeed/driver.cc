@@ -13,6 +13,7 @@
 #include "state/names.h"
 #include "state/scheduler.h"
 #include "transforms/for_target.h"
+#include "transforms/respell.h"
 
 namespace reshard {
 namespace {
@@ -80,6 +81,8 @@ void adapt_scheduler_to_deepspeed(Checkpoint& source, const WriteOptions& option
 Checkpoint adapt_to_deepspeed(Checkpoint source, const WriteOptions& options) {
   if (!options.like) require_settings(source);
   restore_adapter_names(source);
+  if (source.model_ranks.empty())
+    spell_for_job(source, options.translation().like, /*was_translated=*/false);
   adapt_scheduler_to_deepspeed(source, options);
   return source;
 }

@@ -49,16 +49,18 @@ bool is_before_release_20(const Settings& model_file) {
   return numbers.size() > 1 && numbers[0] == "0" && parse_count(numbers[1]) < 20;
 }
 
-/// Tells by a parameter's name whether the job keeps it in float32.
-std::function<bool(const std::string&)> float32_filter(const Checkpoint& source,
-                                                       const WriteOptions& options, DType dtype) {
+/// Tells whether the job keeps a parameter in float32. Its name has no wrappers.
+std::function<bool(const Parameter&)> float32_filter(const Checkpoint& source,
+                                                     const WriteOptions& options, DType dtype) {
   const auto among = [](Names names) {
-    return [names = std::move(names)](const std::string& name) { return names.contains(name); };
+    return [names = std::move(names)](const Parameter& one) { return names.contains(one.name); };
   };
   if (options.like && is_stage3_save(*options.like)) return among(float32_names_in(*options.like));
   const Settings job = model_file_of_job(source, options);
   const Value listed = job.section("ds_config").section("data_types").get("keep_in_fp32_modules");
-  if (listed.is_sequence()) return std::bind_front(&Patterns::match, patterns_in(listed));
+  if (listed.is_sequence())
+    return
+        [patterns = patterns_in(listed)](const Parameter& one) { return patterns.match(one.name); };
 
   Names saved = float32_names_in(source);
   const std::optional<Location> config = source.side_file("config.json");
@@ -66,9 +68,8 @@ std::function<bool(const std::string&)> float32_filter(const Checkpoint& source,
   if (!config || shows_them || is_before_release_20(job)) return among(std::move(saved));
 
   return [saved = std::move(saved), dtype,
-          type = std::string(Settings::from_json(*config).text("model_type"))](
-             const std::string& name) {
-    return saved.contains(name) || is_listed_as_float32(name, type, dtype);
+          of_model = Float32Tensors(source, Settings::from_json(*config))](const Parameter& one) {
+    return saved.contains(one.name) || of_model.is_listed(one, dtype);
   };
 }
 
@@ -82,7 +83,7 @@ Names kept_in_float32(const Checkpoint& source, const WriteOptions& options, DTy
   Names names;
   for (const Parameter& one : source.parameters) {
     if (one.weight && is_floating(one.weight->dtype()) && one.kind != Parameter::Kind::kBuffer &&
-        is_kept(without_wrappers(one.name)))
+        is_kept({.name = without_wrappers(one.name), .weight = one.weight}))
       names.insert(one.name);
   }
   return names;

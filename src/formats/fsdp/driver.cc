@@ -58,6 +58,9 @@ Checkpoint adapt_to_fsdp(Checkpoint source, const WriteOptions& options) {
   if (like != nullptr && like->origin.format.is_of_accelerate && is_adapter(source.weights()) &&
       is_adapter(like->weights()))
     translation.like = nullptr;
+  // A save of verl's is of use even if it has the same names, since it shows the mesh.
+  translation.is_like_of_use =
+      kFormat == kFsdpRanksFormat && like != nullptr && like->origin.format == kFormat;
   return adapt_to_pytorch(std::move(source), kFormat, like, translation);
 }
 
@@ -76,9 +79,11 @@ Target fsdp_target(Format id) {
 }  // namespace
 
 FormatDriver fsdp_driver() {
-  return {
-      detect_fsdp,
-      {fsdp_target<kFsdpFormat>(Format::kFsdp), fsdp_target<kFsdpFullFormat>(Format::kFsdpFull)}};
+  Target ranks = fsdp_target<kFsdpRanksFormat>(Format::kFsdpRanks);
+  ranks.write = write_fsdp_ranks;
+  return {detect_fsdp,
+          {fsdp_target<kFsdpFormat>(Format::kFsdp), fsdp_target<kFsdpFullFormat>(Format::kFsdpFull),
+           ranks}};
 }
 
 }  // namespace reshard

@@ -7,6 +7,7 @@
 #include "containers/torch/rank_files.h"
 #include "formats/fsdp/bitsandbytes.h"
 #include "formats/fsdp/driver.h"
+#include "formats/fsdp/dtensors.h"
 #include "formats/fsdp/flat_params.h"
 #include "formats/fsdp/saves.h"
 
@@ -77,6 +78,8 @@ Checkpoint read_model_ranks(const FsdpSave& model, const std::optional<FsdpSave>
     checkpoint.origin.has_model_order = true;
     add_model_tree(checkpoint, ranks.join_all(), options.parts, model.path().string());
     mark_buffers(checkpoint, ranks);
+    if (!ranks.first_dtensor().root.is_none())
+      checkpoint.templates[kDTensorTemplate] = ranks.first_dtensor();
     return checkpoint;
   }
 

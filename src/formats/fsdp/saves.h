@@ -44,4 +44,7 @@ Checkpoint read_fsdp(const FsdpSave& model, const std::optional<FsdpSave>& optim
 /// Plans the SHARDED or the FULL save that accelerate and the Trainer load, under FSDP1 or FSDP2.
 WritePlan write_fsdp(const FormatInfo& format, Checkpoint checkpoint, const WriteOptions& options);
 
+/// Plans verl's files for each rank of an FSDP2 job.
+WritePlan write_fsdp_ranks(const Checkpoint& source, const WriteOptions& options);
+
 }  // namespace reshard

@@ -1,6 +1,7 @@
 #include "formats/hf/config.h"
 
 #include "containers/json.h"
+#include "models/transformers/model.h"
 #include "storage/input_file.h"
 #include "transforms/side_files.h"
 
@@ -8,6 +9,60 @@ namespace reshard {
 
 ModelConfig::ModelConfig(Location path) : path_(std::move(path)) {
   original_ = root_ = arena_->retain(Settings::from_json(path_).document());
+}
+
+std::optional<int64_t> vocabulary_size_in(const Settings& config) {
+  const std::optional<int64_t> of_text = config.section("text_config").count("vocab_size");
+  return of_text ? of_text : config.count("vocab_size");
+}
+
+Value ModelConfig::with_setting(Value config, std::string_view path, Value value) {
+  const size_t dot = path.find('.');
+  if (dot == std::string_view::npos) return arena_->with(config, path, value);
+  const std::string_view section = path.substr(0, dot);
+  return arena_->with(config, section,
+                      with_setting(config.get(section), path.substr(dot + 1), value));
+}
+
+void ModelConfig::untie(std::string_view section) {
+  root_ = with_setting(root_, formatted("{}tie_word_embeddings", section), Arena::boolean(false));
+  // Many multimodal models also tie their head if their language model's config says so.
+  const std::string of_text = formatted("{}text_config.tie_word_embeddings", section);
+  if (is_truthy(transformers::setting_at(root_, of_text)))
+    root_ = with_setting(root_, of_text, Arena::boolean(false));
+}
+
+void ModelConfig::set_class(std::string_view name) {
+  root_ = arena_->with(root_, "architectures", arena_->list({arena_->string(name)}));
+}
+
+bool ModelConfig::set_labels(int64_t count) {
+  constexpr int64_t kDefaultLabels = 2;
+  const Value names = root_.get("id2label");
+  const int64_t stated =
+      settings()
+          .count("num_labels")
+          .value_or(names.is_mapping() ? std::ssize(names.pairs()) : kDefaultLabels);
+  if (stated == count) return false;
+  const Value by_number = arena_->dict();
+  const Value by_name = arena_->dict();
+  for (int64_t label = 0; label < count; ++label) {
+    arena_->insert(by_number, std::to_string(label), arena_->string(formatted("LABEL_{}", label)));
+    arena_->insert(by_name, formatted("LABEL_{}", label), arena_->integer(label));
+  }
+  root_ = arena_->with(arena_->without(root_, "num_labels"), "id2label", by_number);
+  root_ = arena_->with(root_, "label2id", by_name);
+  return true;
+}
+
+bool ModelConfig::set_vocabulary(int64_t old_size, int64_t new_size) {
+  const Value before = root_;
+  for (const char* path : {"vocab_size", "decoder_vocab_size", "text_config.vocab_size"}) {
+    const Value size = transformers::setting_at(root_, path);
+    if (size.is(Value::Kind::kInteger) && size.integer() == old_size)
+      root_ = with_setting(root_, path, arena_->integer(new_size));
+  }
+  return root_.identity() != before.identity();
 }
 
 void ModelConfig::set_dtype(DType dtype) { root_ = with_dtype(root_, name_of(dtype), true); }
@@ -45,7 +100,7 @@ void ModelConfig::restore_class_names() {
 
 Output ModelConfig::output() const {
   std::string json = to_json(root_, JsonStyle::kIndented);
-  if (path_.empty()) return Output::of_text("config.json", std::move(json));
+  if (path_.empty()) return Output::of_text(name_, std::move(json));
   // Python's json refuses a byte-order mark.
   const bool is_plain = read_file(path_, INT64_MAX).starts_with('{');
   if (is_plain && json == to_json(original_, JsonStyle::kIndented)) return copy_of(path_);

@@ -10,15 +10,22 @@ class ModelConfig {
  public:
   explicit ModelConfig(Location path);
   /// Takes a generated config. `original` is the file that it was made from, and may be empty.
-  ModelConfig(const Document& generated, Location original)
-      : path_(std::move(original)), root_(arena_->retain(generated)) {}
+  ModelConfig(const Document& generated, Location original, std::string name = "config.json")
+      : path_(std::move(original)), name_(std::move(name)), root_(arena_->retain(generated)) {}
 
   Value root() const { return root_; }
-  Settings settings() const { return {{arena_, root_}, path_.filename()}; }
+  Settings settings() const { return {{arena_, root_}, path_.empty() ? name_ : path_.string()}; }
 
   /// Records the weights' dtype. transformers casts them to the config's dtype when it loads.
   void set_dtype(DType dtype);
-  void untie_head() { root_ = arena_->with(root_, "tie_word_embeddings", Arena::boolean(false)); }
+  /// Sets `tie_word_embeddings` to false. `section` is a path that ends in a dot, or is empty.
+  void untie(std::string_view section);
+  void set_class(std::string_view name);
+  /// Gives a head this many labels. Returns false, and keeps their names, if it already has as
+  /// many.
+  bool set_labels(int64_t count);
+  /// Changes each `vocab_size` of the language model that is `old_size`. Returns whether any was.
+  bool set_vocabulary(int64_t old_size, int64_t new_size);
   /// Takes "FSDP" off the class names. FSDP2 renames a model's class, and save_pretrained then
   /// records a class that does not exist.
   void restore_class_names();
@@ -27,12 +34,19 @@ class ModelConfig {
   Output output() const;
 
  private:
+  /// A copy of `config` in which the setting at a dotted path has `value`.
+  Value with_setting(Value config, std::string_view path, Value value);
   Value with_dtype(Value config, std::string_view dtype, bool is_root);
 
   Location path_;
+  /// The name to write it under if it has no original.
+  std::string name_;
   std::shared_ptr<Arena> arena_ = std::make_shared<Arena>();
   Value original_;
   Value root_;
 };
+
+/// The number of tokens that a config.json gives its language model.
+std::optional<int64_t> vocabulary_size_in(const Settings& config);
 
 }  // namespace reshard

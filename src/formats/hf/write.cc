@@ -5,14 +5,11 @@
 
 #include "base/text.h"
 #include "containers/weight_files.h"
-#include "engine/read/replicas.h"
-#include "formats/hf/config.h"
-#include "models/blocks/blocks.h"
-#include "models/experts.h"
-#include "models/families/families.h"
+#include "formats/hf/adapter_config.h"
+#include "formats/hf/like.h"
+#include "formats/hf/weights.h"
 #include "state/adapter.h"
 #include "state/parameters.h"
-#include "state/tied_head.h"
 #include "transforms/side_files.h"
 
 namespace reshard {
@@ -44,8 +41,7 @@ bool strip_module_prefix(std::vector<NamedTensor>& weights) {
 /// The size of the vocabulary that a config.json gives, if the file is there.
 std::optional<int64_t> vocabulary_at(const std::optional<Location>& path) {
   if (!path || !is_file(*path)) return std::nullopt;
-  const Settings config = Settings::from_json(*path);
-  return (config.has("text_config") ? config.section("text_config") : config).count("vocab_size");
+  return vocabulary_size_in(Settings::from_json(*path));
 }
 
 class FolderWriter {
@@ -77,14 +73,16 @@ class FolderWriter {
     } else if (const std::optional<Location> path = take("config.json")) {
       config.emplace(*path);
     }
-    const bool is_tied = config && ties_head(config->root());
-    if (is_tied) drop_tied_head(*config);
-    name_experts(config ? config->settings().text("model_type") : "");
-    if (has_base_weights()) {
-      follow_base(weights_, *options_.like, result_.notes);
-      require_like(weights_, *options_.like, is_tied);
-    }
+    const Settings settings = config ? config->settings() : Settings({}, "");
+    if (settings.has("_diffusers_version") || settings.has("_class_name") ||
+        checkpoint_.origin.path.filename().starts_with("diffusion_pytorch_model"))
+      return write_for_diffusers(config);
+    if (config && settings.has("pretrained_cfg")) return write_for_timm(*config);
 
+    Checkpoint run{.left_out = checkpoint_.left_out, .origin = checkpoint_.origin};
+    for (const auto& [name, tensor] : weights_)
+      run.parameters.push_back({.name = name, .weight = tensor});
+    weights_ = saved_weights(run, config ? &*config : nullptr, base_with_weights(), result_.notes);
     if (config) {
       config->restore_class_names();
       const std::optional<DType> dtype = main_dtype(weights_);
@@ -105,9 +103,50 @@ class FolderWriter {
     add_weights("model.safetensors", options_.max_shard_bytes.value_or(kDefaultShardBytes));
   }
 
+  /// The other libraries load the names that their models have, and take no dtype from a config.
+  void write_as_they_are(const std::optional<ModelConfig>& config) {
+    if (const Checkpoint* base = base_with_weights())
+      fit_unknown_model_to_base(weights_, *base, /*head_is_tied=*/false, nullptr, result_.notes);
+    if (config) result_.plan.outputs.push_back(config->output());
+    copy_side_files({kProcessor, kModelSettings});
+  }
+
+  void write_for_diffusers(const std::optional<ModelConfig>& config) {
+    write_as_they_are(config);
+    if (!config) warn_of_missing("config.json", "diffusers cannot load the folder");
+    add_weights("diffusion_pytorch_model.safetensors",
+                options_.max_shard_bytes.value_or(kDefaultShardBytes));
+  }
+
+  void write_for_timm(const ModelConfig& config) {
+    // transformers runs a model of timm below this name, and loads it with or without.
+    for (NamedTensor& weight : weights_) {
+      if (weight.name.starts_with("timm_model."))
+        weight.name = replaced(weight.name, "timm_model.", "");
+    }
+    write_as_they_are(config);
+    add_one_file("model.safetensors", "the model", "timm");
+  }
+
+  void add_one_file(const std::string& name, std::string_view what, std::string_view library) {
+    add_weights(name, INT64_MAX);
+    if (result_.plan.outputs.back().size_bytes <= options_.max_shard_bytes.value_or(INT64_MAX))
+      return;
+    throw usage_error("{} exceeds {}, but {} reads no shards", what, option::kMaxShardSize, library)
+        .with_hint("leave that option out");
+  }
+
   void write_adapter() {
     std::optional<ModelConfig> config;
-    if (const std::optional<Location> path = take("adapter_config.json")) config.emplace(*path);
+    const Checkpoint* base = base_with_weights();
+    if (const std::optional<Location> path = take("adapter_config.json")) {
+      config.emplace(*path);
+    } else if (const std::optional<Document> made =
+                   adapter_config_for(checkpoint_, weights_, base)) {
+      config.emplace(*made, Location(), "adapter_config.json");
+      result_.notes.add(formatted("made adapter_config.json from the tensors and {}",
+                                  take("lora_train_meta.json").value().filename()));
+    }
     const Settings settings({nullptr, config ? config->root() : Value()}, "adapter_config.json");
     const std::vector<std::string> frozen =
         keep_only_adapter(weights_, settings, has_other_vocabulary(settings));
@@ -115,18 +154,15 @@ class FolderWriter {
     if (!frozen.empty())
       result_.notes.add(
           formatted("left out the base model's {}", counted(std::ssize(frozen), "tensor")), frozen);
-    if (has_base_weights()) require_adapter_like(weights_, *options_.like);
+    if (base != nullptr) require_adapter_like(weights_, *base);
     if (config) {
       result_.plan.outputs.push_back(config->output());
     } else {
-      warn_of_missing("adapter_config.json", "peft cannot load the folder");
+      warn_of_missing("adapter_config.json",
+                      "peft cannot load the folder, as the tensors do not tell alpha");
     }
     copy_side_files({kVocabulary, kTokenizerSettings, kChatTemplate, kProcessor, kModules});
-    add_weights("adapter_model.safetensors", INT64_MAX);
-    if (result_.plan.outputs.back().size_bytes > options_.max_shard_bytes.value_or(INT64_MAX)) {
-      throw usage_error("the adapter exceeds {}, but peft reads no shards", option::kMaxShardSize)
-          .with_hint("leave that option out");
-    }
+    add_one_file("adapter_model.safetensors", "the adapter", "peft");
   }
 
   /// Whether the run's embeddings have another number of tokens than those of the base model.
@@ -147,69 +183,12 @@ class FolderWriter {
            *rows;
   }
 
-  bool has_base_weights() {
-    if (options_.like && options_.like->parameters.empty()) {
-      result_.notes.add(options_.like->origin.path.string() +
-                        " has no weights, so names and shapes were not checked");
-    }
-    return options_.like && !options_.like->parameters.empty();
-  }
-
-  /// Leaves out a tied head. A head that differs from the embedding is kept and untied in the
-  /// config, since vLLM would not load it otherwise.
-  void drop_tied_head(ModelConfig& config) {
-    const auto head = std::ranges::find_if(weights_, is_head, &NamedTensor::name);
-    const auto embeddings = std::ranges::count_if(weights_, is_input_embedding, &NamedTensor::name);
-    if (head != weights_.end() && embeddings == 0)
-      name_as_embedding(*head, config.settings().text("model_type"));
-    if (head == weights_.end() || embeddings != 1) return;
-    const NamedTensor embedding =
-        *std::ranges::find_if(weights_, is_input_embedding, &NamedTensor::name);
-    if (are_identical(head->tensor, embedding.tensor)) {
-      result_.notes.add(
-          formatted("left out '{}', which config.json ties to '{}'", head->name, embedding.name));
-      weights_.erase(head);
-      return;
-    }
-    config.untie_head();
-    result_.notes.warn(
-        formatted("config.json ties '{}' to '{}', but they differ: kept both, and set "
-                  "tie_word_embeddings to false",
-                  head->name, embedding.name));
-  }
-
-  /// Renames a tied weight that the files have only under the head's name.
-  void name_as_embedding(NamedTensor& head, std::string_view model_type) {
-    const auto has_layers = [](const NamedTensor& weight) {
-      return weight.name.starts_with("model.layers.");
-    };
-    const ModelFamily* family = find_family(model_type);
-    if (const auto own =
-            family != nullptr ? family->naming.names.backward(kEmbeddingName) : std::nullopt) {
-      head.name = *own;
-    } else if (std::ranges::any_of(weights_, has_layers) &&
-               std::ranges::none_of(weights_, [](const NamedTensor& weight) {
-                 return contains(weight.name, "embed");
-               })) {
-      head.name = kEmbeddingName;
-    } else {
-      return;
-    }
-    result_.notes.add(formatted("wrote the tied lm_head.weight as '{}'", head.name));
-  }
-
-  void name_experts(std::string_view model_type) {
-    const bool follows_base = options_.like && !options_.like->parameters.empty();
-    const std::optional<ExpertNames> names =
-        follows_base ? expert_names_in(options_.like->weights()) : expert_names_for(model_type);
-    if (names && split_experts(weights_, *names)) {
-      result_.notes.add("gave each expert tensors of its own, as save_pretrained does");
-    } else if (!follows_base && has_stacked_experts(weights_)) {
-      result_.notes.warn(
-          message("the experts stay stacked, which vLLM loads only for models that are published "
-                  "so; pass {} to follow the base model",
-                  option::kLike));
-    }
+  const Checkpoint* base_with_weights() {
+    if (!options_.like) return nullptr;
+    if (!options_.like->parameters.empty()) return &*options_.like;
+    result_.notes.add(options_.like->origin.path.string() +
+                      " has no weights, so names and shapes were not checked");
+    return nullptr;
   }
 
   std::optional<Location> take(std::string_view name) {

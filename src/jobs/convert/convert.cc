@@ -25,16 +25,17 @@ WritePlan plan_for(Checkpoint model, const WriteOptions& options, const Target& 
 
 JobReport convert(const Location& checkpoint, const Location& out, const ConvertOptions& options,
                   const ProcessGroup& processes) {
-  Job job(resolved_output(out), processes);
+  const OutputPlace place = place_for(resolved_output(out), options);
+  Job job(place.folder, processes);
   const Located located = locate(checkpoint, options.source);
   const Target& target = target_for(options, located.candidate.format, located.candidate.path);
   const ReadOptions reading =
       read_options(out.context(), options.source, parts_to_read(options, target));
-  return convert([&] { return read_checked(located, reading); }, target, options, job);
+  return convert([&] { return read_checked(located, reading); }, target, options, job, place.file);
 }
 
 JobReport convert(const std::function<Checkpoint()>& read, const Target& target,
-                  const ConvertOptions& options, Job& job) {
+                  const ConvertOptions& options, Job& job, const std::string& file) {
   // Read and check.
   Checkpoint source = read();
   const Origin origin = source.origin;
@@ -50,15 +51,18 @@ JobReport convert(const std::function<Checkpoint()>& read, const Target& target,
 
   // Write a plan, execute it, and commit.
   try {
-    const WritePlan written = reading(
+    WritePlan written = reading(
         origin.path, [&] { return plan_for(std::move(model), write_options, target, job); });
+    if (!file.empty()) written.plan.outputs.back().name = file;
     const auto find_destination = [&] {
+      if (!file.empty()) return files_destination(job.folder(), written.plan);
       return target.is_export()
                  ? export_destination(job.folder(), written.plan)
                  : training_destination(job.folder(), written.plan, origin.model_index);
     };
+    const OutputCheck check = check_checkpoint(read_afresh, options, target.format);
     job.execute(written.plan, find_destination,
-                check_checkpoint(read_afresh, options, target.format));
+                [&](const Location& folder) { check(file.empty() ? folder : folder / file); });
     return job.commit(written.tensors);
   } catch (const Error& error) {
     if (error.cause() != Cause::kUnreadableTensor) throw;

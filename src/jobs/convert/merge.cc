@@ -17,10 +17,9 @@ struct WeightsTarget {
 };
 
 std::optional<WeightsFormat> format_named_by(const Location& out) {
-  if (is_folder(out)) return std::nullopt;
-  const std::string extension = lowercase(out.extension());
-  if (extension == ".safetensors") return WeightsFormat::kSafetensors;
-  if (is_one_of(extension, {".bin", ".pt", ".pth", ".ckpt"})) return WeightsFormat::kTorch;
+  if (names_torch_file(out)) return WeightsFormat::kTorch;
+  if (!is_folder(out) && lowercase(out.extension()) == ".safetensors")
+    return WeightsFormat::kSafetensors;
   return std::nullopt;
 }
 

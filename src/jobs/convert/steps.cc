@@ -5,9 +5,11 @@
 #include "base/text.h"
 #include "formats/registry.h"
 #include "jobs/locate/read.h"
+#include "jobs/output/destination.h"
 #include "models/megatron/settings.h"
 #include "models/rules/builtin.h"
 #include "transforms/common_form.h"
+#include "transforms/respell.h"
 #include "transforms/select.h"
 #include "transforms/side_files.h"
 
@@ -58,7 +60,7 @@ void check_options(const ConvertOptions& options, const Target& target) {
 
 bool changes_names(const Selection& selection) {
   return !selection.include.empty() || !selection.exclude.empty() ||
-         !selection.strip_prefixes.empty();
+         !selection.strip_prefixes.empty() || !selection.renamings.empty();
 }
 
 /// Opens the checkpoint that the output is to be like. Its optimizer tells the groups and the Adam
@@ -106,10 +108,13 @@ Checkpoint filter_and_cast(Selection selection, const WriteOptions& options, con
     source.rules =
         reading(source.origin.path, [&] { return rules_for(source, source.parameters); });
   // A new name has no rule, although the tensor may have had one.
-  if (!selection.strip_prefixes.empty()) source.origin.was_joined_by_rules = false;
+  if (!selection.strip_prefixes.empty() || !selection.renamings.empty())
+    source.origin.was_joined_by_rules = false;
   // A job that resumes in the same framework will ask for the names that it saved.
   const FormatInfo& from = source.origin.format;
-  selection.keep_wrappers |= from.keeps_wrappers && from.framework == target.format.framework;
+  selection.keep_wrappers |=
+      (from.keeps_wrappers && from.framework == target.format.framework) ||
+      (from == target.format && !target.is_export() && from.is_of_accelerate);
   if (target.fit_casts != nullptr) selection = target.fit_casts(selection, source, options);
   const bool keeps_masters = target.holds == Holds::kMastersInAnyCase ||
                              (target.holds == Holds::kMastersWithOptimizer && source.optimizer);
@@ -137,6 +142,12 @@ const Target& target_for(const ConvertOptions& options, const FormatInfo& source
   }
   throw usage_error("{}: its format is not one that can be written", path)
       .with_hint(message("pass {} with one of {}", option::kTo, join(target_names(), ", ")));
+}
+
+OutputPlace place_for(const Location& out, const ConvertOptions& options) {
+  const auto target = std::ranges::find(all_targets(), options.to, &Target::id);
+  if (target == all_targets().end() || !target->is_one_file || !names_torch_file(out)) return {out};
+  return {parent_of(out), out.filename()};
 }
 
 PartsToRead parts_to_read(const ConvertOptions& options, const Target& target) {
@@ -179,9 +190,13 @@ WriteOptions write_options_for(const Checkpoint& source, const ConvertOptions& o
 
 std::vector<Transform> transforms_for(const ConvertOptions& options,
                                       const WriteOptions& write_options, const Target& target) {
-  return {std::bind_front(drop_unwritten_parts, std::cref(options), std::cref(target)),
-          std::bind_front(filter_and_cast, options.selection, std::cref(write_options),
-                          std::cref(target))};
+  std::vector<Transform> transforms{
+      std::bind_front(drop_unwritten_parts, std::cref(options), std::cref(target))};
+  if (target.is_export() && write_options.like)
+    transforms.emplace_back(std::bind_front(add_unloaded_tensors, std::cref(*write_options.like)));
+  transforms.emplace_back(std::bind_front(filter_and_cast, options.selection,
+                                          std::cref(write_options), std::cref(target)));
+  return transforms;
 }
 
 }  // namespace reshard

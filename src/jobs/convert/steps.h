@@ -16,6 +16,15 @@ Checkpoint apply(std::span<const Transform> transforms, Checkpoint checkpoint);
 const Target& target_for(const ConvertOptions& options, const FormatInfo& source,
                          const Location& path);
 
+/// Where an output goes. `file` is empty unless the output is one file, which is then to have that
+/// name.
+struct OutputPlace {
+  Location folder;
+  std::string file;
+};
+
+OutputPlace place_for(const Location& out, const ConvertOptions& options);
+
 PartsToRead parts_to_read(const ConvertOptions& options, const Target& target);
 
 /// The options for the writer. This reads the checkpoint or the config that `options.like` names.

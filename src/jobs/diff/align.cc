@@ -4,13 +4,13 @@
 #include <unordered_set>
 
 #include "base/text.h"
-#include "models/experts.h"
 #include "models/megatron/args.h"
 #include "models/rules/builtin.h"
 #include "state/adam.h"
 #include "state/names.h"
 #include "state/parameters.h"
 #include "transforms/common_form.h"
+#include "transforms/respell.h"
 #include "transforms/select.h"
 #include "transforms/translate.h"
 
@@ -106,12 +106,6 @@ void match_vocabularies(Models& models, std::optional<int64_t> given, Notes& not
     if (sizes.at(side)) trim_vocabulary(models.at(side), *sizes.at(side));
   }
   if (!sizes[0] && !sizes[1]) on_both_sides(models, pad_with_zeros);
-}
-
-void match_experts(Checkpoint& own, const Checkpoint& other) {
-  const std::optional<ExpertNames> names = expert_names_in(other.weights());
-  if (names && has_stacked_experts(own.weights()) && split_experts(own.parameters, *names))
-    follow_new_names(own);
 }
 
 /// Applies the selection to both sides. A pattern gets a warning only if it matches on neither.
@@ -257,17 +251,15 @@ void align(Models& models, const DiffOptions& options, Notes& notes) {
     std::ranges::for_each(models, to_common_names);
     match_vocabularies(models, options.vocab_size, notes);
   }
-  on_both_sides(models, match_experts);
+  spell_alike(models);
   if (!options.part)
     on_both_sides(models, match_masters, options.tolerance || asks_for_cast(options.selection),
                   notes);
   match_zero_state(models);
   if (options.selection.dtype) match_roundings(models, *options.selection.dtype);
   select(models, options.selection, notes);
-  for (size_t side = 0; side < 2; ++side) {
-    take_published_names(models.at(side), models.at(1 - side));
-    tie_copies(models.at(side), models.at(1 - side));
-  }
+  if (models[0].origin.was_renamed) spell_alike(models);
+  on_both_sides(models, tie_copies);
 }
 
 }  // namespace reshard

@@ -19,9 +19,6 @@ void take_merged_optimizer(Checkpoint& own, const Checkpoint& other);
 /// If `other` is a saved adapter and `own` is a whole peft model, this leaves only what peft saves.
 void reduce_to_adapter(Checkpoint& own, const Checkpoint& other, Notes& notes);
 
-/// If `other` is a Hugging Face export, this gives `own` the names that the export has.
-void take_published_names(Checkpoint& own, const Checkpoint& other);
-
 /// A DCP stores a tied weight once for each name. If `other` has it only once, this makes the copy
 /// a second name again.
 void tie_copies(Checkpoint& own, const Checkpoint& other);

@@ -6,7 +6,6 @@
 #include "engine/read/replicas.h"
 #include "jobs/diff/align.h"
 #include "models/adapter_base.h"
-#include "models/published_names.h"
 #include "state/adapter.h"
 #include "state/names.h"
 #include "state/parameters.h"
@@ -48,10 +47,7 @@ void reduce_to_adapter(Checkpoint& own, const Checkpoint& other, Notes& notes) {
       other.origin.path.stem() != "adapter_model" || is_live_adapter(other))
     return;
   std::vector<NamedTensor> weights = own.weights();
-  for (NamedTensor& weight : weights) {
-    weight.name = without_wrappers(weight.name);
-    while (weight.name.starts_with("module.")) weight.name = replaced(weight.name, "module.", "");
-  }
+  for (NamedTensor& weight : weights) weight.name = plain_name(weight.name);
 
   const bool saves_embeddings = std::ranges::any_of(other.weights(), [&](const NamedTensor& saved) {
     // peft always saves an embedding that it adapts or trains, but not under its live name.
@@ -68,15 +64,6 @@ void reduce_to_adapter(Checkpoint& own, const Checkpoint& other, Notes& notes) {
   notes.add(formatted("compared only the adapter, and not the base model's {}",
                       counted(std::ssize(frozen), "tensor")),
             frozen);
-}
-
-void take_published_names(Checkpoint& own, const Checkpoint& other) {
-  if (other.origin.format.framework != Framework::kTransformers) return;
-  const std::map<std::string, std::string> published =
-      published_names(own.weights(), other.weights());
-  for (Parameter& parameter : own.parameters) {
-    if (published.contains(parameter.name)) parameter.name = published.at(parameter.name);
-  }
 }
 
 void tie_copies(Checkpoint& own, const Checkpoint& other) {

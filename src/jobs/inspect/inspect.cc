@@ -7,9 +7,12 @@
 #include "jobs/check/damage.h"
 #include "jobs/locate/read.h"
 #include "models/rules/builtin.h"
+#include "models/transformers/live_model.h"
+#include "state/adapter.h"
 #include "state/tied_head.h"
 #include "state/training_step.h"
 #include "transforms/common_form.h"
+#include "transforms/translate.h"
 
 namespace reshard {
 namespace {
@@ -72,6 +75,32 @@ void add_unknown_globals(const Located& located, Inspection& inspection, Notes& 
   notes.list("could not list all globals (`reshard verify` says why) in", unread);
 }
 
+/// The names of Megatron and Meta show their class only once they are translated.
+void add_architecture(Checkpoint source, Inspection& inspection) {
+  if (is_adapter(source.weights())) {
+    inspection.architecture = "PeftModel";
+    inspection.is_described =
+        source.side_file("adapter_config.json") || source.side_file("lora_train_meta.json");
+    return;
+  }
+  try {
+    std::erase_if(source.parameters, [](const Parameter& one) { return !one.weight; });
+    if (has_foreign_names(source) && !source.side_file("config.json"))
+      reading(inspection.path, [&] { translate_for_transformers(source, {}); });
+    const Settings config = transformers::config_of(source);
+    const auto live = transformers::live_model_of(source, config);
+    inspection.is_described = !config.document().root.is_none();
+    inspection.architecture = transformers::stated_class(config);
+    if (live && live->is_certain && !live->is_of_own_class)
+      inspection.architecture = live->model.facts().name;
+    for (const char* key : {"_class_name", "architecture", "model_type"}) {
+      if (inspection.architecture.empty()) inspection.architecture = config.text(key);
+    }
+  } catch (const Error& error) {
+    if (error.kind() == ErrorKind::kCancelled) throw;  // Any other is for an export to report.
+  }
+}
+
 }  // namespace
 
 std::string inspect_rules(const Location& checkpoint, const SourceOptions& options) {
@@ -113,6 +142,7 @@ Inspection inspect(const Location& checkpoint, const InspectOptions& options) {
   for (const Error& error : find_damage(source, options.source.source_ranks))
     source.notes.add(note_of(error));
   if (const auto unfinished = unfinished_commit_in(located)) source.notes.add(note_of(*unfinished));
+  add_architecture(source, result);
   add_unknown_globals(located, result, source.notes);
   // Nothing is written, so nothing is a reason for a warning.
   for (const Note& note : source.notes)

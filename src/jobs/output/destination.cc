@@ -144,6 +144,10 @@ Location resolved_output(const Location& out) {
   return out.with_path(resolved.empty() ? "." : resolved);
 }
 
+bool names_torch_file(const Location& out) {
+  return !is_folder(out) && is_one_of(lowercase(out.extension()), {".bin", ".pt", ".pth", ".ckpt"});
+}
+
 std::string model_file_name(WeightsFormat format) {
   return format == WeightsFormat::kTorch ? "pytorch_model.bin" : "model.safetensors";
 }
@@ -177,7 +181,13 @@ Destination export_destination(const Location& folder, const Plan& plan) {
   if (!writes(plan, "adapter_model.safetensors")) {
     if (!stale.empty() && is_file(folder / "adapter_config.json"))
       stale.insert("adapter_config.json");
-    add_weights({"model.safetensors", "pytorch_model.bin"});
+    if (std::ranges::any_of(plan.outputs, [](const Output& output) {
+          return output.name.starts_with("diffusion_");
+        })) {
+      add_weights({"diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.bin"});
+    } else {
+      add_weights({"model.safetensors", "pytorch_model.bin"});
+    }
   }
   if (!stale.empty()) {
     const Folder listed = Folder::list(folder);

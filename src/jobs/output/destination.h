@@ -27,6 +27,9 @@ using DestinationFinder = std::function<Destination()>;
 /// even if there are files where it leads.
 Location resolved_output(const Location& out);
 
+/// Whether an output's path stands for one torch.save file, and not for a folder.
+bool names_torch_file(const Location& out);
+
 /// The name of the weights file that transformers looks for.
 std::string model_file_name(WeightsFormat format);
 

@@ -11,6 +11,7 @@
 #include "jobs/verify/checks.h"
 #include "kernels/crc.h"
 #include "models/megatron/args.h"
+#include "models/transformers/live_model.h"
 #include "state/parameters.h"
 #include "storage/input_file.h"
 
@@ -38,6 +39,14 @@ bool can_be_rounded(const Parameter& one) {
          one.master->shape() == one.weight->shape();
 }
 
+void require_whole_model(const Checkpoint& model) {
+  const Settings config = transformers::config_of(model);
+  if (transformers::has_remote_code(config)) return;
+  if (const auto live = transformers::live_model_of(model, config)) {
+    if (const std::optional<Error> lost = lost_tensors_in(*live)) throw Error(*lost);
+  }
+}
+
 class Verifier {
  public:
   Verifier(bool is_quick, const Context& context, ProcessGroup processes)
@@ -48,6 +57,7 @@ class Verifier {
 
   Verdict run(const Location& path, const SourceOptions& options) && {
     verdict_.path = path.string();
+    must_be_whole_ = true;
     if (const std::optional<Located> located = find(path, options))
       check(*located, read_options(path.context(), options, {}),
             /*was_named=*/is_within(path, located->candidate.path));
@@ -97,6 +107,7 @@ class Verifier {
     if (model) {
       check_model(*model, was_named);
       for (const Error& error : find_damage(*model, options.source_ranks)) findings_.add(error);
+      if (must_be_whole_) attempt([&] { require_whole_model(*model); });
     }
     if (!find_mixed_steps(stored, findings_) && touched_.size() > 1)
       findings_.skip("whether all files are of one save: they record no steps to compare");
@@ -288,6 +299,8 @@ class Verifier {
   Scanner scanner_;
   ValueChecks values_{scanner_, findings_};
   bool is_whole_ = false;
+  /// False for the output of a job, which may have left layers out as asked.
+  bool must_be_whole_ = false;
   /// The last reason why something could not be read.
   std::optional<Error> last_error_;
   /// The offsets of the records in each file that a scan reads.

@@ -220,7 +220,9 @@ Rules scheme_rules(const Checkpoint& checkpoint, std::span<const Parameter> para
 
 NameScheme name_scheme_of(std::span<const Parameter> parameters) {
   const auto has = [&](const std::string& glob) { return has_name(parameters, glob); };
-  if (has("*.linear_qkv.weight") || has("*.linear_fc2.weight*")) return NameScheme::kMegatronCore;
+  // The vision towers of Qwen have a linear_fc2 too, but in "blocks".
+  if (has("*.linear_qkv.weight") || has("*layers.*.linear_fc2.weight*"))
+    return NameScheme::kMegatronCore;
   if (has("language_model.*attention.query_key_value.weight") &&
       !has("language_model.*.h.[0-9]*")) {
     return NameScheme::kMegatronLegacy;
