@@ -26,7 +26,7 @@ ROLES = {
 }
 
 #: Where the tensors fit several classes, the first one is taken.
-COMMON_HEADS = ("CausalLM", "ConditionalGeneration", "SequenceClassification")
+COMMON_HEADS = ("MaskedLM", "CausalLM", "ConditionalGeneration", "SequenceClassification")
 
 
 def model_types() -> list[str]:

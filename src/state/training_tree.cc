@@ -87,6 +87,7 @@ StateDict model_tree(const Checkpoint& checkpoint, const KeyPath& root) {
 
 StateDict optimizer_tree(const Checkpoint& checkpoint, const KeyPath& root, bool flattened) {
   StateDict leaves;
+  const bool has_positions = !flattened && !checkpoint.optimizer.value().has_names;
   for (const Parameter& parameter : checkpoint.parameters) {
     const std::string& name = parameter.optimizer_name;
     for (const auto& [slot, tensor] : parameter.slots) {
@@ -94,6 +95,7 @@ StateDict optimizer_tree(const Checkpoint& checkpoint, const KeyPath& root, bool
       leaves.push_back(
           {flattened ? below(root, {slot_name(name, slot)}) : below(root, {"state", name, slot}),
            tensor.rank() == 0 ? tensor.untied() : tensor});
+      if (has_positions) leaves.back().path[root.size() + 1].kind = Key::Kind::kInteger;
     }
   }
   (flattened ? add_flattened_groups : add_nested_groups)(leaves, root,

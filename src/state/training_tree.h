@@ -9,7 +9,8 @@ namespace reshard {
 /// The model's state dict under `root`, with the modules' extra state.
 StateDict model_tree(const Checkpoint& checkpoint, const KeyPath& root);
 
-/// The optimizer's state dict under `root`, keyed by its parameters' names. Requires an optimizer.
+/// The optimizer's state dict under `root`, keyed by its parameters' names or, if it has none, by
+/// their positions. Requires an optimizer.
 StateDict optimizer_tree(const Checkpoint& checkpoint, const KeyPath& root, bool flattened = false);
 
 /// The optimizer's state dict for a job that resumes from `format`. If that is the source's format,

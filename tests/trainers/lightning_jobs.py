@@ -61,20 +61,21 @@ class CpuDeepSpeed(DeepSpeedStrategy):
     def setup_environment(self):
         super(DeepSpeedStrategy, self).setup_environment()
 
-    def _init_deepspeed_distributed(self):
-        import deepspeed
+    def setup_distributed(self):
+        self.set_world_ranks()
 
-        deepspeed.init_distributed("gloo")
+    @property
+    def root_device(self):
+        return torch.device("cpu", 0)
 
 
-def save_sharded(path, strategy):
-    environment = TorchElasticEnvironment()
-    if strategy == "fsdp2":
-        chosen = ModelParallelStrategy(
-            data_parallel_size=dist.get_world_size(), tensor_parallel_size=1
-        )
-    else:
-        chosen = CpuDeepSpeed(stage=strategy)
-    fit(1, strategy=chosen, devices=dist.get_world_size(), plugins=environment).save_checkpoint(
-        path
-    )
+def save_sharded(folder):
+    """Saves after one epoch with each strategy, as "<strategy>.ckpt"."""
+    strategies = {
+        "fsdp2": ModelParallelStrategy(data_parallel_size=dist.get_world_size(), tensor_parallel_size=1),
+        "zero2": CpuDeepSpeed(stage=2),
+        "zero3": CpuDeepSpeed(stage=3),
+    }
+    for name, strategy in strategies.items():
+        trainer = fit(1, strategy=strategy, devices=dist.get_world_size(), plugins=TorchElasticEnvironment())
+        trainer.save_checkpoint(folder / f"{name}.ckpt")

@@ -1,29 +1,25 @@
 """--to lightning: Lightning loads the one file, and resumes from it."""
 
-from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 
 from checks import assert_same_tensors, names_in
-from convert.accelerate_jobs import results_of
 from guides import follow_guide
-from trainers.lightning_jobs import STEPS_IN_EPOCH, Regression, fit, save_sharded
+from recipes.zero.launcher import Launcher
+from trainers.lightning_jobs import STEPS_IN_EPOCH, Regression, fit
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-STRATEGIES = ["fsdp2", 2, 3]
+STRATEGIES = ["fsdp2", "zero2", "zero3"]
 
 
 @pytest.fixture(scope="module")
 def saves(tmp_path_factory):
     folder = tmp_path_factory.mktemp("lightning")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("DS_ACCELERATOR", "cpu")
-        results_of(
-            {one: partial(save_sharded, f"{one}.ckpt", one) for one in STRATEGIES}, 2, folder
-        )
+    with Launcher() as launch:
+        launch("trainers.lightning_jobs:save_sharded", 2, folder=folder)
     return folder
 
 

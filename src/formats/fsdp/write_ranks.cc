@@ -115,10 +115,9 @@ ShardedTree optimizer_of_ranks(Checkpoint& model) {
     }
   }
   ShardedTree tree{optimizer_tree(numbered, {})};
-  for (Leaf& leaf : tree.leaves) {
-    if (leaf.tensor() == nullptr) continue;
-    if (!numbered.optimizer->has_names) leaf.path[1].kind = Key::Kind::kInteger;
-    if (leaf.tensor()->rank() > 0) tree.sharded.insert(leaf.tensor()->identity());
+  for (const Leaf& leaf : tree.leaves) {
+    if (leaf.tensor() != nullptr && leaf.tensor()->rank() > 0)
+      tree.sharded.insert(leaf.tensor()->identity());
   }
   return tree;
 }

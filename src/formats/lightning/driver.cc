@@ -68,7 +68,7 @@ WritePlan write_lightning(const Checkpoint& source, const WriteOptions& options)
     // State keeps its parameters' names. Each of Lightning's strategies loads that, whereas they
     // disagree on what a position means.
     const KeyPath root{{"optimizer_states"}, {"0", Key::Kind::kListPosition}};
-    append(tree, resumable_optimizer_tree(source, root, source.origin.format));
+    append(tree, optimizer_tree(source, root));
   }
   result.tensors = count_tensors(tree);
   result.notes.list("left out the files beside it", names_left_behind(source, {}));
