@@ -40,8 +40,8 @@ def _changed(how: str, value: Any) -> Any:
     return [*value[:-1]] if how == "length" else [value[0] + 1, *value[1:]]
 
 
-def counted_lists(model: PreTrainedModel, parts: list[str]) -> Iterator[list[str]]:
-    """Gives each list's path, how a setting gives its length, and the names of that setting.
+def counted_lists(model: PreTrainedModel, parts: list[str]) -> Iterator[list[str | int]]:
+    """Gives each list's path, how a setting gives its length, the names of that setting, and its default.
 
     A setting counts only if the list follows it when it changes.
     """
@@ -87,5 +87,6 @@ def counted_lists(model: PreTrainedModel, parts: list[str]) -> Iterator[list[str
                 section, own = builds.owner_of(model.config, key)
                 others = [name for name, same in section.attribute_map.items() if same == own]
                 keys = [key, *(key.removesuffix(own) + name for name in others)]
-                yield [path, "rows" if path in stacks else how, *keys]
+                default = [settings[key]] if how == "count" and "." not in key else []
+                yield [path, "rows" if path in stacks else how, *keys, *default]
                 break

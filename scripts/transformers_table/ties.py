@@ -1,5 +1,6 @@
 """Finds the weights that a model has under several names, and saves under only one."""
 
+import inspect
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -64,6 +65,8 @@ def ties_of(model: PreTrainedModel, parts: list[str]) -> Iterator[dict[str, Any]
             continue
         section = builds.path_of(model.config, config)
         switch = list(_switch(config))
+        if FLAG in inspect.getsource(type(module).forward):
+            switch.append("computes")
         if section is None and type(config) is not type(model.config):
             continue
         if _follows_other_settings(pairs):

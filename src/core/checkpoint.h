@@ -123,6 +123,8 @@ struct Checkpoint {
   std::vector<Parameter> parameters;
   /// The weights that the user's filters have left out, under the names that they would have had.
   std::vector<NamedTensor> left_out;
+  /// The weights that came from a base model, whose names the user's renamings are not meant for.
+  std::set<std::string> final_names;
   /// Unset if no optimizer was saved, or if the job did not ask for it.
   std::optional<Optimizer> optimizer;
   /// Whatever else was saved with the tensors: scheduler, counters, RNG state, arguments.

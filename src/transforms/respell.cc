@@ -9,6 +9,7 @@
 #include "state/adapter.h"
 #include "state/names.h"
 #include "state/parameters.h"
+#include "transforms/select.h"
 #include "transforms/translate.h"
 
 namespace reshard {
@@ -118,6 +119,7 @@ void give_live_names(Checkpoint& source, const Settings& config) {
       source.notes.add("the model is quantized, so its tensors keep the names that they have");
     return;
   }
+  require_nothing_lost(source, *live);
   require_live(*live);
   warn_of_absent_tensors(*live, source.notes);
   if (live->spelling.is_live() && plain_shapes(live->parameters) == plain_shapes(source.parameters))
@@ -166,12 +168,14 @@ void spell_alike(std::array<Checkpoint, 2>& models) {
   }
   for (size_t side = 0; side < 2; ++side) {
     std::vector<Parameter>& parameters = live.at(side).value().parameters;
-    if (plain_shapes(parameters) != shapes.at(side))
+    if (plain_shapes(parameters) != shapes.at(side) ||
+        parameters.size() != models.at(side).parameters.size())
       take_parameters(models.at(side), std::move(parameters));
   }
 }
 
-Checkpoint add_unloaded_tensors(const Checkpoint& base, Checkpoint run) {
+Checkpoint add_unloaded_tensors(const Checkpoint& base, const Selection& selection,
+                                Checkpoint run) {
   const std::optional<LiveModel> of_base = live_model_of(base, config_of(base, &run));
   if (!of_base || has_foreign_names(run)) return run;
   std::vector<Parameter> unloaded;
@@ -180,8 +184,10 @@ Checkpoint add_unloaded_tensors(const Checkpoint& base, Checkpoint run) {
         !transformers::is_retired_buffer({one.name, *one.weight}))
       unloaded.push_back({.name = one.name, .weight = one.weight});
   }
-  const std::optional<LiveModel> own =
-      unloaded.empty() ? std::nullopt : live_model_of(run, config_of(run, &base));
+  if (unloaded.empty()) return run;
+  const Checkpoint renamed = select_parameters(
+      run, {.strip_prefixes = selection.strip_prefixes, .renamings = selection.renamings});
+  const std::optional<LiveModel> own = live_model_of(renamed, config_of(run, &base));
   if (!own) return run;
   const std::map<std::string, Dims> trained = plain_shapes(own->parameters);
   // A run whose own config has more layers than the base's does load those, and has lost them.
@@ -190,6 +196,7 @@ Checkpoint add_unloaded_tensors(const Checkpoint& base, Checkpoint run) {
   });
   run.notes.list("took from the base what transformers never loads, and so never trains",
                  mapped(unloaded, &Parameter::name));
+  for (const Parameter& one : unloaded) run.final_names.insert(one.name);
   append(run.parameters, std::move(unloaded));
   return run;
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/checkpoint.h"
+#include "reshard/options.h"
 
 namespace reshard {
 
@@ -17,6 +18,7 @@ std::optional<Checkpoint> with_live_names(const Checkpoint& checkpoint);
 void spell_alike(std::array<Checkpoint, 2>& models);
 
 /// Adds the tensors of `base` that transformers never loads, and that no run can have saved.
-Checkpoint add_unloaded_tensors(const Checkpoint& base, Checkpoint run);
+/// `selection` tells how the run's own tensors are going to be renamed.
+Checkpoint add_unloaded_tensors(const Checkpoint& base, const Selection& selection, Checkpoint run);
 
 }  // namespace reshard

@@ -77,7 +77,8 @@ void require_sound(const Renaming& renaming) {
 
 class Selector {
  public:
-  explicit Selector(const Selection& selection) : selection_(selection) {
+  Selector(const Selection& selection, const Checkpoint& checkpoint)
+      : selection_(selection), final_names_(checkpoint.final_names) {
     std::ranges::for_each(selection.renamings, require_sound);
   }
 
@@ -139,6 +140,7 @@ class Selector {
   }
 
   std::string renamed(const std::string& stored) {
+    if (final_names_.contains(stored)) return stored;
     std::string name = selection_.keep_wrappers ? stored : without_wrappers(stored);
     if (name != stored) unwrapped_.insert(stored);
     for (const std::string& given : selection_.strip_prefixes) {
@@ -177,6 +179,7 @@ class Selector {
   }
 
   const Selection& selection_;
+  const std::set<std::string>& final_names_;
   std::vector<std::string> left_out_;
   std::unordered_map<std::string, std::string> stored_names_;
   std::set<const std::string*> used_;
@@ -188,7 +191,7 @@ class Selector {
 
 std::vector<NamedTensor> select_tensors(const Checkpoint& checkpoint, Part part,
                                         const Selection& selection, Notes& notes) {
-  Selector selector(selection);
+  Selector selector(selection, checkpoint);
   Checkpoint source = only_part(checkpoint, part, notes);
   selector.cast(source, {});
   notes.add(source.notes);
@@ -208,7 +211,7 @@ std::vector<NamedTensor> select_tensors(const Checkpoint& checkpoint, Part part,
 
 Checkpoint select_parameters(Checkpoint checkpoint, const Selection& selection,
                              const CastPolicy& policy) {
-  Selector selector(selection);
+  Selector selector(selection, checkpoint);
   selector.cast(checkpoint, policy);
   std::vector<Parameter> selected;
   std::set<std::string> left_out;

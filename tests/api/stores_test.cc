@@ -57,7 +57,8 @@ TEST_P(EveryTarget, IsWrittenAndReadInMemory) {
   const JobReport report = convert(TinyLlama::kPath, "mem://out", options, settings);
   EXPECT_TRUE(report.is_verified);
   EXPECT_EQ(report.folder, "mem://out");
-  EXPECT_EQ(inspect("mem://out", {output}, settings).format, GetParam());
+  EXPECT_EQ(inspect("mem://out", {output}, settings).format,
+            options.to == Format::kLightning ? "torch" : GetParam());
   EXPECT_TRUE(verify("mem://out", {output}, settings).problems.empty());
   const Comparison comparison =
       diff(TinyLlama::kPath, "mem://out", {.sources = {SourceOptions(), output}}, settings);

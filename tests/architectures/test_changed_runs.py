@@ -112,3 +112,41 @@ def test_a_lost_head_does_not_pass_for_another_class(reshard):
     model.save_pretrained("base")
     save_run({n: t for n, t in model.state_dict().items() if n != "lm_head.weight"}, "run")
     reshard.refuses(*CONVERT, saying=["lm_head.weight", "missing"])
+
+
+def test_the_bases_predictor_is_neither_renamed_nor_resized(reshard):
+    model = tiny_model("glm4_moe")
+    model.save_pretrained("base")
+    predictor = {"model.layers.2.embed_tokens.weight": torch.rand(72, 32)}
+    add_to_base(predictor)
+    model.resize_token_embeddings(80, mean_resizing=False)
+    save_run(model.state_dict(prefix="model."), "run")
+    reshard(*CONVERT, "--strip-prefix", "model")
+    model.save_pretrained("theirs")
+    assert_same_tensors(read_tensors("out"), read_tensors("theirs") | predictor)
+    assert read_json("out/config.json")["vocab_size"] == 80
+
+
+def test_a_reward_head_does_not_keep_the_problem_of_a_classifier(reshard):
+    name = "BertForSequenceClassification"
+    tiny_model("bert", name, problem_type="single_label_classification").save_pretrained("base")
+    model = tiny_model("bert", name, num_labels=1, id2label=None, label2id=None)
+    save_run(model.state_dict(), "run")
+    reshard(*CONVERT)
+    assert_loads_as(model)
+
+
+def test_a_lost_module_does_not_pass_for_another_class(reshard):
+    model = tiny_model("bert", "BertForSequenceClassification")
+    model.save_pretrained("base")
+    save_run({n: t for n, t in model.state_dict().items() if "pooler" not in n}, "run")
+    reshard.refuses(*CONVERT, saying=["bert.pooler.dense.weight", "missing"])
+
+
+def test_a_flag_that_also_scales_the_output_stays(reshard):
+    model = tiny_model("switch_transformers", "SwitchTransformersForConditionalGeneration")
+    model.lm_head.weight = torch.nn.Parameter(torch.rand_like(model.lm_head.weight))
+    save_run(model.state_dict(), "run", model.config)
+    reshard("convert", "run", "out", *TO_HF)
+    assert read_json("out/config.json")["tie_word_embeddings"] is True
+    assert_loads_as(model)

@@ -236,3 +236,83 @@ def test_inspect_names_the_class_and_a_command_that_works(reshard):
     assert lines[0].endswith("reshard convert 'with config' model --to hf")
     reshard(*lines[1].split()[3:])
     assert_same_tensors(load_model("model", type(reward)).state_dict(), reward.state_dict())
+
+
+def test_a_layer_that_has_lost_all_its_experts_is_found(reshard):
+    model = tiny_model("mixtral")
+    kept = {n: t for n, t in model.state_dict().items() if "layers.1.mlp.experts" not in n}
+    save_run(kept, "run", model.config)
+    reshard.refuses("convert", "run", "out", *TO_HF, saying=["layers.1.mlp.experts"])
+
+
+def test_a_job_does_not_start_from_a_short_stack(reshard):
+    tiny_model("qwen3_moe").save_pretrained("whole")
+    reshard("convert", "whole", "in", *TO_HF, "--exclude", "*.experts.3.*")
+    reshard.refuses("convert", "in", "out", *TO_DCP, saying=["3 of 4 experts"])
+
+
+def test_layers_are_counted_by_the_configs_of_transformers_4(reshard):
+    """Those have a flat language model, or leave the defaults out of its section."""
+    for model_type in "qwen2_5_vl", "llava":
+        model = tiny_model(model_type)
+        kept = {n: t for n, t in model.state_dict().items() if "language_model.layers.1." not in n}
+        save_run(kept, model_type, model.config)
+        config = read_json(f"{model_type}/config.json")
+        if model_type == "llava":
+            del config["text_config"]["num_hidden_layers"]
+        else:
+            config = config.pop("text_config") | config
+        Path(model_type, "config.json").write_text(json.dumps(config))
+        reshard.refuses("convert", model_type, "out", *TO_HF, saying=["language_model.layers.1"])
+
+
+def test_a_run_is_not_cut_short_by_its_config(reshard):
+    shallow = tiny_model("llama")
+    shallow.save_pretrained("base")
+    deep = tiny_model("llama", num_hidden_layers=3).state_dict()
+    save_run(deep, "run")
+    save_run(deep, "described", shallow.config)
+    reshard.refuses("convert", "run", "out", *TO_HF, "--like", "base", saying=["model.layers.2."])
+    reshard.refuses("convert", "described", "out", *TO_HF, saying=["model.layers.2."])
+
+
+def test_a_tensor_under_both_spellings_is_refused(reshard):
+    model = tiny_model("llava")
+    twice = model.state_dict() | {"language_model.model.norm.weight": torch.rand(32)}
+    save_run(twice, "run", model.config)
+    reshard.refuses("convert", "run", "out", *TO_HF, saying=["collide", "norm.weight"])
+
+
+def test_only_stacks_that_are_quantized_keep_their_shape(reshard):
+    model = tiny_model("mixtral")
+    codes = "model.layers.0.mlp.experts.down_proj"
+    weights = model.state_dict()
+    save_run(weights | {codes: weights[codes].to(torch.float8_e4m3fn)}, "run", model.config)
+    edit_config("run", quantization_config={"quant_method": "fp8"})
+    assert codes in reshard("convert", "run", "out", *TO_HF, "--quiet").stderr
+    assert [name for name, tensor in read_tensors("out").items() if tensor.ndim == 3] == [codes]
+
+
+def test_a_square_stack_beside_transposed_ones_is_refused(reshard):
+    vision = {"depth": 1, "hidden_size": 32, "num_heads": 4}
+    text = tiny_model("qwen3_vl_moe_text", moe_intermediate_size=16).config.to_dict()
+    tiny_model("qwen3_vl_moe", vision_config=vision, text_config=text).save_pretrained("base")
+    respell_files("base", lambda n, t: (n, t.mT if ".experts." in n else t))
+    reshard.refuses("convert", "base", "out", *TO_DCP, saying=["gate_up_proj", "transposed"])
+
+
+def test_the_trainers_optimizer_has_live_names_beside_saved_weights(reshard, trained):
+    model, state, _ = trained
+    model.save_pretrained("checkpoint")
+    torch.save(state, "checkpoint/optimizer.bin")
+    reshard("convert", "checkpoint", "out", *TO_DCP, "--verify")
+    assert_same_tensors(
+        reshard.merged("out", "--part", "optimizer"), reshard.merged("new", "--part", "optimizer")
+    )
+
+
+def test_a_module_that_holds_the_live_model_gets_its_names(reshard):
+    model = tiny_model("llava", text_config=tiny_model("mixtral").config.to_dict())
+    model.save_pretrained("base")
+    reshard("convert", "base", "out.ckpt", "--to", "lightning", "--rename", "*=model.*", "--verify")
+    assert_same_tensors(torch.load("out.ckpt")["state_dict"], model.state_dict(prefix="model."))

@@ -124,7 +124,11 @@ def test_names_that_collide_without_their_wrappers_are_refused(reshard, prefix):
 def test_a_cast_model_loads_in_its_new_dtype(reshard, llama):
     reshard("convert", "in", "out", *TO_HF, "--dtype", "bf16")
     assert_same_tensors(load_model("out").state_dict(), llama.bfloat16().state_dict())
-    changed = {"dtype": "bfloat16", "torch_dtype": "bfloat16"}
+    changed = {
+        "dtype": "bfloat16",
+        "torch_dtype": "bfloat16",
+        "architectures": ["LlamaForCausalLM"],
+    }
     assert read_json("out/config.json") == read_json("in/config.json") | changed
 
 

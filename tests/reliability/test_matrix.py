@@ -24,6 +24,8 @@ TARGETS = {
     "dcp": ([], ["--dp", "3"]),
     "fsdp": ([], ["--dp", "5"]),
     "fsdp-full": ([], ["--keep-wrappers"]),
+    "fsdp-ranks": ([], ["--dp", "3"]),
+    "lightning": ([], ["--keep-wrappers"]),
     "deepspeed": (["--zero-stage", "2", "--no-round-robin"], ["--dp", "3"]),
     "deepspeed --zero-stage 3": ([], ["--dp", "5"]),
     "megatron": (["--names", "local"], ["--tp", "2"]),
@@ -77,7 +79,9 @@ def test_a_conversion_is_refused_or_reads_back(reshard, cases, case, target, var
     rules = rules_among(reading)
     assert_sound(reshard, "out", *rules)
     reshard("diff", source, "out", *reading, *cast)
-    reshard("convert", "out", "again", *rules, "--verify")
+    # Lightning's file is read as any other of torch.save.
+    same_format = ["--to", target] if target == "lightning" else []
+    reshard("convert", "out", "again", *rules, *same_format, "--verify")
     reshard("diff", "out", "again", *rules)
 
 

@@ -42,6 +42,7 @@ TinyLlama::TinyLlama(Store::Abilities abilities)
 ConvertOptions sharded_as(Format format) {
   switch (format) {
     case Format::kHuggingFace: return {.to = format, .max_shard_bytes = 2000};
+    case Format::kLightning:
     case Format::kModelScope: return {.to = format};
     case Format::kMegatron:
     case Format::kMegatronDist:

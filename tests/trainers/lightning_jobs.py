@@ -72,10 +72,14 @@ class CpuDeepSpeed(DeepSpeedStrategy):
 def save_sharded(folder):
     """Saves after one epoch with each strategy, as "<strategy>.ckpt"."""
     strategies = {
-        "fsdp2": ModelParallelStrategy(data_parallel_size=dist.get_world_size(), tensor_parallel_size=1),
+        "fsdp2": ModelParallelStrategy(
+            data_parallel_size=dist.get_world_size(), tensor_parallel_size=1
+        ),
         "zero2": CpuDeepSpeed(stage=2),
         "zero3": CpuDeepSpeed(stage=3),
     }
     for name, strategy in strategies.items():
-        trainer = fit(1, strategy=strategy, devices=dist.get_world_size(), plugins=TorchElasticEnvironment())
+        trainer = fit(
+            1, strategy=strategy, devices=dist.get_world_size(), plugins=TorchElasticEnvironment()
+        )
         trainer.save_checkpoint(folder / f"{name}.ckpt")

@@ -7,8 +7,9 @@ from pathlib import Path
 import peft
 import pytest
 import torch
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
-from architectures.tiny_models import tiny_model
+from architectures.tiny_models import save_run, tiny_model
 from checks import Command, assert_same_tensors, names_in
 from convert.accelerate_jobs import results_of
 from convert.folders import TO_HF, load_model, read_json
@@ -109,3 +110,19 @@ def test_an_adapters_config_is_made_only_from_a_recorded_alpha(reshard, first):
     assert peft.PeftModel.from_pretrained(base, "out")(tokens).logits.equal(
         live.eval()(tokens).logits
     )
+
+
+def test_an_optimizer_in_another_order_than_the_model_follows_the_jobs(reshard, first):
+    model = load_model(first[0] / "llama")
+    optimizer = torch.optim.AdamW([parameter for _, parameter in sorted(model.named_parameters())])
+    tokens = torch.arange(12)[None]
+    model(tokens, labels=tokens).loss.backward()
+    optimizer.step()
+    save_run(model.state_dict(), "run", optimizer=get_optimizer_state_dict(model, optimizer))
+    convert = ("convert", "run", "out", "--to", "fsdp-ranks", "--dp", 1)
+    reshard.refuses(*convert, saying=["another order", "--like"])
+
+    reshard(*convert, "--like", first[0] / RUN, "--verify")
+    state = torch.load("out/optim_world_size_1_rank_0.pt", weights_only=False)["state"]
+    for position, parameter in enumerate(model.parameters()):
+        assert state[position]["exp_avg"].to_local().equal(optimizer.state[parameter]["exp_avg"])

@@ -158,7 +158,11 @@ def test_an_unknown_key_that_describes_no_layout_is_carried(reshard, cases):
 
 @pytest.mark.parametrize(
     ("model_type", "name", "sub_groups"),
-    [("kimi_linear", "dt_bias", 2), ("inkling2_text", "gate.weight", 2), ("mamba", "dt_bias", 1)],
+    [
+        ("kimi_linear", "dt_bias", 2),
+        ("inkling2_text", "mlp.gate.weight", 2),
+        ("mamba", "dt_bias", 1),
+    ],
 )
 def test_the_type_of_model_tells_what_stage_3_keeps_in_float32(
     reshard, model_type, name, sub_groups

@@ -11,6 +11,7 @@
 #include "formats/fsdp/driver.h"
 #include "formats/fsdp/dtensors.h"
 #include "formats/fsdp/saves.h"
+#include "models/adapter_base.h"
 #include "state/adapter.h"
 #include "state/names.h"
 #include "state/scheduler.h"
@@ -78,9 +79,40 @@ void tie_equal_copies(Checkpoint& model) {
   }
 }
 
-/// verl's optimizer is one group of all parameters, keyed by their positions in the model. This
-/// gives each name its position, and the weights that order. Any other optimizer keeps its names,
-/// which torch loads as well, and then the result is empty.
+/// verl's optimizer is one group of all parameters, in the model's order, and loads by position.
+void follow_model_order(Checkpoint& model, const WriteOptions& options) {
+  Optimizer& optimizer = model.optimizer.value();
+  const bool follows_job = options.like && options.like->origin.has_model_order;
+  if (!optimizer.has_names ||
+      (model.origin.format == kFsdpRanksFormat && !follows_job && optimizer.groups.size() > 1))
+    return;
+  const auto refuse = [&](std::string_view reason) {
+    throw ambiguous("{}: {}, and verl loads one group by position", model.origin.path, reason)
+        .with_hint(message("pass {} with a save of the new job, or {}", option::kLike,
+                           option::kOptimizer(false)));
+  };
+  if (optimizer.is_flattened || optimizer.groups.empty())
+    refuse("it does not record the optimizer's groups");
+  if (optimizer.groups.size() > 1 && !follows_job) refuse("its optimizer has several groups");
+
+  std::unordered_map<std::string, size_t> positions;
+  for (const Parameter& one : (follows_job ? *options.like : model).parameters)
+    positions.emplace(common_adapter_name(plain_name(one.name)), positions.size());
+  const auto position_of = [&](const std::string& member) {
+    const auto found = positions.find(common_adapter_name(plain_name(member)));
+    if (found == positions.end()) refuse(formatted("the model lacks its optimizer's '{}'", member));
+    return found->second;
+  };
+  for (OptimizerGroup& group : optimizer.groups) {
+    if (!follows_job && !model.origin.has_model_order &&
+        !std::ranges::is_sorted(group.members, {}, position_of))
+      refuse("its optimizer lists the parameters in another order than its weights");
+    std::ranges::sort(group.members, {}, position_of);
+  }
+}
+
+/// Gives each name its position in the one group, and the weights that order. Any other optimizer
+/// keeps its names, which torch loads as well, and then the result is empty.
 std::unordered_map<std::string, size_t> number_parameters(Checkpoint& model) {
   const Optimizer& optimizer = model.optimizer.value();
   std::unordered_map<std::string, size_t> positions;
@@ -99,11 +131,10 @@ std::unordered_map<std::string, size_t> number_parameters(Checkpoint& model) {
   return positions;
 }
 
-ShardedTree optimizer_of_ranks(Checkpoint& model) {
+ShardedTree optimizer_of_ranks(Checkpoint& model, const WriteOptions& options) {
   if (model.origin.format != kFsdpRanksFormat) require_named_optimizer(model);
   Optimizer& optimizer = model.optimizer.value();
-  if (optimizer.is_flattened)
-    refuse_optimizer(model, "its groups are not recorded in their order, and verl loads by that");
+  follow_model_order(model, options);
   const std::unordered_map<std::string, size_t> positions = number_parameters(model);
   Checkpoint numbered{.parameters = model.parameters, .optimizer = optimizer};
   if (!positions.empty()) {
@@ -216,7 +247,7 @@ WritePlan write_fsdp_ranks(const Checkpoint& source, const WriteOptions& options
 
   add_verl_side_files(model, options, result);
   add_rank_files("extra_state", {extra_state_of(model, options, result.notes)}, mesh, result);
-  if (model.optimizer) add_rank_files("optim", optimizer_of_ranks(model), mesh, result);
+  if (model.optimizer) add_rank_files("optim", optimizer_of_ranks(model, options), mesh, result);
   ShardedTree weights{model_tree(model, {})};
   for (const Parameter& one : model.parameters) {
     if (one.weight && one.kind != ParameterKind::kBuffer && one.weight->rank() > 0)

@@ -50,16 +50,24 @@ bool ModelConfig::set_labels(int64_t count) {
     arena_->insert(by_number, std::to_string(label), arena_->string(formatted("LABEL_{}", label)));
     arena_->insert(by_name, formatted("LABEL_{}", label), arena_->integer(label));
   }
-  root_ = arena_->with(arena_->without(root_, "num_labels"), "id2label", by_number);
+  // transformers works out the kind of problem anew, and refuses one that the count rules out.
+  root_ = arena_->without(arena_->without(root_, "num_labels"), "problem_type");
+  root_ = arena_->with(root_, "id2label", by_number);
   root_ = arena_->with(root_, "label2id", by_name);
   return true;
 }
 
 bool ModelConfig::set_vocabulary(int64_t old_size, int64_t new_size) {
   const Value before = root_;
-  for (const char* path : {"vocab_size", "decoder_vocab_size", "text_config.vocab_size"}) {
+  const std::string_view main =
+      root_.get("text_config").is_mapping() ? "text_config.vocab_size" : "vocab_size";
+  for (const std::string_view path :
+       {"vocab_size", "decoder_vocab_size", "text_config.vocab_size"}) {
     const Value size = transformers::setting_at(root_, path);
-    if (size.is(Value::Kind::kInteger) && size.integer() == old_size)
+    const auto is = [&](int64_t number) {
+      return size.is(Value::Kind::kInteger) && size.integer() == number;
+    };
+    if (path == main ? !is(new_size) : is(old_size))
       root_ = with_setting(root_, path, arena_->integer(new_size));
   }
   return root_.identity() != before.identity();

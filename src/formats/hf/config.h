@@ -24,7 +24,8 @@ class ModelConfig {
   /// Gives a head this many labels. Returns false, and keeps their names, if it already has as
   /// many.
   bool set_labels(int64_t count);
-  /// Changes each `vocab_size` of the language model that is `old_size`. Returns whether any was.
+  /// Sets the language model's `vocab_size`, and its copies that are `old_size`. Returns whether
+  /// the config has changed.
   bool set_vocabulary(int64_t old_size, int64_t new_size);
   /// Takes "FSDP" off the class names. FSDP2 renames a model's class, and save_pretrained then
   /// records a class that does not exist.

@@ -14,6 +14,9 @@ namespace {
 
 using transformers::LiveModel;
 using Shapes = std::map<std::string, Dims>;
+using Excuse = std::function<bool(const std::string& name)>;
+
+bool never(const std::string& /*name*/) { return false; }
 
 Shapes shapes_of(std::span<const NamedTensor> weights) {
   Shapes shapes;
@@ -74,9 +77,13 @@ std::optional<int64_t> added_tokens(const Dims& own, const Dims& base, int64_t t
 }
 
 /// Takes another size of the vocabulary into `base`, if the embeddings and the head agree on it.
+/// Tensors that are `unloaded` come from the base, and have no say.
 void follow_vocabulary(const Shapes& own, Shapes& base, const Settings& base_config,
-                       ModelConfig* config, Notes& notes) {
-  const std::optional<int64_t> tokens = vocabulary_size_in(base_config);
+                       const Excuse& unloaded, ModelConfig* config, Notes& notes) {
+  std::optional<int64_t> tokens = vocabulary_size_in(base_config);
+  for (const auto& [name, shape] : base) {
+    if (!tokens && is_input_embedding(name) && !shape.empty()) tokens = shape[0];
+  }
   if (!tokens || config == nullptr) return;
   std::set<int64_t> changes;
   Shapes resized;
@@ -89,7 +96,7 @@ void follow_vocabulary(const Shapes& own, Shapes& base, const Settings& base_con
       changes.insert(*added);
       resized.insert(*found);
       has_embedding |= may_be_tied(name) || contains(name, "embed");
-    } else if (is_of_tokens && shape[0] == tokens) {
+    } else if (is_of_tokens && shape[0] == tokens && !unloaded(name)) {
       changes.insert(0);
     }
   }
@@ -100,8 +107,6 @@ void follow_vocabulary(const Shapes& own, Shapes& base, const Settings& base_con
                         *tokens + *changes.begin(), *tokens));
   }
 }
-
-using Excuse = std::function<bool(const std::string& name)>;
 
 void require_same_shapes(const Shapes& own, const Shapes& base, std::string_view where,
                          const Excuse& may_be_new, const Excuse& may_be_absent) {
@@ -172,7 +177,8 @@ void fit_to_base(const LiveModel& run, const LiveModel& base, ModelConfig* confi
   const transformers::ClassFacts& facts = run.model.facts();
   const Shapes own = shapes_of(run);
   Shapes shapes = base_shapes_for(run, base, notes);
-  follow_vocabulary(own, shapes, base.model.config(), config, notes);
+  follow_vocabulary(own, shapes, base.model.config(),
+                    std::bind_front(&transformers::Model::never_loads, &base.model), config, notes);
   for (const std::string_view labelled : facts.labels) {
     const auto scores = own.find(std::string(labelled));
     if (scores != own.end() && run.is_certain) shapes[scores->first] = scores->second;
@@ -188,7 +194,7 @@ void fit_to_base(const LiveModel& run, const LiveModel& base, ModelConfig* confi
   std::vector<std::string> value_heads;
   const auto may_be_new = [&](const std::string& name) {
     if (is_value_head(name, own.at(name)) && !run.model.outlines(name)) value_heads.push_back(name);
-    return (!value_heads.empty() && value_heads.back() == name) || run.model.never_loads(name) ||
+    return (!value_heads.empty() && value_heads.back() == name) || run.model.ignores(name) ||
            std::ranges::count(facts.unsaved, name) > 0 ||
            std::ranges::any_of(new_modules, std::bind_front(transformers::is_within, name));
   };
@@ -221,7 +227,7 @@ void fit_unknown_model_to_base(std::vector<NamedTensor>& weights, const Checkpoi
   notes.list("left out second names of tied weights, as the base does", tied);
 
   const Shapes own = shapes_of(weights);
-  follow_vocabulary(own, shapes, transformers::config_of(base), config, notes);
+  follow_vocabulary(own, shapes, transformers::config_of(base), never, config, notes);
   const auto is_tied_head = [&](const std::string& name) { return head_is_tied && is_head(name); };
   require_same_shapes(own, shapes, base.origin.path.string(), is_tied_head, is_tied_head);
 }
@@ -230,7 +236,6 @@ void require_adapter_like(std::span<const NamedTensor> weights, const Checkpoint
   const std::string where = base.origin.path.string();
   Shapes shapes = shapes_of(base.weights());
   if (is_adapter(base.weights())) {
-    const auto never = [](const std::string&) { return false; };
     return require_same_shapes(shapes_of(weights), shapes, where, never, never);
   }
   // An adapter has the names of the live model, under transformers 4 or 5.

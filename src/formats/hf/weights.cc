@@ -1,6 +1,7 @@
 #include "formats/hf/weights.h"
 
 #include <algorithm>
+#include <unordered_set>
 
 #include "base/text.h"
 #include "engine/read/replicas.h"
@@ -68,19 +69,6 @@ void describe_head(const LiveModel& live, ModelConfig& config, Notes& notes) {
   }
 }
 
-/// What a filter has left out was there, and so is not lost.
-void require_nothing_lost(const Checkpoint& run, const LiveModel& live) {
-  std::optional<LiveModel> unfiltered;
-  if (!run.left_out.empty()) {
-    Checkpoint whole{.parameters = run.parameters, .origin = run.origin};
-    for (const auto& [name, tensor] : run.left_out)
-      whole.parameters.push_back({.name = name, .weight = tensor});
-    unfiltered = live_model_of(whole, live.model.config());
-  }
-  if (const std::optional<Error> lost = lost_tensors_in(unfiltered ? *unfiltered : live))
-    throw Error(*lost);
-}
-
 void drop_unsaved(LiveModel& live, ModelConfig* config, Notes& notes) {
   const auto [dropped, untied] = drop_ties(live.model, live.parameters);
   for (const auto& [section, names] : untied) {
@@ -113,6 +101,17 @@ LiveModel with_same_tensors_as(const LiveModel& base, LiveModel run) {
   to_files(run.model, run.parameters, base.spelling);
   to_live(run.model, run.parameters);
   return run;
+}
+
+void require_distinct_names(const LiveModel& live) {
+  std::unordered_set<std::string_view> names;
+  for (const Parameter& one : live.parameters) {
+    if (names.insert(one.name).second) continue;
+    throw ambiguous(
+        "{}: names collide: it has '{}' both under its live name and under that in files",
+        live.model.where(), one.name)
+        .with_hint(message("leave one out with {}", option::kExclude));
+  }
 }
 
 /// The base's spelling, or else that of save_pretrained. What a source has as in files stays so.
@@ -152,10 +151,16 @@ std::vector<NamedTensor> saved_weights(const Checkpoint& run, ModelConfig* confi
 
   if (of_base) fit_to_base(with_same_tensors_as(*of_base, *own), *of_base, config, notes);
   require_nothing_lost(run, *own);
+  if (!of_base) require_no_further_layers(run, *own);
   if (config != nullptr) describe_head(*own, *config, notes);
   drop_unsaved(*own, config, notes);
   const auto live_names = mapped(own->parameters, &Parameter::name);
-  to_files(own->model, own->parameters, spelling_to_write(*own, of_base));
+  const auto kept = to_files(own->model, own->parameters, spelling_to_write(*own, of_base));
+  if (!kept.empty())
+    notes.warn(
+        formatted("these are quantized and keep their live shapes, which vLLM may not load: {}",
+                  abridged(kept)));
+  require_distinct_names(*own);
   if (own->spelling.is_live() && live_names != mapped(own->parameters, &Parameter::name)) {
     notes.add(formatted("gave the tensors the names and the shapes that {}",
                         of_base ? "the base has" : "save_pretrained gives them"));

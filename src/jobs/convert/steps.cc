@@ -100,6 +100,14 @@ Checkpoint drop_unwritten_parts(const ConvertOptions& options, const Target& tar
   return source;
 }
 
+/// The user's new names may hide a model from the table, so a job's live names have to come first.
+Checkpoint spell_before_renaming(const Target& target, Checkpoint source) {
+  const Framework framework = target.format.framework;
+  if (framework == Framework::kPyTorch || framework == Framework::kDeepSpeed)
+    spell_for_job(source, /*like=*/nullptr, /*was_translated=*/false);
+  return source;
+}
+
 Checkpoint filter_and_cast(Selection selection, const WriteOptions& options, const Target& target,
                            Checkpoint source) {
   if (!source.model_ranks.empty()) return source;
@@ -193,7 +201,10 @@ std::vector<Transform> transforms_for(const ConvertOptions& options,
   std::vector<Transform> transforms{
       std::bind_front(drop_unwritten_parts, std::cref(options), std::cref(target))};
   if (target.is_export() && write_options.like)
-    transforms.emplace_back(std::bind_front(add_unloaded_tensors, std::cref(*write_options.like)));
+    transforms.emplace_back(
+        std::bind_front(add_unloaded_tensors, std::cref(*write_options.like), options.selection));
+  if (!options.selection.renamings.empty() && !target.is_export())
+    transforms.emplace_back(std::bind_front(spell_before_renaming, std::cref(target)));
   transforms.emplace_back(std::bind_front(filter_and_cast, options.selection,
                                           std::cref(write_options), std::cref(target)));
   return transforms;

@@ -43,7 +43,8 @@ void require_whole_model(const Checkpoint& model) {
   const Settings config = transformers::config_of(model);
   if (transformers::has_remote_code(config)) return;
   if (const auto live = transformers::live_model_of(model, config)) {
-    if (const std::optional<Error> lost = lost_tensors_in(*live)) throw Error(*lost);
+    require_nothing_lost(model, *live);
+    require_no_further_layers(model, *live);
   }
 }
 

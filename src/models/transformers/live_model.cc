@@ -84,7 +84,9 @@ std::pair<Model, bool> identify(std::vector<ClassFacts> classes, const Settings&
   if (is_stated) std::rotate(classes.begin(), stated, stated + 1);
   const Model first(classes[0], config, where);
   const ClassFit first_fit(first, sample);
-  if (first_fit.missing == 0 && (first_fit.extra == 0 || (is_stated && first_fit.has_own_head)))
+  // A run that has the stated head and lacks a module of its base has lost that.
+  if ((is_stated && first_fit.head_misfits == 0) ||
+      (first_fit.missing == 0 && (first_fit.extra == 0 || (is_stated && first_fit.has_own_head))))
     return {first, first_fit.head_misfits == 0};
 
   std::pair best(first, first_fit);

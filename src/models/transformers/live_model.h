@@ -47,7 +47,10 @@ std::optional<LiveModel> live_model_of(const Checkpoint& checkpoint, const Setti
 /// empty unless the types that explain both checkpoints all arrange the tensors alike.
 Settings config_that_explains(const Checkpoint& one, const Checkpoint& other);
 
-/// Describes the layers and the experts that the config counts, and that the parameters lack.
-std::optional<Error> lost_tensors_in(const LiveModel& live);
+/// Throws an error that lists the layers and the experts that the config counts, and that `live`
+/// lacks. What the user's filters have left out of `checkpoint` is not missed.
+void require_nothing_lost(const Checkpoint& checkpoint, const LiveModel& live);
+/// Throws if a run has trained layers that its config would make transformers pass over.
+void require_no_further_layers(const Checkpoint& checkpoint, const LiveModel& live);
 
 }  // namespace reshard::transformers

@@ -44,6 +44,26 @@ void find_short_stacks(const LiveModel& live, const Scope& scope, const CountedL
   }
 }
 
+/// A layer with a router has experts beside it.
+void find_idle_routers(const LiveModel& live, const Scope& scope, const CountedList& list,
+                       std::vector<std::string>& lines) {
+  const size_t end = list.path.find(".experts");
+  if (end == std::string_view::npos) return;
+  std::map<std::string, bool> lacks_experts;
+  for (const Parameter& one : live.parameters) {
+    const auto match = match_start(list.path.substr(0, end), scope.inner(one.name).value_or(""));
+    if (!match) continue;
+    const std::string block = one.name.substr(0, one.name.size() - match->rest.size());
+    if (match->rest.starts_with(".experts.")) lacks_experts[block] = false;
+    if (match->rest.starts_with(".gate.") || match->rest.starts_with(".router."))
+      lacks_experts.emplace(block, true);
+  }
+  for (const auto& [block, is_lacking] : lacks_experts) {
+    const std::string line = formatted("'{}.experts' is missing", block);
+    if (is_lacking && std::ranges::count(lines, line) == 0) lines.push_back(line);
+  }
+}
+
 void find_lost_members(const LiveModel& live, const Scope& scope, const CountedList& list,
                        std::vector<std::string>& lines) {
   // Each layer may have a list of its own, which the numbers in its path tell apart.
@@ -63,7 +83,8 @@ void find_lost_members(const LiveModel& live, const Scope& scope, const CountedL
     members[{}];
 
   for (const auto& [numbers, present] : members) {
-    const int64_t length = live.model.length_of(scope, list, numbers).value_or(0);
+    const int64_t length = live.model.length_of(scope, list, numbers)
+                               .value_or(is_of_layers && !present.empty() ? *present.rbegin() : 0);
     const std::string path = scope.prefix + filled(list.path, numbers);
     int64_t next = 0;
     const auto report_up_to = [&](int64_t end) {
@@ -80,8 +101,6 @@ void find_lost_members(const LiveModel& live, const Scope& scope, const CountedL
   }
 }
 
-}  // namespace
-
 std::optional<Error> lost_tensors_in(const LiveModel& live) {
   std::vector<std::string> lines;
   for (const Error& problem : live.spelling.problems) {
@@ -89,6 +108,7 @@ std::optional<Error> lost_tensors_in(const LiveModel& live) {
   }
   for (const Scope& scope : live.model.scopes()) {
     for (const CountedList& list : scope.facts.lists) {
+      find_idle_routers(live, scope, list, lines);
       if (list.how == "rows") {
         // Quantized experts may be packed in any shape.
         if (!live.model.config().has("quantization_config"))
@@ -104,6 +124,41 @@ std::optional<Error> lost_tensors_in(const LiveModel& live) {
       .with_details(lines)
       .with_hint(
           "restore the lost files; if the model was made smaller on purpose, correct its config");
+}
+
+}  // namespace
+
+void require_nothing_lost(const Checkpoint& checkpoint, const LiveModel& live) {
+  std::optional<LiveModel> unfiltered;
+  if (!checkpoint.left_out.empty()) {
+    Checkpoint whole{.parameters = checkpoint.parameters, .origin = checkpoint.origin};
+    for (const auto& [name, tensor] : checkpoint.left_out)
+      whole.parameters.push_back({.name = name, .weight = tensor});
+    unfiltered = live_model_of(whole, live.model.config());
+  }
+  if (const std::optional<Error> lost = lost_tensors_in(unfiltered ? *unfiltered : live))
+    throw Error(*lost);
+}
+
+void require_no_further_layers(const Checkpoint& checkpoint, const LiveModel& live) {
+  // Published files often have a layer for predicting further tokens, which only servers load.
+  const Settings& config = live.model.config();
+  const auto predicts_more = [](const Settings& section) {
+    return std::ranges::any_of(section.document().root.fields(), [](const Pair& setting) {
+      return (contains(setting.key.text(), "nextn") || contains(setting.key.text(), "mtp")) &&
+             is_truthy(setting.value);
+    });
+  };
+  if (checkpoint.origin.format.framework == Framework::kTransformers || predicts_more(config) ||
+      predicts_more(config.section("text_config")))
+    return;
+  for (const Parameter& one : live.parameters) {
+    if (!live.model.is_beyond_lists(one.name) || live.model.ignores(one.name)) continue;
+    throw damaged("{}: it has '{}', for which the {} that {} describes has no place",
+                  live.model.where(), one.name, live.model.facts().name, config.where())
+        .with_hint(message("give the run its own config.json, or leave such tensors out with {}",
+                           option::kExclude));
+  }
 }
 
 }  // namespace reshard::transformers

@@ -49,7 +49,8 @@ void Model::add_scope(Scope scope) {
   if (scopes_.size() == kMostScopes) return;
   scopes_.push_back(scope);
   for (const Submodel& submodel : scope.facts.submodels) {
-    const Value type = setting(scope, formatted("{}model_type", submodel.section));
+    const Value type = setting_at(config_.document().root,
+                                  formatted("{}{}model_type", scope.section, submodel.section));
     if (std::optional<ClassFacts> facts = facts_of(submodel, type)) {
       add_scope({std::move(*facts), formatted("{}{}.", scope.prefix, submodel.path),
                  formatted("{}{}", scope.section, submodel.section)});
@@ -58,7 +59,12 @@ void Model::add_scope(Scope scope) {
 }
 
 Value Model::setting(const Scope& scope, std::string_view path) const {
-  return setting_at(config_.document().root, formatted("{}{}", scope.section, path));
+  constexpr std::string_view kText = "text_config.";
+  const std::string whole = formatted("{}{}", scope.section, path);
+  // Older configs of some multimodal models have the language model's settings at their top.
+  const bool is_flat = whole.starts_with(kText) && !config_.has("text_config");
+  return setting_at(config_.document().root,
+                    std::string_view(whole).substr(is_flat ? kText.size() : 0));
 }
 
 std::optional<int64_t> Model::number(const Scope& scope, std::string_view path) const {
@@ -76,7 +82,11 @@ std::optional<int64_t> Model::length_of(const Scope& scope, const CountedList& l
     const int64_t stage = parse_count(numbers[0]).value_or(INT64_MAX);
     return stage < std::ssize(value.items()) ? whole_number(value.at(stage)) : std::nullopt;
   }
-  return std::nullopt;
+  // transformers 4 saves a submodel's section without the settings that have their defaults.
+  const bool is_own_section =
+      !scope.section.empty() &&
+      setting_at(config_.document().root, scope.section + "model_type").is(Value::Kind::kString);
+  return is_own_section ? list.fallback : std::nullopt;
 }
 
 bool Model::outlines(std::string_view name) const {
@@ -103,12 +113,18 @@ bool Model::is_beyond_lists(std::string_view name) const {
 }
 
 bool Model::never_loads(const std::string& name) const {
+  return is_beyond_lists(name) || ignores(name);
+}
+
+bool Model::ignores(const std::string& name) const {
+  if (facts().ignored.empty()) return false;
   const Member member = member_with(name).value_or(Member());
-  return !member.exists || std::ranges::any_of(facts().ignored, [&](std::string_view pattern) {
+  return std::ranges::any_of(facts().ignored, [&](std::string_view pattern) {
     // A pattern for a whole layer means the one after the last, in a model of one size.
     const std::string glob(pattern);
     return matches_glob(glob, "." + name) &&
-           (member.path.empty() || !contains(glob, member.path.substr(member.path.rfind('.'))) ||
+           (member.path.empty() || !member.exists ||
+            !contains(glob, member.path.substr(member.path.rfind('.'))) ||
             !matches_glob(glob, formatted(".{}.", member.path)));
   });
 }

@@ -39,10 +39,12 @@ class Model {
 
   /// Whether the class has a module or a tensor in its outline that covers this live name.
   bool outlines(std::string_view name) const;
-  /// Whether loading passes over a tensor of this live name. That includes layers beyond the last.
-  bool never_loads(const std::string& name) const;
+  /// Whether the class lists a live name among those that loading passes over.
+  bool ignores(const std::string& name) const;
   /// Whether a live name lies in a list, at a place that the config does not give it.
   bool is_beyond_lists(std::string_view name) const;
+  /// Whether either of those holds.
+  bool never_loads(const std::string& name) const;
 
  private:
   /// The innermost member of a counted list that holds a tensor, and whether the model has it.

@@ -109,11 +109,13 @@ class Pass {
     parameters = results();
   }
 
-  void to_files(std::vector<Parameter>& parameters, const Spelling& spelling, bool if_unlisted) {
+  /// Returns the quantized tensors that had to keep their shapes.
+  std::vector<std::string> to_files(std::vector<Parameter>& parameters, const Spelling& spelling,
+                                    bool if_unlisted) {
     std::erase_if(rules_, [&](const NameRule& rule) {
       return !rule.changes_nothing() && !spelling.is_as_in_files(rule.key, if_unlisted);
     });
-    if (rules_.empty()) return;
+    if (rules_.empty()) return {};
     for (Parameter& parameter : parameters) {
       const RuleMatch live = match(Side::kLive, parameter);
       // A name that matches better as one in files could not be made live, and has to stay.
@@ -123,6 +125,7 @@ class Pass {
     }
     for (auto& [key, group] : groups_) reading(model_.where(), [&] { add_files(group); });
     parameters = results();
+    return kept_;
   }
 
  private:
@@ -214,11 +217,26 @@ class Pass {
     }
   }
 
+  /// The scales of quantized weights would have to be rearranged too, in each quantizer's own way.
+  bool is_quantized(const FusionGroup& group) const {
+    const auto holds_codes = [](const auto& member) {
+      const Tensor& weight = member.second.weight.value();
+      return !is_floating(weight.dtype()) || width_of(weight.dtype()) == 1 ||
+             (weight.rank() == 2 && weight.shape()[1] == 1);
+    };
+    // A layer may also be quantized in part, and then has other names for some members.
+    return model_.config().has("quantization_config") &&
+           std::ranges::any_of(group.members, [&](const auto& members) {
+             return members.empty() || std::ranges::any_of(members, holds_codes) ||
+                    members.rbegin()->first >= std::ssize(members);
+           });
+  }
+
   void add_live(FusionGroup& group) {
     const Fusion& fusion = *group.fusion;
     std::vector<Parameter> live = reading(model_.where(), [&] {
-      if (model_.config().has("quantization_config"))
-        throw unsupported("{}: '{}' may be quantized, and cannot be rearranged", model_.where(),
+      if (is_quantized(group))
+        throw unsupported("{}: '{}' is quantized, and cannot be rearranged", model_.where(),
                           name_of(group, fusion.files[0]));
       const FileParts files = members_of(group, fusion.files);
       require_alike_state(files);
@@ -232,8 +250,10 @@ class Pass {
   }
 
   void add_files(FusionGroup& group) {
-    // The scales of quantized weights would have to be cut too, in each quantizer's own way.
-    if (model_.config().has("quantization_config")) return put_back(group);
+    if (is_quantized(group)) {
+      kept_.push_back(name_of(group, group.fusion->live[0]));
+      return put_back(group);
+    }
     const Fusion& fusion = *group.fusion;
     const FileParts live = members_of(group, fusion.live);
     require_alike_state(live);
@@ -263,6 +283,7 @@ class Pass {
   const Scope& scope_;
   std::vector<NameRule> rules_;
   std::list<Parameter> results_;
+  std::vector<std::string> kept_;
   std::map<std::pair<std::string, std::vector<std::string>>, FusionGroup> groups_;
 };
 
@@ -294,43 +315,72 @@ void add_base_prefix(const Model& model, std::vector<Parameter>& parameters, Spe
   }
 }
 
-/// Replaces the old ends of names, or puts them back.
-void respell_endings(const Scope& scope, Parameter& parameter, Spelling& spelling, Side to) {
+void replace_ending(Parameter& parameter, std::string_view old, std::string_view by) {
+  parameter.name.replace(parameter.name.size() - old.size(), old.size(), by);
+}
+
+void renew_endings(const Scope& scope, std::vector<Parameter>& parameters, Spelling& spelling) {
   for (const Rename& ending : scope.facts.old_endings) {
-    const std::string_view from = to == Side::kLive ? ending.file : ending.live;
-    if (!scope.inner(parameter.name) || !ends_in_component(parameter.name, from)) continue;
-    if (to == Side::kLive) spelling.saw(key_of(ending), true);
-    if (!spelling.is_as_in_files(key_of(ending))) continue;
-    parameter.name.replace(parameter.name.size() - from.size(), from.size(),
-                           to == Side::kLive ? ending.live : ending.file);
-  }
-}
-
-/// Transposes a stack that has the layout of published files, or gives it that layout. Like
-/// transformers, this takes a stack of square matrices to be live.
-void respell_stacks(const Model& model, const Scope& scope, Parameter& parameter,
-                    Spelling& spelling, Side to) {
-  for (const TransposedStack& stack : scope.facts.transposed) {
-    if (!parameter.weight || parameter.weight->rank() != 3 ||
-        !match_whole(stack.name, scope.inner(parameter.name).value_or("")))
-      continue;
-    const Dims& shape = shape_of(parameter);
-    const std::optional<int64_t> size = model.number(scope, stack.setting);
-    const bool is_turned = shape[stack.axis] != size && shape[3 - stack.axis] == size;
-    if (to == Side::kLive) spelling.saw(stack.name, is_turned);
-    if (to == Side::kLive ? is_turned : spelling.is_as_in_files(stack.name) && shape[1] != shape[2])
-      parameter = with_axes_swapped(parameter, 1, 2);
-  }
-}
-
-void respell_each(const Model& model, std::vector<Parameter>& parameters, Spelling& spelling,
-                  Side to) {
-  for (const Scope& scope : model.scopes()) {
-    if (scope.facts.old_endings.empty() && scope.facts.transposed.empty()) continue;
-    for (Parameter& parameter : parameters) {
-      respell_endings(scope, parameter, spelling, to);
-      reading(model.where(), [&] { respell_stacks(model, scope, parameter, spelling, to); });
+    for (Parameter& one : parameters) {
+      if (!scope.inner(one.name) || !ends_in_component(one.name, ending.file)) continue;
+      spelling.saw(key_of(ending), true);
+      replace_ending(one, ending.file, ending.live);
     }
+  }
+}
+
+void restore_endings(const Scope& scope, std::vector<Parameter>& parameters,
+                     const Spelling& spelling) {
+  for (const Rename& ending : scope.facts.old_endings) {
+    if (!spelling.is_as_in_files(key_of(ending))) continue;
+    for (Parameter& one : parameters) {
+      if (scope.inner(one.name) && ends_in_component(one.name, ending.live))
+        replace_ending(one, ending.live, ending.file);
+    }
+  }
+}
+
+/// The stacks that files may hold transposed, each with its row of the table.
+std::vector<std::pair<Parameter*, const TransposedStack*>> stacks_in(
+    const Scope& scope, std::vector<Parameter>& parameters) {
+  std::vector<std::pair<Parameter*, const TransposedStack*>> stacks;
+  for (const TransposedStack& stack : scope.facts.transposed) {
+    for (Parameter& one : parameters) {
+      if (one.weight && one.weight->rank() == 3 &&
+          match_whole(stack.name, scope.inner(one.name).value_or("")))
+        stacks.emplace_back(&one, &stack);
+    }
+  }
+  return stacks;
+}
+
+/// Only its shape tells whether a stack is transposed. Beside transposed stacks, transformers takes
+/// a square one to be live and vLLM does not, so such a model is left as it is.
+void turn_stacks_live(const Model& model, const Scope& scope, std::vector<Parameter>& parameters,
+                      Spelling& spelling) {
+  auto stacks = stacks_in(scope, parameters);
+  const auto square = std::ranges::find_if(
+      stacks, [](const auto& one) { return shape_of(*one.first)[1] == shape_of(*one.first)[2]; });
+  for (const auto& [parameter, stack] : stacks) {
+    const Dims shape = shape_of(*parameter);
+    const std::optional<int64_t> size = model.number(scope, stack->setting);
+    if (shape[stack->axis] == size || shape[3 - stack->axis] != size) continue;
+    if (square != stacks.end()) {
+      spelling.problems.push_back(ambiguous(
+          "{}: '{}' is transposed, and the shape of '{}' does not tell whether that is too",
+          model.where(), parameter->name, square->first->name));
+      return;
+    }
+    spelling.saw(stack->name, true);
+    *parameter = reading(model.where(), [&] { return with_axes_swapped(*parameter, 1, 2); });
+  }
+}
+
+void turn_stacks_back(const Model& model, const Scope& scope, std::vector<Parameter>& parameters,
+                      const Spelling& spelling) {
+  for (const auto& [parameter, stack] : stacks_in(scope, parameters)) {
+    if (spelling.is_as_in_files(stack->name))
+      *parameter = reading(model.where(), [&] { return with_axes_swapped(*parameter, 1, 2); });
   }
 }
 
@@ -369,13 +419,20 @@ Spelling to_live(const Model& model, std::vector<Parameter>& parameters, bool ad
     Pass(model, scope, name_rules(facts.renames, facts.fusions)).to_live(parameters, spelling);
     if (scope.prefix.empty() && adds_base_prefix) add_base_prefix(model, parameters, spelling);
   }
-  respell_each(model, parameters, spelling, Side::kLive);
+  for (const Scope& scope : model.scopes()) {
+    renew_endings(scope, parameters, spelling);
+    turn_stacks_live(model, scope, parameters, spelling);
+  }
   return spelling;
 }
 
-void to_files(const Model& model, std::vector<Parameter>& parameters, const Spelling& spelling) {
-  Spelling unchanged = spelling;
-  respell_each(model, parameters, unchanged, Side::kFile);
+std::vector<std::string> to_files(const Model& model, std::vector<Parameter>& parameters,
+                                  const Spelling& spelling) {
+  for (const Scope& scope : model.scopes()) {
+    restore_endings(scope, parameters, spelling);
+    turn_stacks_back(model, scope, parameters, spelling);
+  }
+  std::vector<std::string> kept;
   const std::string_view base = model.facts().base;
   for (auto scope = model.scopes().rbegin(); scope != model.scopes().rend(); ++scope) {
     const ClassFacts& facts = scope->facts;
@@ -384,11 +441,12 @@ void to_files(const Model& model, std::vector<Parameter>& parameters, const Spel
         if (is_within(one.name, base)) one.name.erase(0, base.size() + 1);
       }
     }
-    Pass(model, *scope, name_rules(facts.renames, facts.fusions))
-        .to_files(parameters, spelling, /*if_unlisted=*/true);
+    append(kept, Pass(model, *scope, name_rules(facts.renames, facts.fusions))
+                     .to_files(parameters, spelling, /*if_unlisted=*/true));
     Pass(model, *scope, name_rules(facts.aliases, {}))
         .to_files(parameters, spelling, /*if_unlisted=*/false);
   }
+  return kept;
 }
 
 }  // namespace reshard::transformers

@@ -42,7 +42,8 @@ Spelling to_live(const Model& model, std::vector<Parameter>& parameters,
                  bool adds_base_prefix = true);
 
 /// Gives live parameters the names and the shapes of `spelling`. Throws if a tensor is missing that
-/// the files fuse with others.
-void to_files(const Model& model, std::vector<Parameter>& parameters, const Spelling& spelling);
+/// the files fuse with others. Returns the quantized tensors that had to keep their shapes.
+std::vector<std::string> to_files(const Model& model, std::vector<Parameter>& parameters,
+                                  const Spelling& spelling);
 
 }  // namespace reshard::transformers

@@ -41,7 +41,12 @@ Submodel submodel_in(Value row) {
 }
 
 CountedList list_in(Value row) {
-  return {row.at(0).text(), row.at(1).text(), mapped(row.items().subspan(2), text_of)};
+  CountedList list{row.at(0).text(), row.at(1).text()};
+  for (const Value item : row.items().subspan(2)) {
+    if (item.is(Value::Kind::kInteger)) list.fallback = item.integer();
+    if (item.is(Value::Kind::kString)) list.settings.push_back(item.text());
+  }
+  return list;
 }
 
 TiedWeights ties_in(Value row) {
@@ -52,6 +57,7 @@ TiedWeights ties_in(Value row) {
           .is_default = has("default"),
           .is_always = has("always"),
           .is_inherited = has("inherited"),
+          .changes_output = has("computes"),
           .pairs = mapped(items_of(row.get("pairs")), pair_in),
           .unknown = text_of(row.get("unknown"))};
 }

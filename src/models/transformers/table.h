@@ -54,6 +54,8 @@ struct CountedList {
   std::string_view how;
   /// The names that the setting may have.
   Texts settings;
+  /// The setting's value in a config that leaves it out, if the table knows.
+  std::optional<int64_t> fallback;
 };
 
 /// The weights that `tie_word_embeddings` ties, in one section of the config.
@@ -64,6 +66,8 @@ struct TiedWeights {
   bool is_always = false;
   /// Whether the same setting in `text_config` ties them too.
   bool is_inherited = false;
+  /// Whether the setting also changes what the model computes, as by scaling its output.
+  bool changes_output = false;
   /// Each pair has a second name, and then the name under which the weight is saved.
   std::vector<std::pair<std::string_view, std::string_view>> pairs;
   /// Set in place of `pairs` if other settings decide which layers share a tensor of this name.

@@ -9,8 +9,8 @@
   "outline":["embed_tokens","protein_encoder","layers","norm"],
   "lists":[
    ["protein_encoder.model.encoder.layer","count","protein_encoder_config.num_hidden_layers"],
-   ["protein_encoder.sequence_compressor_resampler.layers","count","resampler_depth"],
-   ["layers","count","num_hidden_layers"]],
+   ["protein_encoder.sequence_compressor_resampler.layers","count","resampler_depth",6],
+   ["layers","count","num_hidden_layers",32]],
   "renames":[["protein_encoder.model.rotary_emb","protein_encoder.model.rotary_embeddings"]],
   "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]}})"},
 {"afmoe", R"({
@@ -18,9 +18,9 @@
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.mlp.experts.gate_up_proj","rows","num_experts"],
-   ["layers.#.mlp.experts.down_proj","rows","num_experts"]],
+   ["layers","count","num_hidden_layers",32],
+   ["layers.#.mlp.experts.gate_up_proj","rows","num_experts",64],
+   ["layers.#.mlp.experts.down_proj","rows","num_experts",64]],
   "float32":["expert_bias"],
   "not_float16":["input_layernorm","k_norm","norm","post_attention_layernorm","post_mlp_layernorm","pre_mlp_layernorm","q_norm"],
   "fusions":[
@@ -47,19 +47,31 @@
 {"aimv2_text_model", R"({
  "Aimv2TextModel":{
   "outline":["embeddings","encoder","rms_norm"],
-  "lists":[["encoder.layers","count","num_hidden_layers"]]}})"},
+  "lists":[["encoder.layers","count","num_hidden_layers",12]]}})"},
 {"aimv2_vision_model", R"({
  "Aimv2VisionModel":{
   "roles":["base"],
   "outline":["embeddings","encoder","rms_norm","head"],
-  "lists":[["encoder.layers","count","num_hidden_layers"]]}})"},
+  "lists":[["encoder.layers","count","num_hidden_layers",24]]}})"},
 {"albert", R"({
  "AlbertModel":{
   "roles":["base"],
   "outline":["embeddings","encoder","pooler"],
   "lists":[
-   ["encoder.albert_layer_groups","count","num_hidden_groups"],
-   ["encoder.albert_layer_groups.#.albert_layers","count","inner_group_num"]],
+   ["encoder.albert_layer_groups","count","num_hidden_groups",1],
+   ["encoder.albert_layer_groups.#.albert_layers","count","inner_group_num",1]],
+  "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
+ "AlbertForMaskedLM":{
+  "base":"albert",
+  "parts":[{"path":"albert","type":"albert","class":"AlbertModel","config":""}],
+  "outline":["albert.embeddings","albert.encoder","predictions.bias","predictions.LayerNorm.weight","predictions.LayerNorm.bias","predictions.dense.weight","predictions.dense.bias","predictions.decoder.weight","predictions.decoder.bias"],
+  "ties":[
+   {
+    "config":"",
+    "switch":["default"],
+    "pairs":[
+     ["predictions.decoder.bias","predictions.bias"],
+     ["predictions.decoder.weight","albert.embeddings.word_embeddings.weight"]]}],
   "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
  "AlbertForSequenceClassification":{
   "base":"albert",
@@ -71,18 +83,6 @@
   "parts":[{"path":"albert","type":"albert","class":"AlbertModel","config":""}],
   "outline":["albert.embeddings","albert.encoder","albert.pooler","predictions.bias","predictions.LayerNorm.weight","predictions.LayerNorm.bias","predictions.dense.weight","predictions.dense.bias","predictions.decoder.weight","predictions.decoder.bias","sop_classifier.classifier.weight","sop_classifier.classifier.bias"],
   "labels":["sop_classifier.classifier.weight","sop_classifier.classifier.bias"],
-  "ties":[
-   {
-    "config":"",
-    "switch":["default"],
-    "pairs":[
-     ["predictions.decoder.bias","predictions.bias"],
-     ["predictions.decoder.weight","albert.embeddings.word_embeddings.weight"]]}],
-  "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
- "AlbertForMaskedLM":{
-  "base":"albert",
-  "parts":[{"path":"albert","type":"albert","class":"AlbertModel","config":""}],
-  "outline":["albert.embeddings","albert.encoder","predictions.bias","predictions.LayerNorm.weight","predictions.LayerNorm.bias","predictions.dense.weight","predictions.dense.bias","predictions.decoder.weight","predictions.decoder.bias"],
   "ties":[
    {
     "config":"",
@@ -115,7 +115,7 @@
 {"align_text_model", R"({
  "AlignTextModel":{
   "outline":["embeddings","encoder","pooler"],
-  "lists":[["encoder.layer","count","num_hidden_layers"]],
+  "lists":[["encoder.layer","count","num_hidden_layers",12]],
   "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]}})"},
 {"align_vision_model", R"({"AlignVisionModel":{"outline":["embeddings","encoder"]}})"},
 {"altclip", R"({
@@ -132,12 +132,12 @@
  "AltCLIPTextModel":{
   "base":"roberta",
   "outline":["roberta.embeddings","roberta.encoder","transformation.weight","transformation.bias","pre_LN.weight","pre_LN.bias"],
-  "lists":[["roberta.encoder.layers","count","num_hidden_layers"]],
+  "lists":[["roberta.encoder.layers","count","num_hidden_layers",24]],
   "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]}})"},
 {"altclip_vision_model", R"({
  "AltCLIPVisionModel":{
   "outline":["embeddings","pre_layrnorm","encoder","post_layernorm"],
-  "lists":[["encoder.layers","count","num_hidden_layers"]],
+  "lists":[["encoder.layers","count","num_hidden_layers",12]],
   "aliases":[
    ["embeddings","vision_model.embeddings"],
    ["pre_layrnorm","vision_model.pre_layrnorm"],
@@ -147,7 +147,7 @@
  "ApertusModel":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
-  "lists":[["layers","count","num_hidden_layers"]]},
+  "lists":[["layers","count","num_hidden_layers",32]]},
  "ApertusForCausalLM":{
   "roles":["causal"],
   "base":"model",
@@ -180,7 +180,7 @@
  "Apertus1p5TextModel":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
-  "lists":[["layers","count","num_hidden_layers"]],
+  "lists":[["layers","count","num_hidden_layers",32]],
   "ignored":[".model.audio_tokenizer.*",".model.vision_tokenizer.*"]},
  "Apertus1p5TextForCausalLM":{
   "roles":["causal"],
@@ -193,12 +193,12 @@
 {"apertus1p5_vision_tokenizer", R"({
  "Apertus1p5VisionTokenizerModel":{
   "outline":["encoder","quantize","quant_conv"],
-  "lists":[["encoder.stages","length","channel_multiplier"],["encoder.stages.#.layers","count","num_res_blocks"]]}})"},
+  "lists":[["encoder.stages","length","channel_multiplier"],["encoder.stages.#.layers","count","num_res_blocks",4]]}})"},
 {"arcee", R"({
  "ArceeModel":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
-  "lists":[["layers","count","num_hidden_layers"]]},
+  "lists":[["layers","count","num_hidden_layers",32]]},
  "ArceeForCausalLM":{
   "roles":["causal"],
   "base":"model",
@@ -242,9 +242,9 @@
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.mlp.experts.gate_up_proj","rows","moe_num_experts"],
-   ["layers.#.mlp.experts.down_proj","rows","moe_num_experts"]],
+   ["layers","count","num_hidden_layers",32],
+   ["layers.#.mlp.experts.gate_up_proj","rows","moe_num_experts",8],
+   ["layers.#.mlp.experts.down_proj","rows","moe_num_experts",8]],
   "renames":[
    ["layers.#.mlp.experts.gate_up_proj","layers.#.mlp.experts.fc1.weight"],
    ["layers.#.mlp.experts.down_proj","layers.#.mlp.experts.fc2.weight"]]},
@@ -258,7 +258,7 @@
  "ASTModel":{
   "roles":["base"],
   "outline":["embeddings","layers","layernorm"],
-  "lists":[["layers","count","num_hidden_layers"]],
+  "lists":[["layers","count","num_hidden_layers",12]],
   "renames":[
    ["layers.#.attention.q_proj","encoder.layer.#.attention.attention.query"],
    ["layers.#.attention.k_proj","encoder.layer.#.attention.attention.key"],
@@ -294,12 +294,14 @@
  "AudioFlamingo3Encoder":{
   "roles":["base"],
   "outline":["conv1","conv2","embed_positions","layers","layer_norm"],
-  "lists":[["layers","count","num_hidden_layers","encoder_layers"]]}})"},
+  "lists":[["layers","count","num_hidden_layers","encoder_layers",32]]}})"},
 {"autoformer", R"({
  "AutoformerModel":{
   "roles":["base"],
   "outline":["encoder","decoder"],
-  "lists":[["encoder.layers","count","encoder_layers","num_hidden_layers"],["decoder.layers","count","decoder_layers"]]},
+  "lists":[
+   ["encoder.layers","count","encoder_layers","num_hidden_layers",2],
+   ["decoder.layers","count","decoder_layers",2]]},
  "AutoformerForPrediction":{
   "base":"model",
   "parts":[{"path":"model","type":"autoformer","class":"AutoformerModel","config":""}],
@@ -309,9 +311,9 @@
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.mlp.experts.gate_up_proj","rows","n_routed_experts","num_local_experts"],
-   ["layers.#.mlp.experts.down_proj","rows","n_routed_experts","num_local_experts"]],
+   ["layers","count","num_hidden_layers",61],
+   ["layers.#.mlp.experts.gate_up_proj","rows","n_routed_experts","num_local_experts",192],
+   ["layers.#.mlp.experts.down_proj","rows","n_routed_experts","num_local_experts",192]],
   "ignored":["*.inv_freq*"],
   "float32":["e_score_correction_bias","gate.weight"],
   "fusions":[
@@ -357,9 +359,9 @@
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.mlp.experts.gate_up_proj","rows","n_routed_experts","num_local_experts"],
-   ["layers.#.mlp.experts.down_proj","rows","n_routed_experts","num_local_experts"]],
+   ["layers","count","num_hidden_layers",48],
+   ["layers.#.mlp.experts.gate_up_proj","rows","n_routed_experts","num_local_experts",128],
+   ["layers.#.mlp.experts.down_proj","rows","n_routed_experts","num_local_experts",128]],
   "ignored":["*.inv_freq*"],
   "float32":["e_score_correction_bias","gate.weight"],
   "not_float16":["indexer.weights_proj"],
@@ -423,9 +425,9 @@
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.mlp.experts.gate_up_proj","rows","num_experts","num_local_experts"],
-   ["layers.#.mlp.experts.down_proj","rows","num_experts","num_local_experts"]],
+   ["layers","count","num_hidden_layers",42],
+   ["layers.#.mlp.experts.gate_up_proj","rows","num_experts","num_local_experts",512],
+   ["layers.#.mlp.experts.down_proj","rows","num_experts","num_local_experts",512]],
   "ignored":["*.layers.42.*",".layers.42.*"],
   "float32":["A_log","conv1d","dt_bias","e_score_correction_bias","gate.weight"],
   "fusions":[
@@ -457,7 +459,7 @@
  "BambaModel":{
   "roles":["base"],
   "outline":["embed_tokens","layers","final_layernorm"],
-  "lists":[["layers","count","num_hidden_layers"]]},
+  "lists":[["layers","count","num_hidden_layers",32]]},
  "BambaForCausalLM":{
   "roles":["causal"],
   "base":"model",
@@ -490,7 +492,9 @@
  "BartModel":{
   "roles":["base"],
   "outline":["shared","encoder","decoder"],
-  "lists":[["encoder.layers","count","encoder_layers","num_hidden_layers"],["decoder.layers","count","decoder_layers"]],
+  "lists":[
+   ["encoder.layers","count","encoder_layers","num_hidden_layers",12],
+   ["decoder.layers","count","decoder_layers",12]],
   "ties":[
    {
     "config":"",
@@ -501,7 +505,7 @@
   "roles":["causal"],
   "base":"model",
   "outline":["model.decoder","lm_head.weight"],
-  "lists":[["model.decoder.layers","count","decoder_layers"]],
+  "lists":[["model.decoder.layers","count","decoder_layers",12]],
   "ties":[{"config":"","switch":["default"],"pairs":[["lm_head.weight","model.decoder.embed_tokens.weight"]]}],
   "ignored":["*.decoder.version*","*.encoder.version*"]},
  "BartForConditionalGeneration":{
@@ -526,9 +530,9 @@
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.mlp.experts.gate_up_proj","rows","num_experts"],
-   ["layers.#.mlp.experts.down_proj","rows","num_experts"]],
+   ["layers","count","num_hidden_layers",52],
+   ["layers.#.mlp.experts.gate_up_proj","rows","num_experts",256],
+   ["layers.#.mlp.experts.down_proj","rows","num_experts",256]],
   "float32":["e_score_correction_bias","mlp.gate.weight"],
   "fusions":[
    {"live":["layers.#.mlp.experts.down_proj"],"files":["layers.#.mlp.experts.#.down_proj.weight"],"steps":[["stack"]]},
@@ -553,7 +557,7 @@
  "BeitModel":{
   "roles":["base"],
   "outline":["embeddings","layers","pooler"],
-  "lists":[["layers","count","num_hidden_layers"]],
+  "lists":[["layers","count","num_hidden_layers",12]],
   "ignored":["*relative_position_index*"],
   "renames":[
    ["layers","encoder.layer"],
@@ -591,7 +595,19 @@
  "BertModel":{
   "roles":["base"],
   "outline":["embeddings","encoder","pooler"],
-  "lists":[["encoder.layer","count","num_hidden_layers"]],
+  "lists":[["encoder.layer","count","num_hidden_layers",12]],
+  "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
+ "BertForMaskedLM":{
+  "base":"bert",
+  "parts":[{"path":"bert","type":"bert","class":"BertModel","config":""}],
+  "outline":["bert.embeddings","bert.encoder","cls.predictions.bias","cls.predictions.transform.dense.weight","cls.predictions.transform.dense.bias","cls.predictions.transform.LayerNorm.weight","cls.predictions.transform.LayerNorm.bias","cls.predictions.decoder.weight","cls.predictions.decoder.bias"],
+  "ties":[
+   {
+    "config":"",
+    "switch":["default"],
+    "pairs":[
+     ["cls.predictions.decoder.bias","cls.predictions.bias"],
+     ["cls.predictions.decoder.weight","bert.embeddings.word_embeddings.weight"]]}],
   "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
  "BertForSequenceClassification":{
   "base":"bert",
@@ -612,18 +628,6 @@
   "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
  "BertLMHeadModel":{
   "roles":["causal"],
-  "base":"bert",
-  "parts":[{"path":"bert","type":"bert","class":"BertModel","config":""}],
-  "outline":["bert.embeddings","bert.encoder","cls.predictions.bias","cls.predictions.transform.dense.weight","cls.predictions.transform.dense.bias","cls.predictions.transform.LayerNorm.weight","cls.predictions.transform.LayerNorm.bias","cls.predictions.decoder.weight","cls.predictions.decoder.bias"],
-  "ties":[
-   {
-    "config":"",
-    "switch":["default"],
-    "pairs":[
-     ["cls.predictions.decoder.bias","cls.predictions.bias"],
-     ["cls.predictions.decoder.weight","bert.embeddings.word_embeddings.weight"]]}],
-  "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
- "BertForMaskedLM":{
   "base":"bert",
   "parts":[{"path":"bert","type":"bert","class":"BertModel","config":""}],
   "outline":["bert.embeddings","bert.encoder","cls.predictions.bias","cls.predictions.transform.dense.weight","cls.predictions.transform.dense.bias","cls.predictions.transform.LayerNorm.weight","cls.predictions.transform.LayerNorm.bias","cls.predictions.decoder.weight","cls.predictions.decoder.bias"],
@@ -657,7 +661,7 @@
  "BertGenerationEncoder":{
   "roles":["base"],
   "outline":["embeddings","encoder"],
-  "lists":[["encoder.layer","count","num_hidden_layers"]],
+  "lists":[["encoder.layer","count","num_hidden_layers",24]],
   "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
  "BertGenerationDecoder":{
   "roles":["causal"],
@@ -675,7 +679,19 @@
  "BigBirdModel":{
   "roles":["base"],
   "outline":["embeddings","encoder","pooler"],
-  "lists":[["encoder.layer","count","num_hidden_layers"]],
+  "lists":[["encoder.layer","count","num_hidden_layers",12]],
+  "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
+ "BigBirdForMaskedLM":{
+  "base":"bert",
+  "parts":[{"path":"bert","type":"big_bird","class":"BigBirdModel","config":""}],
+  "outline":["bert.embeddings","bert.encoder","bert.pooler","cls.predictions.bias","cls.predictions.transform.dense.weight","cls.predictions.transform.dense.bias","cls.predictions.transform.LayerNorm.weight","cls.predictions.transform.LayerNorm.bias","cls.predictions.decoder.weight","cls.predictions.decoder.bias"],
+  "ties":[
+   {
+    "config":"",
+    "switch":["default"],
+    "pairs":[
+     ["cls.predictions.decoder.bias","cls.predictions.bias"],
+     ["cls.predictions.decoder.weight","bert.embeddings.word_embeddings.weight"]]}],
   "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
  "BigBirdForCausalLM":{
   "roles":["causal"],
@@ -707,18 +723,6 @@
      ["cls.predictions.decoder.bias","cls.predictions.bias"],
      ["cls.predictions.decoder.weight","bert.embeddings.word_embeddings.weight"]]}],
   "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
- "BigBirdForMaskedLM":{
-  "base":"bert",
-  "parts":[{"path":"bert","type":"big_bird","class":"BigBirdModel","config":""}],
-  "outline":["bert.embeddings","bert.encoder","bert.pooler","cls.predictions.bias","cls.predictions.transform.dense.weight","cls.predictions.transform.dense.bias","cls.predictions.transform.LayerNorm.weight","cls.predictions.transform.LayerNorm.bias","cls.predictions.decoder.weight","cls.predictions.decoder.bias"],
-  "ties":[
-   {
-    "config":"",
-    "switch":["default"],
-    "pairs":[
-     ["cls.predictions.decoder.bias","cls.predictions.bias"],
-     ["cls.predictions.decoder.weight","bert.embeddings.word_embeddings.weight"]]}],
-  "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
  "BigBirdForQuestionAnswering":{
   "base":"bert",
   "parts":[{"path":"bert","type":"big_bird","class":"BigBirdModel","config":""}],
@@ -737,7 +741,9 @@
  "BigBirdPegasusModel":{
   "roles":["base"],
   "outline":["shared","encoder","decoder"],
-  "lists":[["encoder.layers","count","encoder_layers","num_hidden_layers"],["decoder.layers","count","decoder_layers"]],
+  "lists":[
+   ["encoder.layers","count","encoder_layers","num_hidden_layers",16],
+   ["decoder.layers","count","decoder_layers",16]],
   "ties":[
    {
     "config":"",
@@ -747,7 +753,7 @@
   "roles":["causal"],
   "base":"model",
   "outline":["model.decoder","lm_head.weight"],
-  "lists":[["model.decoder.layers","count","decoder_layers"]]},
+  "lists":[["model.decoder.layers","count","decoder_layers",16]]},
  "BigBirdPegasusForConditionalGeneration":{
   "base":"model",
   "parts":[{"path":"model","type":"bigbird_pegasus","class":"BigBirdPegasusModel","config":""}],
@@ -766,7 +772,7 @@
  "BioGptModel":{
   "roles":["base"],
   "outline":["embed_tokens","embed_positions","layers","layer_norm"],
-  "lists":[["layers","count","num_hidden_layers"]]},
+  "lists":[["layers","count","num_hidden_layers",24]]},
  "BioGptForCausalLM":{
   "roles":["causal"],
   "base":"biogpt",
@@ -801,7 +807,7 @@
  "BitNetModel":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
-  "lists":[["layers","count","num_hidden_layers"]]},
+  "lists":[["layers","count","num_hidden_layers",30]]},
  "BitNetForCausalLM":{
   "roles":["causal"],
   "base":"model",
@@ -812,7 +818,9 @@
  "BlenderbotModel":{
   "roles":["base"],
   "outline":["shared","encoder","decoder"],
-  "lists":[["encoder.layers","count","encoder_layers","num_hidden_layers"],["decoder.layers","count","decoder_layers"]],
+  "lists":[
+   ["encoder.layers","count","encoder_layers","num_hidden_layers",2],
+   ["decoder.layers","count","decoder_layers",24]],
   "ties":[
    {
     "config":"",
@@ -822,7 +830,7 @@
   "roles":["causal"],
   "base":"model",
   "outline":["model.decoder","lm_head.weight"],
-  "lists":[["model.decoder.layers","count","decoder_layers"]],
+  "lists":[["model.decoder.layers","count","decoder_layers",24]],
   "ties":[{"config":"","switch":["default"],"pairs":[["lm_head.weight","model.decoder.embed_tokens.weight"]]}]},
  "BlenderbotForConditionalGeneration":{
   "base":"model",
@@ -833,7 +841,9 @@
  "BlenderbotSmallModel":{
   "roles":["base"],
   "outline":["shared","encoder","decoder"],
-  "lists":[["encoder.layers","count","encoder_layers","num_hidden_layers"],["decoder.layers","count","decoder_layers"]],
+  "lists":[
+   ["encoder.layers","count","encoder_layers","num_hidden_layers",8],
+   ["decoder.layers","count","decoder_layers",8]],
   "ties":[
    {
     "config":"",
@@ -843,7 +853,7 @@
   "roles":["causal"],
   "base":"model",
   "outline":["model.decoder","lm_head.weight"],
-  "lists":[["model.decoder.layers","count","decoder_layers"]],
+  "lists":[["model.decoder.layers","count","decoder_layers",8]],
   "ties":[{"config":"","switch":["default"],"pairs":[["lm_head.weight","model.decoder.embed_tokens.weight"]]}]},
  "BlenderbotSmallForConditionalGeneration":{
   "base":"model",
@@ -937,26 +947,26 @@
  "Blip2QFormerModel":{
   "roles":["base"],
   "outline":["layernorm","encoder"],
-  "lists":[["encoder.layer","count","num_hidden_layers"]],
+  "lists":[["encoder.layer","count","num_hidden_layers",12]],
   "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]}})"},
 {"blip_2_vision_model", R"({
  "Blip2VisionModel":{
   "outline":["embeddings","encoder","post_layernorm"],
-  "lists":[["encoder.layers","count","num_hidden_layers"]]}})"},
+  "lists":[["encoder.layers","count","num_hidden_layers",39]]}})"},
 {"blip_text_model", R"({
  "BlipTextModel":{
   "outline":["embeddings","encoder","pooler"],
-  "lists":[["encoder.layer","count","num_hidden_layers"]],
+  "lists":[["encoder.layer","count","num_hidden_layers",12]],
   "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]}})"},
 {"blip_vision_model", R"({
  "BlipVisionModel":{
   "outline":["embeddings","encoder","post_layernorm"],
-  "lists":[["encoder.layers","count","num_hidden_layers"]]}})"},
+  "lists":[["encoder.layers","count","num_hidden_layers",12]]}})"},
 {"bloom", R"({
  "BloomModel":{
   "roles":["base"],
   "outline":["word_embeddings","word_embeddings_layernorm","h","ln_f"],
-  "lists":[["h","count","n_layer","num_hidden_layers"]]},
+  "lists":[["h","count","n_layer","num_hidden_layers",2]]},
  "BloomForCausalLM":{
   "roles":["causal"],
   "base":"transformer",
@@ -996,7 +1006,8 @@
 // "blt_global_transformer" has no model that can be built alone.
 // "blt_local_decoder" has no model that can be built alone.
 // "blt_local_encoder" has no model that can be built alone.
-{"blt_patcher", R"({"BltPatcher":{"outline":["layers","embed_tokens","norm","lm_head"],"lists":[["layers","count","num_hidden_layers"]]}})"},
+{"blt_patcher", R"({
+ "BltPatcher":{"outline":["layers","embed_tokens","norm","lm_head"],"lists":[["layers","count","num_hidden_layers",14]]}})"},
 {"bridgetower", R"({
  "BridgeTowerModel":{
   "roles":["base"],
@@ -1004,13 +1015,9 @@
   "lists":[
    ["vision_model.visual.transformer.resblocks","count","vision_config.num_hidden_layers"],
    ["text_model.encoder.layer","count","text_config.num_hidden_layers"],
-   ["cross_modal_image_layers","count","num_hidden_layers"],
-   ["cross_modal_text_layers","count","num_hidden_layers"]],
+   ["cross_modal_image_layers","count","num_hidden_layers",6],
+   ["cross_modal_text_layers","count","num_hidden_layers",6]],
   "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
- "BridgeTowerForImageAndTextRetrieval":{
-  "base":"bridgetower",
-  "parts":[{"path":"bridgetower","type":"bridgetower","class":"BridgeTowerModel","config":""}],
-  "outline":["bridgetower.cross_modal_text_transform","bridgetower.cross_modal_image_transform","bridgetower.token_type_embeddings","bridgetower.vision_model","bridgetower.text_model","bridgetower.cross_modal_image_layers","bridgetower.cross_modal_text_layers","bridgetower.cross_modal_image_pooler","bridgetower.cross_modal_text_pooler","bridgetower.cross_modal_text_layernorm","bridgetower.cross_modal_image_layernorm","bridgetower.cross_modal_text_link_tower","bridgetower.cross_modal_image_link_tower","itm_score.fc.weight","itm_score.fc.bias"]},
  "BridgeTowerForMaskedLM":{
   "base":"bridgetower",
   "parts":[{"path":"bridgetower","type":"bridgetower","class":"BridgeTowerModel","config":""}],
@@ -1020,14 +1027,18 @@
     "config":"",
     "switch":[],
     "pairs":[["mlm_score.decoder.weight","bridgetower.text_model.embeddings.word_embeddings.weight"]]}],
-  "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]}})"},
+  "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
+ "BridgeTowerForImageAndTextRetrieval":{
+  "base":"bridgetower",
+  "parts":[{"path":"bridgetower","type":"bridgetower","class":"BridgeTowerModel","config":""}],
+  "outline":["bridgetower.cross_modal_text_transform","bridgetower.cross_modal_image_transform","bridgetower.token_type_embeddings","bridgetower.vision_model","bridgetower.text_model","bridgetower.cross_modal_image_layers","bridgetower.cross_modal_text_layers","bridgetower.cross_modal_image_pooler","bridgetower.cross_modal_text_pooler","bridgetower.cross_modal_text_layernorm","bridgetower.cross_modal_image_layernorm","bridgetower.cross_modal_text_link_tower","bridgetower.cross_modal_image_link_tower","itm_score.fc.weight","itm_score.fc.bias"]}})"},
 // "bridgetower_text_model" has no model that can be built alone.
 // "bridgetower_vision_model" has no model that can be built alone.
 {"bros", R"({
  "BrosModel":{
   "roles":["base"],
   "outline":["embeddings","bbox_embeddings","encoder","pooler"],
-  "lists":[["encoder.layer","count","num_hidden_layers"]],
+  "lists":[["encoder.layer","count","num_hidden_layers",12]],
   "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
  "BrosForTokenClassification":{
   "base":"bros",
@@ -1046,8 +1057,19 @@
  "CamembertModel":{
   "roles":["base"],
   "outline":["embeddings","encoder","pooler"],
-  "lists":[["encoder.layer","count","num_hidden_layers"]],
+  "lists":[["encoder.layer","count","num_hidden_layers",12]],
   "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
+ "CamembertForMaskedLM":{
+  "base":"roberta",
+  "parts":[{"path":"roberta","type":"camembert","class":"CamembertModel","config":""}],
+  "outline":["lm_head.bias","lm_head.dense.weight","lm_head.dense.bias","lm_head.layer_norm.weight","lm_head.layer_norm.bias","lm_head.decoder.weight","lm_head.decoder.bias","roberta.embeddings","roberta.encoder"],
+  "ties":[
+   {
+    "config":"",
+    "switch":["default"],
+    "pairs":[
+     ["lm_head.decoder.bias","lm_head.bias"],
+     ["lm_head.decoder.weight","roberta.embeddings.word_embeddings.weight"]]}]},
  "CamembertForCausalLM":{
   "roles":["causal"],
   "base":"roberta",
@@ -1065,17 +1087,6 @@
   "parts":[{"path":"roberta","type":"camembert","class":"CamembertModel","config":""}],
   "outline":["classifier.dense.weight","classifier.dense.bias","classifier.out_proj.weight","classifier.out_proj.bias","roberta.embeddings","roberta.encoder"],
   "labels":["classifier.out_proj.weight","classifier.out_proj.bias"]},
- "CamembertForMaskedLM":{
-  "base":"roberta",
-  "parts":[{"path":"roberta","type":"camembert","class":"CamembertModel","config":""}],
-  "outline":["lm_head.bias","lm_head.dense.weight","lm_head.dense.bias","lm_head.layer_norm.weight","lm_head.layer_norm.bias","lm_head.decoder.weight","lm_head.decoder.bias","roberta.embeddings","roberta.encoder"],
-  "ties":[
-   {
-    "config":"",
-    "switch":["default"],
-    "pairs":[
-     ["lm_head.decoder.bias","lm_head.bias"],
-     ["lm_head.decoder.weight","roberta.embeddings.word_embeddings.weight"]]}]},
  "CamembertForQuestionAnswering":{
   "base":"roberta",
   "parts":[{"path":"roberta","type":"camembert","class":"CamembertModel","config":""}],
@@ -1109,7 +1120,7 @@
  "CanineModel":{
   "roles":["base"],
   "outline":["char_embeddings","initial_char_encoder","chars_to_molecules","encoder","projection","final_char_encoder","pooler"],
-  "lists":[["encoder.layer","count","num_hidden_layers"]],
+  "lists":[["encoder.layer","count","num_hidden_layers",12]],
   "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
  "CanineForSequenceClassification":{
   "base":"canine",
@@ -1135,7 +1146,7 @@
   "roles":["base"],
   "parts":[{"path":"vqmodel","type":"chameleon_vqgan","class":"ChameleonVQVAE","config":"vq_config."}],
   "outline":["embed_tokens","layers","norm","vqmodel"],
-  "lists":[["layers","count","num_hidden_layers"]]},
+  "lists":[["layers","count","num_hidden_layers",32]]},
  "ChameleonForConditionalGeneration":{
   "base":"model",
   "parts":[{"path":"model","type":"chameleon","class":"ChameleonModel","config":""}],
@@ -1144,7 +1155,7 @@
 {"chameleon_vqgan", R"({
  "ChameleonVQVAE":{
   "outline":["encoder","quantize","quant_conv","post_quant_conv"],
-  "lists":[["encoder.down","length","channel_multiplier"],["encoder.down.#.block","count","num_res_blocks"]]}})"},
+  "lists":[["encoder.down","length","channel_multiplier"],["encoder.down.#.block","count","num_res_blocks",2]]}})"},
 {"chinese_clip", R"({
  "ChineseCLIPModel":{
   "roles":["base"],
@@ -1155,13 +1166,13 @@
 {"chinese_clip_text_model", R"({
  "ChineseCLIPTextModel":{
   "outline":["embeddings","encoder","pooler"],
-  "lists":[["encoder.layer","count","num_hidden_layers"]],
+  "lists":[["encoder.layer","count","num_hidden_layers",12]],
   "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]}})"},
 {"chinese_clip_vision_model", R"({
  "ChineseCLIPVisionModel":{
   "roles":["base"],
   "outline":["embeddings","pre_layrnorm","encoder","post_layernorm"],
-  "lists":[["encoder.layers","count","num_hidden_layers"]],
+  "lists":[["encoder.layers","count","num_hidden_layers",12]],
   "aliases":[
    ["embeddings","vision_model.embeddings"],
    ["pre_layrnorm","vision_model.pre_layrnorm"],
@@ -1194,7 +1205,7 @@
 {"clap_text_model", R"({
  "ClapTextModel":{
   "outline":["embeddings","encoder","pooler"],
-  "lists":[["encoder.layer","count","num_hidden_layers"]],
+  "lists":[["encoder.layer","count","num_hidden_layers",12]],
   "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
  "ClapTextModelWithProjection":{
   "parts":[{"path":"text_model","type":"clap_text_model","class":"ClapTextModel","config":""}],
@@ -1214,7 +1225,7 @@
  "CLIPTextModel":{
   "roles":["base"],
   "outline":["embeddings","encoder","final_layer_norm"],
-  "lists":[["encoder.layers","count","num_hidden_layers"]],
+  "lists":[["encoder.layers","count","num_hidden_layers",12]],
   "aliases":[
    ["embeddings","text_model.embeddings"],
    ["encoder","text_model.encoder"],
@@ -1227,7 +1238,7 @@
  "CLIPVisionModel":{
   "roles":["base"],
   "outline":["embeddings","pre_layrnorm","encoder","post_layernorm"],
-  "lists":[["encoder.layers","count","num_hidden_layers"]],
+  "lists":[["encoder.layers","count","num_hidden_layers",12]],
   "aliases":[
    ["embeddings","vision_model.embeddings"],
    ["pre_layrnorm","vision_model.pre_layrnorm"],
@@ -1252,7 +1263,7 @@
 {"clipseg_text_model", R"({
  "CLIPSegTextModel":{
   "outline":["embeddings","encoder","final_layer_norm"],
-  "lists":[["encoder.layers","count","num_hidden_layers"]],
+  "lists":[["encoder.layers","count","num_hidden_layers",12]],
   "aliases":[
    ["embeddings","text_model.embeddings"],
    ["encoder","text_model.encoder"],
@@ -1260,7 +1271,7 @@
 {"clipseg_vision_model", R"({
  "CLIPSegVisionModel":{
   "outline":["embeddings","pre_layrnorm","encoder","post_layernorm"],
-  "lists":[["encoder.layers","count","num_hidden_layers"]],
+  "lists":[["encoder.layers","count","num_hidden_layers",12]],
   "aliases":[
    ["embeddings","vision_model.embeddings"],
    ["pre_layrnorm","vision_model.pre_layrnorm"],
@@ -1287,16 +1298,16 @@
   "outline":["decoder"]},
  "ClvpDecoder":{
   "outline":["input_embeds_layer","position_embeds_layer","layers","layer_norm"],
-  "lists":[["layers","count","num_hidden_layers"]]}})"},
+  "lists":[["layers","count","num_hidden_layers",30]]}})"},
 {"clvp_encoder", R"({
  "ClvpEncoder":{
   "outline":["token_embedding","rotary_pos_emb","layers","final_layer_norm","projection"],
-  "lists":[["layers","count","num_hidden_layers"]]}})"},
+  "lists":[["layers","count","num_hidden_layers",20]]}})"},
 {"codegen", R"({
  "CodeGenModel":{
   "roles":["base"],
   "outline":["wte","h","ln_f"],
-  "lists":[["h","count","n_layer","num_hidden_layers"]],
+  "lists":[["h","count","n_layer","num_hidden_layers",28]],
   "ignored":["*.attn.causal_mask*"]},
  "CodeGenForCausalLM":{
   "roles":["causal"],
@@ -1309,7 +1320,7 @@
  "CohereModel":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
-  "lists":[["layers","count","num_hidden_layers"]]},
+  "lists":[["layers","count","num_hidden_layers",40]]},
  "CohereForCausalLM":{
   "roles":["causal"],
   "base":"model",
@@ -1320,7 +1331,7 @@
  "Cohere2Model":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
-  "lists":[["layers","count","num_hidden_layers"]]},
+  "lists":[["layers","count","num_hidden_layers",40]]},
  "Cohere2ForCausalLM":{
   "roles":["causal"],
   "base":"model",
@@ -1332,9 +1343,9 @@
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.mlp.experts.gate_up_proj","rows","num_experts"],
-   ["layers.#.mlp.experts.down_proj","rows","num_experts"]],
+   ["layers","count","num_hidden_layers",40],
+   ["layers.#.mlp.experts.gate_up_proj","rows","num_experts",8],
+   ["layers.#.mlp.experts.down_proj","rows","num_experts",8]],
   "fusions":[
    {"live":["layers.#.mlp.experts.down_proj"],"files":["layers.#.mlp.experts.#.down_proj.weight"],"steps":[["stack"]]},
    {
@@ -1365,7 +1376,7 @@
   "parts":[
    {"path":"encoder","type":"parakeet_encoder","class":"ParakeetEncoder","config":"encoder_config.","role":"base"}],
   "outline":["encoder","decoder"],
-  "lists":[["decoder.layers","count","num_hidden_layers"]],
+  "lists":[["decoder.layers","count","num_hidden_layers",8]],
   "ignored":["*.preprocessor.featurizer.*"],
   "renames":[
    ["encoder.subsampling.layers","encoder.pre_encode.conv"],
@@ -1450,7 +1461,7 @@
  "CohereAsrV2Encoder":{
   "roles":["base"],
   "outline":["subsampler","layers","out_norm"],
-  "lists":[["layers","count","num_hidden_layers"]],
+  "lists":[["layers","count","num_hidden_layers",48]],
   "ignored":["*.preprocessor.featurizer.*"]}})"},
 // "cohere_compass" has no model that can be built alone.
 // "cohere_compass_text" has no model that can be built alone.
@@ -1458,7 +1469,9 @@
  "CohereCompassVisionModel":{
   "roles":["base"],
   "outline":["patch_embed","pos_embed","blocks","merger","deepstack_merger_list"],
-  "lists":[["blocks","count","depth","num_hidden_layers"],["deepstack_merger_list","length","deepstack_visual_indexes"]]}})"},
+  "lists":[
+   ["blocks","count","depth","num_hidden_layers",27],
+   ["deepstack_merger_list","length","deepstack_visual_indexes"]]}})"},
 {"colmodernvbert", R"({
  "ColModernVBertForRetrieval":{
   "base":"vlm",
@@ -1481,8 +1494,8 @@
   "outline":["backbone","query_position_embeddings","input_projection","encoder","decoder"],
   "lists":[
    ["backbone.model.encoder.stages","length","backbone_config.depths"],
-   ["encoder.layers","count","encoder_layers","num_hidden_layers"],
-   ["decoder.layers","count","decoder_layers"]],
+   ["encoder.layers","count","encoder_layers","num_hidden_layers",6],
+   ["decoder.layers","count","decoder_layers",6]],
   "ignored":["*.detr.model.backbone.model.layer[0-9]*.0.downsample.1.num_batches_tracked*"],
   "renames":[
    ["backbone","backbone.conv_encoder"],
@@ -1541,13 +1554,8 @@
  "ConvBertModel":{
   "roles":["base"],
   "outline":["embeddings","encoder"],
-  "lists":[["encoder.layer","count","num_hidden_layers"]],
+  "lists":[["encoder.layer","count","num_hidden_layers",12]],
   "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
- "ConvBertForSequenceClassification":{
-  "base":"convbert",
-  "parts":[{"path":"convbert","type":"convbert","class":"ConvBertModel","config":""}],
-  "outline":["convbert.embeddings","convbert.encoder","classifier.dense.weight","classifier.dense.bias","classifier.out_proj.weight","classifier.out_proj.bias"],
-  "labels":["classifier.out_proj.weight","classifier.out_proj.bias"]},
  "ConvBertForMaskedLM":{
   "base":"convbert",
   "parts":[{"path":"convbert","type":"convbert","class":"ConvBertModel","config":""}],
@@ -1558,6 +1566,11 @@
     "switch":["default"],
     "pairs":[["generator_lm_head.weight","convbert.embeddings.word_embeddings.weight"]]}],
   "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
+ "ConvBertForSequenceClassification":{
+  "base":"convbert",
+  "parts":[{"path":"convbert","type":"convbert","class":"ConvBertModel","config":""}],
+  "outline":["convbert.embeddings","convbert.encoder","classifier.dense.weight","classifier.dense.bias","classifier.out_proj.weight","classifier.out_proj.bias"],
+  "labels":["classifier.out_proj.weight","classifier.out_proj.bias"]},
  "ConvBertForQuestionAnswering":{
   "base":"convbert",
   "parts":[{"path":"convbert","type":"convbert","class":"ConvBertModel","config":""}],
@@ -1576,7 +1589,7 @@
  "ConvNextModel":{
   "roles":["base"],
   "outline":["embeddings","encoder","layernorm"],
-  "lists":[["encoder.stages","count","num_stages","num_hidden_layers"],["encoder.stages.#.layers","depths","depths"]]},
+  "lists":[["encoder.stages","count","num_stages","num_hidden_layers",4],["encoder.stages.#.layers","depths","depths"]]},
  "ConvNextForImageClassification":{
   "base":"convnext",
   "parts":[{"path":"convnext","type":"convnext","class":"ConvNextModel","config":""}],
@@ -1586,7 +1599,7 @@
  "ConvNextV2Model":{
   "roles":["base"],
   "outline":["embeddings","encoder","layernorm"],
-  "lists":[["encoder.stages","count","num_stages","num_hidden_layers"],["encoder.stages.#.layers","depths","depths"]]},
+  "lists":[["encoder.stages","count","num_stages","num_hidden_layers",4],["encoder.stages.#.layers","depths","depths"]]},
  "ConvNextV2ForImageClassification":{
   "base":"convnextv2",
   "parts":[{"path":"convnextv2","type":"convnextv2","class":"ConvNextV2Model","config":""}],
@@ -1625,13 +1638,13 @@
  "Cosmos3EdgeTextModel":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
-  "lists":[["layers","count","num_hidden_layers"]],
+  "lists":[["layers","count","num_hidden_layers",28]],
   "ignored":[".action_modality_embed",".action_proj_in.bias.weight",".action_proj_in.fc.weight",".action_proj_out.bias.weight",".action_proj_out.fc.weight",".layers.[0-9]*.input_layernorm_moe_gen.*",".layers.[0-9]*.mlp_moe_gen.*",".layers.[0-9]*.post_attention_layernorm_moe_gen.*",".layers.[0-9]*.self_attn.add_[qkv]_proj.*",".layers.[0-9]*.self_attn.k_norm_und_for_gen.*",".layers.[0-9]*.self_attn.norm_added_[qk].*",".layers.[0-9]*.self_attn.to_add_out.*",".model.language_model.action_modality_embed",".model.language_model.action_proj_in.bias.weight",".model.language_model.action_proj_in.fc.weight",".model.language_model.action_proj_out.bias.weight",".model.language_model.action_proj_out.fc.weight",".model.language_model.layers.[0-9]*.input_layernorm_moe_gen.*",".model.language_model.layers.[0-9]*.mlp_moe_gen.*",".model.language_model.layers.[0-9]*.post_attention_layernorm_moe_gen.*",".model.language_model.layers.[0-9]*.self_attn.add_[qkv]_proj.*",".model.language_model.layers.[0-9]*.self_attn.k_norm_und_for_gen.*",".model.language_model.layers.[0-9]*.self_attn.norm_added_[qk].*",".model.language_model.layers.[0-9]*.self_attn.to_add_out.*",".model.language_model.norm_moe_gen.*",".model.language_model.proj_in.*",".model.language_model.proj_out.*",".model.language_model.time_embedder.*",".norm_moe_gen.*",".proj_in.*",".proj_out.*",".time_embedder.*"]}})"},
 {"cosmos3_edge_vision", R"({
  "Cosmos3EdgeVisionModel":{
   "roles":["base"],
   "outline":["embeddings","encoder","post_layernorm"],
-  "lists":[["encoder.layers","count","num_hidden_layers"]],
+  "lists":[["encoder.layers","count","num_hidden_layers",27]],
   "ignored":[".action_modality_embed",".action_proj_in.bias.weight",".action_proj_in.fc.weight",".action_proj_out.bias.weight",".action_proj_out.fc.weight",".layers.[0-9]*.input_layernorm_moe_gen.*",".layers.[0-9]*.mlp_moe_gen.*",".layers.[0-9]*.post_attention_layernorm_moe_gen.*",".layers.[0-9]*.self_attn.add_[qkv]_proj.*",".layers.[0-9]*.self_attn.k_norm_und_for_gen.*",".layers.[0-9]*.self_attn.norm_added_[qk].*",".layers.[0-9]*.self_attn.to_add_out.*",".model.language_model.action_modality_embed",".model.language_model.action_proj_in.bias.weight",".model.language_model.action_proj_in.fc.weight",".model.language_model.action_proj_out.bias.weight",".model.language_model.action_proj_out.fc.weight",".model.language_model.layers.[0-9]*.input_layernorm_moe_gen.*",".model.language_model.layers.[0-9]*.mlp_moe_gen.*",".model.language_model.layers.[0-9]*.post_attention_layernorm_moe_gen.*",".model.language_model.layers.[0-9]*.self_attn.add_[qkv]_proj.*",".model.language_model.layers.[0-9]*.self_attn.k_norm_und_for_gen.*",".model.language_model.layers.[0-9]*.self_attn.norm_added_[qk].*",".model.language_model.layers.[0-9]*.self_attn.to_add_out.*",".model.language_model.norm_moe_gen.*",".model.language_model.proj_in.*",".model.language_model.proj_out.*",".model.language_model.time_embedder.*",".norm_moe_gen.*",".proj_in.*",".proj_out.*",".time_embedder.*"]}})"},
 {"cosmos3_omni", R"({
  "Cosmos3OmniModel":{
@@ -1667,7 +1680,7 @@
  "CpmAntModel":{
   "roles":["base"],
   "outline":["encoder","segment_embedding","input_embedding","position_bias"],
-  "lists":[["encoder.layers","count","num_hidden_layers"]]},
+  "lists":[["encoder.layers","count","num_hidden_layers",48]]},
  "CpmAntForCausalLM":{
   "roles":["causal"],
   "base":"cpmant",
@@ -1687,7 +1700,7 @@
     "switch":["default","always"],
     "pairs":[["backbone_model.embed_tokens.embed_audio_tokens.weight","depth_decoder.model.embed_tokens.weight"]]}],
   "ignored":[".decoder.*",".decoder_transformer.*",".downsample.*",".encoder.*",".encoder_transformer.*",".quantizer.*",".upsample.*"]},
- "CsmBackboneModel":{"outline":["embed_tokens","layers","norm"],"lists":[["layers","count","num_hidden_layers"]]}})"},
+ "CsmBackboneModel":{"outline":["embed_tokens","layers","norm"],"lists":[["layers","count","num_hidden_layers",16]]}})"},
 {"csm_depth_decoder_model", R"({
  "CsmDepthDecoderForCausalLM":{
   "base":"model",
@@ -1695,9 +1708,9 @@
   "outline":["model.embed_tokens","model.layers","model.norm","model.inputs_embeds_projector","codebooks_head.weight"]},
  "CsmDepthDecoderModel":{
   "outline":["embed_tokens","layers","norm","inputs_embeds_projector"],
-  "lists":[["layers","count","num_hidden_layers"]]}})"},
+  "lists":[["layers","count","num_hidden_layers",4]]}})"},
 {"ctrl", R"({
- "CTRLModel":{"roles":["base"],"outline":["w","h","layernorm"],"lists":[["h","count","n_layer","num_hidden_layers"]]},
+ "CTRLModel":{"roles":["base"],"outline":["w","h","layernorm"],"lists":[["h","count","n_layer","num_hidden_layers",48]]},
  "CTRLForSequenceClassification":{
   "base":"transformer",
   "parts":[{"path":"transformer","type":"ctrl","class":"CTRLModel","config":""}],
@@ -1720,7 +1733,7 @@
  "CwmModel":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
-  "lists":[["layers","count","num_hidden_layers"]]},
+  "lists":[["layers","count","num_hidden_layers",64]]},
  "CwmForCausalLM":{
   "roles":["causal"],
   "base":"model",
@@ -1737,10 +1750,10 @@
   "lists":[
    ["encoder_input_proj","length","decoder_in_channels"],
    ["encoder.aifi","length","encode_proj_layers"],
-   ["encoder.aifi.#.layers","count","encoder_layers"],
-   ["decoder.layers","count","decoder_layers"],
-   ["decoder.lqe_layers","count","decoder_layers"],
-   ["decoder.lqe_layers.#.reg_conf.layers","count","lqe_layers"]],
+   ["encoder.aifi.#.layers","count","encoder_layers",1],
+   ["decoder.layers","count","decoder_layers",6],
+   ["decoder.lqe_layers","count","decoder_layers",6],
+   ["decoder.lqe_layers.#.reg_conf.layers","count","lqe_layers",2]],
   "renames":[
    ["encoder.aifi","encoder.encoder"],
    ["encoder.aifi.#.layers.#.self_attn.o_proj","encoder.encoder.#.layers.#.self_attn.out_proj"],
@@ -1754,7 +1767,7 @@
   "parts":[{"path":"model","type":"d_fine","class":"DFineModel","config":""}],
   "outline":["model.backbone","model.encoder_input_proj","model.encoder","model.denoising_class_embed","model.enc_output","model.enc_score_head","model.enc_bbox_head","model.decoder","class_embed.#.weight","class_embed.#.bias","bbox_embed.#.layers.#.weight","bbox_embed.#.layers.#.bias"],
   "labels":["model.enc_score_head.weight","model.enc_score_head.bias"],
-  "lists":[["class_embed","count","decoder_layers"],["bbox_embed","count","decoder_layers"]],
+  "lists":[["class_embed","count","decoder_layers",6],["bbox_embed","count","decoder_layers",6]],
   "ties":[
    {
     "config":"",
@@ -1770,8 +1783,8 @@
   "outline":["backbone","query_refpoint_embeddings","input_projection","encoder","decoder"],
   "lists":[
    ["backbone.conv_encoder.model.encoder.stages","length","backbone_config.depths"],
-   ["encoder.layers","count","encoder_layers","num_hidden_layers"],
-   ["decoder.layers","count","decoder_layers"]]},
+   ["encoder.layers","count","encoder_layers","num_hidden_layers",6],
+   ["decoder.layers","count","decoder_layers",6]]},
  "DabDetrForObjectDetection":{
   "base":"model",
   "parts":[{"path":"model","type":"dab-detr","class":"DabDetrModel","config":""}],
@@ -1791,15 +1804,15 @@
   "lists":[
    ["encoder.block","length","downsampling_ratios"],
    ["decoder.block","length","upsampling_ratios"],
-   ["quantizer.quantizers","count","n_codebooks"]]}})"},
+   ["quantizer.quantizers","count","n_codebooks",9]]}})"},
 {"data2vec-audio", R"({
  "Data2VecAudioModel":{
   "roles":["base"],
   "outline":["masked_spec_embed","feature_extractor","feature_projection","encoder"],
   "lists":[
-   ["feature_extractor.conv_layers","count","num_feat_extract_layers"],
-   ["encoder.pos_conv_embed.layers","count","num_conv_pos_embeddings"],
-   ["encoder.layers","count","num_hidden_layers"]]},
+   ["feature_extractor.conv_layers","count","num_feat_extract_layers",7],
+   ["encoder.pos_conv_embed.layers","count","num_conv_pos_embeddings",5],
+   ["encoder.layers","count","num_hidden_layers",12]]},
  "Data2VecAudioForSequenceClassification":{
   "base":"data2vec_audio",
   "parts":[{"path":"data2vec_audio","type":"data2vec-audio","class":"Data2VecAudioModel","config":""}],
@@ -1823,8 +1836,19 @@
  "Data2VecTextModel":{
   "roles":["base"],
   "outline":["embeddings","encoder","pooler"],
-  "lists":[["encoder.layer","count","num_hidden_layers"]],
+  "lists":[["encoder.layer","count","num_hidden_layers",12]],
   "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
+ "Data2VecTextForMaskedLM":{
+  "base":"data2vec_text",
+  "parts":[{"path":"data2vec_text","type":"data2vec-text","class":"Data2VecTextModel","config":""}],
+  "outline":["data2vec_text.embeddings","data2vec_text.encoder","lm_head.bias","lm_head.dense.weight","lm_head.dense.bias","lm_head.layer_norm.weight","lm_head.layer_norm.bias","lm_head.decoder.weight","lm_head.decoder.bias"],
+  "ties":[
+   {
+    "config":"",
+    "switch":["default"],
+    "pairs":[
+     ["lm_head.decoder.bias","lm_head.bias"],
+     ["lm_head.decoder.weight","data2vec_text.embeddings.word_embeddings.weight"]]}]},
  "Data2VecTextForCausalLM":{
   "roles":["causal"],
   "base":"data2vec_text",
@@ -1842,17 +1866,6 @@
   "parts":[{"path":"data2vec_text","type":"data2vec-text","class":"Data2VecTextModel","config":""}],
   "outline":["data2vec_text.embeddings","data2vec_text.encoder","classifier.dense.weight","classifier.dense.bias","classifier.out_proj.weight","classifier.out_proj.bias"],
   "labels":["classifier.out_proj.weight","classifier.out_proj.bias"]},
- "Data2VecTextForMaskedLM":{
-  "base":"data2vec_text",
-  "parts":[{"path":"data2vec_text","type":"data2vec-text","class":"Data2VecTextModel","config":""}],
-  "outline":["data2vec_text.embeddings","data2vec_text.encoder","lm_head.bias","lm_head.dense.weight","lm_head.dense.bias","lm_head.layer_norm.weight","lm_head.layer_norm.bias","lm_head.decoder.weight","lm_head.decoder.bias"],
-  "ties":[
-   {
-    "config":"",
-    "switch":["default"],
-    "pairs":[
-     ["lm_head.decoder.bias","lm_head.bias"],
-     ["lm_head.decoder.weight","data2vec_text.embeddings.word_embeddings.weight"]]}]},
  "Data2VecTextForQuestionAnswering":{
   "base":"data2vec_text",
   "parts":[{"path":"data2vec_text","type":"data2vec-text","class":"Data2VecTextModel","config":""}],
@@ -1871,7 +1884,7 @@
  "Data2VecVisionModel":{
   "roles":["base"],
   "outline":["embeddings","encoder"],
-  "lists":[["encoder.layer","count","num_hidden_layers"]],
+  "lists":[["encoder.layer","count","num_hidden_layers",12]],
   "ignored":["*relative_position_index*"]},
  "Data2VecVisionForImageClassification":{
   "base":"data2vec_vision",
@@ -1886,13 +1899,13 @@
   "labels":["decode_head.classifier.weight","decode_head.classifier.bias","auxiliary_head.classifier.weight","auxiliary_head.classifier.bias"],
   "lists":[
    ["decode_head.psp_modules.blocks","length","pool_scales"],
-   ["auxiliary_head.convs","count","auxiliary_num_convs"]],
+   ["auxiliary_head.convs","count","auxiliary_num_convs",1]],
   "ignored":["*relative_position_index*"]}})"},
 {"dbrx", R"({
  "DbrxModel":{
   "roles":["base"],
   "outline":["wte","blocks","norm_f"],
-  "lists":[["blocks","count","n_layers","num_hidden_layers"]]},
+  "lists":[["blocks","count","n_layers","num_hidden_layers",24]]},
  "DbrxForCausalLM":{
   "roles":["causal"],
   "base":"transformer",
@@ -1903,13 +1916,8 @@
  "DebertaModel":{
   "roles":["base"],
   "outline":["embeddings","encoder"],
-  "lists":[["encoder.layer","count","num_hidden_layers"]],
+  "lists":[["encoder.layer","count","num_hidden_layers",12]],
   "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
- "DebertaForSequenceClassification":{
-  "base":"deberta",
-  "parts":[{"path":"deberta","type":"deberta","class":"DebertaModel","config":""}],
-  "outline":["deberta.embeddings","deberta.encoder","pooler.dense.weight","pooler.dense.bias","classifier.weight","classifier.bias"],
-  "labels":["classifier.weight","classifier.bias"]},
  "DebertaForMaskedLM":{
   "base":"deberta",
   "parts":[{"path":"deberta","type":"deberta","class":"DebertaModel","config":""}],
@@ -1922,6 +1930,11 @@
      ["cls.predictions.decoder.bias","cls.predictions.bias"],
      ["cls.predictions.decoder.weight","deberta.embeddings.word_embeddings.weight"]]}],
   "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
+ "DebertaForSequenceClassification":{
+  "base":"deberta",
+  "parts":[{"path":"deberta","type":"deberta","class":"DebertaModel","config":""}],
+  "outline":["deberta.embeddings","deberta.encoder","pooler.dense.weight","pooler.dense.bias","classifier.weight","classifier.bias"],
+  "labels":["classifier.weight","classifier.bias"]},
  "DebertaForQuestionAnswering":{
   "base":"deberta",
   "parts":[{"path":"deberta","type":"deberta","class":"DebertaModel","config":""}],
@@ -1936,13 +1949,8 @@
  "DebertaV2Model":{
   "roles":["base"],
   "outline":["embeddings","encoder"],
-  "lists":[["encoder.layer","count","num_hidden_layers"]],
+  "lists":[["encoder.layer","count","num_hidden_layers",24]],
   "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
- "DebertaV2ForSequenceClassification":{
-  "base":"deberta",
-  "parts":[{"path":"deberta","type":"deberta-v2","class":"DebertaV2Model","config":""}],
-  "outline":["deberta.embeddings","deberta.encoder","pooler.dense.weight","pooler.dense.bias","classifier.weight","classifier.bias"],
-  "labels":["classifier.weight","classifier.bias"]},
  "DebertaV2ForMaskedLM":{
   "base":"deberta",
   "parts":[{"path":"deberta","type":"deberta-v2","class":"DebertaV2Model","config":""}],
@@ -1956,6 +1964,11 @@
      ["cls.predictions.decoder.weight","deberta.embeddings.word_embeddings.weight"]]}],
   "ignored":["*.mask_predictions*"],
   "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
+ "DebertaV2ForSequenceClassification":{
+  "base":"deberta",
+  "parts":[{"path":"deberta","type":"deberta-v2","class":"DebertaV2Model","config":""}],
+  "outline":["deberta.embeddings","deberta.encoder","pooler.dense.weight","pooler.dense.bias","classifier.weight","classifier.bias"],
+  "labels":["classifier.weight","classifier.bias"]},
  "DebertaV2ForQuestionAnswering":{
   "base":"deberta",
   "parts":[{"path":"deberta","type":"deberta-v2","class":"DebertaV2Model","config":""}],
@@ -1978,7 +1991,7 @@
   "ignored":["*.attn.bias*","*.crossattention.bias*"]},
  "DecisionTransformerGPT2Model":{
   "outline":["wte","wpe","h","ln_f"],
-  "lists":[["h","count","n_layer","num_hidden_layers"]],
+  "lists":[["h","count","n_layer","num_hidden_layers",3]],
   "ignored":["*.attn.bias*","*.crossattention.bias*"]}})"},
 {"deepseek_ocr2", R"({
  "DeepseekOcr2Model":{
@@ -2029,9 +2042,9 @@
  "DeepseekOcr2TextModel":{
   "outline":["embed_tokens","layers","norm"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.mlp.experts.gate_up_proj","rows","n_routed_experts","num_experts"],
-   ["layers.#.mlp.experts.down_proj","rows","n_routed_experts","num_experts"]],
+   ["layers","count","num_hidden_layers",32],
+   ["layers.#.mlp.experts.gate_up_proj","rows","n_routed_experts","num_experts",64],
+   ["layers.#.mlp.experts.down_proj","rows","n_routed_experts","num_experts",64]],
   "float32":["gate.weight"]}})"},
 {"deepseek_ocr2_vision", R"({
  "DeepseekOcr2VisionModel":{
@@ -2044,9 +2057,9 @@
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.mlp.experts.gate_up_proj","rows","n_routed_experts","num_experts"],
-   ["layers.#.mlp.experts.down_proj","rows","n_routed_experts","num_experts"]],
+   ["layers","count","num_hidden_layers",32],
+   ["layers.#.mlp.experts.gate_up_proj","rows","n_routed_experts","num_experts",64],
+   ["layers.#.mlp.experts.down_proj","rows","n_routed_experts","num_experts",64]],
   "float32":["gate.weight"],
   "fusions":[
    {"live":["layers.#.mlp.experts.down_proj"],"files":["layers.#.mlp.experts.#.down_proj.weight"],"steps":[["stack"]]},
@@ -2072,9 +2085,9 @@
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.mlp.experts.gate_up_proj","rows","n_routed_experts","num_local_experts"],
-   ["layers.#.mlp.experts.down_proj","rows","n_routed_experts","num_local_experts"]],
+   ["layers","count","num_hidden_layers",61],
+   ["layers.#.mlp.experts.gate_up_proj","rows","n_routed_experts","num_local_experts",256],
+   ["layers.#.mlp.experts.down_proj","rows","n_routed_experts","num_local_experts",256]],
   "ignored":["*.model.layers.61*"],
   "float32":["e_score_correction_bias","gate.weight"],
   "fusions":[
@@ -2110,9 +2123,9 @@
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.mlp.experts.gate_up_proj","rows","n_routed_experts","num_local_experts"],
-   ["layers.#.mlp.experts.down_proj","rows","n_routed_experts","num_local_experts"]],
+   ["layers","count","num_hidden_layers",61],
+   ["layers.#.mlp.experts.gate_up_proj","rows","n_routed_experts","num_local_experts",256],
+   ["layers.#.mlp.experts.down_proj","rows","n_routed_experts","num_local_experts",256]],
   "ignored":["*.model.layers.61*"],
   "float32":["e_score_correction_bias","gate.weight"],
   "not_float16":["indexer.weights_proj"],
@@ -2136,9 +2149,9 @@
   "roles":["base"],
   "outline":["embed_tokens","layers","norm","hc_head"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.mlp.experts.gate_up_proj","rows","n_routed_experts","num_local_experts"],
-   ["layers.#.mlp.experts.down_proj","rows","n_routed_experts","num_local_experts"]],
+   ["layers","count","num_hidden_layers",43],
+   ["layers.#.mlp.experts.gate_up_proj","rows","n_routed_experts","num_local_experts",256],
+   ["layers.#.mlp.experts.down_proj","rows","n_routed_experts","num_local_experts",256]],
   "ignored":["*.mtp.*",".mtp.*"],
   "float32":["attn_hc","e_score_correction_bias","ffn_hc","hc_head","input_layernorm","kv_norm","norm","position_bias","post_attention_layernorm","q_a_norm","sinks"],
   "not_float16":["self_attn.compressor.gate_proj","self_attn.compressor.indexer.gate_proj","self_attn.compressor.indexer.kv_proj","self_attn.compressor.indexer.scorer.weights_proj","self_attn.compressor.kv_proj"],
@@ -2235,9 +2248,9 @@
   "outline":["level_embed","backbone","input_proj","query_position_embeddings","encoder","decoder","reference_points"],
   "lists":[
    ["backbone.model.encoder.stages","length","backbone_config.depths"],
-   ["input_proj","count","num_feature_levels"],
-   ["encoder.layers","count","encoder_layers"],
-   ["decoder.layers","count","decoder_layers"]],
+   ["input_proj","count","num_feature_levels",4],
+   ["encoder.layers","count","encoder_layers",6],
+   ["decoder.layers","count","decoder_layers",6]],
   "ignored":["*.detr.model.backbone.model.layer[0-9]*.0.downsample.1.num_batches_tracked*"],
   "renames":[
    ["backbone","backbone.conv_encoder"],
@@ -2256,7 +2269,7 @@
   "base":"model",
   "parts":[{"path":"model","type":"deformable_detr","class":"DeformableDetrModel","config":""}],
   "outline":["model.level_embed","model.backbone","model.input_proj","model.query_position_embeddings","model.encoder","model.decoder","model.reference_points","class_embed.#.weight","class_embed.#.bias","bbox_embed.#.layers.#.weight","bbox_embed.#.layers.#.bias"],
-  "lists":[["class_embed","count","decoder_layers"],["bbox_embed","count","decoder_layers"]],
+  "lists":[["class_embed","count","decoder_layers",6],["bbox_embed","count","decoder_layers",6]],
   "ties":[
    {
     "config":"",
@@ -2312,16 +2325,16 @@
   "labels":["enc_score_head.weight","enc_score_head.bias"],
   "lists":[
    ["encoder.aifi","length","encode_proj_layers"],
-   ["encoder.aifi.#.layers","count","encoder_layers"],
-   ["decoder.layers","count","decoder_layers"],
-   ["decoder.lqe_layers","count","decoder_layers"],
-   ["decoder.lqe_layers.#.reg_conf.layers","count","lqe_layers"]]},
+   ["encoder.aifi.#.layers","count","encoder_layers",1],
+   ["decoder.layers","count","decoder_layers",6],
+   ["decoder.lqe_layers","count","decoder_layers",6],
+   ["decoder.lqe_layers.#.reg_conf.layers","count","lqe_layers",2]]},
  "Deimv2ForObjectDetection":{
   "base":"model",
   "parts":[{"path":"model","type":"deimv2","class":"Deimv2Model","config":""}],
   "outline":["model.conv_encoder","model.encoder","model.denoising_class_embed","model.enc_output","model.enc_score_head","model.enc_bbox_head","model.decoder","class_embed.#.weight","class_embed.#.bias","bbox_embed.#.layers.#.weight","bbox_embed.#.layers.#.bias"],
   "labels":["model.enc_score_head.weight","model.enc_score_head.bias"],
-  "lists":[["class_embed","count","decoder_layers"],["bbox_embed","count","decoder_layers"]],
+  "lists":[["class_embed","count","decoder_layers",6],["bbox_embed","count","decoder_layers",6]],
   "ties":[
    {
     "config":"",
@@ -2335,7 +2348,7 @@
  "DeiTModel":{
   "roles":["base"],
   "outline":["embeddings","layers","layernorm","pooler"],
-  "lists":[["layers","count","num_hidden_layers"]],
+  "lists":[["layers","count","num_hidden_layers",12]],
   "renames":[
    ["layers.#.attention.q_proj","encoder.layer.#.attention.attention.query"],
    ["layers.#.attention.k_proj","encoder.layer.#.attention.attention.key"],
@@ -2385,8 +2398,8 @@
   "outline":["backbone","query_position_embeddings","input_projection","encoder","decoder"],
   "lists":[
    ["backbone.model.encoder.stages","length","backbone_config.depths"],
-   ["encoder.layers","count","encoder_layers","num_hidden_layers"],
-   ["decoder.layers","count","decoder_layers"]],
+   ["encoder.layers","count","encoder_layers","num_hidden_layers",6],
+   ["decoder.layers","count","decoder_layers",6]],
   "ignored":["*.detr.model.backbone.model.layer[0-9]*.0.downsample.1.num_batches_tracked*"],
   "renames":[
    ["backbone","backbone.conv_encoder"],
@@ -2446,7 +2459,7 @@
  "DiffLlamaModel":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
-  "lists":[["layers","count","num_hidden_layers"]]},
+  "lists":[["layers","count","num_hidden_layers",16]]},
  "DiffLlamaForCausalLM":{
   "roles":["causal"],
   "base":"model",
@@ -2522,9 +2535,9 @@
  "DiffusionGemmaEncoderTextModel":{
   "outline":["embed_tokens","layers","norm"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.experts.gate_up_proj","rows","num_experts"],
-   ["layers.#.experts.down_proj","rows","num_experts"]]}})"},
+   ["layers","count","num_hidden_layers",30],
+   ["layers.#.experts.gate_up_proj","rows","num_experts",8],
+   ["layers.#.experts.down_proj","rows","num_experts",8]]}})"},
 {"dinat", R"({
  "DinatModel":{
   "roles":["base"],
@@ -2540,7 +2553,7 @@
  "Dinov2Model":{
   "roles":["base"],
   "outline":["embeddings","encoder","layernorm"],
-  "lists":[["encoder.layer","count","num_hidden_layers"]],
+  "lists":[["encoder.layer","count","num_hidden_layers",12]],
   "fusions":[
    {
     "live":["encoder.layer.#.mlp.gate_proj.bias","encoder.layer.#.mlp.up_proj.bias"],
@@ -2564,7 +2577,7 @@
  "Dinov2Backbone":{
   "roles":["backbone"],
   "outline":["embeddings","encoder","layernorm"],
-  "lists":[["encoder.layer","count","num_hidden_layers"]],
+  "lists":[["encoder.layer","count","num_hidden_layers",12]],
   "fusions":[
    {
     "live":["encoder.layer.#.mlp.gate_proj.bias","encoder.layer.#.mlp.up_proj.bias"],
@@ -2584,7 +2597,7 @@
  "Dinov2WithRegistersModel":{
   "roles":["base"],
   "outline":["embeddings","encoder","layernorm"],
-  "lists":[["encoder.layer","count","num_hidden_layers"]],
+  "lists":[["encoder.layer","count","num_hidden_layers",12]],
   "fusions":[
    {
     "live":["encoder.layer.#.mlp.gate_proj.bias","encoder.layer.#.mlp.up_proj.bias"],
@@ -2609,7 +2622,7 @@
  "Dinov2WithRegistersBackbone":{
   "roles":["backbone"],
   "outline":["embeddings","encoder","layernorm"],
-  "lists":[["encoder.layer","count","num_hidden_layers"]],
+  "lists":[["encoder.layer","count","num_hidden_layers",12]],
   "fusions":[
    {
     "live":["encoder.layer.#.mlp.gate_proj.bias","encoder.layer.#.mlp.up_proj.bias"],
@@ -2641,25 +2654,20 @@
  "DINOv3ViTModel":{
   "roles":["base"],
   "outline":["embeddings","model","norm"],
-  "lists":[["model.layer","count","num_hidden_layers"]],
+  "lists":[["model.layer","count","num_hidden_layers",12]],
   "renames":[["model.layer","layer"]]},
  "DINOv3ViTBackbone":{
   "roles":["backbone"],
   "base":"model",
   "outline":["embeddings.cls_token","embeddings.mask_token","embeddings.register_tokens","embeddings.patch_embeddings.weight","embeddings.patch_embeddings.bias","model.layer","norm.weight","norm.bias"],
-  "lists":[["model.layer","count","num_hidden_layers"]],
+  "lists":[["model.layer","count","num_hidden_layers",12]],
   "renames":[["model.layer","layer"]]}})"},
 {"distilbert", R"({
  "DistilBertModel":{
   "roles":["base"],
   "outline":["embeddings","transformer"],
-  "lists":[["transformer.layer","count","n_layers","num_hidden_layers"]],
+  "lists":[["transformer.layer","count","n_layers","num_hidden_layers",6]],
   "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
- "DistilBertForSequenceClassification":{
-  "base":"distilbert",
-  "parts":[{"path":"distilbert","type":"distilbert","class":"DistilBertModel","config":""}],
-  "outline":["distilbert.embeddings","distilbert.transformer","pre_classifier.weight","pre_classifier.bias","classifier.weight","classifier.bias"],
-  "labels":["classifier.weight","classifier.bias"]},
  "DistilBertForMaskedLM":{
   "base":"distilbert",
   "parts":[{"path":"distilbert","type":"distilbert","class":"DistilBertModel","config":""}],
@@ -2669,6 +2677,11 @@
     "config":"",
     "switch":["default"],
     "pairs":[["vocab_projector.weight","distilbert.embeddings.word_embeddings.weight"]]}]},
+ "DistilBertForSequenceClassification":{
+  "base":"distilbert",
+  "parts":[{"path":"distilbert","type":"distilbert","class":"DistilBertModel","config":""}],
+  "outline":["distilbert.embeddings","distilbert.transformer","pre_classifier.weight","pre_classifier.bias","classifier.weight","classifier.bias"],
+  "labels":["classifier.weight","classifier.bias"]},
  "DistilBertForTokenClassification":{
   "base":"distilbert",
   "parts":[{"path":"distilbert","type":"distilbert","class":"DistilBertModel","config":""}],
@@ -2682,7 +2695,7 @@
  "DogeModel":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
-  "lists":[["layers","count","num_hidden_layers"]]},
+  "lists":[["layers","count","num_hidden_layers",32]]},
  "DogeForCausalLM":{
   "roles":["causal"],
   "base":"model",
@@ -2708,7 +2721,7 @@
  "DoryModel":{
   "roles":["base"],
   "outline":["embed_tokens","layers"],
-  "lists":[["layers","count","num_hidden_layers"]],
+  "lists":[["layers","count","num_hidden_layers",36]],
   "renames":[["layers.#.self_attn.gate_proj","layers.#.self_attn.g_proj"]]},
  "DoryForCausalLM":{
   "roles":["causal"],
@@ -2722,9 +2735,9 @@
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.mlp.experts.gate_up_proj","rows","n_routed_experts","num_local_experts"],
-   ["layers.#.mlp.experts.down_proj","rows","n_routed_experts","num_local_experts"]],
+   ["layers","count","num_hidden_layers",62],
+   ["layers.#.mlp.experts.gate_up_proj","rows","n_routed_experts","num_local_experts",8],
+   ["layers.#.mlp.experts.down_proj","rows","n_routed_experts","num_local_experts",8]],
   "float32":["e_score_correction_bias","gate.weight"],
   "fusions":[
    {"live":["layers.#.mlp.experts.down_proj"],"files":["layers.#.mlp.experts.#.down_proj.weight"],"steps":[["stack"]]},
@@ -2777,7 +2790,7 @@
 {"dots3_note_audio_encoder", R"({
  "Dots3NoteAudioModel":{
   "outline":["conv_stem","layers","layer_norm","adapter"],
-  "lists":[["layers","count","num_hidden_layers"]],
+  "lists":[["layers","count","num_hidden_layers",32]],
   "renames":[
    ["conv_stem.convs.0","dots_encoder.speech_encoder.conv2d1"],
    ["conv_stem.convs.1","dots_encoder.speech_encoder.conv2d2"],
@@ -2798,9 +2811,9 @@
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.mlp.experts.gate_up_proj","rows","n_routed_experts","num_local_experts"],
-   ["layers.#.mlp.experts.down_proj","rows","n_routed_experts","num_local_experts"]],
+   ["layers","count","num_hidden_layers",46],
+   ["layers.#.mlp.experts.gate_up_proj","rows","n_routed_experts","num_local_experts",256],
+   ["layers.#.mlp.experts.down_proj","rows","n_routed_experts","num_local_experts",256]],
   "ignored":[".model.language_model.layers.46.*",".model.language_model.mtp.*",".model.layers.46.*",".model.mtp.*"],
   "float32":["e_score_correction_bias","gate.weight"],
   "fusions":[
@@ -2820,7 +2833,7 @@
 {"dots3_note_vision_encoder", R"({
  "Dots3NoteVisionModel":{
   "outline":["patch_embed","blocks","merger","norm"],
-  "lists":[["blocks","count","num_hidden_layers"]],
+  "lists":[["blocks","count","num_hidden_layers",42]],
   "float32":["e_score_correction_bias","gate.weight"],
   "fusions":[
    {"live":["blocks.#.mlp.experts.down_proj"],"files":["blocks.#.mlp.experts.#.fc2.weight"],"steps":[["stack"]]},
@@ -2842,23 +2855,23 @@
  "DPRQuestionEncoder":{
   "roles":["base"],
   "outline":["question_encoder"],
-  "lists":[["question_encoder.bert_model.encoder.layer","count","num_hidden_layers"]],
+  "lists":[["question_encoder.bert_model.encoder.layer","count","num_hidden_layers",12]],
   "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
  "DPRContextEncoder":{
   "base":"ctx_encoder",
   "outline":["ctx_encoder.bert_model"],
-  "lists":[["ctx_encoder.bert_model.encoder.layer","count","num_hidden_layers"]],
+  "lists":[["ctx_encoder.bert_model.encoder.layer","count","num_hidden_layers",12]],
   "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
  "DPRReader":{
   "base":"span_predictor",
   "outline":["span_predictor.encoder","span_predictor.qa_outputs","span_predictor.qa_classifier"],
-  "lists":[["span_predictor.encoder.bert_model.encoder.layer","count","num_hidden_layers"]],
+  "lists":[["span_predictor.encoder.bert_model.encoder.layer","count","num_hidden_layers",12]],
   "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]}})"},
 {"dpt", R"({
  "DPTModel":{
   "roles":["base"],
   "outline":["embeddings","encoder","layernorm","pooler"],
-  "lists":[["encoder.layer","count","num_hidden_layers"]]},
+  "lists":[["encoder.layer","count","num_hidden_layers",12]]},
  "DPTForSemanticSegmentation":{
   "base":"dpt",
   "parts":[{"path":"dpt","type":"dpt","class":"DPTModel","config":""}],
@@ -2895,9 +2908,9 @@
   "outline":["no_memory_embedding","no_memory_positional_encoding","memory_temporal_positional_encoding","no_object_pointer","occlusion_spatial_embedding_parameter","shared_image_embedding","vision_encoder","prompt_encoder","mask_decoder","memory_attention","memory_encoder","mask_downsample","object_pointer_proj","temporal_positional_encoding_projection_layer","spatial_perceiver"],
   "lists":[
    ["mask_decoder.transformer.layers","count","mask_decoder_config.num_hidden_layers"],
-   ["memory_attention.layers","count","memory_attention_num_layers"],
-   ["memory_encoder.memory_fuser.layers","count","memory_fuser_num_layers"],
-   ["spatial_perceiver.layers","count","perceiver_resampler_num_layers"]]},
+   ["memory_attention.layers","count","memory_attention_num_layers",2],
+   ["memory_encoder.memory_fuser.layers","count","memory_fuser_num_layers",2],
+   ["spatial_perceiver.layers","count","perceiver_resampler_num_layers",2]]},
  "EdgeTamModel":{
   "parts":[
    {"path":"vision_encoder","type":"sam2_vision_model","class":"Sam2VisionModel","config":"vision_config.","role":"base"}],
@@ -2918,7 +2931,7 @@
   "outline":["backbone","local_feature_transformer"],
   "lists":[
    ["backbone.stages","length","stage_stride"],
-   ["local_feature_transformer.layers","count","num_attention_layers"]]},
+   ["local_feature_transformer.layers","count","num_attention_layers",4]]},
  "EfficientLoFTRForKeypointMatching":{
   "base":"efficientloftr",
   "parts":[{"path":"efficientloftr","type":"efficientloftr","class":"EfficientLoFTRModel","config":""}],
@@ -2934,7 +2947,14 @@
  "ElectraModel":{
   "roles":["base"],
   "outline":["embeddings","embeddings_project","encoder"],
-  "lists":[["encoder.layer","count","num_hidden_layers"]],
+  "lists":[["encoder.layer","count","num_hidden_layers",12]],
+  "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
+ "ElectraForMaskedLM":{
+  "base":"electra",
+  "parts":[{"path":"electra","type":"electra","class":"ElectraModel","config":""}],
+  "outline":["electra.embeddings","electra.embeddings_project","electra.encoder","generator_predictions.LayerNorm.weight","generator_predictions.LayerNorm.bias","generator_predictions.dense.weight","generator_predictions.dense.bias","generator_lm_head.weight","generator_lm_head.bias"],
+  "ties":[
+   {"config":"","switch":["default"],"pairs":[["generator_lm_head.weight","electra.embeddings.word_embeddings.weight"]]}],
   "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
  "ElectraForCausalLM":{
   "roles":["causal"],
@@ -2953,13 +2973,6 @@
   "base":"electra",
   "parts":[{"path":"electra","type":"electra","class":"ElectraModel","config":""}],
   "outline":["electra.embeddings","electra.embeddings_project","electra.encoder","discriminator_predictions.dense.weight","discriminator_predictions.dense.bias","discriminator_predictions.dense_prediction.weight","discriminator_predictions.dense_prediction.bias"]},
- "ElectraForMaskedLM":{
-  "base":"electra",
-  "parts":[{"path":"electra","type":"electra","class":"ElectraModel","config":""}],
-  "outline":["electra.embeddings","electra.embeddings_project","electra.encoder","generator_predictions.LayerNorm.weight","generator_predictions.LayerNorm.bias","generator_predictions.dense.weight","generator_predictions.dense.bias","generator_lm_head.weight","generator_lm_head.bias"],
-  "ties":[
-   {"config":"","switch":["default"],"pairs":[["generator_lm_head.weight","electra.embeddings.word_embeddings.weight"]]}],
-  "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
  "ElectraForQuestionAnswering":{
   "base":"electra",
   "parts":[{"path":"electra","type":"electra","class":"ElectraModel","config":""}],
@@ -2985,7 +2998,7 @@
  "EmbeddingGemma2TextModel":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm","ple","embedding_projection"],
-  "lists":[["layers","count","num_hidden_layers"]]}})"},
+  "lists":[["layers","count","num_hidden_layers",24]]}})"},
 {"emu3", R"({
  "Emu3Model":{
   "roles":["base"],
@@ -3006,15 +3019,15 @@
   "parts":[{"path":"model","type":"emu3_text_model","class":"Emu3TextModel","config":""}],
   "outline":["model.embed_tokens","model.layers","model.norm","lm_head.weight"],
   "ties":[{"config":"","switch":[],"pairs":[["lm_head.weight","model.embed_tokens.weight"]]}]},
- "Emu3TextModel":{"outline":["embed_tokens","layers","norm"],"lists":[["layers","count","num_hidden_layers"]]}})"},
+ "Emu3TextModel":{"outline":["embed_tokens","layers","norm"],"lists":[["layers","count","num_hidden_layers",32]]}})"},
 {"emu3_vqgan", R"({
  "Emu3VQVAE":{
   "outline":["encoder","decoder","quantize","quant_conv","post_quant_conv"],
   "lists":[
    ["encoder.down_block.down","length","channel_multiplier"],
-   ["encoder.down_block.down.#.block","count","num_res_blocks"],
-   ["encoder.time_res_stack","count","num_res_blocks"],
-   ["decoder.time_res_stack","count","num_res_blocks"],
+   ["encoder.down_block.down.#.block","count","num_res_blocks",2],
+   ["encoder.time_res_stack","count","num_res_blocks",2],
+   ["decoder.time_res_stack","count","num_res_blocks",2],
    ["decoder.up_block.up","length","channel_multiplier"]]}})"},
 {"encodec", R"({
  "EncodecModel":{
@@ -3030,19 +3043,19 @@
 {"eomt", R"({
  "EomtForUniversalSegmentation":{
   "outline":["attn_mask_probs","embeddings","layernorm","query","layers","upscale_block","mask_head","class_predictor","criterion"],
-  "lists":[["layers","count","num_hidden_layers"],["upscale_block.block","count","num_upscale_blocks"]]}})"},
+  "lists":[["layers","count","num_hidden_layers",24],["upscale_block.block","count","num_upscale_blocks",2]]}})"},
 {"eomt_dinov3", R"({
  "EomtDinov3ForUniversalSegmentation":{
   "outline":["attn_mask_probs","embeddings","layernorm","query","layers","upscale_block","mask_head","class_predictor","criterion"],
-  "lists":[["layers","count","num_hidden_layers"],["upscale_block.block","count","num_upscale_blocks"]]}})"},
+  "lists":[["layers","count","num_hidden_layers",24],["upscale_block.block","count","num_upscale_blocks",2]]}})"},
 {"ergo", R"({
  "ErgoModel":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.mlp.experts.up_proj","rows","num_experts"],
-   ["layers.#.mlp.experts.down_proj","rows","num_experts"]],
+   ["layers","count","num_hidden_layers",64],
+   ["layers.#.mlp.experts.up_proj","rows","num_experts",256],
+   ["layers.#.mlp.experts.down_proj","rows","num_experts",256]],
   "float32":["attention_residual_gate","e_score_correction_bias","embed_tokens","feedforward_residual_gate","input_layernorm","k_norm","mlp.gate.linear.weight","norm","post_attention_layernorm","post_expert_norm","post_feedforward_layernorm","pre_feedforward_layernorm","q_norm"],
   "fusions":[
    {
@@ -3088,7 +3101,19 @@
  "ErnieModel":{
   "roles":["base"],
   "outline":["embeddings","encoder","pooler"],
-  "lists":[["encoder.layer","count","num_hidden_layers"]],
+  "lists":[["encoder.layer","count","num_hidden_layers",12]],
+  "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
+ "ErnieForMaskedLM":{
+  "base":"ernie",
+  "parts":[{"path":"ernie","type":"ernie","class":"ErnieModel","config":""}],
+  "outline":["ernie.embeddings","ernie.encoder","cls.predictions.bias","cls.predictions.transform.dense.weight","cls.predictions.transform.dense.bias","cls.predictions.transform.LayerNorm.weight","cls.predictions.transform.LayerNorm.bias","cls.predictions.decoder.weight","cls.predictions.decoder.bias"],
+  "ties":[
+   {
+    "config":"",
+    "switch":["default"],
+    "pairs":[
+     ["cls.predictions.decoder.bias","cls.predictions.bias"],
+     ["cls.predictions.decoder.weight","ernie.embeddings.word_embeddings.weight"]]}],
   "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
  "ErnieForCausalLM":{
   "roles":["causal"],
@@ -3120,18 +3145,6 @@
      ["cls.predictions.decoder.bias","cls.predictions.bias"],
      ["cls.predictions.decoder.weight","ernie.embeddings.word_embeddings.weight"]]}],
   "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
- "ErnieForMaskedLM":{
-  "base":"ernie",
-  "parts":[{"path":"ernie","type":"ernie","class":"ErnieModel","config":""}],
-  "outline":["ernie.embeddings","ernie.encoder","cls.predictions.bias","cls.predictions.transform.dense.weight","cls.predictions.transform.dense.bias","cls.predictions.transform.LayerNorm.weight","cls.predictions.transform.LayerNorm.bias","cls.predictions.decoder.weight","cls.predictions.decoder.bias"],
-  "ties":[
-   {
-    "config":"",
-    "switch":["default"],
-    "pairs":[
-     ["cls.predictions.decoder.bias","cls.predictions.bias"],
-     ["cls.predictions.decoder.weight","ernie.embeddings.word_embeddings.weight"]]}],
-  "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
  "ErnieForQuestionAnswering":{
   "base":"ernie",
   "parts":[{"path":"ernie","type":"ernie","class":"ErnieModel","config":""}],
@@ -3154,7 +3167,7 @@
  "Ernie4_5Model":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
-  "lists":[["layers","count","num_hidden_layers"]]},
+  "lists":[["layers","count","num_hidden_layers",18]]},
  "Ernie4_5ForCausalLM":{
   "roles":["causal"],
   "base":"model",
@@ -3166,9 +3179,9 @@
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.mlp.experts.gate_up_proj","rows","moe_num_experts","num_experts"],
-   ["layers.#.mlp.experts.down_proj","rows","moe_num_experts","num_experts"]],
+   ["layers","count","num_hidden_layers",28],
+   ["layers.#.mlp.experts.gate_up_proj","rows","moe_num_experts","num_experts",64],
+   ["layers.#.mlp.experts.down_proj","rows","moe_num_experts","num_experts",64]],
   "ignored":["*.mtp*"],
   "float32":["e_score_correction_bias","gate.weight"],
   "fusions":[
@@ -3287,52 +3300,52 @@
  "Ernie4_5_VL_MoeTextModel":{
   "outline":["embed_tokens","layers","norm"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.mlp.text_moe.experts.gate_up_proj","rows","moe_num_experts","num_experts"],
-   ["layers.#.mlp.text_moe.experts.down_proj","rows","moe_num_experts","num_experts"],
-   ["layers.#.mlp.vision_moe.experts.gate_up_proj","rows","moe_num_experts","num_experts"],
-   ["layers.#.mlp.vision_moe.experts.down_proj","rows","moe_num_experts","num_experts"]],
+   ["layers","count","num_hidden_layers",28],
+   ["layers.#.mlp.text_moe.experts.gate_up_proj","rows","moe_num_experts","num_experts",64],
+   ["layers.#.mlp.text_moe.experts.down_proj","rows","moe_num_experts","num_experts",64],
+   ["layers.#.mlp.vision_moe.experts.gate_up_proj","rows","moe_num_experts","num_experts",64],
+   ["layers.#.mlp.vision_moe.experts.down_proj","rows","moe_num_experts","num_experts",64]],
   "float32":["e_score_correction_bias","gate.weight"]},
  "Ernie4_5_VLMoeTextModel":{
   "outline":["embed_tokens","layers","norm"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.mlp.text_moe.experts.gate_up_proj","rows","moe_num_experts","num_experts"],
-   ["layers.#.mlp.text_moe.experts.down_proj","rows","moe_num_experts","num_experts"],
-   ["layers.#.mlp.vision_moe.experts.gate_up_proj","rows","moe_num_experts","num_experts"],
-   ["layers.#.mlp.vision_moe.experts.down_proj","rows","moe_num_experts","num_experts"]],
+   ["layers","count","num_hidden_layers",28],
+   ["layers.#.mlp.text_moe.experts.gate_up_proj","rows","moe_num_experts","num_experts",64],
+   ["layers.#.mlp.text_moe.experts.down_proj","rows","moe_num_experts","num_experts",64],
+   ["layers.#.mlp.vision_moe.experts.gate_up_proj","rows","moe_num_experts","num_experts",64],
+   ["layers.#.mlp.vision_moe.experts.down_proj","rows","moe_num_experts","num_experts",64]],
   "float32":["e_score_correction_bias","gate.weight"]}})"},
 {"ernie4_5_vl_moe_vision", R"({
  "Ernie4_5_VL_MoeVisionTransformerPretrainedModel":{
   "outline":["patch_embed","blocks","ln"],
-  "lists":[["blocks","count","depth","num_hidden_layers"]],
+  "lists":[["blocks","count","depth","num_hidden_layers",32]],
   "float32":["e_score_correction_bias","gate.weight"]},
  "Ernie4_5_VLMoeVisionTransformerPretrainedModel":{
   "outline":["patch_embed","blocks","ln"],
-  "lists":[["blocks","count","depth","num_hidden_layers"]],
+  "lists":[["blocks","count","depth","num_hidden_layers",32]],
   "float32":["e_score_correction_bias","gate.weight"]}})"},
 {"esm", R"({
  "EsmModel":{
   "roles":["base"],
   "outline":["embeddings","encoder","pooler","contact_head"],
-  "lists":[["encoder.layer","count","num_hidden_layers"]],
+  "lists":[["encoder.layer","count","num_hidden_layers",12]],
   "renames":[
    ["encoder.layer.#.attention.LayerNorm.weight","encoder.layer.#.attention.LayerNorm.gamma"],
    ["encoder.layer.#.attention.LayerNorm.bias","encoder.layer.#.attention.LayerNorm.beta"],
    ["encoder.layer.#.LayerNorm.weight","encoder.layer.#.LayerNorm.gamma"],
    ["encoder.layer.#.LayerNorm.bias","encoder.layer.#.LayerNorm.beta"]],
   "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
- "EsmForSequenceClassification":{
-  "base":"esm",
-  "parts":[{"path":"esm","type":"esm","class":"EsmModel","config":""}],
-  "outline":["esm.embeddings","esm.encoder","esm.contact_head","classifier.dense.weight","classifier.dense.bias","classifier.out_proj.weight","classifier.out_proj.bias"],
-  "labels":["classifier.out_proj.weight","classifier.out_proj.bias"]},
  "EsmForMaskedLM":{
   "base":"esm",
   "parts":[{"path":"esm","type":"esm","class":"EsmModel","config":""}],
   "outline":["esm.embeddings","esm.encoder","esm.contact_head","lm_head.bias","lm_head.dense.weight","lm_head.dense.bias","lm_head.layer_norm.weight","lm_head.layer_norm.bias","lm_head.decoder.weight"],
   "ties":[
    {"config":"","switch":["default"],"pairs":[["lm_head.decoder.weight","esm.embeddings.word_embeddings.weight"]]}]},
+ "EsmForSequenceClassification":{
+  "base":"esm",
+  "parts":[{"path":"esm","type":"esm","class":"EsmModel","config":""}],
+  "outline":["esm.embeddings","esm.encoder","esm.contact_head","classifier.dense.weight","classifier.dense.bias","classifier.out_proj.weight","classifier.out_proj.bias"],
+  "labels":["classifier.out_proj.weight","classifier.out_proj.bias"]},
  "EsmForTokenClassification":{
   "base":"esm",
   "parts":[{"path":"esm","type":"esm","class":"EsmModel","config":""}],
@@ -3342,18 +3355,18 @@
  "EsmcModel":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
-  "lists":[["layers","count","num_hidden_layers"]],
+  "lists":[["layers","count","num_hidden_layers",80]],
+  "ignored":["*.inv_freq*","*.original_inv_freq*"]},
+ "EsmcForMaskedLM":{
+  "base":"esmc",
+  "parts":[{"path":"esmc","type":"esmc","class":"EsmcModel","config":""}],
+  "outline":["esmc.embed_tokens","esmc.layers","esmc.norm","lm_head.dense.weight","lm_head.dense.bias","lm_head.layer_norm.weight","lm_head.layer_norm.bias","lm_head.decoder.weight","lm_head.decoder.bias"],
   "ignored":["*.inv_freq*","*.original_inv_freq*"]},
  "EsmcForSequenceClassification":{
   "base":"esmc",
   "parts":[{"path":"esmc","type":"esmc","class":"EsmcModel","config":""}],
   "outline":["esmc.embed_tokens","esmc.layers","esmc.norm","classifier.dense.weight","classifier.dense.bias","classifier.out_proj.weight","classifier.out_proj.bias"],
   "labels":["classifier.out_proj.weight","classifier.out_proj.bias"],
-  "ignored":["*.inv_freq*","*.original_inv_freq*"]},
- "EsmcForMaskedLM":{
-  "base":"esmc",
-  "parts":[{"path":"esmc","type":"esmc","class":"EsmcModel","config":""}],
-  "outline":["esmc.embed_tokens","esmc.layers","esmc.norm","lm_head.dense.weight","lm_head.dense.bias","lm_head.layer_norm.weight","lm_head.layer_norm.bias","lm_head.decoder.weight","lm_head.decoder.bias"],
   "ignored":["*.inv_freq*","*.original_inv_freq*"]},
  "EsmcForTokenClassification":{
   "base":"esmc",
@@ -3367,9 +3380,9 @@
   "outline":["input_embedder","language_model","esmc","folding_trunk","lm_encoder","parcae","structure_head","distogram_head","confidence_head","msa_encoder"],
   "lists":[
    ["input_embedder.atom_encoder.layers","count","atom_encoder.num_hidden_layers"],
-   ["folding_trunk.layers","count","folding_trunk_num_hidden_layers"],
+   ["folding_trunk.layers","count","folding_trunk_num_hidden_layers",24],
    ["lm_encoder.layers","count","lm_encoder.num_hidden_layers"],
-   ["parcae.output_stack.layers","count","parcae_num_coda_layers"],
+   ["parcae.output_stack.layers","count","parcae_num_coda_layers",2],
    ["structure_head.atom_encoder.layers","count","structure_head.diffusion_module.atom_encoder.num_hidden_layers"],
    ["structure_head.atom_decoder.layers","count","structure_head.diffusion_module.atom_encoder.num_hidden_layers"],
    ["structure_head.token_transformer.layers","count","structure_head.diffusion_module.num_hidden_layers"],
@@ -3381,17 +3394,17 @@
  "EuroBertModel":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
-  "lists":[["layers","count","num_hidden_layers"]]},
- "EuroBertForSequenceClassification":{
-  "base":"model",
-  "parts":[{"path":"model","type":"eurobert","class":"EuroBertModel","config":""}],
-  "outline":["model.embed_tokens","model.layers","model.norm","dense.weight","dense.bias","classifier.weight","classifier.bias"],
-  "labels":["classifier.weight","classifier.bias"]},
+  "lists":[["layers","count","num_hidden_layers",12]]},
  "EuroBertForMaskedLM":{
   "base":"model",
   "parts":[{"path":"model","type":"eurobert","class":"EuroBertModel","config":""}],
   "outline":["model.embed_tokens","model.layers","model.norm","lm_head.weight"],
   "ties":[{"config":"","switch":[],"pairs":[["lm_head.weight","model.embed_tokens.weight"]]}]},
+ "EuroBertForSequenceClassification":{
+  "base":"model",
+  "parts":[{"path":"model","type":"eurobert","class":"EuroBertModel","config":""}],
+  "outline":["model.embed_tokens","model.layers","model.norm","dense.weight","dense.bias","classifier.weight","classifier.bias"],
+  "labels":["classifier.weight","classifier.bias"]},
  "EuroBertForTokenClassification":{
   "base":"model",
   "parts":[{"path":"model","type":"eurobert","class":"EuroBertModel","config":""}],
@@ -3403,8 +3416,8 @@
   "outline":["embed_tokens","protein_encoder","layers","norm"],
   "lists":[
    ["protein_encoder.model.encoder.layer","count","protein_encoder_config.num_hidden_layers"],
-   ["protein_encoder.sequence_compressor_resampler.layers","count","resampler_depth"],
-   ["layers","count","num_hidden_layers"]],
+   ["protein_encoder.sequence_compressor_resampler.layers","count","resampler_depth",6],
+   ["layers","count","num_hidden_layers",32]],
   "renames":[["protein_encoder.model.rotary_emb","protein_encoder.model.rotary_embeddings"]],
   "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
  "EvollaForProteinText2Text":{
@@ -3415,7 +3428,7 @@
  "LlamaModel":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
-  "lists":[["layers","count","num_hidden_layers","num_layers"]],
+  "lists":[["layers","count","num_hidden_layers","num_layers",32]],
   "renames":[
    ["layers.#.self_attn","layers.#.attn.attention"],
    ["layers.#.self_attn.o_proj","layers.#.attn.attention.out_proj"],
@@ -3438,7 +3451,7 @@
  "Exaone4Model":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
-  "lists":[["layers","count","num_hidden_layers"]]},
+  "lists":[["layers","count","num_hidden_layers",32]]},
  "Exaone4ForCausalLM":{
   "roles":["causal"],
   "base":"model",
@@ -3477,16 +3490,16 @@
  "Exaone4_5_VisionModel":{
   "roles":["base"],
   "outline":["patch_embed","blocks","merger"],
-  "lists":[["blocks","count","depth","num_hidden_layers"]],
+  "lists":[["blocks","count","depth","num_hidden_layers",32]],
   "ignored":["*.mtp*"]}})"},
 {"exaone_moe", R"({
  "ExaoneMoeModel":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.mlp.experts.gate_up_proj","rows","num_experts"],
-   ["layers.#.mlp.experts.down_proj","rows","num_experts"]],
+   ["layers","count","num_hidden_layers",32],
+   ["layers.#.mlp.experts.gate_up_proj","rows","num_experts",64],
+   ["layers.#.mlp.experts.down_proj","rows","num_experts",64]],
   "ignored":["*.mtp*"],
   "float32":["e_score_correction_bias","gate.weight"],
   "fusions":[
@@ -3512,7 +3525,10 @@
   "ignored":["*.mtp*"],
   "float32":["e_score_correction_bias","gate.weight"]}})"},
 {"falcon", R"({
- "FalconModel":{"roles":["base"],"outline":["word_embeddings","h","ln_f"],"lists":[["h","count","num_hidden_layers"]]},
+ "FalconModel":{
+  "roles":["base"],
+  "outline":["word_embeddings","h","ln_f"],
+  "lists":[["h","count","num_hidden_layers",32]]},
  "FalconForCausalLM":{
   "roles":["causal"],
   "base":"transformer",
@@ -3537,7 +3553,7 @@
  "FalconH1Model":{
   "roles":["base"],
   "outline":["embed_tokens","layers","final_layernorm"],
-  "lists":[["layers","count","num_hidden_layers"]]},
+  "lists":[["layers","count","num_hidden_layers",32]]},
  "FalconH1ForCausalLM":{
   "roles":["causal"],
   "base":"model",
@@ -3548,7 +3564,7 @@
  "FalconMambaModel":{
   "roles":["base"],
   "outline":["embeddings","layers","norm_f"],
-  "lists":[["layers","count","num_hidden_layers"]]},
+  "lists":[["layers","count","num_hidden_layers",32]]},
  "FalconMambaForCausalLM":{
   "roles":["causal"],
   "base":"backbone",
@@ -3572,10 +3588,10 @@
   "roles":["base"],
   "outline":["encoder","duration_predictor","pitch_predictor","pitch_embed","energy_predictor","energy_embed","decoder","speech_decoder_postnet"],
   "lists":[
-   ["duration_predictor.conv_layers","count","duration_predictor_layers"],
-   ["pitch_predictor.conv_layers","count","pitch_predictor_layers"],
-   ["energy_predictor.conv_layers","count","energy_predictor_layers"],
-   ["speech_decoder_postnet.layers","count","speech_decoder_postnet_layers"]]}})"},
+   ["duration_predictor.conv_layers","count","duration_predictor_layers",2],
+   ["pitch_predictor.conv_layers","count","pitch_predictor_layers",5],
+   ["energy_predictor.conv_layers","count","energy_predictor_layers",2],
+   ["speech_decoder_postnet.layers","count","speech_decoder_postnet_layers",5]]}})"},
 {"fastspeech2_conformer_hifigan", R"({
  "FastSpeech2ConformerHifiGan":{
   "outline":["mean","scale","conv_pre","upsampler","resblocks","conv_post"],
@@ -3592,10 +3608,10 @@
   "roles":["base"],
   "outline":["position_embeddings","embeddings","layer_norm_emb","attentions","layer_norm1","ffns","layer_norm2"],
   "lists":[
-   ["attentions","count","n_layers","num_hidden_layers"],
-   ["layer_norm1","count","n_layers","num_hidden_layers"],
-   ["ffns","count","n_layers","num_hidden_layers"],
-   ["layer_norm2","count","n_layers","num_hidden_layers"]]},
+   ["attentions","count","n_layers","num_hidden_layers",12],
+   ["layer_norm1","count","n_layers","num_hidden_layers",12],
+   ["ffns","count","n_layers","num_hidden_layers",12],
+   ["layer_norm2","count","n_layers","num_hidden_layers",12]]},
  "FlaubertForSequenceClassification":{
   "base":"transformer",
   "parts":[{"path":"transformer","type":"flaubert","class":"FlaubertModel","config":""}],
@@ -3654,24 +3670,24 @@
 {"flava_image_model", R"({
  "FlavaImageModel":{
   "outline":["embeddings","encoder","layernorm","pooler"],
-  "lists":[["encoder.layer","count","num_hidden_layers"]]}})"},
+  "lists":[["encoder.layer","count","num_hidden_layers",12]]}})"},
 {"flava_multimodal_model", R"({
  "FlavaMultimodalModel":{
   "outline":["cls_token","encoder","layernorm","pooler"],
-  "lists":[["encoder.layer","count","num_hidden_layers"]]}})"},
+  "lists":[["encoder.layer","count","num_hidden_layers",6]]}})"},
 {"flava_text_model", R"({
  "FlavaTextModel":{
   "outline":["embeddings","encoder","layernorm","pooler"],
-  "lists":[["encoder.layer","count","num_hidden_layers"]],
+  "lists":[["encoder.layer","count","num_hidden_layers",12]],
   "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]}})"},
 {"flex_olmo", R"({
  "FlexOlmoModel":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.mlp.experts.gate_up_proj","rows","num_experts","num_local_experts"],
-   ["layers.#.mlp.experts.down_proj","rows","num_experts","num_local_experts"]],
+   ["layers","count","num_hidden_layers",32],
+   ["layers.#.mlp.experts.gate_up_proj","rows","num_experts","num_local_experts",7],
+   ["layers.#.mlp.experts.down_proj","rows","num_experts","num_local_experts",7]],
   "fusions":[
    {"live":["layers.#.mlp.experts.down_proj"],"files":["layers.#.mlp.experts.#.down_proj.weight"],"steps":[["stack"]]},
    {
@@ -3689,9 +3705,9 @@
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.mlp.experts.gate_up_proj","rows","num_experts"],
-   ["layers.#.mlp.experts.down_proj","rows","num_experts"]],
+   ["layers","count","num_hidden_layers",49],
+   ["layers.#.mlp.experts.gate_up_proj","rows","num_experts",256],
+   ["layers.#.mlp.experts.down_proj","rows","num_experts",256]],
   "float32":["gate.weight","sinks"],
   "fusions":[
    {"live":["layers.#.mlp.experts.down_proj"],"files":["layers.#.mlp.experts.#.down_proj.weight"],"steps":[["stack"]]},
@@ -3726,7 +3742,19 @@
  "FNetModel":{
   "roles":["base"],
   "outline":["embeddings","encoder","pooler"],
-  "lists":[["encoder.layer","count","num_hidden_layers"]],
+  "lists":[["encoder.layer","count","num_hidden_layers",12]],
+  "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
+ "FNetForMaskedLM":{
+  "base":"fnet",
+  "parts":[{"path":"fnet","type":"fnet","class":"FNetModel","config":""}],
+  "outline":["fnet.embeddings","fnet.encoder","fnet.pooler","cls.predictions.bias","cls.predictions.transform.dense.weight","cls.predictions.transform.dense.bias","cls.predictions.transform.LayerNorm.weight","cls.predictions.transform.LayerNorm.bias","cls.predictions.decoder.weight","cls.predictions.decoder.bias"],
+  "ties":[
+   {
+    "config":"",
+    "switch":["default"],
+    "pairs":[
+     ["cls.predictions.decoder.bias","cls.predictions.bias"],
+     ["cls.predictions.decoder.weight","fnet.embeddings.word_embeddings.weight"]]}],
   "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
  "FNetForSequenceClassification":{
   "base":"fnet",
@@ -3737,18 +3765,6 @@
   "base":"fnet",
   "parts":[{"path":"fnet","type":"fnet","class":"FNetModel","config":""}],
   "outline":["fnet.embeddings","fnet.encoder","fnet.pooler","cls.predictions.bias","cls.predictions.transform.dense.weight","cls.predictions.transform.dense.bias","cls.predictions.transform.LayerNorm.weight","cls.predictions.transform.LayerNorm.bias","cls.predictions.decoder.weight","cls.predictions.decoder.bias","cls.seq_relationship.weight","cls.seq_relationship.bias"],
-  "ties":[
-   {
-    "config":"",
-    "switch":["default"],
-    "pairs":[
-     ["cls.predictions.decoder.bias","cls.predictions.bias"],
-     ["cls.predictions.decoder.weight","fnet.embeddings.word_embeddings.weight"]]}],
-  "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
- "FNetForMaskedLM":{
-  "base":"fnet",
-  "parts":[{"path":"fnet","type":"fnet","class":"FNetModel","config":""}],
-  "outline":["fnet.embeddings","fnet.encoder","fnet.pooler","cls.predictions.bias","cls.predictions.transform.dense.weight","cls.predictions.transform.dense.bias","cls.predictions.transform.LayerNorm.weight","cls.predictions.transform.LayerNorm.bias","cls.predictions.decoder.weight","cls.predictions.decoder.bias"],
   "ties":[
    {
     "config":"",
@@ -3793,7 +3809,9 @@
  "FSMTModel":{
   "roles":["base"],
   "outline":["encoder","decoder"],
-  "lists":[["encoder.layers","count","encoder_layers","num_hidden_layers"],["decoder.layers","count","decoder_layers"]],
+  "lists":[
+   ["encoder.layers","count","encoder_layers","num_hidden_layers",12],
+   ["decoder.layers","count","decoder_layers",12]],
   "ties":[
    {
     "config":"",
@@ -3818,7 +3836,7 @@
   "parts":[{"path":"model","type":"fun_asr_nano","class":"FunAsrNanoModel","config":""}],
   "outline":["model.audio_tower","model.language_model","model.multi_modal_projector","lm_head.weight"],
   "ties":[{"config":"","switch":["default"],"pairs":[["lm_head.weight","model.language_model.embed_tokens.weight"]]}]}})"},
-{"fun_asr_nano_encoder", R"({"FunAsrNanoEncoder":{"roles":["base"],"outline":["layers"],"lists":[["layers","count","num_hidden_layers"]]}})"},
+{"fun_asr_nano_encoder", R"({"FunAsrNanoEncoder":{"roles":["base"],"outline":["layers"],"lists":[["layers","count","num_hidden_layers",70]]}})"},
 {"funnel", R"({
  "FunnelModel":{
   "roles":["base"],
@@ -3826,7 +3844,12 @@
   "lists":[
    ["encoder.blocks","length","block_sizes"],
    ["encoder.blocks.#","depths","block_sizes"],
-   ["decoder.layers","count","num_decoder_layers"]]},
+   ["decoder.layers","count","num_decoder_layers",2]]},
+ "FunnelForMaskedLM":{
+  "base":"funnel",
+  "parts":[{"path":"funnel","type":"funnel","class":"FunnelModel","config":""}],
+  "outline":["funnel.embeddings","funnel.encoder","funnel.decoder","lm_head.weight","lm_head.bias"],
+  "ties":[{"config":"","switch":["default"],"pairs":[["lm_head.weight","funnel.embeddings.word_embeddings.weight"]]}]},
  "FunnelForSequenceClassification":{
   "base":"funnel",
   "parts":[{"path":"funnel","type":"funnel","class":"FunnelBaseModel","config":""}],
@@ -3839,11 +3862,6 @@
   "base":"funnel",
   "parts":[{"path":"funnel","type":"funnel","class":"FunnelModel","config":""}],
   "outline":["funnel.embeddings","funnel.encoder","funnel.decoder","discriminator_predictions.dense.weight","discriminator_predictions.dense.bias","discriminator_predictions.dense_prediction.weight","discriminator_predictions.dense_prediction.bias"]},
- "FunnelForMaskedLM":{
-  "base":"funnel",
-  "parts":[{"path":"funnel","type":"funnel","class":"FunnelModel","config":""}],
-  "outline":["funnel.embeddings","funnel.encoder","funnel.decoder","lm_head.weight","lm_head.bias"],
-  "ties":[{"config":"","switch":["default"],"pairs":[["lm_head.weight","funnel.embeddings.word_embeddings.weight"]]}]},
  "FunnelForQuestionAnswering":{
   "base":"funnel",
   "parts":[{"path":"funnel","type":"funnel","class":"FunnelModel","config":""}],
@@ -3878,7 +3896,7 @@
  "GemmaModel":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
-  "lists":[["layers","count","num_hidden_layers"]]},
+  "lists":[["layers","count","num_hidden_layers",28]]},
  "GemmaForCausalLM":{
   "roles":["causal"],
   "base":"model",
@@ -3899,7 +3917,7 @@
  "Gemma2Model":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
-  "lists":[["layers","count","num_hidden_layers"]]},
+  "lists":[["layers","count","num_hidden_layers",26]]},
  "Gemma2ForCausalLM":{
   "roles":["causal"],
   "base":"model",
@@ -3948,7 +3966,7 @@
  "Gemma3TextModel":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
-  "lists":[["layers","count","num_hidden_layers"]]},
+  "lists":[["layers","count","num_hidden_layers",26]]},
  "Gemma3ForCausalLM":{
   "roles":["causal"],
   "base":"model",
@@ -3978,12 +3996,12 @@
  "Gemma3nAudioEncoder":{
   "roles":["base"],
   "outline":["subsample_conv_projection","conformer"],
-  "lists":[["conformer","count","conf_num_hidden_layers"]]}})"},
+  "lists":[["conformer","count","conf_num_hidden_layers",12]]}})"},
 {"gemma3n_text", R"({
  "Gemma3nTextModel":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm","embed_tokens_per_layer","per_layer_model_projection","per_layer_projection_norm","altup_projections","altup_unembed_projections"],
-  "lists":[["layers","count","num_hidden_layers"]]},
+  "lists":[["layers","count","num_hidden_layers",35]]},
  "Gemma3nForCausalLM":{
   "roles":["causal"],
   "base":"model",
@@ -4015,12 +4033,12 @@
  "Gemma4AudioModel":{
   "roles":["base"],
   "outline":["subsample_conv_projection","layers","output_proj"],
-  "lists":[["layers","count","num_hidden_layers"]]}})"},
+  "lists":[["layers","count","num_hidden_layers",12]]}})"},
 {"gemma4_text", R"({
  "Gemma4TextModel":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm","embed_tokens_per_layer","per_layer_model_projection","per_layer_projection_norm"],
-  "lists":[["layers","count","num_hidden_layers"]]},
+  "lists":[["layers","count","num_hidden_layers",30]]},
  "Gemma4ForCausalLM":{
   "roles":["causal"],
   "base":"model",
@@ -4053,7 +4071,7 @@
  "Gemma4UnifiedTextModel":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
-  "lists":[["layers","count","num_hidden_layers"]]},
+  "lists":[["layers","count","num_hidden_layers",30]]},
  "Gemma4UnifiedForCausalLM":{
   "roles":["causal"],
   "base":"model",
@@ -4065,13 +4083,13 @@
  "Gemma4VisionModel":{
   "roles":["base"],
   "outline":["patch_embedder","encoder"],
-  "lists":[["encoder.layers","count","num_hidden_layers"]]}})"},
+  "lists":[["encoder.layers","count","num_hidden_layers",16]]}})"},
 {"git", R"({
  "GitModel":{
   "roles":["base"],
   "parts":[{"path":"image_encoder","type":"git_vision_model","class":"GitVisionModel","config":"vision_config."}],
   "outline":["embeddings","image_encoder","encoder","visual_projection"],
-  "lists":[["encoder.layer","count","num_hidden_layers"]],
+  "lists":[["encoder.layer","count","num_hidden_layers",6]],
   "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
  "GitForCausalLM":{
   "roles":["causal"],
@@ -4079,12 +4097,12 @@
   "parts":[{"path":"git","type":"git","class":"GitModel","config":""}],
   "outline":["git.embeddings","git.image_encoder","git.encoder","git.visual_projection","output.weight","output.bias"],
   "ties":[{"config":"","switch":[],"pairs":[["output.weight","git.embeddings.word_embeddings.weight"]]}]}})"},
-{"git_vision_model", R"({"GitVisionModel":{"outline":["vision_model"],"lists":[["vision_model.encoder.layers","count","num_hidden_layers"]]}})"},
+{"git_vision_model", R"({"GitVisionModel":{"outline":["vision_model"],"lists":[["vision_model.encoder.layers","count","num_hidden_layers",12]]}})"},
 {"glm", R"({
  "GlmModel":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
-  "lists":[["layers","count","num_hidden_layers"]]},
+  "lists":[["layers","count","num_hidden_layers",40]]},
  "GlmForCausalLM":{
   "roles":["causal"],
   "base":"model",
@@ -4105,7 +4123,7 @@
  "Glm4Model":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
-  "lists":[["layers","count","num_hidden_layers"]]},
+  "lists":[["layers","count","num_hidden_layers",40]]},
  "Glm4ForCausalLM":{
   "roles":["causal"],
   "base":"model",
@@ -4139,9 +4157,9 @@
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.mlp.experts.gate_up_proj","rows","n_routed_experts","num_local_experts"],
-   ["layers.#.mlp.experts.down_proj","rows","n_routed_experts","num_local_experts"]],
+   ["layers","count","num_hidden_layers",46],
+   ["layers.#.mlp.experts.gate_up_proj","rows","n_routed_experts","num_local_experts",128],
+   ["layers.#.mlp.experts.down_proj","rows","n_routed_experts","num_local_experts",128]],
   "ignored":["*.model.layers.46*","*.model.layers.92*"],
   "float32":["e_score_correction_bias","gate.weight"],
   "fusions":[
@@ -4163,9 +4181,9 @@
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.mlp.experts.gate_up_proj","rows","n_routed_experts","num_local_experts"],
-   ["layers.#.mlp.experts.down_proj","rows","n_routed_experts","num_local_experts"]],
+   ["layers","count","num_hidden_layers",47],
+   ["layers.#.mlp.experts.gate_up_proj","rows","n_routed_experts","num_local_experts",64],
+   ["layers.#.mlp.experts.down_proj","rows","n_routed_experts","num_local_experts",64]],
   "ignored":["*.model.layers.47*"],
   "float32":["e_score_correction_bias","gate.weight"],
   "fusions":[
@@ -4224,28 +4242,28 @@
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.mlp.experts.gate_up_proj","rows","n_routed_experts","num_local_experts"],
-   ["layers.#.mlp.experts.down_proj","rows","n_routed_experts","num_local_experts"]],
+   ["layers","count","num_hidden_layers",46],
+   ["layers.#.mlp.experts.gate_up_proj","rows","n_routed_experts","num_local_experts",128],
+   ["layers.#.mlp.experts.down_proj","rows","n_routed_experts","num_local_experts",128]],
   "ignored":["*.model.layers.46*","*.model.layers.92*"],
   "float32":["e_score_correction_bias","gate.weight"]}})"},
 {"glm4v_moe_vision", R"({
  "Glm4vMoeVisionModel":{
   "roles":["base"],
   "outline":["embeddings","patch_embed","blocks","merger","post_conv_layernorm","downsample","post_layernorm"],
-  "lists":[["blocks","count","depth","num_hidden_layers"]],
+  "lists":[["blocks","count","depth","num_hidden_layers",24]],
   "ignored":["*.model.layers.46*","*.model.layers.92*"],
   "float32":["e_score_correction_bias","gate.weight"]}})"},
 {"glm4v_text", R"({
  "Glm4vTextModel":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
-  "lists":[["layers","count","num_hidden_layers"]]}})"},
+  "lists":[["layers","count","num_hidden_layers",40]]}})"},
 {"glm4v_vision", R"({
  "Glm4vVisionModel":{
   "roles":["base"],
   "outline":["embeddings","patch_embed","blocks","merger","post_conv_layernorm","downsample","post_layernorm"],
-  "lists":[["blocks","count","depth","num_hidden_layers"]]}})"},
+  "lists":[["blocks","count","depth","num_hidden_layers",24]]}})"},
 {"glm5_next", R"({
  "Glm5NextModel":{
   "roles":["base"],
@@ -4267,9 +4285,9 @@
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.mlp.experts.gate_up_proj","rows","n_routed_experts","num_local_experts"],
-   ["layers.#.mlp.experts.down_proj","rows","n_routed_experts","num_local_experts"]],
+   ["layers","count","num_hidden_layers",45],
+   ["layers.#.mlp.experts.gate_up_proj","rows","n_routed_experts","num_local_experts",288],
+   ["layers.#.mlp.experts.down_proj","rows","n_routed_experts","num_local_experts",288]],
   "ignored":["*.layers.45.*","*.layers.[0-9]*.shared_head.*"],
   "float32":["A_log","attn_hc.base","attn_hc.scale","conv1d","dt_bias","e_score_correction_bias","ffn_hc.base","ffn_hc.scale","gate.weight"],
   "fusions":[
@@ -4310,7 +4328,7 @@
  "Glm5NextVisionModel":{
   "roles":["base"],
   "outline":["patch_embed","blocks","merger","downsample","post_layernorm"],
-  "lists":[["blocks","count","depth","num_hidden_layers"]],
+  "lists":[["blocks","count","depth","num_hidden_layers",24]],
   "ignored":["*.layers.45.*","*.layers.[0-9]*.shared_head.*"],
   "float32":["A_log","attn_hc.base","attn_hc.scale","conv1d","dt_bias","e_score_correction_bias","ffn_hc.base","ffn_hc.scale","gate.weight"]}})"},
 {"glm_image", R"({
@@ -4329,21 +4347,21 @@
  "GlmImageTextModel":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
-  "lists":[["layers","count","num_hidden_layers"]]}})"},
+  "lists":[["layers","count","num_hidden_layers",40]]}})"},
 {"glm_image_vision", R"({
  "GlmImageVisionModel":{
   "roles":["base"],
   "outline":["embeddings","patch_embed","blocks"],
-  "lists":[["blocks","count","depth","num_hidden_layers"]]}})"},
+  "lists":[["blocks","count","depth","num_hidden_layers",40]]}})"},
 {"glm_image_vqmodel", R"({"GlmImageVQVAE":{"roles":["base"],"outline":["quantize","quant_conv","post_quant_conv"]}})"},
 {"glm_moe_dsa", R"({
  "GlmMoeDsaModel":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.mlp.experts.gate_up_proj","rows","n_routed_experts","num_local_experts"],
-   ["layers.#.mlp.experts.down_proj","rows","n_routed_experts","num_local_experts"]],
+   ["layers","count","num_hidden_layers",78],
+   ["layers.#.mlp.experts.gate_up_proj","rows","n_routed_experts","num_local_experts",256],
+   ["layers.#.mlp.experts.down_proj","rows","n_routed_experts","num_local_experts",256]],
   "ignored":["*.model.layers.78*"],
   "float32":["e_score_correction_bias","gate.weight"],
   "not_float16":["indexer.weights_proj"],
@@ -4380,13 +4398,13 @@
  "GlmOcrTextModel":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
-  "lists":[["layers","count","num_hidden_layers"]],
+  "lists":[["layers","count","num_hidden_layers",16]],
   "ignored":["*.model.language_model.layers.16*"]}})"},
 {"glm_ocr_vision", R"({
  "GlmOcrVisionModel":{
   "roles":["base"],
   "outline":["patch_embed","blocks","merger","downsample","post_layernorm"],
-  "lists":[["blocks","count","depth","num_hidden_layers"]],
+  "lists":[["blocks","count","depth","num_hidden_layers",24]],
   "ignored":["*.model.language_model.layers.16*"]}})"},
 {"glmasr", R"({
  "GlmAsrModel":{
@@ -4410,7 +4428,7 @@
  "GlmAsrEncoder":{
   "roles":["base"],
   "outline":["conv1","conv2","layers","norm"],
-  "lists":[["layers","count","num_hidden_layers"]]}})"},
+  "lists":[["layers","count","num_hidden_layers",32]]}})"},
 {"glmga", R"({
  "Glm46VModel":{
   "roles":["base"],
@@ -4428,10 +4446,10 @@
   "roles":["base"],
   "outline":["encoder"],
   "lists":[
-   ["encoder.patch_embeddings","count","num_encoder_blocks"],
-   ["encoder.block","count","num_encoder_blocks"],
+   ["encoder.patch_embeddings","count","num_encoder_blocks",4],
+   ["encoder.block","count","num_encoder_blocks",4],
    ["encoder.block.#","depths","depths"],
-   ["encoder.layer_norm","count","num_encoder_blocks"]]},
+   ["encoder.layer_norm","count","num_encoder_blocks",4]]},
  "GLPNForDepthEstimation":{
   "base":"glpn",
   "parts":[{"path":"glpn","type":"glpn","class":"GLPNModel","config":""}],
@@ -4459,7 +4477,7 @@
  "GPT2Model":{
   "roles":["base"],
   "outline":["wte","wpe","h","ln_f"],
-  "lists":[["h","count","n_layer","num_hidden_layers"]],
+  "lists":[["h","count","n_layer","num_hidden_layers",12]],
   "ignored":["*.attn.bias*","*.crossattention.bias*"]},
  "GPT2ForSequenceClassification":{
   "base":"transformer",
@@ -4495,7 +4513,7 @@
  "GPT2Model":{
   "roles":["base"],
   "outline":["wte","wpe","h","ln_f"],
-  "lists":[["h","count","n_layer","num_hidden_layers"]],
+  "lists":[["h","count","n_layer","num_hidden_layers",12]],
   "ignored":["*.attn.bias*","*.crossattention.bias*"]},
  "GPT2ForSequenceClassification":{
   "base":"transformer",
@@ -4531,7 +4549,7 @@
  "GPTBigCodeModel":{
   "roles":["base"],
   "outline":["wte","wpe","h","ln_f"],
-  "lists":[["h","count","n_layer","num_hidden_layers"]]},
+  "lists":[["h","count","n_layer","num_hidden_layers",12]]},
  "GPTBigCodeForCausalLM":{
   "roles":["causal"],
   "base":"transformer",
@@ -4552,7 +4570,7 @@
  "GPTNeoModel":{
   "roles":["base"],
   "outline":["wte","wpe","h","ln_f"],
-  "lists":[["h","count","num_layers","num_hidden_layers"]]},
+  "lists":[["h","count","num_layers","num_hidden_layers",24]]},
  "GPTNeoForCausalLM":{
   "roles":["causal"],
   "base":"transformer",
@@ -4577,7 +4595,7 @@
  "GPTNeoXModel":{
   "roles":["base"],
   "outline":["embed_in","layers","final_layer_norm"],
-  "lists":[["layers","count","num_hidden_layers"]],
+  "lists":[["layers","count","num_hidden_layers",44]],
   "ignored":["*.attention.bias*","*.attention.masked_bias*"]},
  "GPTNeoXForCausalLM":{
   "roles":["causal"],
@@ -4608,7 +4626,7 @@
  "GPTNeoXJapaneseModel":{
   "roles":["base"],
   "outline":["embed_in","layers","final_layer_norm"],
-  "lists":[["layers","count","num_hidden_layers"]]},
+  "lists":[["layers","count","num_hidden_layers",32]]},
  "GPTNeoXJapaneseForCausalLM":{
   "roles":["causal"],
   "base":"gpt_neox_japanese",
@@ -4620,9 +4638,9 @@
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.mlp.experts.gate_up_proj","rows","num_local_experts","num_experts"],
-   ["layers.#.mlp.experts.down_proj","rows","num_local_experts","num_experts"]],
+   ["layers","count","num_hidden_layers",36],
+   ["layers.#.mlp.experts.gate_up_proj","rows","num_local_experts","num_experts",128],
+   ["layers.#.mlp.experts.down_proj","rows","num_local_experts","num_experts",128]],
   "not_float16":["input_layernorm","norm","post_attention_layernorm"]},
  "GptOssForCausalLM":{
   "roles":["causal"],
@@ -4647,7 +4665,7 @@
  "GPTJModel":{
   "roles":["base"],
   "outline":["wte","h","ln_f"],
-  "lists":[["h","count","n_layer","num_hidden_layers"]],
+  "lists":[["h","count","n_layer","num_hidden_layers",28]],
   "ignored":["*.attn.bias*","*.attn.masked_bias*"]},
  "GPTJForCausalLM":{
   "roles":["causal"],
@@ -4671,7 +4689,7 @@
  "GradiumPhononTTSModel":{
   "roles":["base"],
   "outline":["bos_latent","embed_tokens","layers","norm","audio_prompt_proj","audio_latent_proj","num_speakers_embed","num_speakers_proj","duration_delta_proj"],
-  "lists":[["layers","count","num_hidden_layers"]],
+  "lists":[["layers","count","num_hidden_layers",6]],
   "fusions":[
    {
     "live":["layers.#.self_attn.q_proj.weight","layers.#.self_attn.k_proj.weight","layers.#.self_attn.v_proj.weight"],
@@ -4724,7 +4742,7 @@
  "GraniteModel":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
-  "lists":[["layers","count","num_hidden_layers"]]},
+  "lists":[["layers","count","num_hidden_layers",32]]},
  "GraniteForCausalLM":{
   "roles":["causal"],
   "base":"model",
@@ -4733,7 +4751,9 @@
   "ties":[{"config":"","switch":[],"pairs":[["lm_head.weight","model.embed_tokens.weight"]]}]}})"},
 // "granite4_vision" has no model that can be built alone.
 {"granite4_vision_text", R"({
- "Granite4VisionTextModel":{"outline":["embed_tokens","layers","norm"],"lists":[["layers","count","num_hidden_layers"]]}})"},
+ "Granite4VisionTextModel":{
+  "outline":["embed_tokens","layers","norm"],
+  "lists":[["layers","count","num_hidden_layers",32]]}})"},
 {"granite_docling", R"({
  "GraniteDoclingModel":{
   "roles":["base"],
@@ -4752,13 +4772,13 @@
  "GraniteDoclingTextModel":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
-  "lists":[["layers","count","num_hidden_layers"]]}})"},
+  "lists":[["layers","count","num_hidden_layers",28]]}})"},
 {"granite_docling_vision", R"({
  "GraniteDoclingVisionModel":{
   "roles":["base"],
   "outline":["embeddings","encoder","post_layernorm","connector"],
   "lists":[
-   ["encoder.layers","count","num_hidden_layers"],
+   ["encoder.layers","count","num_hidden_layers",12],
    ["connector.coarse.deepstack_mergers","length","deepstack_visual_indexes"],
    ["connector.fine.deepstack_mergers","length","deepstack_visual_indexes"]],
   "ignored":[".mtp.*"]}})"},
@@ -4797,12 +4817,12 @@
  "GraniteSpeech5Encoder":{
   "roles":["base"],
   "outline":["input_linear","layers","out","out_mid"],
-  "lists":[["layers","count","num_hidden_layers"]],
+  "lists":[["layers","count","num_hidden_layers",16]],
   "float32":["conv.norm"]}})"},
 {"granite_speech_encoder", R"({
  "GraniteSpeechCTCEncoder":{
   "outline":["input_linear","layers","out","out_mid"],
-  "lists":[["layers","count","num_layers","num_hidden_layers"]]}})"},
+  "lists":[["layers","count","num_layers","num_hidden_layers",10]]}})"},
 {"granite_speech_plus", R"({
  "GraniteSpeechPlusModel":{
   "roles":["base"],
@@ -4825,12 +4845,12 @@
 {"granite_speech_plus_encoder", R"({
  "GraniteSpeechPlusCTCEncoder":{
   "outline":["input_linear","layers","out","out_mid"],
-  "lists":[["layers","count","num_layers","num_hidden_layers"]]}})"},
+  "lists":[["layers","count","num_layers","num_hidden_layers",10]]}})"},
 {"granite_swa", R"({
  "GraniteSWAModel":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
-  "lists":[["layers","count","num_hidden_layers"]]},
+  "lists":[["layers","count","num_hidden_layers",24]]},
  "GraniteSWAForCausalLM":{
   "roles":["causal"],
   "base":"model",
@@ -4842,9 +4862,9 @@
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.block_sparse_moe.experts.gate_up_proj","rows","num_local_experts"],
-   ["layers.#.block_sparse_moe.experts.down_proj","rows","num_local_experts"]],
+   ["layers","count","num_hidden_layers",32],
+   ["layers.#.block_sparse_moe.experts.gate_up_proj","rows","num_local_experts",8],
+   ["layers.#.block_sparse_moe.experts.down_proj","rows","num_local_experts",8]],
   "renames":[
    ["layers.#.block_sparse_moe.router","layers.#.block_sparse_moe.router.layer"],
    ["layers.#.block_sparse_moe.experts.gate_up_proj","layers.#.block_sparse_moe.input_linear.weight"],
@@ -4860,9 +4880,9 @@
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.block_sparse_moe.experts.gate_up_proj","rows","num_local_experts"],
-   ["layers.#.block_sparse_moe.experts.down_proj","rows","num_local_experts"]]},
+   ["layers","count","num_hidden_layers",32],
+   ["layers.#.block_sparse_moe.experts.gate_up_proj","rows","num_local_experts",8],
+   ["layers.#.block_sparse_moe.experts.down_proj","rows","num_local_experts",8]]},
  "GraniteMoeSWAForCausalLM":{
   "roles":["causal"],
   "base":"model",
@@ -4874,9 +4894,9 @@
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.block_sparse_moe.experts.gate_up_proj","rows","num_local_experts"],
-   ["layers.#.block_sparse_moe.experts.down_proj","rows","num_local_experts"]],
+   ["layers","count","num_hidden_layers",32],
+   ["layers.#.block_sparse_moe.experts.gate_up_proj","rows","num_local_experts",8],
+   ["layers.#.block_sparse_moe.experts.down_proj","rows","num_local_experts",8]],
   "renames":[
    ["layers.#.block_sparse_moe.router","layers.#.block_sparse_moe.router.layer"],
    ["layers.#.block_sparse_moe.experts.gate_up_proj","layers.#.block_sparse_moe.input_linear.weight"],
@@ -4892,9 +4912,9 @@
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.block_sparse_moe.experts.gate_up_proj","rows","num_local_experts"],
-   ["layers.#.block_sparse_moe.experts.down_proj","rows","num_local_experts"]],
+   ["layers","count","num_hidden_layers",32],
+   ["layers.#.block_sparse_moe.experts.gate_up_proj","rows","num_local_experts",8],
+   ["layers.#.block_sparse_moe.experts.down_proj","rows","num_local_experts",8]],
   "renames":[
    ["layers.#.block_sparse_moe.router","layers.#.block_sparse_moe.router.layer"],
    ["layers.#.block_sparse_moe.experts.gate_up_proj","layers.#.block_sparse_moe.input_linear.weight"],
@@ -4913,14 +4933,14 @@
    {"path":"text_backbone","type":"bert","class":"BertModel","config":"text_config.","role":"base"}],
   "outline":["level_embed","backbone","input_proj_vision","text_backbone","text_projection","query_position_embeddings","encoder","decoder","enc_output","enc_output_norm","encoder_output_bbox_embed"],
   "lists":[
-   ["input_proj_vision","count","num_feature_levels"],
-   ["encoder.layers","count","encoder_layers"],
-   ["decoder.layers","count","decoder_layers"]]},
+   ["input_proj_vision","count","num_feature_levels",4],
+   ["encoder.layers","count","encoder_layers",6],
+   ["decoder.layers","count","decoder_layers",6]]},
  "GroundingDinoForObjectDetection":{
   "base":"model",
   "parts":[{"path":"model","type":"grounding-dino","class":"GroundingDinoModel","config":""}],
   "outline":["model.level_embed","model.backbone","model.input_proj_vision","model.text_backbone","model.text_projection","model.query_position_embeddings","model.encoder","model.decoder","model.enc_output","model.enc_output_norm","model.encoder_output_bbox_embed","bbox_embed.#.layers.#.weight","bbox_embed.#.layers.#.bias"],
-  "lists":[["bbox_embed","count","decoder_layers"]],
+  "lists":[["bbox_embed","count","decoder_layers",6]],
   "ties":[
    {
     "config":"",
@@ -5001,7 +5021,7 @@
    ["text_model.encoder.layers","count","text_config.num_hidden_layers"],
    ["vision_model.encoder.stages","length","vision_config.depths"],
    ["vision_model.encoder.stages.#.layers","depths","vision_config.depths"]]}})"},
-{"groupvit_text_model", R"({"GroupViTTextModel":{"outline":["text_model"],"lists":[["text_model.encoder.layers","count","num_hidden_layers"]]}})"},
+{"groupvit_text_model", R"({"GroupViTTextModel":{"outline":["text_model"],"lists":[["text_model.encoder.layers","count","num_hidden_layers",12]]}})"},
 {"groupvit_vision_model", R"({
  "GroupViTVisionModel":{
   "outline":["vision_model"],
@@ -5010,7 +5030,7 @@
  "GteModel":{
   "roles":["base"],
   "outline":["embeddings","layers"],
-  "lists":[["layers","count","num_hidden_layers"]],
+  "lists":[["layers","count","num_hidden_layers",12]],
   "ignored":["*.inv_freq*","*.original_inv_freq*"],
   "fusions":[
    {
@@ -5036,13 +5056,6 @@
    ["layers.#.post_mlp_layernorm","encoder.layer.#.mlp_ln"]],
   "aliases":[["embeddings","new.embeddings"],["encoder","new.encoder"]],
   "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
- "GteForSequenceClassification":{
-  "base":"gte",
-  "parts":[{"path":"gte","type":"gte","class":"GteModel","config":""}],
-  "outline":["gte.embeddings","gte.pooler","gte.layers","classifier.weight","classifier.bias"],
-  "labels":["classifier.weight","classifier.bias"],
-  "ignored":["*.inv_freq*","*.original_inv_freq*"],
-  "aliases":[["gte","new.gte"],["classifier","new.classifier"]]},
  "GteForMaskedLM":{
   "base":"gte",
   "parts":[{"path":"gte","type":"gte","class":"GteModel","config":""}],
@@ -5052,6 +5065,13 @@
   "ignored":["*.inv_freq*","*.original_inv_freq*"],
   "renames":[["lm_head.layer_norm","lm_head.norm"]],
   "aliases":[["gte","new.gte"],["lm_head","new.lm_head"]]},
+ "GteForSequenceClassification":{
+  "base":"gte",
+  "parts":[{"path":"gte","type":"gte","class":"GteModel","config":""}],
+  "outline":["gte.embeddings","gte.pooler","gte.layers","classifier.weight","classifier.bias"],
+  "labels":["classifier.weight","classifier.bias"],
+  "ignored":["*.inv_freq*","*.original_inv_freq*"],
+  "aliases":[["gte","new.gte"],["classifier","new.classifier"]]},
  "GteForTokenClassification":{
   "base":"gte",
   "parts":[{"path":"gte","type":"gte","class":"GteModel","config":""}],
@@ -5063,7 +5083,7 @@
  "HeliumModel":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
-  "lists":[["layers","count","num_hidden_layers"]]},
+  "lists":[["layers","count","num_hidden_layers",24]]},
  "HeliumForCausalLM":{
   "roles":["causal"],
   "base":"model",
@@ -5098,7 +5118,7 @@
   "base":"hiera",
   "parts":[{"path":"hiera","type":"hiera","class":"HieraModel","config":""}],
   "outline":["hiera.embeddings","hiera.encoder","encoder_norm.weight","encoder_norm.bias","multiscale_fusion.multi_scale_fusion_heads.#.weight","multiscale_fusion.multi_scale_fusion_heads.#.bias","decoder"],
-  "lists":[["decoder.decoder_block.layers","count","decoder_depth"]]},
+  "lists":[["decoder.decoder_block.layers","count","decoder_depth",8]]},
  "HieraForImageClassification":{
   "base":"hiera",
   "parts":[{"path":"hiera","type":"hiera","class":"HieraModel","config":""}],
@@ -5117,13 +5137,13 @@
   "ignored":["*.text_lm_head.weight*"]},
  "HiggsAudioV2Model":{
   "outline":["embed_tokens","layers","norm","embed_audio_tokens"],
-  "lists":[["layers","count","num_hidden_layers"]]}})"},
+  "lists":[["layers","count","num_hidden_layers",28]]}})"},
 // "higgs_audio_v2_tokenizer" has no model that can be built alone.
 {"hrm_text", R"({
  "HrmTextModel":{
   "roles":["base"],
   "outline":["z_L_init","embed_tokens","L_module","H_module"],
-  "lists":[["L_module.layers","count","num_layers_per_stack"],["H_module.layers","count","num_layers_per_stack"]],
+  "lists":[["L_module.layers","count","num_layers_per_stack",16],["H_module.layers","count","num_layers_per_stack",16]],
   "fusions":[
    {
     "live":["H_module.layers.#.mlp.gate_proj.weight","H_module.layers.#.mlp.up_proj.weight"],
@@ -5163,8 +5183,8 @@
   "roles":["base"],
   "outline":["masked_spec_embed","feature_extractor","feature_projection","encoder"],
   "lists":[
-   ["feature_extractor.conv_layers","count","num_feat_extract_layers"],
-   ["encoder.layers","count","num_hidden_layers"]],
+   ["feature_extractor.conv_layers","count","num_feat_extract_layers",7],
+   ["encoder.layers","count","num_hidden_layers",12]],
   "old_endings":[["parametrizations.weight.original0","weight_g"],["parametrizations.weight.original1","weight_v"]]},
  "HubertForSequenceClassification":{
   "base":"hubert",
@@ -5179,7 +5199,7 @@
  "HunYuanDenseV1Model":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
-  "lists":[["layers","count","num_hidden_layers"]]},
+  "lists":[["layers","count","num_hidden_layers",32]]},
  "HunYuanDenseV1ForCausalLM":{
   "roles":["causal"],
   "base":"model",
@@ -5196,9 +5216,9 @@
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.mlp.experts.gate_up_proj","rows","num_experts","num_local_experts"],
-   ["layers.#.mlp.experts.down_proj","rows","num_experts","num_local_experts"]],
+   ["layers","count","num_hidden_layers",32],
+   ["layers.#.mlp.experts.gate_up_proj","rows","num_experts","num_local_experts",1],
+   ["layers.#.mlp.experts.down_proj","rows","num_experts","num_local_experts",1]],
   "fusions":[
    {"live":["layers.#.mlp.experts.down_proj"],"files":["layers.#.mlp.experts.#.down_proj.weight"],"steps":[["stack"]]},
    {
@@ -5248,20 +5268,20 @@
  "HunYuanVLTextModel":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
-  "lists":[["layers","count","num_hidden_layers"]]}})"},
+  "lists":[["layers","count","num_hidden_layers",32]]}})"},
 {"hunyuan_vl_vision", R"({
  "HunYuanVLVisionTransformer":{
   "roles":["base"],
   "outline":["embeddings","layers","patch_merger"],
-  "lists":[["layers","count","num_hidden_layers"]]}})"},
+  "lists":[["layers","count","num_hidden_layers",27]]}})"},
 {"hy_v3", R"({
  "HYV3Model":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.mlp.experts.gate_up_proj","rows","num_experts","num_local_experts"],
-   ["layers.#.mlp.experts.down_proj","rows","num_experts","num_local_experts"]],
+   ["layers","count","num_hidden_layers",80],
+   ["layers.#.mlp.experts.gate_up_proj","rows","num_experts","num_local_experts",192],
+   ["layers.#.mlp.experts.down_proj","rows","num_experts","num_local_experts",192]],
   "ignored":["*.model.layers.80*"],
   "float32":["e_score_correction_bias","gate.weight"],
   "fusions":[
@@ -5290,9 +5310,9 @@
   "roles":["base"],
   "outline":["embed_tokens","layers","norm","hc_head"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.mlp.experts.gate_up_proj","rows","n_routed_experts","num_local_experts"],
-   ["layers.#.mlp.experts.down_proj","rows","n_routed_experts","num_local_experts"]],
+   ["layers","count","num_hidden_layers",34],
+   ["layers.#.mlp.experts.gate_up_proj","rows","n_routed_experts","num_local_experts",256],
+   ["layers.#.mlp.experts.down_proj","rows","n_routed_experts","num_local_experts",256]],
   "ignored":["*.model.mtp_layers.*"],
   "float32":["base","e_score_correction_bias","fn","gate.weight","hc_base","hc_fn","hc_scale","k_norm","scale","sinks","weights_proj"],
   "renames":[
@@ -5351,9 +5371,9 @@
   "roles":["base"],
   "outline":["embed_tokens","layers","norm","hc_head"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.mlp.experts.gate_up_proj","rows","n_routed_experts","num_local_experts"],
-   ["layers.#.mlp.experts.down_proj","rows","n_routed_experts","num_local_experts"]],
+   ["layers","count","num_hidden_layers",78],
+   ["layers.#.mlp.experts.gate_up_proj","rows","n_routed_experts","num_local_experts",256],
+   ["layers.#.mlp.experts.down_proj","rows","n_routed_experts","num_local_experts",256]],
   "ignored":["*.model.mtp_layers.*"],
   "float32":["base","e_score_correction_bias","fn","gate.weight","hc_base","hc_fn","hc_scale","k_norm","scale","sinks","weights_proj"],
   "renames":[
@@ -5374,14 +5394,14 @@
  "HYV4VLVisionModel":{
   "roles":["base"],
   "outline":["embeddings","layers","patch_merger"],
-  "lists":[["layers","count","num_hidden_layers"]],
+  "lists":[["layers","count","num_hidden_layers",40]],
   "ignored":["*.model.mtp_layers.*"],
   "float32":["base","e_score_correction_bias","fn","gate.weight","hc_base","hc_fn","hc_scale","k_norm","scale","sinks","weights_proj"]}})"},
 {"hyperclovax", R"({
  "HyperCLOVAXModel":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
-  "lists":[["layers","count","num_hidden_layers"]]},
+  "lists":[["layers","count","num_hidden_layers",32]]},
  "HyperCLOVAXForCausalLM":{
   "roles":["causal"],
   "base":"model",
@@ -5408,13 +5428,8 @@
  "IBertModel":{
   "roles":["base"],
   "outline":["embeddings","encoder","pooler"],
-  "lists":[["encoder.layer","count","num_hidden_layers"]],
+  "lists":[["encoder.layer","count","num_hidden_layers",12]],
   "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
- "IBertForSequenceClassification":{
-  "base":"ibert",
-  "parts":[{"path":"ibert","type":"ibert","class":"IBertModel","config":""}],
-  "outline":["ibert.embeddings","ibert.encoder","classifier.dense.weight","classifier.dense.bias","classifier.out_proj.weight","classifier.out_proj.bias"],
-  "labels":["classifier.out_proj.weight","classifier.out_proj.bias"]},
  "IBertForMaskedLM":{
   "base":"ibert",
   "parts":[{"path":"ibert","type":"ibert","class":"IBertModel","config":""}],
@@ -5426,6 +5441,11 @@
     "pairs":[
      ["lm_head.decoder.bias","lm_head.bias"],
      ["lm_head.decoder.weight","ibert.embeddings.word_embeddings.weight"]]}]},
+ "IBertForSequenceClassification":{
+  "base":"ibert",
+  "parts":[{"path":"ibert","type":"ibert","class":"IBertModel","config":""}],
+  "outline":["ibert.embeddings","ibert.encoder","classifier.dense.weight","classifier.dense.bias","classifier.out_proj.weight","classifier.out_proj.bias"],
+  "labels":["classifier.out_proj.weight","classifier.out_proj.bias"]},
  "IBertForQuestionAnswering":{
   "base":"ibert",
   "parts":[{"path":"ibert","type":"ibert","class":"IBertModel","config":""}],
@@ -5446,8 +5466,8 @@
   "outline":["embed_tokens","vision_model","layers","gated_cross_attn_layers","norm"],
   "lists":[
    ["vision_model.encoder.layers","count","vision_config.num_hidden_layers"],
-   ["layers","count","num_hidden_layers"],
-   ["gated_cross_attn_layers","count","num_hidden_layers"]]},
+   ["layers","count","num_hidden_layers",32],
+   ["gated_cross_attn_layers","count","num_hidden_layers",32]]},
  "IdeficsForVisionText2Text":{
   "base":"model",
   "parts":[{"path":"model","type":"idefics","class":"IdeficsModel","config":""}],
@@ -5484,14 +5504,14 @@
  "Idefics3VisionTransformer":{
   "roles":["base"],
   "outline":["embeddings","encoder","post_layernorm"],
-  "lists":[["encoder.layers","count","num_hidden_layers"]]}})"},
+  "lists":[["encoder.layers","count","num_hidden_layers",12]]}})"},
 // "idefics_perciever" has no model that can be built alone.
 // "idefics_vision" has no model that can be built alone.
 {"ijepa", R"({
  "IJepaModel":{
   "roles":["base"],
   "outline":["embeddings","layers","layernorm"],
-  "lists":[["layers","count","num_hidden_layers"]],
+  "lists":[["layers","count","num_hidden_layers",12]],
   "renames":[
    ["layers.#.attention.q_proj","encoder.layer.#.attention.attention.query"],
    ["layers.#.attention.k_proj","encoder.layer.#.attention.attention.key"],
@@ -5509,7 +5529,7 @@
  "ImageGPTModel":{
   "roles":["base"],
   "outline":["wte","wpe","h","ln_f"],
-  "lists":[["h","count","n_layer","num_hidden_layers"]]},
+  "lists":[["h","count","n_layer","num_hidden_layers",24]]},
  "ImageGPTForCausalImageModeling":{
   "base":"transformer",
   "parts":[{"path":"transformer","type":"imagegpt","class":"ImageGPTModel","config":""}],
@@ -5524,7 +5544,9 @@
  "InformerModel":{
   "roles":["base"],
   "outline":["encoder","decoder"],
-  "lists":[["encoder.layers","count","encoder_layers","num_hidden_layers"],["decoder.layers","count","decoder_layers"]]},
+  "lists":[
+   ["encoder.layers","count","encoder_layers","num_hidden_layers",2],
+   ["decoder.layers","count","decoder_layers",2]]},
  "InformerForPrediction":{
   "base":"model",
   "parts":[{"path":"model","type":"informer","class":"InformerModel","config":""}],
@@ -5604,9 +5626,9 @@
   "roles":["base"],
   "outline":["embed_tokens","layers","norm","final_input","message_input"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.mlp.experts.gate_up_proj","rows","n_routed_experts","num_local_experts"],
-   ["layers.#.mlp.experts.down_proj","rows","n_routed_experts","num_local_experts"]],
+   ["layers","count","num_hidden_layers",24],
+   ["layers.#.mlp.experts.gate_up_proj","rows","n_routed_experts","num_local_experts",128],
+   ["layers.#.mlp.experts.down_proj","rows","n_routed_experts","num_local_experts",128]],
   "float32":["attention_input","e_score_correction_bias","final_input","forget_gate_proj","message_gate_proj","message_input","mlp.gate.weight","mlp_input","post_attention_convolution","post_mlp_convolution","sconv.conv1d"],
   "not_float16":["k_message_gate.down_proj","mlp_message_gate.down_proj","q_message_gate.down_proj","v_message_gate.down_proj"],
   "fusions":[
@@ -5710,9 +5732,9 @@
   "roles":["base"],
   "outline":["embed_tokens","layers","norm","final_input"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.mlp.experts.gate_up_proj","rows","n_routed_experts","num_local_experts"],
-   ["layers.#.mlp.experts.down_proj","rows","n_routed_experts","num_local_experts"]],
+   ["layers","count","num_hidden_layers",48],
+   ["layers.#.mlp.experts.gate_up_proj","rows","n_routed_experts","num_local_experts",384],
+   ["layers.#.mlp.experts.down_proj","rows","n_routed_experts","num_local_experts",384]],
   "float32":["attention_input","e_score_correction_bias","final_input","mlp.gate.weight","mlp_input","post_attention_convolution","post_mlp_convolution","sconv.conv1d"],
   "fusions":[
    {
@@ -5814,7 +5836,7 @@
  "Inkling2VisionModel":{
   "roles":["base"],
   "outline":["embeddings","pre_layernorm","layers","merger"],
-  "lists":[["layers","count","num_hidden_layers"]],
+  "lists":[["layers","count","num_hidden_layers",23]],
   "float32":["attention_input","e_score_correction_bias","final_input","mlp.gate.weight","mlp_input","post_attention_convolution","post_mlp_convolution","sconv.conv1d"]}})"},
 {"inkling_audio", R"({
  "InklingAudioModel":{
@@ -5879,12 +5901,12 @@
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.mlp.experts.gate_up_proj","rows","n_routed_experts","num_local_experts"],
-   ["layers.#.mlp.experts.down_proj","rows","n_routed_experts","num_local_experts"],
-   ["layers.#.mlp.shared_experts.gate_proj","rows","n_shared_experts"],
-   ["layers.#.mlp.shared_experts.up_proj","rows","n_shared_experts"],
-   ["layers.#.mlp.shared_experts.down_proj","rows","n_shared_experts"]],
+   ["layers","count","num_hidden_layers",66],
+   ["layers.#.mlp.experts.gate_up_proj","rows","n_routed_experts","num_local_experts",256],
+   ["layers.#.mlp.experts.down_proj","rows","n_routed_experts","num_local_experts",256],
+   ["layers.#.mlp.shared_experts.gate_proj","rows","n_shared_experts",2],
+   ["layers.#.mlp.shared_experts.up_proj","rows","n_shared_experts",2],
+   ["layers.#.mlp.shared_experts.down_proj","rows","n_shared_experts",2]],
   "ignored":["*.model.mtp.*"],
   "float32":["attn_sconv","e_score_correction_bias","gate.global_scale","k_sconv","mlp_sconv","v_sconv"]},
  "InklingForCausalLM":{
@@ -5897,7 +5919,7 @@
 {"inkling_vision", R"({
  "InklingVisionModel":{
   "outline":["encoder_layers","final_norm"],
-  "lists":[["encoder_layers","count","n_layers","num_hidden_layers"]],
+  "lists":[["encoder_layers","count","n_layers","num_hidden_layers",24]],
   "ignored":["*.model.mtp.*"],
   "float32":["attn_sconv","e_score_correction_bias","gate.global_scale","k_sconv","mlp_sconv","v_sconv"]}})"},
 {"instructblip", R"({
@@ -5919,12 +5941,12 @@
 {"instructblip_qformer", R"({
  "InstructBlipQFormerModel":{
   "outline":["embeddings","encoder"],
-  "lists":[["encoder.layer","count","num_hidden_layers"]],
+  "lists":[["encoder.layer","count","num_hidden_layers",12]],
   "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]}})"},
 {"instructblip_vision_model", R"({
  "InstructBlipVisionModel":{
   "outline":["embeddings","encoder","post_layernorm"],
-  "lists":[["encoder.layers","count","num_hidden_layers"]]}})"},
+  "lists":[["encoder.layers","count","num_hidden_layers",39]]}})"},
 {"instructblipvideo", R"({
  "InstructBlipVideoModel":{
   "roles":["base"],
@@ -5944,17 +5966,17 @@
 {"instructblipvideo_qformer", R"({
  "InstructBlipVideoQFormerModel":{
   "outline":["embeddings","encoder"],
-  "lists":[["encoder.layer","count","num_hidden_layers"]],
+  "lists":[["encoder.layer","count","num_hidden_layers",12]],
   "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]}})"},
 {"instructblipvideo_vision_model", R"({
  "InstructBlipVideoVisionModel":{
   "outline":["embeddings","encoder","post_layernorm"],
-  "lists":[["encoder.layers","count","num_hidden_layers"]]}})"},
+  "lists":[["encoder.layers","count","num_hidden_layers",39]]}})"},
 {"internlm3", R"({
  "LlamaModel":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
-  "lists":[["layers","count","num_hidden_layers"]]},
+  "lists":[["layers","count","num_hidden_layers",48]]},
  "LlamaForCausalLM":{
   "roles":["causal"],
   "base":"model",
@@ -5983,12 +6005,12 @@
  "InternVLVisionModel":{
   "roles":["base"],
   "outline":["embeddings","encoder"],
-  "lists":[["encoder.layer","count","num_hidden_layers"]]}})"},
+  "lists":[["encoder.layer","count","num_hidden_layers",24]]}})"},
 {"iquestcoder", R"({
  "LlamaModel":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
-  "lists":[["layers","count","num_hidden_layers"]]},
+  "lists":[["layers","count","num_hidden_layers",80]]},
  "LlamaForCausalLM":{
   "roles":["causal"],
   "base":"model",
@@ -5999,7 +6021,7 @@
  "Jais2Model":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
-  "lists":[["layers","count","num_hidden_layers"]]},
+  "lists":[["layers","count","num_hidden_layers",32]]},
  "Jais2ForCausalLM":{
   "roles":["causal"],
   "base":"model",
@@ -6011,9 +6033,9 @@
   "roles":["base"],
   "outline":["embed_tokens","layers","final_layernorm"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.feed_forward.experts.gate_up_proj","rows","num_experts","num_local_experts"],
-   ["layers.#.feed_forward.experts.down_proj","rows","num_experts","num_local_experts"]],
+   ["layers","count","num_hidden_layers",32],
+   ["layers.#.feed_forward.experts.gate_up_proj","rows","num_experts","num_local_experts",16],
+   ["layers.#.feed_forward.experts.down_proj","rows","num_experts","num_local_experts",16]],
   "fusions":[
    {
     "live":["layers.#.feed_forward.experts.down_proj"],
@@ -6050,22 +6072,22 @@
 {"janus_vision_model", R"({
  "JanusVisionModel":{
   "outline":["embeddings","encoder","post_layernorm"],
-  "lists":[["encoder.layers","count","num_hidden_layers"]]}})"},
+  "lists":[["encoder.layers","count","num_hidden_layers",24]]}})"},
 {"janus_vqgan", R"({
  "JanusVQVAE":{
   "outline":["encoder","quantize","quant_conv","post_quant_conv","decoder"],
   "lists":[
    ["encoder.down","length","channel_multiplier"],
-   ["encoder.down.#.block","count","num_res_blocks"],
+   ["encoder.down.#.block","count","num_res_blocks",2],
    ["decoder.up","length","channel_multiplier"]]}})"},
 {"jetmoe", R"({
  "JetMoeModel":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.self_attention.experts.input_linear.weight","rows","num_local_experts"],
-   ["layers.#.self_attention.experts.output_linear.weight","rows","num_local_experts"]]},
+   ["layers","count","num_hidden_layers",12],
+   ["layers.#.self_attention.experts.input_linear.weight","rows","num_local_experts",8],
+   ["layers.#.self_attention.experts.output_linear.weight","rows","num_local_experts",8]]},
  "JetMoeForCausalLM":{
   "roles":["causal"],
   "base":"model",
@@ -6088,7 +6110,7 @@
  "JinaEmbeddingsV3Model":{
   "roles":["base"],
   "outline":["embeddings","pooler","layers"],
-  "lists":[["layers","count","num_hidden_layers"]],
+  "lists":[["layers","count","num_hidden_layers",24]],
   "fusions":[
    {
     "live":["layers.#.self_attn.q_proj.bias","layers.#.self_attn.k_proj.bias","layers.#.self_attn.v_proj.bias"],
@@ -6105,11 +6127,6 @@
    ["layers.#.self_attn.o_proj","encoder.layers.#.mixer.out_proj"],
    ["layers.#.post_mlp_layernorm","encoder.layers.#.norm2"]],
   "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
- "JinaEmbeddingsV3ForSequenceClassification":{
-  "base":"roberta",
-  "parts":[{"path":"roberta","type":"jina_embeddings_v3","class":"JinaEmbeddingsV3Model","config":""}],
-  "outline":["classifier.dense.weight","classifier.dense.bias","classifier.out_proj.weight","classifier.out_proj.bias","roberta.embeddings","roberta.layers"],
-  "labels":["classifier.out_proj.weight","classifier.out_proj.bias"]},
  "JinaEmbeddingsV3ForMaskedLM":{
   "base":"roberta",
   "parts":[{"path":"roberta","type":"jina_embeddings_v3","class":"JinaEmbeddingsV3Model","config":""}],
@@ -6121,6 +6138,11 @@
     "pairs":[
      ["lm_head.decoder.bias","lm_head.bias"],
      ["lm_head.decoder.weight","roberta.embeddings.word_embeddings.weight"]]}]},
+ "JinaEmbeddingsV3ForSequenceClassification":{
+  "base":"roberta",
+  "parts":[{"path":"roberta","type":"jina_embeddings_v3","class":"JinaEmbeddingsV3Model","config":""}],
+  "outline":["classifier.dense.weight","classifier.dense.bias","classifier.out_proj.weight","classifier.out_proj.bias","roberta.embeddings","roberta.layers"],
+  "labels":["classifier.out_proj.weight","classifier.out_proj.bias"]},
  "JinaEmbeddingsV3ForQuestionAnswering":{
   "base":"roberta",
   "parts":[{"path":"roberta","type":"jina_embeddings_v3","class":"JinaEmbeddingsV3Model","config":""}],
@@ -6173,15 +6195,15 @@
  "Kimi_K25VisionModel":{
   "roles":["base"],
   "outline":["patch_embed","layers","final_layernorm"],
-  "lists":[["layers","count","num_hidden_layers"]]}})"},
+  "lists":[["layers","count","num_hidden_layers",27]]}})"},
 {"kimi_linear", R"({
  "KimiLinearModel":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.mlp.experts.gate_up_proj","rows","num_experts","num_local_experts"],
-   ["layers.#.mlp.experts.down_proj","rows","num_experts","num_local_experts"]],
+   ["layers","count","num_hidden_layers",27],
+   ["layers.#.mlp.experts.gate_up_proj","rows","num_experts","num_local_experts",256],
+   ["layers.#.mlp.experts.down_proj","rows","num_experts","num_local_experts",256]],
   "float32":["dt_bias","e_score_correction_bias","gate.weight"],
   "fusions":[
    {
@@ -6222,9 +6244,9 @@
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.mlp.experts.gate_up_proj","rows","num_local_experts","num_experts"],
-   ["layers.#.mlp.experts.down_proj","rows","num_local_experts","num_experts"]],
+   ["layers","count","num_hidden_layers",50],
+   ["layers.#.mlp.experts.gate_up_proj","rows","num_local_experts","num_experts",384],
+   ["layers.#.mlp.experts.down_proj","rows","num_local_experts","num_experts",384]],
   "float32":["e_score_correction_bias"],
   "fusions":[
    {"live":["layers.#.mlp.experts.down_proj"],"files":["layers.#.mlp.experts.#.down_proj.weight"],"steps":[["stack"]]},
@@ -6248,9 +6270,9 @@
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.mlp.experts.gate_up_proj","rows","num_local_experts","num_experts"],
-   ["layers.#.mlp.experts.down_proj","rows","num_local_experts","num_experts"]],
+   ["layers","count","num_hidden_layers",50],
+   ["layers.#.mlp.experts.gate_up_proj","rows","num_local_experts","num_experts",384],
+   ["layers.#.mlp.experts.down_proj","rows","num_local_experts","num_experts",384]],
   "float32":["e_score_correction_bias"],
   "fusions":[
    {"live":["layers.#.mlp.experts.down_proj"],"files":["layers.#.mlp.experts.#.down_proj.weight"],"steps":[["stack"]]},
@@ -6312,7 +6334,7 @@
  "KyutaiSpeechToTextModel":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
-  "lists":[["layers","count","num_hidden_layers"]]},
+  "lists":[["layers","count","num_hidden_layers",48]]},
  "KyutaiSpeechToTextForConditionalGeneration":{
   "base":"model",
   "parts":[
@@ -6327,9 +6349,9 @@
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.mlp.experts.gate_up_proj","rows","num_experts"],
-   ["layers.#.mlp.experts.down_proj","rows","num_experts"]],
+   ["layers","count","num_hidden_layers",40],
+   ["layers.#.mlp.experts.gate_up_proj","rows","num_experts",256],
+   ["layers.#.mlp.experts.down_proj","rows","num_experts",256]],
   "fusions":[
    {"live":["layers.#.mlp.experts.down_proj"],"files":["layers.#.mlp.experts.#.down_proj.weight"],"steps":[["stack"]]},
    {
@@ -6352,9 +6374,9 @@
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.mlp.experts.gate_up_proj","rows","num_experts"],
-   ["layers.#.mlp.experts.down_proj","rows","num_experts"]],
+   ["layers","count","num_hidden_layers",34],
+   ["layers.#.mlp.experts.gate_up_proj","rows","num_experts",128],
+   ["layers.#.mlp.experts.down_proj","rows","num_experts",128]],
   "fusions":[
    {
     "live":["layers.#.linear_attn.in_proj_qkv.bias","layers.#.linear_attn.in_proj_z.bias","layers.#.linear_attn.in_proj_b.bias","layers.#.linear_attn.in_proj_a.bias"],
@@ -6380,18 +6402,13 @@
  "LasrEncoder":{
   "roles":["base"],
   "outline":["subsampler","layers","out_norm"],
-  "lists":[["layers","count","num_hidden_layers"]]}})"},
+  "lists":[["layers","count","num_hidden_layers",17]]}})"},
 {"layoutlm", R"({
  "LayoutLMModel":{
   "roles":["base"],
   "outline":["embeddings","encoder","pooler"],
-  "lists":[["encoder.layer","count","num_hidden_layers"]],
+  "lists":[["encoder.layer","count","num_hidden_layers",12]],
   "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
- "LayoutLMForSequenceClassification":{
-  "base":"layoutlm",
-  "parts":[{"path":"layoutlm","type":"layoutlm","class":"LayoutLMModel","config":""}],
-  "outline":["layoutlm.embeddings","layoutlm.encoder","layoutlm.pooler","classifier.weight","classifier.bias"],
-  "labels":["classifier.weight","classifier.bias"]},
  "LayoutLMForMaskedLM":{
   "base":"layoutlm",
   "parts":[{"path":"layoutlm","type":"layoutlm","class":"LayoutLMModel","config":""}],
@@ -6404,6 +6421,11 @@
      ["cls.predictions.decoder.bias","cls.predictions.bias"],
      ["cls.predictions.decoder.weight","layoutlm.embeddings.word_embeddings.weight"]]}],
   "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
+ "LayoutLMForSequenceClassification":{
+  "base":"layoutlm",
+  "parts":[{"path":"layoutlm","type":"layoutlm","class":"LayoutLMModel","config":""}],
+  "outline":["layoutlm.embeddings","layoutlm.encoder","layoutlm.pooler","classifier.weight","classifier.bias"],
+  "labels":["classifier.weight","classifier.bias"]},
  "LayoutLMForQuestionAnswering":{
   "base":"layoutlm",
   "parts":[{"path":"layoutlm","type":"layoutlm","class":"LayoutLMModel","config":""}],
@@ -6419,7 +6441,7 @@
  "LayoutLMv3Model":{
   "roles":["base"],
   "outline":["cls_token","pos_embed","embeddings","patch_embed","LayerNorm","norm","encoder"],
-  "lists":[["encoder.layer","count","num_hidden_layers"]],
+  "lists":[["encoder.layer","count","num_hidden_layers",12]],
   "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
  "LayoutLMv3ForSequenceClassification":{
   "base":"layoutlmv3",
@@ -6441,7 +6463,9 @@
  "LEDModel":{
   "roles":["base"],
   "outline":["shared","encoder","decoder"],
-  "lists":[["decoder.layers","count","decoder_layers"]],
+  "lists":[
+   ["encoder.layers","count","encoder_layers","num_hidden_layers",12],
+   ["decoder.layers","count","decoder_layers",12]],
   "ties":[
    {
     "config":"",
@@ -6472,7 +6496,7 @@
  "Lfm2Model":{
   "roles":["base"],
   "outline":["embed_tokens","layers","embedding_norm"],
-  "lists":[["layers","count","num_hidden_layers"]]},
+  "lists":[["layers","count","num_hidden_layers",32]]},
  "Lfm2ForCausalLM":{
   "roles":["causal"],
   "base":"model",
@@ -6484,9 +6508,9 @@
   "roles":["base"],
   "outline":["embed_tokens","layers","embedding_norm"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.feed_forward.experts.gate_up_proj","rows","num_experts"],
-   ["layers.#.feed_forward.experts.down_proj","rows","num_experts"]],
+   ["layers","count","num_hidden_layers",32],
+   ["layers.#.feed_forward.experts.gate_up_proj","rows","num_experts",32],
+   ["layers.#.feed_forward.experts.down_proj","rows","num_experts",32]],
   "fusions":[
    {
     "live":["layers.#.feed_forward.experts.down_proj"],
@@ -6518,7 +6542,7 @@
  "Lfm3Model":{
   "roles":["base"],
   "outline":["embed_tokens","layers","embedding_norm"],
-  "lists":[["layers","count","num_hidden_layers"]],
+  "lists":[["layers","count","num_hidden_layers",24]],
   "renames":[["layers.#.self_attn.g_proj","layers.#.self_attn.gate_proj"]]},
  "Lfm3ForCausalLM":{
   "roles":["causal"],
@@ -6542,7 +6566,7 @@
  "Lfm3VlVisionModel":{
   "roles":["base"],
   "outline":["patch_embed","embedding_norm","layers"],
-  "lists":[["layers","count","num_hidden_layers"]],
+  "lists":[["layers","count","num_hidden_layers",14]],
   "renames":[
    ["patch_embed","patchifier"],
    ["layers.#.self_attn.q_norm","layers.#.self_attn.q_layernorm"],
@@ -6553,7 +6577,9 @@
   "parts":[
    {"path":"keypoint_detector","type":"superpoint","class":"SuperPointForKeypointDetection","config":"keypoint_detector_config."}],
   "outline":["keypoint_detector","positional_encoder","transformer_layers","match_assignment_layers","token_confidence"],
-  "lists":[["transformer_layers","count","num_hidden_layers"],["match_assignment_layers","count","num_hidden_layers"]]}})"},
+  "lists":[
+   ["transformer_layers","count","num_hidden_layers",9],
+   ["match_assignment_layers","count","num_hidden_layers",9]]}})"},
 {"lighton_ocr", R"({
  "LightOnOcrModel":{
   "roles":["base"],
@@ -6570,7 +6596,7 @@
  "LiltModel":{
   "roles":["base"],
   "outline":["embeddings","layout_embeddings","encoder","pooler"],
-  "lists":[["encoder.layer","count","num_hidden_layers"]],
+  "lists":[["encoder.layer","count","num_hidden_layers",12]],
   "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
  "LiltForSequenceClassification":{
   "base":"lilt",
@@ -6610,17 +6636,17 @@
  "LiquidCodecDecoderModel":{
   "roles":["base"],
   "outline":["layers","embedding_norm","quantizer_out_proj","upsampler","head"],
-  "lists":[["layers","count","num_hidden_layers"]]}})"},
+  "lists":[["layers","count","num_hidden_layers",8]]}})"},
 {"liquid_codec_encoder", R"({
  "LiquidCodecEncoderModel":{
   "roles":["base"],
   "outline":["layers","embedding_norm","subsampler","output_proj","quantizer_in_proj"],
-  "lists":[["layers","count","num_hidden_layers"]]}})"},
+  "lists":[["layers","count","num_hidden_layers",8]]}})"},
 {"llama", R"({
  "LlamaModel":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
-  "lists":[["layers","count","num_hidden_layers"]]},
+  "lists":[["layers","count","num_hidden_layers",32]]},
  "LlamaForCausalLM":{
   "roles":["causal"],
   "base":"model",
@@ -6653,9 +6679,9 @@
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.feed_forward.experts.gate_up_proj","rows","num_local_experts"],
-   ["layers.#.feed_forward.experts.down_proj","rows","num_local_experts"]]},
+   ["layers","count","num_hidden_layers",48],
+   ["layers.#.feed_forward.experts.gate_up_proj","rows","num_local_experts",16],
+   ["layers.#.feed_forward.experts.down_proj","rows","num_local_experts",16]]},
  "Llama4ForCausalLM":{
   "roles":["causal"],
   "parts":[{"path":"model","type":"llama4_text","class":"Llama4TextModel","config":""}],
@@ -6664,7 +6690,7 @@
 {"llama4_vision_model", R"({
  "Llama4VisionModel":{
   "outline":["class_embedding","positional_embedding_vlm","patch_embedding","layernorm_pre","layernorm_post","model","vision_adapter"],
-  "lists":[["model.layers","count","num_hidden_layers"]]}})"},
+  "lists":[["model.layers","count","num_hidden_layers",34]]}})"},
 {"llava", R"({
  "LlavaModel":{
   "roles":["base"],
@@ -6758,7 +6784,7 @@
  "LlavaOnevision15VisionModel":{
   "roles":["base"],
   "outline":["patch_embed","cls_embeddings","pre_layernorm","blocks","merger"],
-  "lists":[["blocks","count","depth","num_hidden_layers"]],
+  "lists":[["blocks","count","depth","num_hidden_layers",24]],
   "renames":[
    ["cls_embeddings.class_embedding","class_embedding"],
    ["cls_embeddings.class_pos_emb","class_pos_emb"],
@@ -6779,9 +6805,9 @@
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
   "lists":[
-   ["layers","count","num_layers"],
-   ["layers.#.mlp.experts.gate_up_proj","rows","n_routed_experts","num_local_experts"],
-   ["layers.#.mlp.experts.down_proj","rows","n_routed_experts","num_local_experts"]],
+   ["layers","count","num_layers",28],
+   ["layers.#.mlp.experts.gate_up_proj","rows","n_routed_experts","num_local_experts",512],
+   ["layers.#.mlp.experts.down_proj","rows","n_routed_experts","num_local_experts",512]],
   "ignored":["*.model.mtp*"],
   "not_float16":["classifier.weight"],
   "fusions":[
@@ -6802,13 +6828,8 @@
  "LongformerModel":{
   "roles":["base"],
   "outline":["embeddings","encoder","pooler"],
-  "lists":[["encoder.layer","count","num_hidden_layers"]],
+  "lists":[["encoder.layer","count","num_hidden_layers",12]],
   "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
- "LongformerForSequenceClassification":{
-  "base":"longformer",
-  "parts":[{"path":"longformer","type":"longformer","class":"LongformerModel","config":""}],
-  "outline":["longformer.embeddings","longformer.encoder","classifier.dense.weight","classifier.dense.bias","classifier.out_proj.weight","classifier.out_proj.bias"],
-  "labels":["classifier.out_proj.weight","classifier.out_proj.bias"]},
  "LongformerForMaskedLM":{
   "base":"longformer",
   "parts":[{"path":"longformer","type":"longformer","class":"LongformerModel","config":""}],
@@ -6820,6 +6841,11 @@
     "pairs":[
      ["lm_head.decoder.bias","lm_head.bias"],
      ["lm_head.decoder.weight","longformer.embeddings.word_embeddings.weight"]]}]},
+ "LongformerForSequenceClassification":{
+  "base":"longformer",
+  "parts":[{"path":"longformer","type":"longformer","class":"LongformerModel","config":""}],
+  "outline":["longformer.embeddings","longformer.encoder","classifier.dense.weight","classifier.dense.bias","classifier.out_proj.weight","classifier.out_proj.bias"],
+  "labels":["classifier.out_proj.weight","classifier.out_proj.bias"]},
  "LongformerForQuestionAnswering":{
   "base":"longformer",
   "parts":[{"path":"longformer","type":"longformer","class":"LongformerModel","config":""}],
@@ -6838,7 +6864,9 @@
  "LongT5Model":{
   "roles":["base"],
   "outline":["shared","encoder","decoder"],
-  "lists":[["encoder.block","count","num_layers","num_hidden_layers"],["decoder.block","count","num_decoder_layers"]],
+  "lists":[
+   ["encoder.block","count","num_layers","num_hidden_layers",6],
+   ["decoder.block","count","num_decoder_layers",6]],
   "ties":[
    {
     "config":"",
@@ -6847,7 +6875,9 @@
   "ignored":["*.decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight*"]},
  "LongT5ForConditionalGeneration":{
   "outline":["shared","encoder","decoder","lm_head"],
-  "lists":[["encoder.block","count","num_layers","num_hidden_layers"],["decoder.block","count","num_decoder_layers"]],
+  "lists":[
+   ["encoder.block","count","num_layers","num_hidden_layers",6],
+   ["decoder.block","count","num_decoder_layers",6]],
   "ties":[
    {
     "config":"",
@@ -6859,20 +6889,15 @@
   "ignored":["*.decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight*"]},
  "LongT5EncoderModel":{
   "outline":["shared","encoder"],
-  "lists":[["encoder.block","count","num_layers","num_hidden_layers"]],
+  "lists":[["encoder.block","count","num_layers","num_hidden_layers",6]],
   "ties":[{"config":"","switch":["default","always"],"pairs":[["encoder.embed_tokens.weight","shared.weight"]]}],
   "ignored":["*.decoder*"]}})"},
 {"luke", R"({
  "LukeModel":{
   "roles":["base"],
   "outline":["embeddings","entity_embeddings","encoder","pooler"],
-  "lists":[["encoder.layer","count","num_hidden_layers"]],
+  "lists":[["encoder.layer","count","num_hidden_layers",12]],
   "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
- "LukeForSequenceClassification":{
-  "base":"luke",
-  "parts":[{"path":"luke","type":"luke","class":"LukeModel","config":""}],
-  "outline":["luke.embeddings","luke.entity_embeddings","luke.encoder","luke.pooler","classifier.weight","classifier.bias"],
-  "labels":["classifier.weight","classifier.bias"]},
  "LukeForMaskedLM":{
   "base":"luke",
   "parts":[{"path":"luke","type":"luke","class":"LukeModel","config":""}],
@@ -6885,6 +6910,11 @@
      ["entity_predictions.decoder.weight","luke.entity_embeddings.entity_embeddings.weight"],
      ["lm_head.bias","lm_head.decoder.bias"]]}],
   "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
+ "LukeForSequenceClassification":{
+  "base":"luke",
+  "parts":[{"path":"luke","type":"luke","class":"LukeModel","config":""}],
+  "outline":["luke.embeddings","luke.entity_embeddings","luke.encoder","luke.pooler","classifier.weight","classifier.bias"],
+  "labels":["classifier.weight","classifier.bias"]},
  "LukeForQuestionAnswering":{
   "base":"luke",
   "parts":[{"path":"luke","type":"luke","class":"LukeModel","config":""}],
@@ -6921,11 +6951,11 @@
    {"path":"backbone.backbone","type":"lw_detr_vit","class":"LwDetrViTBackbone","config":"backbone_config.","role":"backbone"}],
   "outline":["backbone","reference_point_embed","query_feat","decoder","enc_output","enc_output_norm","enc_out_bbox_embed","enc_out_class_embed"],
   "lists":[
-   ["decoder.layers","count","decoder_layers"],
-   ["enc_output","count","group_detr"],
-   ["enc_output_norm","count","group_detr"],
-   ["enc_out_bbox_embed","count","group_detr"],
-   ["enc_out_class_embed","count","group_detr"]],
+   ["decoder.layers","count","decoder_layers",3],
+   ["enc_output","count","group_detr",13],
+   ["enc_output_norm","count","group_detr",13],
+   ["enc_out_bbox_embed","count","group_detr",13],
+   ["enc_out_class_embed","count","group_detr",13]],
   "renames":[
    ["backbone.backbone.encoder.layer.#.attention.q_proj","backbone.backbone.encoder.layer.#.attention.attention.query"],
    ["backbone.backbone.encoder.layer.#.attention.k_proj","backbone.backbone.encoder.layer.#.attention.attention.key"],
@@ -6940,15 +6970,15 @@
  "LwDetrViTBackbone":{
   "roles":["backbone"],
   "outline":["embeddings","encoder"],
-  "lists":[["encoder.layer","count","num_hidden_layers"]]}})"},
+  "lists":[["encoder.layer","count","num_hidden_layers",12]]}})"},
 {"lxmert", R"({
  "LxmertModel":{
   "roles":["base"],
   "outline":["embeddings","encoder","pooler"],
   "lists":[
-   ["encoder.layer","count","l_layers"],
-   ["encoder.x_layers","count","x_layers"],
-   ["encoder.r_layers","count","r_layers"]],
+   ["encoder.layer","count","l_layers",9],
+   ["encoder.x_layers","count","x_layers",5],
+   ["encoder.r_layers","count","r_layers",5]],
   "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
  "LxmertForPreTraining":{
   "base":"lxmert",
@@ -6968,7 +6998,9 @@
  "M2M100Model":{
   "roles":["base"],
   "outline":["shared","encoder","decoder"],
-  "lists":[["encoder.layers","count","encoder_layers","num_hidden_layers"],["decoder.layers","count","decoder_layers"]],
+  "lists":[
+   ["encoder.layers","count","encoder_layers","num_hidden_layers",12],
+   ["decoder.layers","count","decoder_layers",12]],
   "ties":[
    {
     "config":"",
@@ -6983,7 +7015,7 @@
  "MambaModel":{
   "roles":["base"],
   "outline":["embeddings","layers","norm_f"],
-  "lists":[["layers","count","num_hidden_layers"]]},
+  "lists":[["layers","count","num_hidden_layers",32]]},
  "MambaForCausalLM":{
   "roles":["causal"],
   "base":"backbone",
@@ -6994,7 +7026,7 @@
  "Mamba2Model":{
   "roles":["base"],
   "outline":["embeddings","layers","norm_f"],
-  "lists":[["layers","count","num_hidden_layers"]]},
+  "lists":[["layers","count","num_hidden_layers",64]]},
  "Mamba2ForCausalLM":{
   "roles":["causal"],
   "base":"backbone",
@@ -7005,7 +7037,9 @@
  "MarianModel":{
   "roles":["base"],
   "outline":["shared","encoder","decoder"],
-  "lists":[["encoder.layers","count","encoder_layers","num_hidden_layers"],["decoder.layers","count","decoder_layers"]],
+  "lists":[
+   ["encoder.layers","count","encoder_layers","num_hidden_layers",12],
+   ["decoder.layers","count","decoder_layers",12]],
   "ties":[
    {
     "config":"",
@@ -7015,7 +7049,7 @@
   "roles":["causal"],
   "base":"model",
   "outline":["model.decoder","lm_head.weight"],
-  "lists":[["model.decoder.layers","count","decoder_layers"]],
+  "lists":[["model.decoder.layers","count","decoder_layers",12]],
   "ties":[{"config":"","switch":["default"],"pairs":[["lm_head.weight","model.decoder.embed_tokens.weight"]]}]},
  "MarianMTModel":{
   "base":"model",
@@ -7035,9 +7069,9 @@
   "roles":["base"],
   "outline":["embeddings","encoder","pooler"],
   "lists":[
-   ["embeddings.xpath_embeddings.xpath_tag_sub_embeddings","count","max_depth"],
-   ["embeddings.xpath_embeddings.xpath_subs_sub_embeddings","count","max_depth"],
-   ["encoder.layer","count","num_hidden_layers"]],
+   ["embeddings.xpath_embeddings.xpath_tag_sub_embeddings","count","max_depth",50],
+   ["embeddings.xpath_embeddings.xpath_subs_sub_embeddings","count","max_depth",50],
+   ["encoder.layer","count","num_hidden_layers",12]],
   "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
  "MarkupLMForSequenceClassification":{
   "base":"markuplm",
@@ -7060,7 +7094,7 @@
   "parts":[
    {"path":"pixel_level_module.encoder","type":"swin","class":"SwinBackbone","config":"backbone_config.","role":"backbone"}],
   "outline":["pixel_level_module","transformer_module"],
-  "lists":[["pixel_level_module.decoder.encoder.layers","count","encoder_layers"]]},
+  "lists":[["pixel_level_module.decoder.encoder.layers","count","encoder_layers",6]]},
  "Mask2FormerForUniversalSegmentation":{
   "base":"model",
   "parts":[{"path":"model","type":"mask2former","class":"Mask2FormerModel","config":""}],
@@ -7100,7 +7134,9 @@
  "MBartModel":{
   "roles":["base"],
   "outline":["shared","encoder","decoder"],
-  "lists":[["encoder.layers","count","encoder_layers","num_hidden_layers"],["decoder.layers","count","decoder_layers"]],
+  "lists":[
+   ["encoder.layers","count","encoder_layers","num_hidden_layers",12],
+   ["decoder.layers","count","decoder_layers",12]],
   "ties":[
    {
     "config":"",
@@ -7110,7 +7146,7 @@
   "roles":["causal"],
   "base":"model",
   "outline":["model.decoder","lm_head.weight"],
-  "lists":[["model.decoder.layers","count","decoder_layers"]],
+  "lists":[["model.decoder.layers","count","decoder_layers",12]],
   "ties":[{"config":"","switch":["default"],"pairs":[["lm_head.weight","model.decoder.embed_tokens.weight"]]}]},
  "MBartForConditionalGeneration":{
   "base":"model",
@@ -7130,7 +7166,19 @@
  "MegatronBertModel":{
   "roles":["base"],
   "outline":["embeddings","encoder","pooler"],
-  "lists":[["encoder.layer","count","num_hidden_layers"]]},
+  "lists":[["encoder.layer","count","num_hidden_layers",24]]},
+ "MegatronBertForMaskedLM":{
+  "base":"bert",
+  "parts":[{"path":"bert","type":"megatron-bert","class":"MegatronBertModel","config":""}],
+  "outline":["bert.embeddings","bert.encoder","cls.predictions.bias","cls.predictions.transform.dense.weight","cls.predictions.transform.dense.bias","cls.predictions.transform.LayerNorm.weight","cls.predictions.transform.LayerNorm.bias","cls.predictions.decoder.weight","cls.predictions.decoder.bias"],
+  "ties":[
+   {
+    "config":"",
+    "switch":["default"],
+    "pairs":[
+     ["cls.predictions.decoder.bias","cls.predictions.bias"],
+     ["cls.predictions.decoder.weight","bert.embeddings.word_embeddings.weight"]]}],
+  "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
  "MegatronBertForCausalLM":{
   "roles":["causal"],
   "base":"bert",
@@ -7153,18 +7201,6 @@
   "base":"bert",
   "parts":[{"path":"bert","type":"megatron-bert","class":"MegatronBertModel","config":""}],
   "outline":["bert.embeddings","bert.encoder","bert.pooler","cls.predictions.bias","cls.predictions.transform.dense.weight","cls.predictions.transform.dense.bias","cls.predictions.transform.LayerNorm.weight","cls.predictions.transform.LayerNorm.bias","cls.predictions.decoder.weight","cls.predictions.decoder.bias","cls.seq_relationship.weight","cls.seq_relationship.bias"],
-  "ties":[
-   {
-    "config":"",
-    "switch":["default"],
-    "pairs":[
-     ["cls.predictions.decoder.bias","cls.predictions.bias"],
-     ["cls.predictions.decoder.weight","bert.embeddings.word_embeddings.weight"]]}],
-  "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
- "MegatronBertForMaskedLM":{
-  "base":"bert",
-  "parts":[{"path":"bert","type":"megatron-bert","class":"MegatronBertModel","config":""}],
-  "outline":["bert.embeddings","bert.encoder","cls.predictions.bias","cls.predictions.transform.dense.weight","cls.predictions.transform.dense.bias","cls.predictions.transform.LayerNorm.weight","cls.predictions.transform.LayerNorm.bias","cls.predictions.decoder.weight","cls.predictions.decoder.bias"],
   "ties":[
    {
     "config":"",
@@ -7196,9 +7232,9 @@
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.mlp.experts.gate_up_proj","rows","num_local_experts","num_experts"],
-   ["layers.#.mlp.experts.down_proj","rows","num_local_experts","num_experts"]],
+   ["layers","count","num_hidden_layers",28],
+   ["layers.#.mlp.experts.gate_up_proj","rows","num_local_experts","num_experts",64],
+   ["layers.#.mlp.experts.down_proj","rows","num_local_experts","num_experts",64]],
   "ignored":[".mtp.*"],
   "fusions":[
    {"live":["layers.#.mlp.experts.down_proj"],"files":["layers.#.mlp.experts.#.down_proj.weight"],"steps":[["stack"]]},
@@ -7228,7 +7264,7 @@
 {"metaclip_2_text_model", R"({
  "MetaClip2TextModel":{
   "outline":["embeddings","encoder","final_layer_norm"],
-  "lists":[["encoder.layers","count","num_hidden_layers"]],
+  "lists":[["encoder.layers","count","num_hidden_layers",12]],
   "aliases":[
    ["embeddings","text_model.embeddings"],
    ["encoder","text_model.encoder"],
@@ -7240,7 +7276,7 @@
 {"metaclip_2_vision_model", R"({
  "MetaClip2VisionModel":{
   "outline":["embeddings","pre_layrnorm","encoder","post_layernorm"],
-  "lists":[["encoder.layers","count","num_hidden_layers"]],
+  "lists":[["encoder.layers","count","num_hidden_layers",12]],
   "aliases":[
    ["embeddings","vision_model.embeddings"],
    ["pre_layrnorm","vision_model.pre_layrnorm"],
@@ -7262,9 +7298,9 @@
   "roles":["base"],
   "outline":["encoder","decoder","quantizer"],
   "lists":[
-   ["encoder.encoder_transformer.layers","count","num_hidden_layers"],
-   ["decoder.decoder_transformer.layers","count","num_hidden_layers"],
-   ["quantizer.semantic_residual_vector_quantizer.layers","count","num_semantic_quantizers"]],
+   ["encoder.encoder_transformer.layers","count","num_hidden_layers",8],
+   ["decoder.decoder_transformer.layers","count","num_hidden_layers",8],
+   ["quantizer.semantic_residual_vector_quantizer.layers","count","num_semantic_quantizers",1]],
   "ignored":[".decoder_transformer.*",".downsample.*",".encoder_transformer.*",".upsample.*"],
   "renames":[
    ["encoder.encoder_seanet","encoder"],
@@ -7277,14 +7313,14 @@
  "MimiDecoderModel":{
   "roles":["base"],
   "outline":["upsample","decoder_transformer","decoder_seanet"],
-  "lists":[["decoder_transformer.layers","count","num_hidden_layers"]],
+  "lists":[["decoder_transformer.layers","count","num_hidden_layers",8]],
   "ignored":[".downsample.*",".encoder.*",".encoder_transformer.*",".quantizer.*"],
   "renames":[["decoder_seanet","decoder"]]}})"},
 {"mimi_encoder", R"({
  "MimiEncoderModel":{
   "roles":["base"],
   "outline":["encoder_seanet","encoder_transformer","downsample"],
-  "lists":[["encoder_transformer.layers","count","num_hidden_layers"]],
+  "lists":[["encoder_transformer.layers","count","num_hidden_layers",8]],
   "ignored":[".decoder.*",".decoder_transformer.*",".quantizer.*",".upsample.*"],
   "renames":[["encoder_seanet","encoder"]]}})"},
 {"mimo_v2_flash", R"({
@@ -7292,9 +7328,9 @@
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.mlp.experts.gate_up_proj","rows","n_routed_experts","num_local_experts"],
-   ["layers.#.mlp.experts.down_proj","rows","n_routed_experts","num_local_experts"]],
+   ["layers","count","num_hidden_layers",48],
+   ["layers.#.mlp.experts.gate_up_proj","rows","n_routed_experts","num_local_experts",256],
+   ["layers.#.mlp.experts.down_proj","rows","n_routed_experts","num_local_experts",256]],
   "ignored":[".model.mtp.*"],
   "float32":["e_score_correction_bias","mlp.gate.weight"],
   "fusions":[
@@ -7316,7 +7352,7 @@
  "MiniCPM3Model":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
-  "lists":[["layers","count","num_hidden_layers"]]},
+  "lists":[["layers","count","num_hidden_layers",62]]},
  "MiniCPM3ForCausalLM":{
   "roles":["causal"],
   "base":"model",
@@ -7333,9 +7369,9 @@
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.mlp.experts.gate_up_proj","rows","n_routed_experts","num_local_experts"],
-   ["layers.#.mlp.experts.down_proj","rows","n_routed_experts","num_local_experts"]],
+   ["layers","count","num_hidden_layers",28],
+   ["layers.#.mlp.experts.gate_up_proj","rows","n_routed_experts","num_local_experts",160],
+   ["layers.#.mlp.experts.down_proj","rows","n_routed_experts","num_local_experts",160]],
   "float32":["e_score_correction_bias","gate.weight"],
   "fusions":[
    {"live":["layers.#.mlp.experts.down_proj"],"files":["layers.#.mlp.experts.#.down_proj.weight"],"steps":[["stack"]]},
@@ -7358,7 +7394,7 @@
    {"path":"vision_tower","type":"minicpm_ocr_vision","class":"MiniCPMOcrVisionModel","config":"vision_config."},
    {"path":"language_model","type":"qwen3_5_text","class":"Qwen3_5TextModel","config":"text_config.","role":"base"}],
   "outline":["vision_tower","language_model","merger"],
-  "lists":[["merger.mlp","count","merger_times"]],
+  "lists":[["merger.mlp","count","merger_times",1]],
   "ignored":[".mtp*"]},
  "MiniCPMOcrForConditionalGeneration":{
   "base":"model",
@@ -7370,7 +7406,7 @@
  "MiniCPMOcrVisionModel":{
   "roles":["base"],
   "outline":["embeddings","encoder","post_layernorm","vit_merger"],
-  "lists":[["encoder.layers","count","num_hidden_layers"]]}})"},
+  "lists":[["encoder.layers","count","num_hidden_layers",12]]}})"},
 {"minicpmv4_6", R"({
  "MiniCPMV4_6Model":{
   "roles":["base"],
@@ -7379,7 +7415,7 @@
   "outline":["vision_tower","language_model","merger"],
   "lists":[
    ["vision_tower.encoder.layers","count","vision_config.num_hidden_layers"],
-   ["merger.mlp","count","merger_times"]],
+   ["merger.mlp","count","merger_times",1]],
   "ignored":[".mtp*"]},
  "MiniCPMV4_6ForConditionalGeneration":{
   "base":"model",
@@ -7395,7 +7431,7 @@
    {"path":"vision_tower","type":"minicpmv4_7_vision","class":"MiniCPMV4_7VisionModel","config":"vision_config."},
    {"path":"language_model","type":"qwen3_5_text","class":"Qwen3_5TextModel","config":"text_config.","role":"base"}],
   "outline":["vision_tower","language_model","merger"],
-  "lists":[["merger.mlp","count","merger_times"]],
+  "lists":[["merger.mlp","count","merger_times",1]],
   "ignored":[".mtp*"]},
  "MiniCPMV4_7ForConditionalGeneration":{
   "base":"model",
@@ -7407,15 +7443,15 @@
  "MiniCPMV4_7VisionModel":{
   "roles":["base"],
   "outline":["embeddings","encoder","post_layernorm","vit_merger"],
-  "lists":[["encoder.layers","count","num_hidden_layers"]]}})"},
+  "lists":[["encoder.layers","count","num_hidden_layers",12]]}})"},
 {"minimax", R"({
  "MiniMaxModel":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.mlp.experts.gate_up_proj","rows","num_local_experts","num_experts"],
-   ["layers.#.mlp.experts.down_proj","rows","num_local_experts","num_experts"]],
+   ["layers","count","num_hidden_layers",32],
+   ["layers.#.mlp.experts.gate_up_proj","rows","num_local_experts","num_experts",8],
+   ["layers.#.mlp.experts.down_proj","rows","num_local_experts","num_experts",8]],
   "fusions":[
    {
     "live":["layers.#.mlp.experts.down_proj"],
@@ -7451,9 +7487,9 @@
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.mlp.experts.gate_up_proj","rows","num_local_experts","num_experts"],
-   ["layers.#.mlp.experts.down_proj","rows","num_local_experts","num_experts"]],
+   ["layers","count","num_hidden_layers",62],
+   ["layers.#.mlp.experts.gate_up_proj","rows","num_local_experts","num_experts",256],
+   ["layers.#.mlp.experts.down_proj","rows","num_local_experts","num_experts",256]],
   "fusions":[
    {
     "live":["layers.#.mlp.experts.down_proj"],
@@ -7514,9 +7550,9 @@
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.mlp.experts.gate_up_proj","rows","num_local_experts","num_experts"],
-   ["layers.#.mlp.experts.down_proj","rows","num_local_experts","num_experts"]],
+   ["layers","count","num_hidden_layers",60],
+   ["layers.#.mlp.experts.gate_up_proj","rows","num_local_experts","num_experts",128],
+   ["layers.#.mlp.experts.down_proj","rows","num_local_experts","num_experts",128]],
   "ignored":["*.mtp.*",".mtp.*"]},
  "MiniMaxM3VLForCausalLM":{
   "roles":["causal"],
@@ -7528,13 +7564,13 @@
 {"minimax_m3_vl_vision", R"({
  "MiniMaxM3VLVisionModel":{
   "outline":["embeddings","pre_layrnorm","layers"],
-  "lists":[["layers","count","num_hidden_layers"]],
+  "lists":[["layers","count","num_hidden_layers",32]],
   "ignored":["*.mtp.*",".mtp.*"]}})"},
 {"ministral", R"({
  "MinistralModel":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
-  "lists":[["layers","count","num_hidden_layers"]]},
+  "lists":[["layers","count","num_hidden_layers",32]]},
  "MinistralForCausalLM":{
   "roles":["causal"],
   "base":"model",
@@ -7559,7 +7595,7 @@
  "Ministral3Model":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
-  "lists":[["layers","count","num_hidden_layers"]]},
+  "lists":[["layers","count","num_hidden_layers",34]]},
  "Ministral3ForCausalLM":{
   "roles":["causal"],
   "base":"model",
@@ -7584,7 +7620,7 @@
  "MistralModel":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
-  "lists":[["layers","count","num_hidden_layers"]]},
+  "lists":[["layers","count","num_hidden_layers",32]]},
  "MistralForCausalLM":{
   "roles":["causal"],
   "base":"model",
@@ -7628,9 +7664,9 @@
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.mlp.experts.gate_up_proj","rows","n_routed_experts","num_local_experts"],
-   ["layers.#.mlp.experts.down_proj","rows","n_routed_experts","num_local_experts"]]},
+   ["layers","count","num_hidden_layers",36],
+   ["layers.#.mlp.experts.gate_up_proj","rows","n_routed_experts","num_local_experts",128],
+   ["layers.#.mlp.experts.down_proj","rows","n_routed_experts","num_local_experts",128]]},
  "Mistral4ForCausalLM":{
   "base":"model",
   "parts":[{"path":"model","type":"mistral4","class":"Mistral4Model","config":""}],
@@ -7710,9 +7746,9 @@
   "roles":["base"],
   "outline":["embed_tokens","layers","norm","rotary_emb"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.mlp.experts.gate_up_proj","rows","n_routed_experts","num_local_experts"],
-   ["layers.#.mlp.experts.down_proj","rows","n_routed_experts","num_local_experts"]],
+   ["layers","count","num_hidden_layers",72],
+   ["layers.#.mlp.experts.gate_up_proj","rows","n_routed_experts","num_local_experts",128],
+   ["layers.#.mlp.experts.down_proj","rows","n_routed_experts","num_local_experts",128]],
   "ignored":["*.mtp_dspark.*"],
   "float32":["mlp.gate.weight","rotary_emb"],
   "not_float16":["indexer.weights_proj"],
@@ -7742,9 +7778,9 @@
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.mlp.experts.gate_up_proj","rows","num_local_experts","num_experts"],
-   ["layers.#.mlp.experts.down_proj","rows","num_local_experts","num_experts"]],
+   ["layers","count","num_hidden_layers",32],
+   ["layers.#.mlp.experts.gate_up_proj","rows","num_local_experts","num_experts",8],
+   ["layers.#.mlp.experts.down_proj","rows","num_local_experts","num_experts",8]],
   "fusions":[
    {
     "live":["layers.#.mlp.experts.down_proj"],
@@ -7779,12 +7815,12 @@
  "MLCDVisionModel":{
   "roles":["base"],
   "outline":["class_pos_emb","embeddings","pre_layrnorm","encoder","post_layernorm"],
-  "lists":[["encoder.layers","count","num_hidden_layers"]]}})"},
+  "lists":[["encoder.layers","count","num_hidden_layers",48]]}})"},
 {"mlcd_vision_model", R"({
  "MLCDVisionModel":{
   "roles":["base"],
   "outline":["class_pos_emb","embeddings","pre_layrnorm","encoder","post_layernorm"],
-  "lists":[["encoder.layers","count","num_hidden_layers"]]}})"},
+  "lists":[["encoder.layers","count","num_hidden_layers",48]]}})"},
 {"mllama", R"({
  "MllamaModel":{
   "roles":["base"],
@@ -7806,11 +7842,13 @@
  "MllamaForCausalLM":{
   "parts":[{"path":"model","type":"mllama_text_model","class":"MllamaTextModel","config":""}],
   "outline":["model","lm_head"]},
- "MllamaTextModel":{"outline":["embed_tokens","layers","norm"],"lists":[["layers","count","num_hidden_layers"]]}})"},
+ "MllamaTextModel":{"outline":["embed_tokens","layers","norm"],"lists":[["layers","count","num_hidden_layers",40]]}})"},
 {"mllama_vision_model", R"({
  "MllamaVisionModel":{
   "outline":["class_embedding","patch_embedding","gated_positional_embedding","pre_tile_positional_embedding","post_tile_positional_embedding","layernorm_pre","layernorm_post","transformer","global_transformer"],
-  "lists":[["transformer.layers","count","num_hidden_layers"],["global_transformer.layers","count","num_global_layers"]]}})"},
+  "lists":[
+   ["transformer.layers","count","num_hidden_layers",32],
+   ["global_transformer.layers","count","num_global_layers",8]]}})"},
 {"mm-grounding-dino", R"({
  "MMGroundingDinoModel":{
   "roles":["base"],
@@ -7819,14 +7857,14 @@
    {"path":"text_backbone","type":"bert","class":"BertModel","config":"text_config.","role":"base"}],
   "outline":["level_embed","backbone","input_proj_vision","text_backbone","text_projection","query_position_embeddings","encoder","decoder","enc_output","enc_output_norm","encoder_output_bbox_embed","encoder_output_class_embed"],
   "lists":[
-   ["input_proj_vision","count","num_feature_levels"],
-   ["encoder.layers","count","encoder_layers"],
-   ["decoder.layers","count","decoder_layers"]]},
+   ["input_proj_vision","count","num_feature_levels",4],
+   ["encoder.layers","count","encoder_layers",6],
+   ["decoder.layers","count","decoder_layers",6]]},
  "MMGroundingDinoForObjectDetection":{
   "base":"model",
   "parts":[{"path":"model","type":"mm-grounding-dino","class":"MMGroundingDinoModel","config":""}],
   "outline":["model.level_embed","model.backbone","model.input_proj_vision","model.text_backbone","model.text_projection","model.query_position_embeddings","model.encoder","model.decoder","model.enc_output","model.enc_output_norm","model.encoder_output_bbox_embed","model.encoder_output_class_embed","class_embed.#.bias","bbox_embed.#.layers.#.weight","bbox_embed.#.layers.#.bias"],
-  "lists":[["class_embed","count","decoder_layers"],["bbox_embed","count","decoder_layers"]],
+  "lists":[["class_embed","count","decoder_layers",6],["bbox_embed","count","decoder_layers",6]],
   "ties":[
    {
     "config":"",
@@ -7914,7 +7952,19 @@
  "MobileBertModel":{
   "roles":["base"],
   "outline":["embeddings","encoder","pooler"],
-  "lists":[["encoder.layer","count","num_hidden_layers"]],
+  "lists":[["encoder.layer","count","num_hidden_layers",24]],
+  "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
+ "MobileBertForMaskedLM":{
+  "base":"mobilebert",
+  "parts":[{"path":"mobilebert","type":"mobilebert","class":"MobileBertModel","config":""}],
+  "outline":["mobilebert.embeddings","mobilebert.encoder","cls.predictions.bias","cls.predictions.transform.dense.weight","cls.predictions.transform.dense.bias","cls.predictions.transform.LayerNorm.weight","cls.predictions.transform.LayerNorm.bias","cls.predictions.dense.weight","cls.predictions.decoder.weight","cls.predictions.decoder.bias"],
+  "ties":[
+   {
+    "config":"",
+    "switch":["default"],
+    "pairs":[
+     ["cls.predictions.decoder.bias","cls.predictions.bias"],
+     ["cls.predictions.decoder.weight","mobilebert.embeddings.word_embeddings.weight"]]}],
   "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
  "MobileBertForSequenceClassification":{
   "base":"mobilebert",
@@ -7925,18 +7975,6 @@
   "base":"mobilebert",
   "parts":[{"path":"mobilebert","type":"mobilebert","class":"MobileBertModel","config":""}],
   "outline":["mobilebert.embeddings","mobilebert.encoder","mobilebert.pooler","cls.predictions.bias","cls.predictions.transform.dense.weight","cls.predictions.transform.dense.bias","cls.predictions.transform.LayerNorm.weight","cls.predictions.transform.LayerNorm.bias","cls.predictions.dense.weight","cls.predictions.decoder.weight","cls.predictions.decoder.bias","cls.seq_relationship.weight","cls.seq_relationship.bias"],
-  "ties":[
-   {
-    "config":"",
-    "switch":["default"],
-    "pairs":[
-     ["cls.predictions.decoder.bias","cls.predictions.bias"],
-     ["cls.predictions.decoder.weight","mobilebert.embeddings.word_embeddings.weight"]]}],
-  "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
- "MobileBertForMaskedLM":{
-  "base":"mobilebert",
-  "parts":[{"path":"mobilebert","type":"mobilebert","class":"MobileBertModel","config":""}],
-  "outline":["mobilebert.embeddings","mobilebert.encoder","cls.predictions.bias","cls.predictions.transform.dense.weight","cls.predictions.transform.dense.bias","cls.predictions.transform.LayerNorm.weight","cls.predictions.transform.LayerNorm.bias","cls.predictions.dense.weight","cls.predictions.decoder.weight","cls.predictions.decoder.bias"],
   "ties":[
    {
     "config":"",
@@ -8010,17 +8048,17 @@
  "ModernBertModel":{
   "roles":["base"],
   "outline":["embeddings","layers","final_norm"],
-  "lists":[["layers","count","num_hidden_layers"]]},
- "ModernBertForSequenceClassification":{
-  "base":"model",
-  "parts":[{"path":"model","type":"modernbert","class":"ModernBertModel","config":""}],
-  "outline":["model.embeddings","model.layers","model.final_norm","head.dense.weight","head.norm.weight","classifier.weight","classifier.bias"],
-  "labels":["classifier.weight","classifier.bias"]},
+  "lists":[["layers","count","num_hidden_layers",22]]},
  "ModernBertForMaskedLM":{
   "base":"model",
   "parts":[{"path":"model","type":"modernbert","class":"ModernBertModel","config":""}],
   "outline":["model.embeddings","model.layers","model.final_norm","head.dense.weight","head.norm.weight","decoder.weight","decoder.bias"],
   "ties":[{"config":"","switch":["default"],"pairs":[["decoder.weight","model.embeddings.tok_embeddings.weight"]]}]},
+ "ModernBertForSequenceClassification":{
+  "base":"model",
+  "parts":[{"path":"model","type":"modernbert","class":"ModernBertModel","config":""}],
+  "outline":["model.embeddings","model.layers","model.final_norm","head.dense.weight","head.norm.weight","classifier.weight","classifier.bias"],
+  "labels":["classifier.weight","classifier.bias"]},
  "ModernBertForQuestionAnswering":{
   "base":"model",
   "parts":[{"path":"model","type":"modernbert","class":"ModernBertModel","config":""}],
@@ -8039,7 +8077,7 @@
  "ModernBertDecoderModel":{
   "roles":["base"],
   "outline":["embeddings","layers","final_norm"],
-  "lists":[["layers","count","num_hidden_layers"]]},
+  "lists":[["layers","count","num_hidden_layers",22]]},
  "ModernBertDecoderForCausalLM":{
   "roles":["causal"],
   "base":"model",
@@ -8058,16 +8096,16 @@
    {"path":"vision_model","type":"siglip_vision_model","class":"SiglipVisionModel","config":"vision_config.","role":"base"},
    {"path":"text_model","type":"modernbert","class":"ModernBertModel","config":"text_config.","role":"base"}],
   "outline":["vision_model","connector","text_model"]},
- "ModernVBertForSequenceClassification":{
-  "base":"model",
-  "parts":[{"path":"model","type":"modernvbert","class":"ModernVBertModel","config":""}],
-  "outline":["model.vision_model","model.connector","model.text_model","head.dense.weight","head.norm.weight","classifier.weight","classifier.bias"],
-  "labels":["classifier.weight","classifier.bias"]},
  "ModernVBertForMaskedLM":{
   "base":"model",
   "parts":[{"path":"model","type":"modernvbert","class":"ModernVBertModel","config":""}],
   "outline":["model.vision_model","model.connector","model.text_model","projection_head.dense.weight","projection_head.norm.weight","lm_head.weight","lm_head.bias"],
   "ties":[{"config":"","switch":[],"pairs":[["lm_head.weight","model.text_model.embeddings.tok_embeddings.weight"]]}]},
+ "ModernVBertForSequenceClassification":{
+  "base":"model",
+  "parts":[{"path":"model","type":"modernvbert","class":"ModernVBertModel","config":""}],
+  "outline":["model.vision_model","model.connector","model.text_model","head.dense.weight","head.norm.weight","classifier.weight","classifier.bias"],
+  "labels":["classifier.weight","classifier.bias"]},
  "ModernVBertForTokenClassification":{
   "base":"model",
   "parts":[{"path":"model","type":"modernvbert","class":"ModernVBertModel","config":""}],
@@ -8110,7 +8148,7 @@
  "Molmo2TextModel":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
-  "lists":[["layers","count","num_hidden_layers"]],
+  "lists":[["layers","count","num_hidden_layers",36]],
   "fusions":[
    {"live":["embed_tokens.weight"],"files":["wte.embedding","wte.new_embedding"],"steps":[["join",0]]},
    {
@@ -8133,7 +8171,7 @@
 {"molmo2_vision", R"({
  "Molmo2VisionModel":{
   "outline":["positional_embedding","patch_embedding","layers"],
-  "lists":[["layers","count","num_hidden_layers"]]}})"},
+  "lists":[["layers","count","num_hidden_layers",25]]}})"},
 {"molmo3", R"({
  "Molmo3Model":{
   "roles":["base"],
@@ -8178,7 +8216,7 @@
  "Molmo3TextModel":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
-  "lists":[["layers","count","num_hidden_layers"]],
+  "lists":[["layers","count","num_hidden_layers",36]],
   "fusions":[
    {"live":["embed_tokens.weight"],"files":["wte.embedding","wte.new_embedding"],"steps":[["join",0]]},
    {
@@ -8202,7 +8240,7 @@
 {"molmo3_vision", R"({
  "Molmo3VisionModel":{
   "outline":["positional_embedding","patch_embedding","layers"],
-  "lists":[["layers","count","num_hidden_layers"]],
+  "lists":[["layers","count","num_hidden_layers",25]],
   "renames":[
    ["layers.#.layer_norm1","transformer.resblocks.#.attention_norm"],
    ["layers.#.self_attn.q_proj","transformer.resblocks.#.attention.wq"],
@@ -8217,8 +8255,8 @@
   "roles":["base"],
   "outline":["encoder","decoder"],
   "lists":[
-   ["encoder.layers","count","encoder_num_hidden_layers"],
-   ["decoder.layers","count","decoder_num_hidden_layers","num_hidden_layers"]]},
+   ["encoder.layers","count","encoder_num_hidden_layers",6],
+   ["decoder.layers","count","decoder_num_hidden_layers","num_hidden_layers",6]]},
  "MoonshineForConditionalGeneration":{
   "base":"model",
   "parts":[{"path":"model","type":"moonshine","class":"MoonshineModel","config":""}],
@@ -8228,7 +8266,9 @@
  "MoonshineStreamingModel":{
   "roles":["base"],
   "outline":["encoder","decoder"],
-  "lists":[["encoder.layers","count","encoder_config.num_hidden_layers"],["decoder.layers","count","num_hidden_layers"]]},
+  "lists":[
+   ["encoder.layers","count","encoder_config.num_hidden_layers"],
+   ["decoder.layers","count","num_hidden_layers",6]]},
  "MoonshineStreamingForConditionalGeneration":{
   "base":"model",
   "parts":[{"path":"model","type":"moonshine_streaming","class":"MoonshineStreamingModel","config":""}],
@@ -8239,7 +8279,7 @@
  "MoshiModel":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
-  "lists":[["layers","count","num_hidden_layers"]]},
+  "lists":[["layers","count","num_hidden_layers",32]]},
  "MoshiForCausalLM":{
   "roles":["causal"],
   "base":"model",
@@ -8270,18 +8310,13 @@
  "MossTranscribeDiarizeAudioModel":{
   "roles":["base"],
   "outline":["conv1","conv2","embed_positions","layers","layer_norm"],
-  "lists":[["layers","count","num_hidden_layers","encoder_layers"]]}})"},
+  "lists":[["layers","count","num_hidden_layers","encoder_layers",24]]}})"},
 {"mpnet", R"({
  "MPNetModel":{
   "roles":["base"],
   "outline":["embeddings","encoder","pooler"],
-  "lists":[["encoder.layer","count","num_hidden_layers"]],
+  "lists":[["encoder.layer","count","num_hidden_layers",12]],
   "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
- "MPNetForSequenceClassification":{
-  "base":"mpnet",
-  "parts":[{"path":"mpnet","type":"mpnet","class":"MPNetModel","config":""}],
-  "outline":["mpnet.embeddings","mpnet.encoder","classifier.dense.weight","classifier.dense.bias","classifier.out_proj.weight","classifier.out_proj.bias"],
-  "labels":["classifier.out_proj.weight","classifier.out_proj.bias"]},
  "MPNetForMaskedLM":{
   "base":"mpnet",
   "parts":[{"path":"mpnet","type":"mpnet","class":"MPNetModel","config":""}],
@@ -8293,6 +8328,11 @@
     "pairs":[
      ["lm_head.decoder.bias","lm_head.bias"],
      ["lm_head.decoder.weight","mpnet.embeddings.word_embeddings.weight"]]}]},
+ "MPNetForSequenceClassification":{
+  "base":"mpnet",
+  "parts":[{"path":"mpnet","type":"mpnet","class":"MPNetModel","config":""}],
+  "outline":["mpnet.embeddings","mpnet.encoder","classifier.dense.weight","classifier.dense.bias","classifier.out_proj.weight","classifier.out_proj.bias"],
+  "labels":["classifier.out_proj.weight","classifier.out_proj.bias"]},
  "MPNetForQuestionAnswering":{
   "base":"mpnet",
   "parts":[{"path":"mpnet","type":"mpnet","class":"MPNetModel","config":""}],
@@ -8311,7 +8351,7 @@
  "MptModel":{
   "roles":["base"],
   "outline":["wte","blocks","norm_f"],
-  "lists":[["blocks","count","n_layers","num_hidden_layers"]]},
+  "lists":[["blocks","count","n_layers","num_hidden_layers",24]]},
  "MptForCausalLM":{
   "roles":["causal"],
   "base":"transformer",
@@ -8336,13 +8376,8 @@
  "MraModel":{
   "roles":["base"],
   "outline":["embeddings","encoder"],
-  "lists":[["encoder.layer","count","num_hidden_layers"]],
+  "lists":[["encoder.layer","count","num_hidden_layers",12]],
   "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
- "MraForSequenceClassification":{
-  "base":"mra",
-  "parts":[{"path":"mra","type":"mra","class":"MraModel","config":""}],
-  "outline":["mra.embeddings","mra.encoder","classifier.dense.weight","classifier.dense.bias","classifier.out_proj.weight","classifier.out_proj.bias"],
-  "labels":["classifier.out_proj.weight","classifier.out_proj.bias"]},
  "MraForMaskedLM":{
   "base":"mra",
   "parts":[{"path":"mra","type":"mra","class":"MraModel","config":""}],
@@ -8355,6 +8390,11 @@
      ["cls.predictions.decoder.bias","cls.predictions.bias"],
      ["cls.predictions.decoder.weight","mra.embeddings.word_embeddings.weight"]]}],
   "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
+ "MraForSequenceClassification":{
+  "base":"mra",
+  "parts":[{"path":"mra","type":"mra","class":"MraModel","config":""}],
+  "outline":["mra.embeddings","mra.encoder","classifier.dense.weight","classifier.dense.bias","classifier.out_proj.weight","classifier.out_proj.bias"],
+  "labels":["classifier.out_proj.weight","classifier.out_proj.bias"]},
  "MraForQuestionAnswering":{
   "base":"mra",
   "parts":[{"path":"mra","type":"mra","class":"MraModel","config":""}],
@@ -8372,7 +8412,9 @@
  "MT5Model":{
   "roles":["base"],
   "outline":["shared","encoder","decoder"],
-  "lists":[["encoder.block","count","num_layers","num_hidden_layers"],["decoder.block","count","num_decoder_layers"]],
+  "lists":[
+   ["encoder.block","count","num_layers","num_hidden_layers",8],
+   ["decoder.block","count","num_decoder_layers",8]],
   "ties":[
    {
     "config":"",
@@ -8382,7 +8424,9 @@
   "not_float16":["wo"]},
  "MT5ForConditionalGeneration":{
   "outline":["shared","encoder","decoder","lm_head"],
-  "lists":[["encoder.block","count","num_layers","num_hidden_layers"],["decoder.block","count","num_decoder_layers"]],
+  "lists":[
+   ["encoder.block","count","num_layers","num_hidden_layers",8],
+   ["decoder.block","count","num_decoder_layers",8]],
   "ties":[
    {
     "config":"",
@@ -8403,7 +8447,9 @@
  "MT5ForQuestionAnswering":{
   "outline":["shared","encoder","decoder","qa_outputs"],
   "labels":["qa_outputs.weight","qa_outputs.bias"],
-  "lists":[["encoder.block","count","num_layers","num_hidden_layers"],["decoder.block","count","num_decoder_layers"]],
+  "lists":[
+   ["encoder.block","count","num_layers","num_hidden_layers",8],
+   ["decoder.block","count","num_decoder_layers",8]],
   "ties":[
    {
     "config":"",
@@ -8419,7 +8465,7 @@
   "not_float16":["wo"]},
  "MT5EncoderModel":{
   "outline":["shared","encoder"],
-  "lists":[["encoder.block","count","num_layers","num_hidden_layers"]],
+  "lists":[["encoder.block","count","num_layers","num_hidden_layers",8]],
   "ties":[{"config":"","switch":["default","always"],"pairs":[["encoder.embed_tokens.weight","shared.weight"]]}],
   "not_float16":["wo"]}})"},
 {"muse_glimmer", R"({
@@ -8438,17 +8484,17 @@
  "MuseGlimmerAssistantModel":{
   "roles":["base"],
   "outline":["layers","norm","encoder"],
-  "lists":[["layers","count","num_hidden_layers"]]}})"},
+  "lists":[["layers","count","num_hidden_layers",5]]}})"},
 {"muse_glimmer_text", R"({
  "MuseGlimmerTextModel":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
-  "lists":[["layers","count","num_hidden_layers"]]}})"},
+  "lists":[["layers","count","num_hidden_layers",52]]}})"},
 {"muse_glimmer_vision", R"({
  "MuseGlimmerVisionModel":{
   "roles":["base"],
   "outline":["patch_embedder","ln_pre","layers","ln_post"],
-  "lists":[["layers","count","num_hidden_layers"]]}})"},
+  "lists":[["layers","count","num_hidden_layers",50]]}})"},
 {"muse_spark", R"({
  "MuseSparkModel":{
   "roles":["base"],
@@ -8467,22 +8513,22 @@
  "MuseSparkAudioModel":{
   "roles":["base"],
   "outline":["layers","norm","proj","post_proj_norm"],
-  "lists":[["layers","count","num_hidden_layers"],["layers.#.conv_blocks","depths","depths"]],
+  "lists":[["layers","count","num_hidden_layers",4],["layers.#.conv_blocks","depths","depths"]],
   "float32":["e_score_correction_bias","mlp.gate.weight","post_attention_residual_gate","post_feedforward_residual_gate"]}})"},
 {"muse_spark_text", R"({
  "MuseSparkTextModel":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.mlp.experts.gate_up_proj","rows","num_local_experts"],
-   ["layers.#.mlp.experts.down_proj","rows","num_local_experts"]],
+   ["layers","count","num_hidden_layers",62],
+   ["layers.#.mlp.experts.gate_up_proj","rows","num_local_experts",256],
+   ["layers.#.mlp.experts.down_proj","rows","num_local_experts",256]],
   "float32":["e_score_correction_bias","mlp.gate.weight","post_attention_residual_gate","post_feedforward_residual_gate"]}})"},
 {"muse_spark_vision", R"({
  "MuseSparkVisionModel":{
   "roles":["base"],
   "outline":["patch_embedder","ln_pre","layers","ln_post"],
-  "lists":[["layers","count","num_hidden_layers"]],
+  "lists":[["layers","count","num_hidden_layers",50]],
   "float32":["e_score_correction_bias","mlp.gate.weight","post_attention_residual_gate","post_feedforward_residual_gate"]}})"},
 {"musicflamingo", R"({
  "MusicFlamingoModel":{
@@ -8514,10 +8560,10 @@
   "base":"model",
   "parts":[{"path":"model","type":"musicgen_decoder","class":"MusicgenModel","config":""}],
   "outline":["model.decoder","lm_heads.#.weight"],
-  "lists":[["lm_heads","count","num_codebooks"]]},
+  "lists":[["lm_heads","count","num_codebooks",4]]},
  "MusicgenModel":{
   "outline":["decoder"],
-  "lists":[["decoder.embed_tokens","count","num_codebooks"],["decoder.layers","count","num_hidden_layers"]]}})"},
+  "lists":[["decoder.embed_tokens","count","num_codebooks",4],["decoder.layers","count","num_hidden_layers",24]]}})"},
 {"musicgen_melody", R"({
  "MusicgenMelodyForConditionalGeneration":{
   "parts":[
@@ -8531,15 +8577,17 @@
   "base":"model",
   "parts":[{"path":"model","type":"musicgen_melody_decoder","class":"MusicgenMelodyModel","config":""}],
   "outline":["model.decoder","lm_heads.#.weight"],
-  "lists":[["lm_heads","count","num_codebooks"]]},
+  "lists":[["lm_heads","count","num_codebooks",4]]},
  "MusicgenMelodyModel":{
   "outline":["decoder"],
-  "lists":[["decoder.embed_tokens","count","num_codebooks"],["decoder.layers","count","num_hidden_layers"]]}})"},
+  "lists":[["decoder.embed_tokens","count","num_codebooks",4],["decoder.layers","count","num_hidden_layers",24]]}})"},
 {"mvp", R"({
  "MvpModel":{
   "roles":["base"],
   "outline":["shared","encoder","decoder"],
-  "lists":[["encoder.layers","count","encoder_layers","num_hidden_layers"],["decoder.layers","count","decoder_layers"]],
+  "lists":[
+   ["encoder.layers","count","encoder_layers","num_hidden_layers",12],
+   ["decoder.layers","count","decoder_layers",12]],
   "ties":[
    {
     "config":"",
@@ -8550,7 +8598,7 @@
   "roles":["causal"],
   "base":"model",
   "outline":["model.decoder","lm_head.weight"],
-  "lists":[["model.decoder.layers","count","decoder_layers"]],
+  "lists":[["model.decoder.layers","count","decoder_layers",12]],
   "ties":[{"config":"","switch":["default"],"pairs":[["lm_head.weight","model.decoder.embed_tokens.weight"]]}]},
  "MvpForConditionalGeneration":{
   "base":"model",
@@ -8569,7 +8617,10 @@
   "outline":["model.shared","model.encoder","model.decoder","qa_outputs.weight","qa_outputs.bias"],
   "ignored":["*.final_logits_bias*"]}})"},
 {"nanochat", R"({
- "NanoChatModel":{"roles":["base"],"outline":["embed_tokens","layers"],"lists":[["layers","count","num_hidden_layers"]]},
+ "NanoChatModel":{
+  "roles":["base"],
+  "outline":["embed_tokens","layers"],
+  "lists":[["layers","count","num_hidden_layers",12]]},
  "NanoChatForCausalLM":{
   "roles":["causal"],
   "base":"model",
@@ -8670,7 +8721,7 @@
  "NemotronModel":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
-  "lists":[["layers","count","num_hidden_layers"]]},
+  "lists":[["layers","count","num_hidden_layers",32]]},
  "NemotronForCausalLM":{
   "roles":["causal"],
   "base":"model",
@@ -8701,7 +8752,7 @@
  "Nemotron3_5TranscribeAsrAudioModel":{
   "roles":["base"],
   "outline":["embedder","input_layer_norm","layers","layer_norm"],
-  "lists":[["layers","count","num_hidden_layers"]],
+  "lists":[["layers","count","num_hidden_layers",32]],
   "ignored":["*._extra_state",".ctc_timestamp.decoder.residual_scale",".ctc_timestamp.decoder.upsample_factor",".ctc_timestamp.tokenizer.model_proto",".llm.mtp.*",".perception.encoder.diarization_model.preprocessor.*",".perception.encoder.diarization_model.sortformer_modules.hidden_to_spks.*",".perception.preprocessor.*"]}})"},
 {"nemotron3_5_transcribe_audio", R"({
  "Nemotron3_5TranscribeAudioModel":{
@@ -8715,7 +8766,7 @@
  "Nemotron3_5TranscribeWordTimestampModel":{
   "roles":["base"],
   "outline":["upsampler","input_layer_norm","layers","layer_norm"],
-  "lists":[["layers","count","num_hidden_layers"]],
+  "lists":[["layers","count","num_hidden_layers",2]],
   "ignored":["*._extra_state",".ctc_timestamp.decoder.residual_scale",".ctc_timestamp.decoder.upsample_factor",".ctc_timestamp.tokenizer.model_proto",".llm.mtp.*",".perception.encoder.diarization_model.preprocessor.*",".perception.encoder.diarization_model.sortformer_modules.hidden_to_spks.*",".perception.preprocessor.*"]}})"},
 {"nemotron3_diarization", R"({
  "Nemotron3DiarizationModel":{
@@ -8731,7 +8782,7 @@
  "Nemotron3DiarizationAudioModel":{
   "roles":["base"],
   "outline":["embedder","input_layer_norm","layers","layer_norm"],
-  "lists":[["layers","count","num_hidden_layers"]]}})"},
+  "lists":[["layers","count","num_hidden_layers",31]]}})"},
 {"nemotron_asr_streaming", R"({
  "NemotronAsrStreamingForRNNT":{
   "roles":["base"],
@@ -8742,15 +8793,15 @@
  "NemotronAsrStreamingEncoder":{
   "roles":["base"],
   "outline":["subsampling","layers"],
-  "lists":[["layers","count","num_hidden_layers"]]}})"},
+  "lists":[["layers","count","num_hidden_layers",24]]}})"},
 {"nemotron_h", R"({
  "NemotronHModel":{
   "roles":["base"],
   "outline":["embeddings","layers","norm_f"],
   "lists":[
    ["layers","length","layers_block_type","layer_types"],
-   ["layers.#.mixer.experts.up_proj","rows","n_routed_experts","num_local_experts"],
-   ["layers.#.mixer.experts.down_proj","rows","n_routed_experts","num_local_experts"]],
+   ["layers.#.mixer.experts.up_proj","rows","n_routed_experts","num_local_experts",8],
+   ["layers.#.mixer.experts.down_proj","rows","n_routed_experts","num_local_experts",8]],
   "ignored":["*.mtp*"],
   "float32":["e_score_correction_bias","gate.weight"],
   "fusions":[
@@ -8785,7 +8836,7 @@
  "NeoMMEModel":{
   "roles":["base"],
   "outline":["embed_tokens","patch_embeddings","layers","value_embeddings"],
-  "lists":[["layers","count","num_hidden_layers"]]},
+  "lists":[["layers","count","num_hidden_layers",17]]},
  "NeoMMEForMaskedLM":{
   "base":"model",
   "parts":[{"path":"model","type":"neomme","class":"NeoMMEModel","config":""}],
@@ -8809,12 +8860,14 @@
   "outline":["semantic_encoder","semantic_adapter","acoustic_encoder","fc_encoder","quantizer","acoustic_decoder"],
   "lists":[
    ["acoustic_encoder.block","length","downsampling_ratios"],
-   ["acoustic_decoder.layers","count","num_hidden_layers"]]}})"},
+   ["acoustic_decoder.layers","count","num_hidden_layers",12]]}})"},
 {"nllb-moe", R"({
  "NllbMoeModel":{
   "roles":["base"],
   "outline":["shared","encoder","decoder"],
-  "lists":[["encoder.layers","count","encoder_layers","num_hidden_layers"],["decoder.layers","count","decoder_layers"]],
+  "lists":[
+   ["encoder.layers","count","encoder_layers","num_hidden_layers",12],
+   ["decoder.layers","count","decoder_layers",12]],
   "ties":[
    {
     "config":"",
@@ -8829,7 +8882,7 @@
  "NomicBertModel":{
   "roles":["base"],
   "outline":["embeddings","layers"],
-  "lists":[["layers","count","num_hidden_layers"]],
+  "lists":[["layers","count","num_hidden_layers",12]],
   "ignored":["*.inv_freq*","*.original_inv_freq*"],
   "fusions":[
    {
@@ -8849,12 +8902,6 @@
    ["layers.#.self_attn.o_proj","encoder.layers.#.attn.out_proj"],
    ["layers.#.post_mlp_layernorm","encoder.layers.#.norm2"]],
   "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
- "NomicBertForSequenceClassification":{
-  "base":"nomic_bert",
-  "parts":[{"path":"nomic_bert","type":"nomic_bert","class":"NomicBertModel","config":""}],
-  "outline":["nomic_bert.embeddings","nomic_bert.pooler","nomic_bert.layers","classifier.weight","classifier.bias"],
-  "labels":["classifier.weight","classifier.bias"],
-  "ignored":["*.inv_freq*","*.original_inv_freq*"]},
  "NomicBertForMaskedLM":{
   "base":"nomic_bert",
   "parts":[{"path":"nomic_bert","type":"nomic_bert","class":"NomicBertModel","config":""}],
@@ -8867,6 +8914,12 @@
      ["cls.predictions.decoder.bias","cls.predictions.bias"],
      ["cls.predictions.decoder.weight","nomic_bert.embeddings.word_embeddings.weight"]]}],
   "ignored":["*.inv_freq*","*.original_inv_freq*"]},
+ "NomicBertForSequenceClassification":{
+  "base":"nomic_bert",
+  "parts":[{"path":"nomic_bert","type":"nomic_bert","class":"NomicBertModel","config":""}],
+  "outline":["nomic_bert.embeddings","nomic_bert.pooler","nomic_bert.layers","classifier.weight","classifier.bias"],
+  "labels":["classifier.weight","classifier.bias"],
+  "ignored":["*.inv_freq*","*.original_inv_freq*"]},
  "NomicBertForTokenClassification":{
   "base":"nomic_bert",
   "parts":[{"path":"nomic_bert","type":"nomic_bert","class":"NomicBertModel","config":""}],
@@ -8878,13 +8931,8 @@
  "NystromformerModel":{
   "roles":["base"],
   "outline":["embeddings","encoder"],
-  "lists":[["encoder.layer","count","num_hidden_layers"]],
+  "lists":[["encoder.layer","count","num_hidden_layers",12]],
   "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
- "NystromformerForSequenceClassification":{
-  "base":"nystromformer",
-  "parts":[{"path":"nystromformer","type":"nystromformer","class":"NystromformerModel","config":""}],
-  "outline":["nystromformer.embeddings","nystromformer.encoder","classifier.dense.weight","classifier.dense.bias","classifier.out_proj.weight","classifier.out_proj.bias"],
-  "labels":["classifier.out_proj.weight","classifier.out_proj.bias"]},
  "NystromformerForMaskedLM":{
   "base":"nystromformer",
   "parts":[{"path":"nystromformer","type":"nystromformer","class":"NystromformerModel","config":""}],
@@ -8897,6 +8945,11 @@
      ["cls.predictions.decoder.bias","cls.predictions.bias"],
      ["cls.predictions.decoder.weight","nystromformer.embeddings.word_embeddings.weight"]]}],
   "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
+ "NystromformerForSequenceClassification":{
+  "base":"nystromformer",
+  "parts":[{"path":"nystromformer","type":"nystromformer","class":"NystromformerModel","config":""}],
+  "outline":["nystromformer.embeddings","nystromformer.encoder","classifier.dense.weight","classifier.dense.bias","classifier.out_proj.weight","classifier.out_proj.bias"],
+  "labels":["classifier.out_proj.weight","classifier.out_proj.bias"]},
  "NystromformerForQuestionAnswering":{
   "base":"nystromformer",
   "parts":[{"path":"nystromformer","type":"nystromformer","class":"NystromformerModel","config":""}],
@@ -8911,7 +8964,7 @@
   "parts":[{"path":"nystromformer","type":"nystromformer","class":"NystromformerModel","config":""}],
   "outline":["nystromformer.embeddings","nystromformer.encoder","pre_classifier.weight","pre_classifier.bias","classifier.weight","classifier.bias"]}})"},
 {"olmo", R"({
- "OlmoModel":{"roles":["base"],"outline":["embed_tokens","layers"],"lists":[["layers","count","num_hidden_layers"]]},
+ "OlmoModel":{"roles":["base"],"outline":["embed_tokens","layers"],"lists":[["layers","count","num_hidden_layers",32]]},
  "OlmoForCausalLM":{
   "roles":["causal"],
   "base":"model",
@@ -8927,7 +8980,7 @@
  "Olmo2Model":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
-  "lists":[["layers","count","num_hidden_layers"]]},
+  "lists":[["layers","count","num_hidden_layers",32]]},
  "Olmo2ForCausalLM":{
   "roles":["causal"],
   "base":"model",
@@ -8943,7 +8996,7 @@
  "Olmo3Model":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
-  "lists":[["layers","count","num_hidden_layers"]]},
+  "lists":[["layers","count","num_hidden_layers",32]]},
  "Olmo3ForCausalLM":{
   "roles":["causal"],
   "base":"model",
@@ -8959,7 +9012,7 @@
  "OlmoHybridModel":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
-  "lists":[["layers","count","num_hidden_layers"]],
+  "lists":[["layers","count","num_hidden_layers",32]],
   "ignored":[".mtp*"],
   "fusions":[
    {
@@ -8981,9 +9034,9 @@
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.mlp.experts.gate_up_proj","rows","num_experts","num_local_experts"],
-   ["layers.#.mlp.experts.down_proj","rows","num_experts","num_local_experts"]],
+   ["layers","count","num_hidden_layers",16],
+   ["layers.#.mlp.experts.gate_up_proj","rows","num_experts","num_local_experts",64],
+   ["layers.#.mlp.experts.down_proj","rows","num_experts","num_local_experts",64]],
   "fusions":[
    {"live":["layers.#.mlp.experts.down_proj"],"files":["layers.#.mlp.experts.#.down_proj.weight"],"steps":[["stack"]]},
    {
@@ -9012,7 +9065,7 @@
  "OmniASRAudioModel":{
   "roles":["base"],
   "outline":["subsampling","encode_positions","layers","layer_norm"],
-  "lists":[["subsampling.conv_layers","length","conv_dim"],["layers","count","num_hidden_layers"]]}})"},
+  "lists":[["subsampling.conv_layers","length","conv_dim"],["layers","count","num_hidden_layers",24]]}})"},
 {"omniasr_ctc", R"({
  "OmniASRCTCModel":{
   "roles":["base"],
@@ -9030,8 +9083,8 @@
    {"path":"pixel_level_module.encoder","type":"swin","class":"SwinBackbone","config":"backbone_config.","role":"backbone"}],
   "outline":["pixel_level_module","transformer_module","task_encoder"],
   "lists":[
-   ["pixel_level_module.decoder.encoder.layers","count","encoder_layers"],
-   ["transformer_module.decoder.query_transformer.decoder.layers","count","query_dec_layers"]]},
+   ["pixel_level_module.decoder.encoder.layers","count","encoder_layers",6],
+   ["transformer_module.decoder.query_transformer.decoder.layers","count","query_dec_layers",2]]},
  "OneFormerForUniversalSegmentation":{
   "base":"model",
   "parts":[{"path":"model","type":"oneformer","class":"OneFormerModel","config":""}],
@@ -9040,7 +9093,7 @@
  "OpenAIGPTModel":{
   "roles":["base"],
   "outline":["tokens_embed","positions_embed","h"],
-  "lists":[["h","count","n_layer","num_hidden_layers"]]},
+  "lists":[["h","count","n_layer","num_hidden_layers",12]]},
  "OpenAIGPTForSequenceClassification":{
   "base":"transformer",
   "parts":[{"path":"transformer","type":"openai-gpt","class":"OpenAIGPTModel","config":""}],
@@ -9062,9 +9115,9 @@
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.mlp.experts.gate_up_proj","rows","num_local_experts","num_experts"],
-   ["layers.#.mlp.experts.down_proj","rows","num_local_experts","num_experts"]],
+   ["layers","count","num_hidden_layers",8],
+   ["layers.#.mlp.experts.gate_up_proj","rows","num_local_experts","num_experts",128],
+   ["layers.#.mlp.experts.down_proj","rows","num_local_experts","num_experts",128]],
   "float32":["sinks"]},
  "OpenAIPrivacyFilterForTokenClassification":{
   "base":"model",
@@ -9073,7 +9126,7 @@
   "labels":["score.weight","score.bias"],
   "float32":["sinks"]}})"},
 {"opt", R"({
- "OPTModel":{"roles":["base"],"outline":["decoder"],"lists":[["decoder.layers","count","num_hidden_layers"]]},
+ "OPTModel":{"roles":["base"],"outline":["decoder"],"lists":[["decoder.layers","count","num_hidden_layers",12]]},
  "OPTForCausalLM":{
   "roles":["causal"],
   "base":"model",
@@ -9126,7 +9179,7 @@
  "Ovis2_5VisionModel":{
   "roles":["base"],
   "outline":["embeddings","layers","post_layernorm"],
-  "lists":[["layers","count","num_hidden_layers"]]}})"},
+  "lists":[["layers","count","num_hidden_layers",27]]}})"},
 // "ovis2_vision" has no model that can be built alone.
 {"owlv2", R"({
  "Owlv2Model":{
@@ -9139,8 +9192,11 @@
   "base":"owlv2",
   "parts":[{"path":"owlv2","type":"owlv2","class":"Owlv2Model","config":""}],
   "outline":["owlv2.logit_scale","owlv2.text_model","owlv2.vision_model","owlv2.visual_projection","owlv2.text_projection","class_head.dense0.weight","class_head.dense0.bias","class_head.logit_shift.weight","class_head.logit_shift.bias","class_head.logit_scale.weight","class_head.logit_scale.bias","box_head.dense0.weight","box_head.dense0.bias","box_head.dense1.weight","box_head.dense1.bias","box_head.dense2.weight","box_head.dense2.bias","objectness_head.dense0.weight","objectness_head.dense0.bias","objectness_head.dense1.weight","objectness_head.dense1.bias","objectness_head.dense2.weight","objectness_head.dense2.bias","layer_norm.weight","layer_norm.bias"]}})"},
-{"owlv2_text_model", R"({"Owlv2TextModel":{"outline":["text_model"],"lists":[["text_model.encoder.layers","count","num_hidden_layers"]]}})"},
-{"owlv2_vision_model", R"({"Owlv2VisionModel":{"outline":["vision_model"],"lists":[["vision_model.encoder.layers","count","num_hidden_layers"]]}})"},
+{"owlv2_text_model", R"({"Owlv2TextModel":{"outline":["text_model"],"lists":[["text_model.encoder.layers","count","num_hidden_layers",12]]}})"},
+{"owlv2_vision_model", R"({
+ "Owlv2VisionModel":{
+  "outline":["vision_model"],
+  "lists":[["vision_model.encoder.layers","count","num_hidden_layers",12]]}})"},
 {"owlvit", R"({
  "OwlViTModel":{
   "roles":["base"],
@@ -9152,8 +9208,11 @@
   "base":"owlvit",
   "parts":[{"path":"owlvit","type":"owlvit","class":"OwlViTModel","config":""}],
   "outline":["owlvit.logit_scale","owlvit.text_model","owlvit.vision_model","owlvit.visual_projection","owlvit.text_projection","class_head.dense0.weight","class_head.dense0.bias","class_head.logit_shift.weight","class_head.logit_shift.bias","class_head.logit_scale.weight","class_head.logit_scale.bias","box_head.dense0.weight","box_head.dense0.bias","box_head.dense1.weight","box_head.dense1.bias","box_head.dense2.weight","box_head.dense2.bias","layer_norm.weight","layer_norm.bias"]}})"},
-{"owlvit_text_model", R"({"OwlViTTextModel":{"outline":["text_model"],"lists":[["text_model.encoder.layers","count","num_hidden_layers"]]}})"},
-{"owlvit_vision_model", R"({"OwlViTVisionModel":{"outline":["vision_model"],"lists":[["vision_model.encoder.layers","count","num_hidden_layers"]]}})"},
+{"owlvit_text_model", R"({"OwlViTTextModel":{"outline":["text_model"],"lists":[["text_model.encoder.layers","count","num_hidden_layers",12]]}})"},
+{"owlvit_vision_model", R"({
+ "OwlViTVisionModel":{
+  "outline":["vision_model"],
+  "lists":[["vision_model.encoder.layers","count","num_hidden_layers",12]]}})"},
 {"paddleocr_vl", R"({
  "PaddleOCRVLModel":{
   "roles":["base"],
@@ -9170,11 +9229,11 @@
    {"config":"","switch":["default","always"],"pairs":[["lm_head.weight","model.language_model.embed_tokens.weight"]]}],
   "ignored":["*.packing_position_embedding*","*.vision_model.head*"],
   "renames":[["model.visual","visual"],["model.language_model","model"],["model.projector","mlp_AR"]]}})"},
-{"paddleocr_vl_text", R"({"PaddleOCRTextModel":{"outline":["embed_tokens","layers","norm"],"lists":[["layers","count","num_hidden_layers"]]}})"},
+{"paddleocr_vl_text", R"({"PaddleOCRTextModel":{"outline":["embed_tokens","layers","norm"],"lists":[["layers","count","num_hidden_layers",18]]}})"},
 {"paddleocr_vl_vision", R"({
  "PaddleOCRVisionTransformer":{
   "outline":["embeddings","encoder","post_layernorm"],
-  "lists":[["encoder.layers","count","num_hidden_layers"]]},
+  "lists":[["encoder.layers","count","num_hidden_layers",27]]},
  "PaddleOCRVisionModel":{
   "parts":[{"path":"vision_model","type":"paddleocr_vl_vision","class":"PaddleOCRVisionTransformer","config":""}],
   "outline":["vision_model"]}})"},
@@ -9205,7 +9264,7 @@
  "ParakeetEncoder":{
   "roles":["base"],
   "outline":["subsampling","layers"],
-  "lists":[["layers","count","num_hidden_layers"]]}})"},
+  "lists":[["layers","count","num_hidden_layers",24]]}})"},
 {"parakeet_rnnt", R"({
  "ParakeetForRNNT":{
   "roles":["base"],
@@ -9221,9 +9280,9 @@
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.mlp.experts.gate_up_proj","rows","n_routed_experts","num_local_experts","num_experts"],
-   ["layers.#.mlp.experts.down_proj","rows","n_routed_experts","num_local_experts","num_experts"]],
+   ["layers","count","num_hidden_layers",21],
+   ["layers.#.mlp.experts.gate_up_proj","rows","n_routed_experts","num_local_experts","num_experts",64],
+   ["layers.#.mlp.experts.down_proj","rows","n_routed_experts","num_local_experts","num_experts",64]],
   "ignored":["*.model.layers.46*","*.model.layers.92*"],
   "float32":["e_score_correction_bias","gate.weight"],
   "fusions":[
@@ -9258,7 +9317,7 @@
  "PatchTSMixerModel":{
   "roles":["base"],
   "outline":["encoder"],
-  "lists":[["encoder.mlp_mixer_encoder.mixers","count","num_layers","num_hidden_layers"]]},
+  "lists":[["encoder.mlp_mixer_encoder.mixers","count","num_layers","num_hidden_layers",3]]},
  "PatchTSMixerForTimeSeriesClassification":{
   "base":"model",
   "parts":[{"path":"model","type":"patchtsmixer","class":"PatchTSMixerModel","config":""}],
@@ -9279,7 +9338,7 @@
  "PatchTSTModel":{
   "roles":["base"],
   "outline":["encoder"],
-  "lists":[["encoder.layers","count","num_hidden_layers","num_hidden_layers"]]},
+  "lists":[["encoder.layers","count","num_hidden_layers","num_hidden_layers",3]]},
  "PatchTSTForClassification":{
   "base":"model",
   "parts":[{"path":"model","type":"patchtst","class":"PatchTSTModel","config":""}],
@@ -9314,7 +9373,7 @@
   "outline":["embedder","patch_embedder","layers","norm","output"],
   "lists":[
    ["embedder.dac_encoder.block","length","dac_config.downsampling_ratios"],
-   ["layers","count","num_hidden_layers"]]}})"},
+   ["layers","count","num_hidden_layers",6]]}})"},
 {"pe_audio_video", R"({
  "PeAudioVideoModel":{
   "roles":["base"],
@@ -9453,7 +9512,7 @@
    {"path":"embedder.audio_encoder","type":"pe_audio_encoder","class":"PeAudioEncoder","config":"audio_config.","role":"base"},
    {"path":"embedder.video_encoder","type":"pe_video_encoder","class":"PeVideoEncoder","config":"video_config.","role":"base"}],
   "outline":["embedder","patch_embedder","layers","norm","output"],
-  "lists":[["layers","count","num_hidden_layers"]]}})"},
+  "lists":[["layers","count","num_hidden_layers",6]]}})"},
 {"pe_video", R"({
  "PeVideoModel":{
   "roles":["base"],
@@ -9467,12 +9526,14 @@
   "parts":[
    {"path":"embedder.vision_model","type":"resnet","class":"ResNetForImageClassification","config":"vision_config."}],
   "outline":["embedder","patch_embedder","layers","norm","output"],
-  "lists":[["layers","count","num_hidden_layers"]]}})"},
+  "lists":[["layers","count","num_hidden_layers",6]]}})"},
 {"pegasus", R"({
  "PegasusModel":{
   "roles":["base"],
   "outline":["shared","encoder","decoder"],
-  "lists":[["encoder.layers","count","encoder_layers","num_hidden_layers"],["decoder.layers","count","decoder_layers"]],
+  "lists":[
+   ["encoder.layers","count","encoder_layers","num_hidden_layers",12],
+   ["decoder.layers","count","decoder_layers",12]],
   "ties":[
    {
     "config":"",
@@ -9482,7 +9543,7 @@
   "roles":["causal"],
   "base":"model",
   "outline":["model.decoder","lm_head.weight"],
-  "lists":[["model.decoder.layers","count","decoder_layers"]],
+  "lists":[["model.decoder.layers","count","decoder_layers",12]],
   "ties":[{"config":"","switch":["default"],"pairs":[["lm_head.weight","model.decoder.embed_tokens.weight"]]}]},
  "PegasusForConditionalGeneration":{
   "base":"model",
@@ -9493,7 +9554,9 @@
  "PegasusXModel":{
   "roles":["base"],
   "outline":["shared","encoder","decoder"],
-  "lists":[["encoder.layers","count","encoder_layers","num_hidden_layers"],["decoder.layers","count","decoder_layers"]],
+  "lists":[
+   ["encoder.layers","count","encoder_layers","num_hidden_layers",16],
+   ["decoder.layers","count","decoder_layers",16]],
   "ties":[
    {
     "config":"",
@@ -9508,7 +9571,11 @@
  "PerceiverModel":{
   "roles":["base"],
   "outline":["embeddings","encoder"],
-  "lists":[["encoder.self_attends","count","num_self_attends_per_block"]]},
+  "lists":[["encoder.self_attends","count","num_self_attends_per_block",26]]},
+ "PerceiverForMaskedLM":{
+  "base":"perceiver",
+  "parts":[{"path":"perceiver","type":"perceiver","class":"PerceiverModel","config":""}],
+  "outline":["perceiver.input_preprocessor","perceiver.embeddings","perceiver.encoder","perceiver.decoder","embedding_decoder.bias"]},
  "PerceiverForSequenceClassification":{
   "base":"perceiver",
   "parts":[{"path":"perceiver","type":"perceiver","class":"PerceiverModel","config":""}],
@@ -9529,10 +9596,6 @@
   "parts":[{"path":"perceiver","type":"perceiver","class":"PerceiverModel","config":""}],
   "outline":["perceiver.input_preprocessor","perceiver.embeddings","perceiver.encoder","perceiver.decoder"],
   "labels":["perceiver.decoder.decoder.final_layer.weight","perceiver.decoder.decoder.final_layer.bias"]},
- "PerceiverForMaskedLM":{
-  "base":"perceiver",
-  "parts":[{"path":"perceiver","type":"perceiver","class":"PerceiverModel","config":""}],
-  "outline":["perceiver.input_preprocessor","perceiver.embeddings","perceiver.encoder","perceiver.decoder","embedding_decoder.bias"]},
  "PerceiverForMultimodalAutoencoding":{
   "base":"perceiver",
   "parts":[{"path":"perceiver","type":"perceiver","class":"PerceiverModel","config":""}],
@@ -9547,7 +9610,7 @@
  "PersimmonModel":{
   "roles":["base"],
   "outline":["embed_tokens","layers","final_layernorm"],
-  "lists":[["layers","count","num_hidden_layers"]]},
+  "lists":[["layers","count","num_hidden_layers",36]]},
  "PersimmonForCausalLM":{
   "roles":["causal"],
   "base":"model",
@@ -9568,7 +9631,7 @@
  "PhiModel":{
   "roles":["base"],
   "outline":["embed_tokens","layers","final_layernorm"],
-  "lists":[["layers","count","num_hidden_layers"]]},
+  "lists":[["layers","count","num_hidden_layers",24]]},
  "PhiForCausalLM":{
   "roles":["causal"],
   "base":"model",
@@ -9589,7 +9652,7 @@
  "Phi3Model":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
-  "lists":[["layers","count","num_hidden_layers"]]},
+  "lists":[["layers","count","num_hidden_layers",32]]},
  "Phi3ForCausalLM":{
   "roles":["causal"],
   "base":"model",
@@ -9613,7 +9676,7 @@
    {"path":"embed_tokens_extend.image_embed.img_processor","type":"phi4_multimodal_vision","class":"Phi4MultimodalVisionModel","config":"vision_config."},
    {"path":"embed_tokens_extend.audio_embed.encoder","type":"phi4_multimodal_audio","class":"Phi4MultimodalAudioModel","config":"audio_config."}],
   "outline":["embed_tokens","layers","norm","embed_tokens_extend"],
-  "lists":[["layers","count","num_hidden_layers"]]},
+  "lists":[["layers","count","num_hidden_layers",32]]},
  "Phi4MultimodalForCausalLM":{
   "roles":["causal"],
   "base":"model",
@@ -9623,19 +9686,19 @@
 {"phi4_multimodal_audio", R"({
  "Phi4MultimodalAudioModel":{
   "outline":["encoder_embedding","embed","relative_attention_bias_layer","encoders"],
-  "lists":[["encoders","count","num_blocks"]]}})"},
+  "lists":[["encoders","count","num_blocks",24]]}})"},
 {"phi4_multimodal_vision", R"({
  "Phi4MultimodalVisionModel":{
   "outline":["embeddings","encoder","post_layernorm","head"],
-  "lists":[["encoder.layers","count","num_hidden_layers"]]}})"},
+  "lists":[["encoder.layers","count","num_hidden_layers",27]]}})"},
 {"phimoe", R"({
  "PhimoeModel":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.mlp.experts.gate_up_proj","rows","num_local_experts"],
-   ["layers.#.mlp.experts.down_proj","rows","num_local_experts"]],
+   ["layers","count","num_hidden_layers",32],
+   ["layers.#.mlp.experts.gate_up_proj","rows","num_local_experts",16],
+   ["layers.#.mlp.experts.down_proj","rows","num_local_experts",16]],
   "fusions":[
    {
     "live":["layers.#.mlp.experts.down_proj"],
@@ -9720,17 +9783,17 @@
 {"pix2struct_text_model", R"({
  "Pix2StructTextModel":{
   "outline":["embed_tokens","layer","final_layer_norm","lm_head"],
-  "lists":[["layer","count","num_layers","num_hidden_layers","encoder_layers","decoder_layers"]],
+  "lists":[["layer","count","num_layers","num_hidden_layers","encoder_layers","decoder_layers",12]],
   "ties":[{"config":"","switch":[],"pairs":[["lm_head.weight","embed_tokens.weight"]]}]}})"},
 {"pix2struct_vision_model", R"({
  "Pix2StructVisionModel":{
   "outline":["embeddings","encoder","layernorm"],
-  "lists":[["encoder.layer","count","num_hidden_layers"]]}})"},
+  "lists":[["encoder.layer","count","num_hidden_layers",12]]}})"},
 {"pixio", R"({
  "PixioModel":{
   "roles":["base"],
   "outline":["embeddings","layers","layernorm"],
-  "lists":[["layers","count","num_hidden_layers"]],
+  "lists":[["layers","count","num_hidden_layers",32]],
   "renames":[
    ["layers.#.attention.q_proj","encoder.layer.#.attention.attention.query"],
    ["layers.#.attention.k_proj","encoder.layer.#.attention.attention.key"],
@@ -9750,12 +9813,14 @@
  "PixtralVisionModel":{
   "roles":["base"],
   "outline":["patch_conv","ln_pre","transformer"],
-  "lists":[["transformer.layers","count","num_hidden_layers"]]}})"},
+  "lists":[["transformer.layers","count","num_hidden_layers",24]]}})"},
 {"plbart", R"({
  "PLBartModel":{
   "roles":["base"],
   "outline":["shared","encoder","decoder"],
-  "lists":[["encoder.layers","count","encoder_layers","num_hidden_layers"],["decoder.layers","count","decoder_layers"]],
+  "lists":[
+   ["encoder.layers","count","encoder_layers","num_hidden_layers",6],
+   ["decoder.layers","count","decoder_layers",6]],
   "ties":[
    {
     "config":"",
@@ -9765,7 +9830,7 @@
   "roles":["causal"],
   "base":"model",
   "outline":["model.decoder","lm_head.weight"],
-  "lists":[["model.decoder.layers","count","decoder_layers"]],
+  "lists":[["model.decoder.layers","count","decoder_layers",6]],
   "ties":[{"config":"","switch":["default"],"pairs":[["lm_head.weight","model.decoder.embed_tokens.weight"]]}]},
  "PLBartForConditionalGeneration":{
   "base":"model",
@@ -9781,7 +9846,7 @@
  "PocketTTSModel":{
   "roles":["base"],
   "outline":["bos_latent","embed_tokens","layers","norm","audio_prompt_proj","audio_latent_proj"],
-  "lists":[["layers","count","num_hidden_layers"]]},
+  "lists":[["layers","count","num_hidden_layers",6]]},
  "PocketTTSForConditionalGeneration":{
   "base":"model",
   "parts":[{"path":"model","type":"pocket_tts","class":"PocketTTSModel","config":""}],
@@ -9795,27 +9860,27 @@
   "roles":["base"],
   "outline":["encoder","decoder","latent_proj"],
   "lists":[
-   ["encoder.encoder_transformer.layers","count","num_hidden_layers"],
-   ["decoder.decoder_transformer.layers","count","num_hidden_layers"]]}})"},
+   ["encoder.encoder_transformer.layers","count","num_hidden_layers",2],
+   ["decoder.decoder_transformer.layers","count","num_hidden_layers",2]]}})"},
 {"pocket_tts_audio_tokenizer_decoder", R"({
  "PocketTTSAudioTokenizerDecoderModel":{
   "roles":["base"],
   "outline":["upsample","decoder_transformer","decoder_seanet"],
-  "lists":[["decoder_transformer.layers","count","num_hidden_layers"]],
+  "lists":[["decoder_transformer.layers","count","num_hidden_layers",2]],
   "ignored":[".encoder.*",".latent_proj.*"]}})"},
 {"pocket_tts_audio_tokenizer_encoder", R"({
  "PocketTTSAudioTokenizerEncoderModel":{
   "roles":["base"],
   "outline":["encoder_seanet","encoder_transformer","downsample"],
-  "lists":[["encoder_transformer.layers","count","num_hidden_layers"]],
+  "lists":[["encoder_transformer.layers","count","num_hidden_layers",2]],
   "ignored":[".decoder.*",".latent_proj.*"]}})"},
 {"poolformer", R"({
  "PoolFormerModel":{
   "roles":["base"],
   "outline":["encoder"],
   "lists":[
-   ["encoder.patch_embeddings","count","num_encoder_blocks"],
-   ["encoder.block","count","num_encoder_blocks"],
+   ["encoder.patch_embeddings","count","num_encoder_blocks",4],
+   ["encoder.block","count","num_encoder_blocks",4],
    ["encoder.block.#","depths","depths"]]},
  "PoolFormerForImageClassification":{
   "base":"poolformer",
@@ -9825,7 +9890,9 @@
 {"pop2piano", R"({
  "Pop2PianoForConditionalGeneration":{
   "outline":["shared","mel_conditioner","encoder","decoder","lm_head"],
-  "lists":[["encoder.block","count","num_layers","num_hidden_layers"],["decoder.block","count","num_decoder_layers"]],
+  "lists":[
+   ["encoder.block","count","num_layers","num_hidden_layers",6],
+   ["decoder.block","count","num_decoder_layers",6]],
   "ties":[
    {
     "config":"",
@@ -9859,8 +9926,8 @@
   "labels":["denoising_class_embed.weight","enc_score_head.weight","enc_score_head.bias"],
   "lists":[
    ["encoder.aifi","length","encode_proj_layers"],
-   ["encoder.aifi.#.layers","count","encoder_layers"],
-   ["decoder.layers","count","decoder_layers"]],
+   ["encoder.aifi.#.layers","count","encoder_layers",1],
+   ["decoder.layers","count","decoder_layers",6]],
   "renames":[
    ["encoder.aifi","encoder.encoder"],
    ["encoder.aifi.#.layers.#.self_attn.o_proj","encoder.encoder.#.layers.#.self_attn.out_proj"],
@@ -9884,10 +9951,10 @@
   "labels":["enc_score_head.weight","enc_score_head.bias","decoder.class_embed.weight","decoder.class_embed.bias"],
   "lists":[
    ["encoder.aifi","length","encode_proj_layers"],
-   ["encoder.aifi.#.layers","count","encoder_layers"],
+   ["encoder.aifi.#.layers","count","encoder_layers",1],
    ["encoder.mask_feature_head.scale_heads","length","feat_strides"],
-   ["decoder.layers","count","decoder_layers"],
-   ["decoder_order_head","count","decoder_layers"]],
+   ["decoder.layers","count","decoder_layers",6],
+   ["decoder_order_head","count","decoder_layers",6]],
   "ties":[
    {
     "config":"",
@@ -9925,12 +9992,12 @@
   "labels":["enc_score_head.weight","enc_score_head.bias","denoising_class_embed.weight"],
   "lists":[
    ["encoder.aifi","length","encode_proj_layers"],
-   ["encoder.aifi.#.layers","count","encoder_layers"],
-   ["decoder.layers","count","decoder_layers"],
-   ["decoder.bbox_embed","count","decoder_layers"],
-   ["decoder.class_embed","count","decoder_layers"],
-   ["decoder.successor_order_head.proj","count","decoder_layers"],
-   ["decoder.relative_order_head.proj","count","decoder_layers"]],
+   ["encoder.aifi.#.layers","count","encoder_layers",1],
+   ["decoder.layers","count","decoder_layers",6],
+   ["decoder.bbox_embed","count","decoder_layers",6],
+   ["decoder.class_embed","count","decoder_layers",6],
+   ["decoder.successor_order_head.proj","count","decoder_layers",6],
+   ["decoder.relative_order_head.proj","count","decoder_layers",6]],
   "renames":[
    ["encoder.aifi","encoder.encoder"],
    ["encoder.aifi.#.layers.#.self_attn.o_proj","encoder.encoder.#.layers.#.self_attn.out_proj"],
@@ -9968,11 +10035,11 @@
 {"pp_formulanet_text", R"({
  "PPFormulaNetTextModel":{
   "outline":["embed_tokens","embed_positions","layers","layernorm_embedding","layer_norm"],
-  "lists":[["layers","count","decoder_layers"]]}})"},
+  "lists":[["layers","count","decoder_layers",8]]}})"},
 {"pp_formulanet_vision", R"({
  "PPFormulaNetVisionModel":{
   "outline":["pos_embed","patch_embed","layers","neck","multi_modal_projector"],
-  "lists":[["layers","count","num_hidden_layers"]]}})"},
+  "lists":[["layers","count","num_hidden_layers",12]]}})"},
 {"pp_lcnet", R"({
  "PPLCNetForImageClassification":{
   "outline":["encoder","last_convolution","head"],
@@ -9985,8 +10052,8 @@
   "outline":["encoder"],
   "lists":[
    ["encoder.blocks","length","block_configs"],
-   ["encoder.blocks.#.layers.#.depthwise_convolution.conv_symmetric","count","conv_symmetric_num"],
-   ["encoder.blocks.#.layers.#.pointwise_convolution.conv_symmetric","count","conv_symmetric_num"]]}})"},
+   ["encoder.blocks.#.layers.#.depthwise_convolution.conv_symmetric","count","conv_symmetric_num",4],
+   ["encoder.blocks.#.layers.#.pointwise_convolution.conv_symmetric","count","conv_symmetric_num",4]]}})"},
 {"pp_lcnet_v4", R"({"PPLCNetV4Backbone":{"roles":["backbone"],"outline":["encoder"],"lists":[["encoder.blocks","length","block_configs"]]}})"},
 {"pp_ocrv5_mobile_det", R"({
  "PPOCRV5MobileDetForObjectDetection":{
@@ -10011,7 +10078,7 @@
   "outline":["model.backbone","head"]},
  "PPOCRV5MobileRecEncoderWithSVTR":{
   "outline":["conv_block","svtr_block","norm"],
-  "lists":[["svtr_block","count","depth","num_hidden_layers"]]}})"},
+  "lists":[["svtr_block","count","depth","num_hidden_layers",2]]}})"},
 // "pp_ocrv5_server_det" has no model that can be built alone.
 {"pp_ocrv5_server_rec", R"({
  "PPOCRV5ServerRecModel":{
@@ -10026,7 +10093,7 @@
   "outline":["model.backbone","head"]},
  "PPOCRV5ServerRecEncoderWithSVTR":{
   "outline":["conv_block","svtr_block","norm"],
-  "lists":[["svtr_block","count","depth","num_hidden_layers"]]}})"},
+  "lists":[["svtr_block","count","depth","num_hidden_layers",2]]}})"},
 // "pp_ocrv6_medium_det" has no model that can be built alone.
 {"pp_ocrv6_small_det", R"({
  "PPOCRV6SmallDetModel":{
@@ -10055,7 +10122,7 @@
   "outline":["model.backbone","head"]},
  "PPOCRV6SmallRecEncoderWithSVTR":{
   "outline":["conv_block","svtr_block","norm"],
-  "lists":[["svtr_block","count","depth","num_hidden_layers"]]}})"},
+  "lists":[["svtr_block","count","depth","num_hidden_layers",2]]}})"},
 {"pp_ocrv6_tiny_rec", R"({
  "PPOCRV6TinyRecModel":{
   "roles":["base"],
@@ -10078,7 +10145,7 @@
  "ProphetNetModel":{
   "roles":["base"],
   "outline":["word_embeddings","encoder","decoder"],
-  "lists":[["encoder.layers","count","num_encoder_layers"],["decoder.layers","count","num_decoder_layers"]],
+  "lists":[["encoder.layers","count","num_encoder_layers",12],["decoder.layers","count","num_decoder_layers",12]],
   "ties":[
    {
     "config":"",
@@ -10109,17 +10176,17 @@
   "ties":[{"config":"","switch":["default"],"pairs":[["lm_head.weight","prophetnet.word_embeddings.weight"]]}]},
  "ProphetNetDecoder":{
   "outline":["word_embeddings","position_embeddings","ngram_embeddings","layers","embeddings_layer_norm"],
-  "lists":[["layers","count","num_decoder_layers"]]},
+  "lists":[["layers","count","num_decoder_layers",12]]},
  "ProphetNetEncoder":{
   "outline":["word_embeddings","position_embeddings","embeddings_layer_norm","layers"],
-  "lists":[["layers","count","num_encoder_layers"]]}})"},
+  "lists":[["layers","count","num_encoder_layers",12]]}})"},
 {"pvt", R"({
  "PvtModel":{
   "roles":["base"],
   "outline":["encoder"],
   "lists":[
-   ["encoder.patch_embeddings","count","num_encoder_blocks"],
-   ["encoder.block","count","num_encoder_blocks"],
+   ["encoder.patch_embeddings","count","num_encoder_blocks",4],
+   ["encoder.block","count","num_encoder_blocks",4],
    ["encoder.block.#","depths","depths"]]},
  "PvtForImageClassification":{
   "base":"pvt",
@@ -10130,7 +10197,7 @@
  "PvtV2Model":{
   "roles":["base"],
   "outline":["encoder"],
-  "lists":[["encoder.layers","count","num_encoder_blocks"],["encoder.layers.#.blocks","depths","depths"]]},
+  "lists":[["encoder.layers","count","num_encoder_blocks",4],["encoder.layers.#.blocks","depths","depths"]]},
  "PvtV2ForImageClassification":{
   "base":"pvt_v2",
   "parts":[{"path":"pvt_v2","type":"pvt_v2","class":"PvtV2Model","config":""}],
@@ -10139,7 +10206,7 @@
  "PvtV2Backbone":{
   "roles":["backbone"],
   "outline":["encoder"],
-  "lists":[["encoder.layers","count","num_encoder_blocks"],["encoder.layers.#.blocks","depths","depths"]]}})"},
+  "lists":[["encoder.layers","count","num_encoder_blocks",4],["encoder.layers.#.blocks","depths","depths"]]}})"},
 {"qianfan_ocr", R"({
  "QianfanOCRModel":{
   "roles":["base"],
@@ -10187,12 +10254,12 @@
  "QianfanOCRVisionModel":{
   "roles":["base"],
   "outline":["embeddings","layers"],
-  "lists":[["layers","count","num_hidden_layers"]]}})"},
+  "lists":[["layers","count","num_hidden_layers",24]]}})"},
 {"qwen2", R"({
  "Qwen2Model":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
-  "lists":[["layers","count","num_hidden_layers"]]},
+  "lists":[["layers","count","num_hidden_layers",32]]},
  "Qwen2ForCausalLM":{
   "roles":["causal"],
   "base":"model",
@@ -10228,16 +10295,18 @@
 {"qwen2_5_omni_dit", R"({
  "Qwen2_5OmniToken2WavDiTModel":{
   "outline":["time_embed","text_embed","input_embed","transformer_blocks","norm_out","proj_out"],
-  "lists":[["transformer_blocks","count","num_hidden_layers"]]}})"},
+  "lists":[["transformer_blocks","count","num_hidden_layers",22]]}})"},
 {"qwen2_5_omni_talker", R"({
  "Qwen2_5OmniTalkerForConditionalGeneration":{
   "parts":[{"path":"model","type":"qwen2_5_omni_talker","class":"Qwen2_5OmniTalkerModel","config":""}],
   "outline":["thinker_to_talker_proj","model","codec_head"]},
- "Qwen2_5OmniTalkerModel":{"outline":["embed_tokens","layers","norm"],"lists":[["layers","count","num_hidden_layers"]]}})"},
+ "Qwen2_5OmniTalkerModel":{
+  "outline":["embed_tokens","layers","norm"],
+  "lists":[["layers","count","num_hidden_layers",28]]}})"},
 {"qwen2_5_omni_text", R"({
  "Qwen2_5OmniThinkerTextModel":{
   "outline":["embed_tokens","layers","norm"],
-  "lists":[["layers","count","num_hidden_layers"]]}})"},
+  "lists":[["layers","count","num_hidden_layers",28]]}})"},
 {"qwen2_5_omni_thinker", R"({
  "Qwen2_5OmniThinkerModel":{
   "roles":["base"],
@@ -10288,12 +10357,12 @@
  "Qwen2_5_VLTextModel":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
-  "lists":[["layers","count","num_hidden_layers"]]}})"},
+  "lists":[["layers","count","num_hidden_layers",80]]}})"},
 {"qwen2_5_vl_vision", R"({
  "Qwen2_5_VisionTransformerPretrainedModel":{
   "roles":["base"],
   "outline":["patch_embed","blocks","merger"],
-  "lists":[["blocks","count","depth","num_hidden_layers"]]}})"},
+  "lists":[["blocks","count","depth","num_hidden_layers",32]]}})"},
 {"qwen2_audio", R"({
  "Qwen2AudioModel":{
   "roles":["base"],
@@ -10315,15 +10384,15 @@
  "Qwen2AudioEncoder":{
   "roles":["base"],
   "outline":["conv1","conv2","embed_positions","layers","layer_norm"],
-  "lists":[["layers","count","encoder_layers","num_hidden_layers"]]}})"},
+  "lists":[["layers","count","encoder_layers","num_hidden_layers",32]]}})"},
 {"qwen2_moe", R"({
  "Qwen2MoeModel":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.mlp.experts.gate_up_proj","rows","num_experts"],
-   ["layers.#.mlp.experts.down_proj","rows","num_experts"]],
+   ["layers","count","num_hidden_layers",24],
+   ["layers.#.mlp.experts.gate_up_proj","rows","num_experts",60],
+   ["layers.#.mlp.experts.down_proj","rows","num_experts",60]],
   "fusions":[
    {"live":["layers.#.mlp.experts.down_proj"],"files":["layers.#.mlp.experts.#.down_proj.weight"],"steps":[["stack"]]},
    {
@@ -10366,13 +10435,13 @@
  "Qwen2VLTextModel":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
-  "lists":[["layers","count","num_hidden_layers"]]}})"},
+  "lists":[["layers","count","num_hidden_layers",80]]}})"},
 // "qwen2_vl_vision" has no model that can be built alone.
 {"qwen3", R"({
  "Qwen3Model":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
-  "lists":[["layers","count","num_hidden_layers"]]},
+  "lists":[["layers","count","num_hidden_layers",32]]},
  "Qwen3ForCausalLM":{
   "roles":["causal"],
   "base":"model",
@@ -10448,9 +10517,9 @@
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.mlp.experts.gate_up_proj","rows","num_experts"],
-   ["layers.#.mlp.experts.down_proj","rows","num_experts"]],
+   ["layers","count","num_hidden_layers",40],
+   ["layers.#.mlp.experts.gate_up_proj","rows","num_experts",256],
+   ["layers.#.mlp.experts.down_proj","rows","num_experts",256]],
   "ignored":[".mtp*"],
   "fusions":[
    {"live":["layers.#.mlp.experts.down_proj"],"files":["layers.#.mlp.experts.#.down_proj.weight"],"steps":[["stack"]]},
@@ -10470,13 +10539,13 @@
  "Qwen3_5MoeVisionModel":{
   "roles":["base"],
   "outline":["patch_embed","pos_embed","blocks","merger"],
-  "lists":[["blocks","count","depth","num_hidden_layers"]],
+  "lists":[["blocks","count","depth","num_hidden_layers",27]],
   "ignored":[".mtp*"]}})"},
 {"qwen3_5_text", R"({
  "Qwen3_5TextModel":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
-  "lists":[["layers","count","num_hidden_layers"]],
+  "lists":[["layers","count","num_hidden_layers",32]],
   "ignored":[".mtp*"]},
  "Qwen3_5ForCausalLM":{
   "roles":["causal"],
@@ -10497,7 +10566,7 @@
  "Qwen3_5VisionModel":{
   "roles":["base"],
   "outline":["patch_embed","pos_embed","blocks","merger"],
-  "lists":[["blocks","count","depth","num_hidden_layers"]],
+  "lists":[["blocks","count","depth","num_hidden_layers",27]],
   "ignored":[".mtp*"]}})"},
 {"qwen3_asr", R"({
  "Qwen3ASRModel":{
@@ -10520,15 +10589,15 @@
  "Qwen3ASREncoder":{
   "roles":["base"],
   "outline":["layers","ln_post","conv2d1","conv2d2","conv2d3","conv_out"],
-  "lists":[["layers","count","encoder_layers","num_hidden_layers"]]}})"},
+  "lists":[["layers","count","encoder_layers","num_hidden_layers",24]]}})"},
 {"qwen3_moe", R"({
  "Qwen3MoeModel":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.mlp.experts.gate_up_proj","rows","num_local_experts","num_experts"],
-   ["layers.#.mlp.experts.down_proj","rows","num_local_experts","num_experts"]],
+   ["layers","count","num_hidden_layers",24],
+   ["layers.#.mlp.experts.gate_up_proj","rows","num_local_experts","num_experts",128],
+   ["layers.#.mlp.experts.down_proj","rows","num_local_experts","num_experts",128]],
   "fusions":[
    {"live":["layers.#.mlp.experts.down_proj"],"files":["layers.#.mlp.experts.#.down_proj.weight"],"steps":[["stack"]]},
    {
@@ -10560,9 +10629,9 @@
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.mlp.experts.gate_up_proj","rows","num_experts"],
-   ["layers.#.mlp.experts.down_proj","rows","num_experts"]],
+   ["layers","count","num_hidden_layers",48],
+   ["layers.#.mlp.experts.gate_up_proj","rows","num_experts",512],
+   ["layers.#.mlp.experts.down_proj","rows","num_experts",512]],
   "ignored":[".mtp*"],
   "fusions":[
    {"live":["layers.#.mlp.experts.down_proj"],"files":["layers.#.mlp.experts.#.down_proj.weight"],"steps":[["stack"]]},
@@ -10621,21 +10690,21 @@
   "outline":["model","lm_head"]},
  "Qwen3OmniMoeTalkerCodePredictorModel":{
   "outline":["layers","norm","codec_embedding"],
-  "lists":[["layers","count","num_hidden_layers"]]}})"},
+  "lists":[["layers","count","num_hidden_layers",5]]}})"},
 {"qwen3_omni_moe_talker_text", R"({
  "Qwen3OmniMoeTalkerModel":{
   "outline":["layers","norm","codec_embedding"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.mlp.experts.gate_up_proj","rows","num_local_experts","num_experts"],
-   ["layers.#.mlp.experts.down_proj","rows","num_local_experts","num_experts"]]}})"},
+   ["layers","count","num_hidden_layers",20],
+   ["layers.#.mlp.experts.gate_up_proj","rows","num_local_experts","num_experts",128],
+   ["layers.#.mlp.experts.down_proj","rows","num_local_experts","num_experts",128]]}})"},
 {"qwen3_omni_moe_text", R"({
  "Qwen3OmniMoeThinkerTextModel":{
   "outline":["embed_tokens","layers","norm"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.mlp.experts.gate_up_proj","rows","num_experts"],
-   ["layers.#.mlp.experts.down_proj","rows","num_experts"]],
+   ["layers","count","num_hidden_layers",28],
+   ["layers.#.mlp.experts.gate_up_proj","rows","num_experts",128],
+   ["layers.#.mlp.experts.down_proj","rows","num_experts",128]],
   "fusions":[
    {"live":["layers.#.mlp.experts.down_proj"],"files":["layers.#.mlp.experts.#.down_proj.weight"],"steps":[["stack"]]},
    {
@@ -10702,24 +10771,28 @@
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.mlp.experts.gate_up_proj","rows","num_local_experts","num_experts"],
-   ["layers.#.mlp.experts.down_proj","rows","num_local_experts","num_experts"]]}})"},
+   ["layers","count","num_hidden_layers",24],
+   ["layers.#.mlp.experts.gate_up_proj","rows","num_local_experts","num_experts",60],
+   ["layers.#.mlp.experts.down_proj","rows","num_local_experts","num_experts",60]]}})"},
 {"qwen3_vl_moe_vision", R"({
  "Qwen3VLMoeVisionModel":{
   "roles":["base"],
   "outline":["patch_embed","pos_embed","blocks","merger","deepstack_merger_list"],
-  "lists":[["blocks","count","depth","num_hidden_layers"],["deepstack_merger_list","length","deepstack_visual_indexes"]]}})"},
+  "lists":[
+   ["blocks","count","depth","num_hidden_layers",27],
+   ["deepstack_merger_list","length","deepstack_visual_indexes"]]}})"},
 {"qwen3_vl_text", R"({
  "Qwen3VLTextModel":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
-  "lists":[["layers","count","num_hidden_layers"]]}})"},
+  "lists":[["layers","count","num_hidden_layers",32]]}})"},
 {"qwen3_vl_vision", R"({
  "Qwen3VLVisionModel":{
   "roles":["base"],
   "outline":["patch_embed","pos_embed","blocks","merger","deepstack_merger_list"],
-  "lists":[["blocks","count","depth","num_hidden_layers"],["deepstack_merger_list","length","deepstack_visual_indexes"]]}})"},
+  "lists":[
+   ["blocks","count","depth","num_hidden_layers",27],
+   ["deepstack_merger_list","length","deepstack_visual_indexes"]]}})"},
 {"qwen4", R"({
  "Qwen4Model":{
   "roles":["base"],
@@ -10759,9 +10832,9 @@
   "roles":["base"],
   "outline":["embed_tokens","layers","hyper_connection_mixer"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.mlp.experts.gate_up_proj","rows","num_experts"],
-   ["layers.#.mlp.experts.down_proj","rows","num_experts"]],
+   ["layers","count","num_hidden_layers",40],
+   ["layers.#.mlp.experts.gate_up_proj","rows","num_experts",512],
+   ["layers.#.mlp.experts.down_proj","rows","num_experts",512]],
   "ignored":[".mtp*"],
   "fusions":[
    {"live":["layers.#.mlp.experts.down_proj"],"files":["layers.#.mlp.experts.#.down_proj.weight"],"steps":[["stack"]]},
@@ -10781,7 +10854,7 @@
  "Qwen4ExpVisionModel":{
   "roles":["base"],
   "outline":["patch_embed","pos_embed","blocks","merger"],
-  "lists":[["blocks","count","depth","num_hidden_layers"]],
+  "lists":[["blocks","count","depth","num_hidden_layers",27]],
   "ignored":[".mtp*"]}})"},
 {"qwen4_moe", R"({
  "Qwen4MoeModel":{
@@ -10802,9 +10875,9 @@
   "roles":["base"],
   "outline":["embed_tokens","layers","hyper_connection_mixer"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.mlp.experts.gate_up_proj","rows","num_experts"],
-   ["layers.#.mlp.experts.down_proj","rows","num_experts"]],
+   ["layers","count","num_hidden_layers",40],
+   ["layers.#.mlp.experts.gate_up_proj","rows","num_experts",512],
+   ["layers.#.mlp.experts.down_proj","rows","num_experts",512]],
   "ignored":[".mtp.*"],
   "fusions":[
    {"live":["layers.#.mlp.experts.down_proj"],"files":["layers.#.mlp.experts.#.down_proj.weight"],"steps":[["stack"]]},
@@ -10824,13 +10897,13 @@
  "Qwen4MoeVisionModel":{
   "roles":["base"],
   "outline":["patch_embed","pos_embed","blocks","merger"],
-  "lists":[["blocks","count","depth","num_hidden_layers"]],
+  "lists":[["blocks","count","depth","num_hidden_layers",27]],
   "ignored":[".mtp.*"]}})"},
 {"qwen4_text", R"({
  "Qwen4TextModel":{
   "roles":["base"],
   "outline":["embed_tokens","layers","hyper_connection_mixer"],
-  "lists":[["layers","count","num_hidden_layers"]],
+  "lists":[["layers","count","num_hidden_layers",40]],
   "ignored":[".mtp*"]},
  "Qwen4ForCausalLM":{
   "roles":["causal"],
@@ -10851,13 +10924,13 @@
  "Qwen4VisionModel":{
   "roles":["base"],
   "outline":["patch_embed","pos_embed","blocks","merger"],
-  "lists":[["blocks","count","depth","num_hidden_layers"]],
+  "lists":[["blocks","count","depth","num_hidden_layers",27]],
   "ignored":[".mtp*"]}})"},
 {"radio", R"({
  "RadioModel":{
   "roles":["base"],
   "outline":["summary_idxs","input_conditioner","embeddings","encoder"],
-  "lists":[["encoder.layer","count","num_hidden_layers"]],
+  "lists":[["encoder.layer","count","num_hidden_layers",32]],
   "fusions":[
    {
     "live":["encoder.layer.#.attention.q_proj.bias","encoder.layer.#.attention.k_proj.bias","encoder.layer.#.attention.v_proj.bias"],
@@ -10896,7 +10969,7 @@
  "RecurrentGemmaModel":{
   "roles":["base"],
   "outline":["embed_tokens","layers","final_norm"],
-  "lists":[["layers","count","num_hidden_layers"]]},
+  "lists":[["layers","count","num_hidden_layers",26]]},
  "RecurrentGemmaForCausalLM":{
   "roles":["causal"],
   "base":"model",
@@ -10907,16 +10980,16 @@
  "ReformerModel":{
   "roles":["base"],
   "outline":["embeddings","encoder"],
-  "lists":[["encoder.layers","count","num_hidden_layers"]]},
+  "lists":[["encoder.layers","count","num_hidden_layers",6]]},
+ "ReformerForMaskedLM":{
+  "base":"reformer",
+  "parts":[{"path":"reformer","type":"reformer","class":"ReformerModel","config":""}],
+  "outline":["reformer.embeddings","reformer.encoder","lm_head.bias","lm_head.decoder.weight","lm_head.decoder.bias"]},
  "ReformerForSequenceClassification":{
   "base":"reformer",
   "parts":[{"path":"reformer","type":"reformer","class":"ReformerModel","config":""}],
   "outline":["reformer.embeddings","reformer.encoder","classifier.dense.weight","classifier.dense.bias","classifier.out_proj.weight","classifier.out_proj.bias"],
   "labels":["classifier.out_proj.weight","classifier.out_proj.bias"]},
- "ReformerForMaskedLM":{
-  "base":"reformer",
-  "parts":[{"path":"reformer","type":"reformer","class":"ReformerModel","config":""}],
-  "outline":["reformer.embeddings","reformer.encoder","lm_head.bias","lm_head.decoder.weight","lm_head.decoder.bias"]},
  "ReformerForQuestionAnswering":{
   "base":"reformer",
   "parts":[{"path":"reformer","type":"reformer","class":"ReformerModel","config":""}],
@@ -10932,7 +11005,12 @@
  "RemBertModel":{
   "roles":["base"],
   "outline":["embeddings","encoder","pooler"],
-  "lists":[["encoder.layer","count","num_hidden_layers"]],
+  "lists":[["encoder.layer","count","num_hidden_layers",32]],
+  "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
+ "RemBertForMaskedLM":{
+  "base":"rembert",
+  "parts":[{"path":"rembert","type":"rembert","class":"RemBertModel","config":""}],
+  "outline":["rembert.embeddings","rembert.encoder","cls.predictions.dense.weight","cls.predictions.dense.bias","cls.predictions.decoder.weight","cls.predictions.decoder.bias","cls.predictions.LayerNorm.weight","cls.predictions.LayerNorm.bias"],
   "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
  "RemBertForCausalLM":{
   "roles":["causal"],
@@ -10945,11 +11023,6 @@
   "parts":[{"path":"rembert","type":"rembert","class":"RemBertModel","config":""}],
   "outline":["rembert.embeddings","rembert.encoder","rembert.pooler","classifier.weight","classifier.bias"],
   "labels":["classifier.weight","classifier.bias"]},
- "RemBertForMaskedLM":{
-  "base":"rembert",
-  "parts":[{"path":"rembert","type":"rembert","class":"RemBertModel","config":""}],
-  "outline":["rembert.embeddings","rembert.encoder","cls.predictions.dense.weight","cls.predictions.dense.bias","cls.predictions.decoder.weight","cls.predictions.decoder.bias","cls.predictions.LayerNorm.weight","cls.predictions.LayerNorm.bias"],
-  "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
  "RemBertForQuestionAnswering":{
   "base":"rembert",
   "parts":[{"path":"rembert","type":"rembert","class":"RemBertModel","config":""}],
@@ -10981,12 +11054,12 @@
    {"path":"backbone.backbone","type":"rf_detr_dinov2","class":"RfDetrDinov2Backbone","config":"backbone_config.","role":"backbone"}],
   "outline":["backbone","reference_point_embed","query_feat","decoder","enc_output","enc_output_norm","enc_out_bbox_embed","enc_out_class_embed"],
   "lists":[
-   ["backbone.projector.projector_layer.bottlenecks","count","c2f_num_blocks"],
-   ["decoder.layers","count","decoder_layers"],
-   ["enc_output","count","group_detr"],
-   ["enc_output_norm","count","group_detr"],
-   ["enc_out_bbox_embed","count","group_detr"],
-   ["enc_out_class_embed","count","group_detr"]],
+   ["backbone.projector.projector_layer.bottlenecks","count","c2f_num_blocks",3],
+   ["decoder.layers","count","decoder_layers",3],
+   ["enc_output","count","group_detr",13],
+   ["enc_output_norm","count","group_detr",13],
+   ["enc_out_bbox_embed","count","group_detr",13],
+   ["enc_out_class_embed","count","group_detr",13]],
   "fusions":[
    {
     "live":["decoder.layers.#.self_attn.q_proj.bias","decoder.layers.#.self_attn.k_proj.bias","decoder.layers.#.self_attn.v_proj.bias"],
@@ -11081,7 +11154,7 @@
   "parts":[{"path":"model","type":"rf_detr","class":"RfDetrForObjectDetection","config":""}],
   "outline":["segmentation_bias","model.model","model.class_embed","model.bbox_embed","blocks.#.layernorm.weight","blocks.#.layernorm.bias","blocks.#.depthwise_conv.weight","blocks.#.depthwise_conv.bias","blocks.#.pointwise_conv.weight","blocks.#.pointwise_conv.bias","spatial_features_proj.weight","spatial_features_proj.bias","query_features_block.norm.weight","query_features_block.norm.bias","query_features_block.mlp.fc1.weight","query_features_block.mlp.fc1.bias","query_features_block.mlp.fc2.weight","query_features_block.mlp.fc2.bias","query_features_proj.weight","query_features_proj.bias"],
   "labels":["model.class_embed.weight","model.class_embed.bias"],
-  "lists":[["blocks","count","decoder_layers"]],
+  "lists":[["blocks","count","decoder_layers",3]],
   "renames":[
    ["segmentation_bias","segmentation_head.bias"],
    ["model.backbone","backbone"],
@@ -11112,13 +11185,24 @@
  "RfDetrDinov2Backbone":{
   "roles":["backbone"],
   "outline":["embeddings","encoder","layernorm"],
-  "lists":[["encoder.layer","count","num_hidden_layers"]]}})"},
+  "lists":[["encoder.layer","count","num_hidden_layers",12]]}})"},
 {"roberta", R"({
  "RobertaModel":{
   "roles":["base"],
   "outline":["embeddings","encoder","pooler"],
-  "lists":[["encoder.layer","count","num_hidden_layers"]],
+  "lists":[["encoder.layer","count","num_hidden_layers",12]],
   "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
+ "RobertaForMaskedLM":{
+  "base":"roberta",
+  "parts":[{"path":"roberta","type":"roberta","class":"RobertaModel","config":""}],
+  "outline":["roberta.embeddings","roberta.encoder","lm_head.bias","lm_head.dense.weight","lm_head.dense.bias","lm_head.layer_norm.weight","lm_head.layer_norm.bias","lm_head.decoder.weight","lm_head.decoder.bias"],
+  "ties":[
+   {
+    "config":"",
+    "switch":["default"],
+    "pairs":[
+     ["lm_head.decoder.bias","lm_head.bias"],
+     ["lm_head.decoder.weight","roberta.embeddings.word_embeddings.weight"]]}]},
  "RobertaForCausalLM":{
   "roles":["causal"],
   "base":"roberta",
@@ -11136,17 +11220,6 @@
   "parts":[{"path":"roberta","type":"roberta","class":"RobertaModel","config":""}],
   "outline":["roberta.embeddings","roberta.encoder","classifier.dense.weight","classifier.dense.bias","classifier.out_proj.weight","classifier.out_proj.bias"],
   "labels":["classifier.out_proj.weight","classifier.out_proj.bias"]},
- "RobertaForMaskedLM":{
-  "base":"roberta",
-  "parts":[{"path":"roberta","type":"roberta","class":"RobertaModel","config":""}],
-  "outline":["roberta.embeddings","roberta.encoder","lm_head.bias","lm_head.dense.weight","lm_head.dense.bias","lm_head.layer_norm.weight","lm_head.layer_norm.bias","lm_head.decoder.weight","lm_head.decoder.bias"],
-  "ties":[
-   {
-    "config":"",
-    "switch":["default"],
-    "pairs":[
-     ["lm_head.decoder.bias","lm_head.bias"],
-     ["lm_head.decoder.weight","roberta.embeddings.word_embeddings.weight"]]}]},
  "RobertaForQuestionAnswering":{
   "base":"roberta",
   "parts":[{"path":"roberta","type":"roberta","class":"RobertaModel","config":""}],
@@ -11165,8 +11238,19 @@
  "RobertaPreLayerNormModel":{
   "roles":["base"],
   "outline":["embeddings","encoder","LayerNorm","pooler"],
-  "lists":[["encoder.layer","count","num_hidden_layers"]],
+  "lists":[["encoder.layer","count","num_hidden_layers",12]],
   "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
+ "RobertaPreLayerNormForMaskedLM":{
+  "base":"roberta_prelayernorm",
+  "parts":[{"path":"roberta_prelayernorm","type":"roberta-prelayernorm","class":"RobertaPreLayerNormModel","config":""}],
+  "outline":["roberta_prelayernorm.embeddings","roberta_prelayernorm.encoder","roberta_prelayernorm.LayerNorm","lm_head.bias","lm_head.dense.weight","lm_head.dense.bias","lm_head.layer_norm.weight","lm_head.layer_norm.bias","lm_head.decoder.weight","lm_head.decoder.bias"],
+  "ties":[
+   {
+    "config":"",
+    "switch":["default"],
+    "pairs":[
+     ["lm_head.decoder.bias","lm_head.bias"],
+     ["lm_head.decoder.weight","roberta_prelayernorm.embeddings.word_embeddings.weight"]]}]},
  "RobertaPreLayerNormForCausalLM":{
   "roles":["causal"],
   "base":"roberta_prelayernorm",
@@ -11184,17 +11268,6 @@
   "parts":[{"path":"roberta_prelayernorm","type":"roberta-prelayernorm","class":"RobertaPreLayerNormModel","config":""}],
   "outline":["roberta_prelayernorm.embeddings","roberta_prelayernorm.encoder","roberta_prelayernorm.LayerNorm","classifier.dense.weight","classifier.dense.bias","classifier.out_proj.weight","classifier.out_proj.bias"],
   "labels":["classifier.out_proj.weight","classifier.out_proj.bias"]},
- "RobertaPreLayerNormForMaskedLM":{
-  "base":"roberta_prelayernorm",
-  "parts":[{"path":"roberta_prelayernorm","type":"roberta-prelayernorm","class":"RobertaPreLayerNormModel","config":""}],
-  "outline":["roberta_prelayernorm.embeddings","roberta_prelayernorm.encoder","roberta_prelayernorm.LayerNorm","lm_head.bias","lm_head.dense.weight","lm_head.dense.bias","lm_head.layer_norm.weight","lm_head.layer_norm.bias","lm_head.decoder.weight","lm_head.decoder.bias"],
-  "ties":[
-   {
-    "config":"",
-    "switch":["default"],
-    "pairs":[
-     ["lm_head.decoder.bias","lm_head.bias"],
-     ["lm_head.decoder.weight","roberta_prelayernorm.embeddings.word_embeddings.weight"]]}]},
  "RobertaPreLayerNormForQuestionAnswering":{
   "base":"roberta_prelayernorm",
   "parts":[{"path":"roberta_prelayernorm","type":"roberta-prelayernorm","class":"RobertaPreLayerNormModel","config":""}],
@@ -11213,7 +11286,19 @@
  "RoCBertModel":{
   "roles":["base"],
   "outline":["embeddings","encoder","pooler"],
-  "lists":[["encoder.layer","count","num_hidden_layers"]],
+  "lists":[["encoder.layer","count","num_hidden_layers",12]],
+  "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
+ "RoCBertForMaskedLM":{
+  "base":"roc_bert",
+  "parts":[{"path":"roc_bert","type":"roc_bert","class":"RoCBertModel","config":""}],
+  "outline":["roc_bert.embeddings","roc_bert.encoder","cls.predictions.bias","cls.predictions.transform.dense.weight","cls.predictions.transform.dense.bias","cls.predictions.transform.LayerNorm.weight","cls.predictions.transform.LayerNorm.bias","cls.predictions.decoder.weight","cls.predictions.decoder.bias"],
+  "ties":[
+   {
+    "config":"",
+    "switch":["default"],
+    "pairs":[
+     ["cls.predictions.decoder.bias","cls.predictions.bias"],
+     ["cls.predictions.decoder.weight","roc_bert.embeddings.word_embeddings.weight"]]}],
   "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
  "RoCBertForCausalLM":{
   "roles":["causal"],
@@ -11245,18 +11330,6 @@
      ["cls.predictions.decoder.bias","cls.predictions.bias"],
      ["cls.predictions.decoder.weight","roc_bert.embeddings.word_embeddings.weight"]]}],
   "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
- "RoCBertForMaskedLM":{
-  "base":"roc_bert",
-  "parts":[{"path":"roc_bert","type":"roc_bert","class":"RoCBertModel","config":""}],
-  "outline":["roc_bert.embeddings","roc_bert.encoder","cls.predictions.bias","cls.predictions.transform.dense.weight","cls.predictions.transform.dense.bias","cls.predictions.transform.LayerNorm.weight","cls.predictions.transform.LayerNorm.bias","cls.predictions.decoder.weight","cls.predictions.decoder.bias"],
-  "ties":[
-   {
-    "config":"",
-    "switch":["default"],
-    "pairs":[
-     ["cls.predictions.decoder.bias","cls.predictions.bias"],
-     ["cls.predictions.decoder.weight","roc_bert.embeddings.word_embeddings.weight"]]}],
-  "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
  "RoCBertForQuestionAnswering":{
   "base":"roc_bert",
   "parts":[{"path":"roc_bert","type":"roc_bert","class":"RoCBertModel","config":""}],
@@ -11275,7 +11348,19 @@
  "RoFormerModel":{
   "roles":["base"],
   "outline":["embeddings","encoder"],
-  "lists":[["encoder.layer","count","num_hidden_layers"]],
+  "lists":[["encoder.layer","count","num_hidden_layers",12]],
+  "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
+ "RoFormerForMaskedLM":{
+  "base":"roformer",
+  "parts":[{"path":"roformer","type":"roformer","class":"RoFormerModel","config":""}],
+  "outline":["roformer.embeddings","roformer.encoder","cls.predictions.bias","cls.predictions.transform.dense.weight","cls.predictions.transform.dense.bias","cls.predictions.transform.LayerNorm.weight","cls.predictions.transform.LayerNorm.bias","cls.predictions.decoder.weight","cls.predictions.decoder.bias"],
+  "ties":[
+   {
+    "config":"",
+    "switch":["default"],
+    "pairs":[
+     ["cls.predictions.decoder.bias","cls.predictions.bias"],
+     ["cls.predictions.decoder.weight","roformer.embeddings.word_embeddings.weight"]]}],
   "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
  "RoFormerForCausalLM":{
   "roles":["causal"],
@@ -11295,18 +11380,6 @@
   "parts":[{"path":"roformer","type":"roformer","class":"RoFormerModel","config":""}],
   "outline":["roformer.embeddings","roformer.encoder","classifier.dense.weight","classifier.dense.bias","classifier.out_proj.weight","classifier.out_proj.bias"],
   "labels":["classifier.out_proj.weight","classifier.out_proj.bias"]},
- "RoFormerForMaskedLM":{
-  "base":"roformer",
-  "parts":[{"path":"roformer","type":"roformer","class":"RoFormerModel","config":""}],
-  "outline":["roformer.embeddings","roformer.encoder","cls.predictions.bias","cls.predictions.transform.dense.weight","cls.predictions.transform.dense.bias","cls.predictions.transform.LayerNorm.weight","cls.predictions.transform.LayerNorm.bias","cls.predictions.decoder.weight","cls.predictions.decoder.bias"],
-  "ties":[
-   {
-    "config":"",
-    "switch":["default"],
-    "pairs":[
-     ["cls.predictions.decoder.bias","cls.predictions.bias"],
-     ["cls.predictions.decoder.weight","roformer.embeddings.word_embeddings.weight"]]}],
-  "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
  "RoFormerForQuestionAnswering":{
   "base":"roformer",
   "parts":[{"path":"roformer","type":"roformer","class":"RoFormerModel","config":""}],
@@ -11329,8 +11402,8 @@
   "labels":["enc_score_head.weight","enc_score_head.bias"],
   "lists":[
    ["encoder.aifi","length","encode_proj_layers"],
-   ["encoder.aifi.#.layers","count","encoder_layers"],
-   ["decoder.layers","count","decoder_layers"]],
+   ["encoder.aifi.#.layers","count","encoder_layers",1],
+   ["decoder.layers","count","decoder_layers",6]],
   "renames":[
    ["encoder.aifi","encoder.encoder"],
    ["encoder.aifi.#.layers.#.self_attn.o_proj","encoder.encoder.#.layers.#.self_attn.out_proj"],
@@ -11364,8 +11437,8 @@
   "labels":["enc_score_head.weight","enc_score_head.bias"],
   "lists":[
    ["encoder.aifi","length","encode_proj_layers"],
-   ["encoder.aifi.#.layers","count","encoder_layers"],
-   ["decoder.layers","count","decoder_layers"]],
+   ["encoder.aifi.#.layers","count","encoder_layers",1],
+   ["decoder.layers","count","decoder_layers",6]],
   "renames":[
    ["encoder.aifi","encoder.encoder"],
    ["encoder.aifi.#.layers.#.self_attn.o_proj","encoder.encoder.#.layers.#.self_attn.out_proj"],
@@ -11385,7 +11458,7 @@
   "parts":[{"path":"model","type":"rt_detr_v2","class":"RTDetrV2Model","config":""}],
   "outline":["model.backbone","model.encoder_input_proj","model.encoder","model.denoising_class_embed","model.enc_output","model.enc_score_head","model.enc_bbox_head","model.decoder_input_proj","model.decoder","class_embed.#.weight","class_embed.#.bias","bbox_embed.#.layers.#.weight","bbox_embed.#.layers.#.bias"],
   "labels":["model.enc_score_head.weight","model.enc_score_head.bias"],
-  "lists":[["class_embed","count","decoder_layers"],["bbox_embed","count","decoder_layers"]],
+  "lists":[["class_embed","count","decoder_layers",6],["bbox_embed","count","decoder_layers",6]],
   "ties":[
    {
     "config":"",
@@ -11399,7 +11472,7 @@
  "RwkvModel":{
   "roles":["base"],
   "outline":["embeddings","blocks","ln_out"],
-  "lists":[["blocks","count","num_hidden_layers"]],
+  "lists":[["blocks","count","num_hidden_layers",32]],
   "not_float16":["time_decay","time_first"]},
  "RwkvForCausalLM":{
   "roles":["causal"],
@@ -11444,8 +11517,8 @@
   "outline":["no_memory_embedding","no_memory_positional_encoding","memory_temporal_positional_encoding","no_object_pointer","occlusion_spatial_embedding_parameter","shared_image_embedding","vision_encoder","prompt_encoder","mask_decoder","memory_attention","memory_encoder","mask_downsample","object_pointer_proj","temporal_positional_encoding_projection_layer"],
   "lists":[
    ["mask_decoder.transformer.layers","count","mask_decoder_config.num_hidden_layers"],
-   ["memory_attention.layers","count","memory_attention_num_layers"],
-   ["memory_encoder.memory_fuser.layers","count","memory_fuser_num_layers"]]},
+   ["memory_attention.layers","count","memory_attention_num_layers",4],
+   ["memory_encoder.memory_fuser.layers","count","memory_fuser_num_layers",2]]},
  "Sam2Model":{
   "parts":[
    {"path":"vision_encoder","type":"sam2_vision_model","class":"Sam2VisionModel","config":"vision_config.","role":"base"}],
@@ -11501,7 +11574,7 @@
  "Sam3LiteTextTextModel":{
   "roles":["base"],
   "outline":["embeddings","layers","final_layer_norm","projection"],
-  "lists":[["layers","count","num_hidden_layers"]]}})"},
+  "lists":[["layers","count","num_hidden_layers",12]]}})"},
 // "sam3_mask_decoder" has no model that can be built alone.
 {"sam3_tracker", R"({
  "Sam3TrackerModel":{
@@ -11528,8 +11601,8 @@
   "outline":["no_memory_embedding","no_memory_positional_encoding","memory_temporal_positional_encoding","no_object_pointer","occlusion_spatial_embedding_parameter","shared_image_embedding","vision_encoder","prompt_encoder","mask_decoder","memory_attention","memory_encoder","mask_downsample","object_pointer_proj","temporal_positional_encoding_projection_layer"],
   "lists":[
    ["mask_decoder.transformer.layers","count","mask_decoder_config.num_hidden_layers"],
-   ["memory_attention.layers","count","memory_attention_num_layers"],
-   ["memory_encoder.memory_fuser.layers","count","memory_fuser_num_layers"]],
+   ["memory_attention.layers","count","memory_attention_num_layers",4],
+   ["memory_encoder.memory_fuser.layers","count","memory_fuser_num_layers",2]],
   "ignored":[".detector_model.*"],
   "renames":[
    ["no_memory_embedding","tracker_model.no_memory_embedding"],
@@ -11580,7 +11653,7 @@
  "Sam3ViTModel":{
   "roles":["base"],
   "outline":["embeddings","layer_norm","layers"],
-  "lists":[["layers","count","num_hidden_layers"]]}})"},
+  "lists":[["layers","count","num_hidden_layers",32]]}})"},
 {"sam_hq", R"({
  "SamHQModel":{
   "roles":["base"],
@@ -11600,19 +11673,19 @@
  "SamHQVisionModel":{
   "roles":["base"],
   "outline":["vision_encoder"],
-  "lists":[["vision_encoder.layers","count","num_hidden_layers"]]}})"},
+  "lists":[["vision_encoder.layers","count","num_hidden_layers",12]]}})"},
 // "sam_mask_decoder" has no model that can be built alone.
 // "sam_prompt_encoder" has no model that can be built alone.
 {"sam_vision_model", R"({
  "SamVisionModel":{
   "roles":["base"],
   "outline":["vision_encoder"],
-  "lists":[["vision_encoder.layers","count","num_hidden_layers"]]}})"},
+  "lists":[["vision_encoder.layers","count","num_hidden_layers",12]]}})"},
 {"sapiens2", R"({
  "Sapiens2Model":{
   "roles":["base"],
   "outline":["embeddings","model","norm"],
-  "lists":[["model.layer","count","num_hidden_layers"]],
+  "lists":[["model.layer","count","num_hidden_layers",24]],
   "ignored":["*.periods*"],
   "fusions":[
    {
@@ -11641,7 +11714,7 @@
   "roles":["backbone"],
   "base":"model",
   "outline":["embeddings.cls_token","embeddings.register_tokens","embeddings.patch_embeddings.weight","embeddings.patch_embeddings.bias","model.layer","norm.weight"],
-  "lists":[["model.layer","count","num_hidden_layers"]],
+  "lists":[["model.layer","count","num_hidden_layers",24]],
   "ignored":["*.periods*"],
   "fusions":[
    {
@@ -11672,9 +11745,9 @@
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.mlp.experts.gate_up_proj","rows","n_routed_experts","num_local_experts","num_experts"],
-   ["layers.#.mlp.experts.down_proj","rows","n_routed_experts","num_local_experts","num_experts"]],
+   ["layers","count","num_hidden_layers",32],
+   ["layers.#.mlp.experts.gate_up_proj","rows","n_routed_experts","num_local_experts","num_experts",128],
+   ["layers.#.mlp.experts.down_proj","rows","n_routed_experts","num_local_experts","num_experts",128]],
   "ignored":["*.model.layers.61*"],
   "float32":["e_score_correction_bias","gate.weight"],
   "fusions":[
@@ -11696,9 +11769,9 @@
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.mlp.experts.gate_up_proj","rows","n_routed_experts","num_local_experts","num_experts"],
-   ["layers.#.mlp.experts.down_proj","rows","n_routed_experts","num_local_experts","num_experts"]],
+   ["layers","count","num_hidden_layers",19],
+   ["layers.#.mlp.experts.gate_up_proj","rows","n_routed_experts","num_local_experts","num_experts",128],
+   ["layers.#.mlp.experts.down_proj","rows","n_routed_experts","num_local_experts","num_experts",128]],
   "ignored":["*.model.layers.46*","*.model.layers.92*"],
   "float32":["e_score_correction_bias","gate.weight"],
   "fusions":[
@@ -11735,12 +11808,12 @@
   "parts":[{"path":"vocoder","type":"seamless_m4t","class":"SeamlessM4TCodeHifiGan","config":""}],
   "outline":["shared","text_encoder","speech_encoder","text_decoder","lm_head","t2u_model","vocoder"],
   "lists":[
-   ["text_encoder.layers","count","encoder_layers"],
-   ["speech_encoder.encoder.layers","count","speech_encoder_layers"],
-   ["speech_encoder.adapter.layers","count","num_adapter_layers"],
-   ["text_decoder.layers","count","decoder_layers","num_hidden_layers"],
-   ["t2u_model.model.encoder.layers","count","t2u_encoder_layers"],
-   ["t2u_model.model.decoder.layers","count","t2u_decoder_layers"]],
+   ["text_encoder.layers","count","encoder_layers",24],
+   ["speech_encoder.encoder.layers","count","speech_encoder_layers",24],
+   ["speech_encoder.adapter.layers","count","num_adapter_layers",1],
+   ["text_decoder.layers","count","decoder_layers","num_hidden_layers",24],
+   ["t2u_model.model.encoder.layers","count","t2u_encoder_layers",6],
+   ["t2u_model.model.decoder.layers","count","t2u_decoder_layers",6]],
   "ties":[
    {
     "config":"",
@@ -11760,8 +11833,8 @@
  "SeamlessM4TForTextToText":{
   "outline":["shared","text_encoder","text_decoder","lm_head"],
   "lists":[
-   ["text_encoder.layers","count","encoder_layers"],
-   ["text_decoder.layers","count","decoder_layers","num_hidden_layers"]],
+   ["text_encoder.layers","count","encoder_layers",24],
+   ["text_decoder.layers","count","decoder_layers","num_hidden_layers",24]],
   "ties":[
    {
     "config":"",
@@ -11773,9 +11846,9 @@
  "SeamlessM4TForSpeechToText":{
   "outline":["shared","speech_encoder","text_decoder","lm_head"],
   "lists":[
-   ["speech_encoder.encoder.layers","count","speech_encoder_layers"],
-   ["speech_encoder.adapter.layers","count","num_adapter_layers"],
-   ["text_decoder.layers","count","decoder_layers","num_hidden_layers"]],
+   ["speech_encoder.encoder.layers","count","speech_encoder_layers",24],
+   ["speech_encoder.adapter.layers","count","num_adapter_layers",1],
+   ["text_decoder.layers","count","decoder_layers","num_hidden_layers",24]],
   "ties":[
    {
     "config":"",
@@ -11785,10 +11858,10 @@
   "parts":[{"path":"vocoder","type":"seamless_m4t","class":"SeamlessM4TCodeHifiGan","config":""}],
   "outline":["shared","text_encoder","text_decoder","lm_head","t2u_model","vocoder"],
   "lists":[
-   ["text_encoder.layers","count","encoder_layers"],
-   ["text_decoder.layers","count","decoder_layers","num_hidden_layers"],
-   ["t2u_model.model.encoder.layers","count","t2u_encoder_layers"],
-   ["t2u_model.model.decoder.layers","count","t2u_decoder_layers"]],
+   ["text_encoder.layers","count","encoder_layers",24],
+   ["text_decoder.layers","count","decoder_layers","num_hidden_layers",24],
+   ["t2u_model.model.encoder.layers","count","t2u_encoder_layers",6],
+   ["t2u_model.model.decoder.layers","count","t2u_decoder_layers",6]],
   "ties":[
    {
     "config":"",
@@ -11805,11 +11878,11 @@
   "parts":[{"path":"vocoder","type":"seamless_m4t","class":"SeamlessM4TCodeHifiGan","config":""}],
   "outline":["shared","speech_encoder","text_decoder","lm_head","t2u_model","vocoder"],
   "lists":[
-   ["speech_encoder.encoder.layers","count","speech_encoder_layers"],
-   ["speech_encoder.adapter.layers","count","num_adapter_layers"],
-   ["text_decoder.layers","count","decoder_layers","num_hidden_layers"],
-   ["t2u_model.model.encoder.layers","count","t2u_encoder_layers"],
-   ["t2u_model.model.decoder.layers","count","t2u_decoder_layers"]],
+   ["speech_encoder.encoder.layers","count","speech_encoder_layers",24],
+   ["speech_encoder.adapter.layers","count","num_adapter_layers",1],
+   ["text_decoder.layers","count","decoder_layers","num_hidden_layers",24],
+   ["t2u_model.model.encoder.layers","count","t2u_encoder_layers",6],
+   ["t2u_model.model.decoder.layers","count","t2u_decoder_layers",6]],
   "ties":[
    {
     "config":"",
@@ -11824,18 +11897,20 @@
   "lists":[["hifi_gan.upsampler","length","upsample_rates"]]},
  "SeamlessM4TTextToUnitModel":{
   "outline":["encoder","decoder"],
-  "lists":[["encoder.layers","count","encoder_layers"],["decoder.layers","count","decoder_layers","num_hidden_layers"]]}})"},
+  "lists":[
+   ["encoder.layers","count","encoder_layers",24],
+   ["decoder.layers","count","decoder_layers","num_hidden_layers",24]]}})"},
 {"seamless_m4t_v2", R"({
  "SeamlessM4Tv2Model":{
   "roles":["base"],
   "outline":["shared","text_encoder","speech_encoder","text_decoder","lm_head","t2u_model","vocoder"],
   "lists":[
-   ["text_encoder.layers","count","encoder_layers"],
-   ["speech_encoder.encoder.layers","count","speech_encoder_layers"],
-   ["speech_encoder.adapter.layers","count","num_adapter_layers"],
-   ["text_decoder.layers","count","decoder_layers","num_hidden_layers"],
-   ["t2u_model.model.encoder.layers","count","t2u_encoder_layers"],
-   ["t2u_model.model.decoder.layers","count","t2u_decoder_layers"],
+   ["text_encoder.layers","count","encoder_layers",24],
+   ["speech_encoder.encoder.layers","count","speech_encoder_layers",24],
+   ["speech_encoder.adapter.layers","count","num_adapter_layers",1],
+   ["text_decoder.layers","count","decoder_layers","num_hidden_layers",24],
+   ["t2u_model.model.encoder.layers","count","t2u_encoder_layers",6],
+   ["t2u_model.model.decoder.layers","count","t2u_decoder_layers",6],
    ["vocoder.hifi_gan.upsampler","length","upsample_rates"]],
   "ties":[
    {
@@ -11852,8 +11927,8 @@
  "SeamlessM4Tv2ForTextToText":{
   "outline":["shared","text_encoder","text_decoder","lm_head"],
   "lists":[
-   ["text_encoder.layers","count","encoder_layers"],
-   ["text_decoder.layers","count","decoder_layers","num_hidden_layers"]],
+   ["text_encoder.layers","count","encoder_layers",24],
+   ["text_decoder.layers","count","decoder_layers","num_hidden_layers",24]],
   "ties":[
    {
     "config":"",
@@ -11865,9 +11940,9 @@
  "SeamlessM4Tv2ForSpeechToText":{
   "outline":["shared","speech_encoder","text_decoder","lm_head"],
   "lists":[
-   ["speech_encoder.encoder.layers","count","speech_encoder_layers"],
-   ["speech_encoder.adapter.layers","count","num_adapter_layers"],
-   ["text_decoder.layers","count","decoder_layers","num_hidden_layers"]],
+   ["speech_encoder.encoder.layers","count","speech_encoder_layers",24],
+   ["speech_encoder.adapter.layers","count","num_adapter_layers",1],
+   ["text_decoder.layers","count","decoder_layers","num_hidden_layers",24]],
   "ties":[
    {
     "config":"",
@@ -11876,10 +11951,10 @@
  "SeamlessM4Tv2ForTextToSpeech":{
   "outline":["shared","text_encoder","text_decoder","lm_head","t2u_model","vocoder"],
   "lists":[
-   ["text_encoder.layers","count","encoder_layers"],
-   ["text_decoder.layers","count","decoder_layers","num_hidden_layers"],
-   ["t2u_model.model.encoder.layers","count","t2u_encoder_layers"],
-   ["t2u_model.model.decoder.layers","count","t2u_decoder_layers"],
+   ["text_encoder.layers","count","encoder_layers",24],
+   ["text_decoder.layers","count","decoder_layers","num_hidden_layers",24],
+   ["t2u_model.model.encoder.layers","count","t2u_encoder_layers",6],
+   ["t2u_model.model.decoder.layers","count","t2u_decoder_layers",6],
    ["vocoder.hifi_gan.upsampler","length","upsample_rates"]],
   "ties":[
    {
@@ -11896,11 +11971,11 @@
  "SeamlessM4Tv2ForSpeechToSpeech":{
   "outline":["shared","speech_encoder","text_decoder","lm_head","t2u_model","vocoder"],
   "lists":[
-   ["speech_encoder.encoder.layers","count","speech_encoder_layers"],
-   ["speech_encoder.adapter.layers","count","num_adapter_layers"],
-   ["text_decoder.layers","count","decoder_layers","num_hidden_layers"],
-   ["t2u_model.model.encoder.layers","count","t2u_encoder_layers"],
-   ["t2u_model.model.decoder.layers","count","t2u_decoder_layers"],
+   ["speech_encoder.encoder.layers","count","speech_encoder_layers",24],
+   ["speech_encoder.adapter.layers","count","num_adapter_layers",1],
+   ["text_decoder.layers","count","decoder_layers","num_hidden_layers",24],
+   ["t2u_model.model.encoder.layers","count","t2u_encoder_layers",6],
+   ["t2u_model.model.decoder.layers","count","t2u_decoder_layers",6],
    ["vocoder.hifi_gan.upsampler","length","upsample_rates"]],
   "ties":[
    {
@@ -11915,7 +11990,7 @@
  "SeedOssModel":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
-  "lists":[["layers","count","num_hidden_layers"]]},
+  "lists":[["layers","count","num_hidden_layers",64]]},
  "SeedOssForCausalLM":{
   "roles":["causal"],
   "base":"model",
@@ -11940,7 +12015,7 @@
  "SegformerModel":{
   "roles":["base"],
   "outline":["stages"],
-  "lists":[["stages","count","num_encoder_blocks","num_hidden_layers"],["stages.#.blocks","depths","depths"]],
+  "lists":[["stages","count","num_encoder_blocks","num_hidden_layers",4],["stages.#.blocks","depths","depths"]],
   "renames":[
    ["stages.#.patch_embeddings","encoder.patch_embeddings.#"],
    ["stages.#.blocks.#.layernorm_before","encoder.block.#.#.layer_norm_1"],
@@ -11965,13 +12040,13 @@
   "parts":[{"path":"segformer","type":"segformer","class":"SegformerModel","config":""}],
   "outline":["segformer.stages","decode_head.linear_projections.#.proj.weight","decode_head.linear_projections.#.proj.bias","decode_head.linear_fuse.weight","decode_head.batch_norm.weight","decode_head.batch_norm.bias","decode_head.batch_norm.running_mean","decode_head.batch_norm.running_var","decode_head.batch_norm.num_batches_tracked","decode_head.classifier.weight","decode_head.classifier.bias"],
   "labels":["decode_head.classifier.weight","decode_head.classifier.bias"],
-  "lists":[["decode_head.linear_projections","count","num_encoder_blocks","num_hidden_layers"]],
+  "lists":[["decode_head.linear_projections","count","num_encoder_blocks","num_hidden_layers",4]],
   "renames":[["decode_head.linear_projections","decode_head.linear_c"]]}})"},
 {"seggpt", R"({
  "SegGptModel":{
   "roles":["base"],
   "outline":["embeddings","encoder"],
-  "lists":[["encoder.layers","count","num_hidden_layers"]]},
+  "lists":[["encoder.layers","count","num_hidden_layers",24]]},
  "SegGptForImageSegmentation":{
   "base":"model",
   "parts":[{"path":"model","type":"seggpt","class":"SegGptModel","config":""}],
@@ -11981,8 +12056,8 @@
   "roles":["base"],
   "outline":["masked_spec_embed","feature_extractor","layer_norm","feature_projection","encoder"],
   "lists":[
-   ["feature_extractor.conv_layers","count","num_feat_extract_layers"],
-   ["encoder.layers","count","num_hidden_layers"]],
+   ["feature_extractor.conv_layers","count","num_feat_extract_layers",13],
+   ["encoder.layers","count","num_hidden_layers",12]],
   "old_endings":[["parametrizations.weight.original0","weight_g"],["parametrizations.weight.original1","weight_v"]]},
  "SEWForSequenceClassification":{
   "base":"sew",
@@ -11998,8 +12073,8 @@
   "roles":["base"],
   "outline":["masked_spec_embed","feature_extractor","layer_norm","feature_projection","encoder"],
   "lists":[
-   ["feature_extractor.conv_layers","count","num_feat_extract_layers"],
-   ["encoder.encoder.layer","count","num_hidden_layers"]],
+   ["feature_extractor.conv_layers","count","num_feat_extract_layers",13],
+   ["encoder.encoder.layer","count","num_hidden_layers",12]],
   "old_endings":[
    ["LayerNorm.weight","LayerNorm.gamma"],
    ["LayerNorm.bias","LayerNorm.beta"],
@@ -12054,7 +12129,7 @@
 {"siglip2_text_model", R"({
  "Siglip2TextModel":{
   "outline":["embeddings","encoder","final_layer_norm","head"],
-  "lists":[["encoder.layers","count","num_hidden_layers"]],
+  "lists":[["encoder.layers","count","num_hidden_layers",12]],
   "aliases":[
    ["embeddings","text_model.embeddings"],
    ["encoder","text_model.encoder"],
@@ -12064,7 +12139,7 @@
  "Siglip2VisionModel":{
   "roles":["base"],
   "outline":["embeddings","encoder","post_layernorm","head"],
-  "lists":[["encoder.layers","count","num_hidden_layers"]],
+  "lists":[["encoder.layers","count","num_hidden_layers",12]],
   "aliases":[
    ["embeddings","vision_model.embeddings"],
    ["encoder","vision_model.encoder"],
@@ -12073,7 +12148,7 @@
 {"siglip_text_model", R"({
  "SiglipTextModel":{
   "outline":["embeddings","encoder","final_layer_norm","head"],
-  "lists":[["encoder.layers","count","num_hidden_layers"]],
+  "lists":[["encoder.layers","count","num_hidden_layers",12]],
   "aliases":[
    ["embeddings","text_model.embeddings"],
    ["encoder","text_model.encoder"],
@@ -12083,7 +12158,7 @@
  "SiglipVisionModel":{
   "roles":["base"],
   "outline":["embeddings","encoder","post_layernorm","head"],
-  "lists":[["encoder.layers","count","num_hidden_layers"]],
+  "lists":[["encoder.layers","count","num_hidden_layers",12]],
   "aliases":[
    ["embeddings","vision_model.embeddings"],
    ["encoder","vision_model.encoder"],
@@ -12102,8 +12177,8 @@
    {"path":"vision_backbone","type":"pp_lcnet","class":"PPLCNetBackbone","config":"backbone_config.","role":"backbone"}],
   "outline":["vision_backbone","post_csp_pan"],
   "lists":[
-   ["post_csp_pan.top_down_blocks.#.bottlenecks","count","csp_num_blocks"],
-   ["post_csp_pan.bottom_up_blocks.#.bottlenecks","count","csp_num_blocks"]]}})"},
+   ["post_csp_pan.top_down_blocks.#.bottlenecks","count","csp_num_blocks",1],
+   ["post_csp_pan.bottom_up_blocks.#.bottlenecks","count","csp_num_blocks",1]]}})"},
 {"slanext", R"({
  "SLANeXtForTableRecognition":{
   "base":"backbone",
@@ -12124,7 +12199,7 @@
  "SmolLM3Model":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
-  "lists":[["layers","count","num_hidden_layers"]]},
+  "lists":[["layers","count","num_hidden_layers",36]]},
  "SmolLM3ForCausalLM":{
   "roles":["causal"],
   "base":"model",
@@ -12161,15 +12236,15 @@
  "SmolVLMVisionTransformer":{
   "roles":["base"],
   "outline":["embeddings","encoder","post_layernorm"],
-  "lists":[["encoder.layers","count","num_hidden_layers"]]}})"},
+  "lists":[["encoder.layers","count","num_hidden_layers",12]]}})"},
 {"solar_open", R"({
  "SolarOpenModel":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.mlp.experts.gate_up_proj","rows","n_routed_experts","num_local_experts"],
-   ["layers.#.mlp.experts.down_proj","rows","n_routed_experts","num_local_experts"]],
+   ["layers","count","num_hidden_layers",48],
+   ["layers.#.mlp.experts.gate_up_proj","rows","n_routed_experts","num_local_experts",128],
+   ["layers.#.mlp.experts.down_proj","rows","n_routed_experts","num_local_experts",128]],
   "float32":["e_score_correction_bias","gate.weight"],
   "fusions":[
    {"live":["layers.#.mlp.experts.down_proj"],"files":["layers.#.mlp.experts.#.down_proj.weight"],"steps":[["stack"]]},
@@ -12196,8 +12271,8 @@
   "outline":["encoder","decoder"],
   "lists":[
    ["encoder.conv.conv_layers","length","conv_kernel_sizes"],
-   ["encoder.layers","count","encoder_layers","num_hidden_layers"],
-   ["decoder.layers","count","decoder_layers"]]},
+   ["encoder.layers","count","encoder_layers","num_hidden_layers",12],
+   ["decoder.layers","count","decoder_layers",6]]},
  "Speech2TextForConditionalGeneration":{
   "base":"model",
   "parts":[{"path":"model","type":"speech_to_text","class":"Speech2TextModel","config":""}],
@@ -12208,8 +12283,8 @@
   "roles":["base"],
   "outline":["encoder","decoder"],
   "lists":[
-   ["encoder.wrapped_encoder.layers","count","encoder_layers","num_hidden_layers"],
-   ["decoder.wrapped_decoder.layers","count","decoder_layers"]]},
+   ["encoder.wrapped_encoder.layers","count","encoder_layers","num_hidden_layers",12],
+   ["decoder.wrapped_decoder.layers","count","decoder_layers",6]]},
  "SpeechT5ForSpeechToText":{
   "base":"speecht5",
   "parts":[{"path":"speecht5","type":"speecht5","class":"SpeechT5Model","config":""}],
@@ -12223,12 +12298,12 @@
   "base":"speecht5",
   "parts":[{"path":"speecht5","type":"speecht5","class":"SpeechT5Model","config":""}],
   "outline":["speecht5.encoder","speecht5.decoder","speech_decoder_postnet.feat_out.weight","speech_decoder_postnet.feat_out.bias","speech_decoder_postnet.prob_out.weight","speech_decoder_postnet.prob_out.bias","speech_decoder_postnet.layers.#.conv.weight","speech_decoder_postnet.layers.#.batch_norm.weight","speech_decoder_postnet.layers.#.batch_norm.bias","speech_decoder_postnet.layers.#.batch_norm.running_mean","speech_decoder_postnet.layers.#.batch_norm.running_var","speech_decoder_postnet.layers.#.batch_norm.num_batches_tracked"],
-  "lists":[["speech_decoder_postnet.layers","count","speech_decoder_postnet_layers"]]},
+  "lists":[["speech_decoder_postnet.layers","count","speech_decoder_postnet_layers",5]]},
  "SpeechT5ForSpeechToSpeech":{
   "base":"speecht5",
   "parts":[{"path":"speecht5","type":"speecht5","class":"SpeechT5Model","config":""}],
   "outline":["speecht5.encoder","speecht5.decoder","speech_decoder_postnet.feat_out.weight","speech_decoder_postnet.feat_out.bias","speech_decoder_postnet.prob_out.weight","speech_decoder_postnet.prob_out.bias","speech_decoder_postnet.layers.#.conv.weight","speech_decoder_postnet.layers.#.batch_norm.weight","speech_decoder_postnet.layers.#.batch_norm.bias","speech_decoder_postnet.layers.#.batch_norm.running_mean","speech_decoder_postnet.layers.#.batch_norm.running_var","speech_decoder_postnet.layers.#.batch_norm.num_batches_tracked"],
-  "lists":[["speech_decoder_postnet.layers","count","speech_decoder_postnet_layers"]]}})"},
+  "lists":[["speech_decoder_postnet.layers","count","speech_decoder_postnet_layers",5]]}})"},
 {"speecht5_hifigan", R"({
  "SpeechT5HifiGan":{
   "outline":["mean","scale","conv_pre","upsampler","resblocks","conv_post"],
@@ -12237,7 +12312,7 @@
  "SplinterModel":{
   "roles":["base"],
   "outline":["embeddings","encoder"],
-  "lists":[["encoder.layer","count","num_hidden_layers"]],
+  "lists":[["encoder.layer","count","num_hidden_layers",12]],
   "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
  "SplinterForPreTraining":{
   "base":"splinter",
@@ -12253,13 +12328,8 @@
  "SqueezeBertModel":{
   "roles":["base"],
   "outline":["embeddings","encoder","pooler"],
-  "lists":[["encoder.layers","count","num_hidden_layers"]],
+  "lists":[["encoder.layers","count","num_hidden_layers",12]],
   "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
- "SqueezeBertForSequenceClassification":{
-  "base":"transformer",
-  "parts":[{"path":"transformer","type":"squeezebert","class":"SqueezeBertModel","config":""}],
-  "outline":["transformer.embeddings","transformer.encoder","transformer.pooler","classifier.weight","classifier.bias"],
-  "labels":["classifier.weight","classifier.bias"]},
  "SqueezeBertForMaskedLM":{
   "base":"transformer",
   "parts":[{"path":"transformer","type":"squeezebert","class":"SqueezeBertModel","config":""}],
@@ -12272,6 +12342,11 @@
      ["cls.predictions.decoder.bias","cls.predictions.bias"],
      ["cls.predictions.decoder.weight","transformer.embeddings.word_embeddings.weight"]]}],
   "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
+ "SqueezeBertForSequenceClassification":{
+  "base":"transformer",
+  "parts":[{"path":"transformer","type":"squeezebert","class":"SqueezeBertModel","config":""}],
+  "outline":["transformer.embeddings","transformer.encoder","transformer.pooler","classifier.weight","classifier.bias"],
+  "labels":["classifier.weight","classifier.bias"]},
  "SqueezeBertForQuestionAnswering":{
   "base":"transformer",
   "parts":[{"path":"transformer","type":"squeezebert","class":"SqueezeBertModel","config":""}],
@@ -12290,7 +12365,7 @@
  "StableLmModel":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
-  "lists":[["layers","count","num_hidden_layers"]]},
+  "lists":[["layers","count","num_hidden_layers",32]]},
  "StableLmForCausalLM":{
   "roles":["causal"],
   "base":"model",
@@ -12311,7 +12386,7 @@
  "Starcoder2Model":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
-  "lists":[["layers","count","num_hidden_layers"]]},
+  "lists":[["layers","count","num_hidden_layers",30]]},
  "Starcoder2ForCausalLM":{
   "roles":["causal"],
   "base":"model",
@@ -12332,13 +12407,13 @@
  "Step3p7TextModel":{
   "outline":["embed_tokens","layers","norm"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.mlp.experts.gate_up_proj","rows","n_routed_experts","num_local_experts","moe_num_experts"],
-   ["layers.#.mlp.experts.down_proj","rows","n_routed_experts","num_local_experts","moe_num_experts"]]}})"},
+   ["layers","count","num_hidden_layers",45],
+   ["layers.#.mlp.experts.gate_up_proj","rows","n_routed_experts","num_local_experts","moe_num_experts",288],
+   ["layers.#.mlp.experts.down_proj","rows","n_routed_experts","num_local_experts","moe_num_experts",288]]}})"},
 {"step3p5_vision", R"({
  "Step3p7VisionModel":{
   "outline":["embeddings","pre_layernorm","layers","downsampler1","downsampler2"],
-  "lists":[["layers","count","num_hidden_layers"]],
+  "lists":[["layers","count","num_hidden_layers",47]],
   "fusions":[
    {
     "live":["layers.#.self_attn.q_proj.bias","layers.#.self_attn.k_proj.bias","layers.#.self_attn.v_proj.bias"],
@@ -12470,7 +12545,9 @@
  "SwitchTransformersModel":{
   "roles":["base"],
   "outline":["shared","encoder","decoder"],
-  "lists":[["encoder.block","count","num_layers","num_hidden_layers"],["decoder.block","count","num_decoder_layers"]],
+  "lists":[
+   ["encoder.block","count","num_layers","num_hidden_layers",12],
+   ["decoder.block","count","num_decoder_layers",12]],
   "ties":[
    {
     "config":"",
@@ -12478,24 +12555,28 @@
     "pairs":[["decoder.embed_tokens.weight","shared.weight"],["encoder.embed_tokens.weight","shared.weight"]]}]},
  "SwitchTransformersForConditionalGeneration":{
   "outline":["shared","encoder","decoder","lm_head"],
-  "lists":[["encoder.block","count","num_layers","num_hidden_layers"],["decoder.block","count","num_decoder_layers"]],
+  "lists":[
+   ["encoder.block","count","num_layers","num_hidden_layers",12],
+   ["decoder.block","count","num_decoder_layers",12]],
   "ties":[
    {
     "config":"",
-    "switch":["default"],
+    "switch":["default","computes"],
     "pairs":[
      ["decoder.embed_tokens.weight","shared.weight"],
      ["encoder.embed_tokens.weight","shared.weight"],
      ["lm_head.weight","shared.weight"]]}]},
  "SwitchTransformersEncoderModel":{
   "outline":["shared","encoder"],
-  "lists":[["encoder.block","count","num_layers","num_hidden_layers"]],
+  "lists":[["encoder.block","count","num_layers","num_hidden_layers",12]],
   "ties":[{"config":"","switch":["default"],"pairs":[["encoder.embed_tokens.weight","shared.weight"]]}]}})"},
 {"t5", R"({
  "T5Model":{
   "roles":["base"],
   "outline":["shared","encoder","decoder"],
-  "lists":[["encoder.block","count","num_layers","num_hidden_layers"],["decoder.block","count","num_decoder_layers"]],
+  "lists":[
+   ["encoder.block","count","num_layers","num_hidden_layers",6],
+   ["decoder.block","count","num_decoder_layers",6]],
   "ties":[
    {
     "config":"",
@@ -12505,7 +12586,9 @@
   "not_float16":["wo"]},
  "T5ForConditionalGeneration":{
   "outline":["shared","encoder","decoder","lm_head"],
-  "lists":[["encoder.block","count","num_layers","num_hidden_layers"],["decoder.block","count","num_decoder_layers"]],
+  "lists":[
+   ["encoder.block","count","num_layers","num_hidden_layers",6],
+   ["decoder.block","count","num_decoder_layers",6]],
   "ties":[
    {
     "config":"",
@@ -12526,7 +12609,9 @@
  "T5ForQuestionAnswering":{
   "outline":["shared","encoder","decoder","qa_outputs"],
   "labels":["qa_outputs.weight","qa_outputs.bias"],
-  "lists":[["encoder.block","count","num_layers","num_hidden_layers"],["decoder.block","count","num_decoder_layers"]],
+  "lists":[
+   ["encoder.block","count","num_layers","num_hidden_layers",6],
+   ["decoder.block","count","num_decoder_layers",6]],
   "ties":[
    {
     "config":"",
@@ -12543,7 +12628,7 @@
   "not_float16":["wo"]},
  "T5EncoderModel":{
   "outline":["shared","encoder"],
-  "lists":[["encoder.block","count","num_layers","num_hidden_layers"]],
+  "lists":[["encoder.block","count","num_layers","num_hidden_layers",6]],
   "ties":[{"config":"","switch":["default","always"],"pairs":[["encoder.embed_tokens.weight","shared.weight"]]}],
   "ignored":["*.decoder*"],
   "not_float16":["wo"]}})"},
@@ -12618,8 +12703,8 @@
   "outline":["backbone","input_projection","query_position_embeddings","encoder","decoder"],
   "lists":[
    ["backbone.conv_encoder.model.encoder.stages","length","backbone_config.depths"],
-   ["encoder.layers","count","encoder_layers","num_hidden_layers"],
-   ["decoder.layers","count","decoder_layers"]]},
+   ["encoder.layers","count","encoder_layers","num_hidden_layers",6],
+   ["decoder.layers","count","decoder_layers",6]]},
  "TableTransformerForObjectDetection":{
   "base":"model",
   "parts":[{"path":"model","type":"table-transformer","class":"TableTransformerModel","config":""}],
@@ -12628,13 +12713,8 @@
  "TapasModel":{
   "roles":["base"],
   "outline":["embeddings","encoder","pooler"],
-  "lists":[["encoder.layer","count","num_hidden_layers"]],
+  "lists":[["encoder.layer","count","num_hidden_layers",12]],
   "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
- "TapasForSequenceClassification":{
-  "base":"tapas",
-  "parts":[{"path":"tapas","type":"tapas","class":"TapasModel","config":""}],
-  "outline":["tapas.embeddings","tapas.encoder","tapas.pooler","classifier.weight","classifier.bias"],
-  "labels":["classifier.weight","classifier.bias"]},
  "TapasForMaskedLM":{
   "base":"tapas",
   "parts":[{"path":"tapas","type":"tapas","class":"TapasModel","config":""}],
@@ -12647,6 +12727,11 @@
      ["cls.predictions.decoder.bias","cls.predictions.bias"],
      ["cls.predictions.decoder.weight","tapas.embeddings.word_embeddings.weight"]]}],
   "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
+ "TapasForSequenceClassification":{
+  "base":"tapas",
+  "parts":[{"path":"tapas","type":"tapas","class":"TapasModel","config":""}],
+  "outline":["tapas.embeddings","tapas.encoder","tapas.pooler","classifier.weight","classifier.bias"],
+  "labels":["classifier.weight","classifier.bias"]},
  "TapasForQuestionAnswering":{
   "base":"tapas",
   "parts":[{"path":"tapas","type":"tapas","class":"TapasModel","config":""}],
@@ -12670,7 +12755,9 @@
  "TimeSeriesTransformerModel":{
   "roles":["base"],
   "outline":["encoder","decoder"],
-  "lists":[["encoder.layers","count","encoder_layers","num_hidden_layers"],["decoder.layers","count","decoder_layers"]]},
+  "lists":[
+   ["encoder.layers","count","encoder_layers","num_hidden_layers",2],
+   ["decoder.layers","count","decoder_layers",2]]},
  "TimeSeriesTransformerForPrediction":{
   "base":"model",
   "parts":[{"path":"model","type":"time_series_transformer","class":"TimeSeriesTransformerModel","config":""}],
@@ -12679,7 +12766,7 @@
  "TimesFmModel":{
   "roles":["base"],
   "outline":["input_ff_layer","freq_emb","layers"],
-  "lists":[["layers","count","num_hidden_layers"]]},
+  "lists":[["layers","count","num_hidden_layers",50]]},
  "TimesFmModelForPrediction":{
   "base":"decoder",
   "parts":[{"path":"decoder","type":"timesfm","class":"TimesFmModel","config":""}],
@@ -12688,7 +12775,7 @@
  "TimesFm2_5Model":{
   "roles":["base"],
   "outline":["input_ff_layer","layers"],
-  "lists":[["layers","count","num_hidden_layers"]],
+  "lists":[["layers","count","num_hidden_layers",20]],
   "renames":[["layers.#.mlp.fc1","layers.#.mlp.ff0"],["layers.#.mlp.fc2","layers.#.mlp.ff1"]]},
  "TimesFm2_5ModelForPrediction":{
   "base":"model",
@@ -12698,7 +12785,7 @@
  "TimesformerModel":{
   "roles":["base"],
   "outline":["embeddings","encoder","layernorm"],
-  "lists":[["encoder.layer","count","num_hidden_layers"]]},
+  "lists":[["encoder.layer","count","num_hidden_layers",12]]},
  "TimesformerForVideoClassification":{
   "base":"timesformer",
   "parts":[{"path":"timesformer","type":"timesformer","class":"TimesformerModel","config":""}],
@@ -12848,7 +12935,7 @@
  "Tipsv2TextModel":{
   "roles":["base"],
   "outline":["embeddings","encoder","final_layer_norm"],
-  "lists":[["encoder.layers","count","num_hidden_layers"]],
+  "lists":[["encoder.layers","count","num_hidden_layers",12]],
   "ignored":["*.vision_encoder*"],
   "fusions":[
    {
@@ -12875,7 +12962,7 @@
  "Tipsv2VisionModel":{
   "roles":["base"],
   "outline":["embeddings","encoder","layernorm"],
-  "lists":[["encoder.layer","count","num_hidden_layers"]],
+  "lists":[["encoder.layer","count","num_hidden_layers",12]],
   "ignored":["*.text_encoder*"],
   "fusions":[
    {
@@ -12919,7 +13006,7 @@
  "Tipsv2VisionBackbone":{
   "roles":["backbone"],
   "outline":["embeddings","encoder","layernorm"],
-  "lists":[["encoder.layer","count","num_hidden_layers"]],
+  "lists":[["encoder.layer","count","num_hidden_layers",12]],
   "ignored":["*.text_encoder*"],
   "fusions":[
    {
@@ -12965,7 +13052,7 @@
   "roles":["causal"],
   "base":"model",
   "outline":["model.decoder","output_projection.weight"],
-  "lists":[["model.decoder.layers","count","decoder_layers","num_hidden_layers"]],
+  "lists":[["model.decoder.layers","count","decoder_layers","num_hidden_layers",12]],
   "ties":[{"config":"","switch":["default"],"pairs":[["output_projection.weight","model.decoder.embed_tokens.weight"]]}]}})"},
 {"tvp", R"({
  "TvpModel":{
@@ -12973,7 +13060,7 @@
   "parts":[
    {"path":"vision_model.backbone","type":"resnet","class":"ResNetBackbone","config":"backbone_config.","role":"backbone"}],
   "outline":["text_prompt","vision_model","embeddings","visual_embeddings","encoder","pooler","visual_prompter"],
-  "lists":[["encoder.layer","count","num_hidden_layers"]]},
+  "lists":[["encoder.layer","count","num_hidden_layers",12]]},
  "TvpForVideoGrounding":{
   "base":"model",
   "parts":[{"path":"model","type":"tvp","class":"TvpModel","config":""}],
@@ -12983,9 +13070,9 @@
   "roles":["base"],
   "outline":["shared","patch_embed","encoder","decoder"],
   "lists":[
-   ["encoder.block","count","num_layers","num_hidden_layers"],
+   ["encoder.block","count","num_layers","num_hidden_layers",24],
    ["encoder.relative_bias.biases","length","relative_bias_args"],
-   ["decoder.block","count","num_decoder_layers"],
+   ["decoder.block","count","num_decoder_layers",24],
    ["decoder.relative_bias.biases","length","relative_bias_args"]],
   "ties":[
    {
@@ -13000,14 +13087,14 @@
  "UdopForConditionalGeneration":{
   "outline":["shared","patch_embed","encoder","decoder","lm_head"],
   "lists":[
-   ["encoder.block","count","num_layers","num_hidden_layers"],
+   ["encoder.block","count","num_layers","num_hidden_layers",24],
    ["encoder.relative_bias.biases","length","relative_bias_args"],
-   ["decoder.block","count","num_decoder_layers"],
+   ["decoder.block","count","num_decoder_layers",24],
    ["decoder.relative_bias.biases","length","relative_bias_args"]],
   "ties":[
    {
     "config":"",
-    "switch":["default","always"],
+    "switch":["default","always","computes"],
     "pairs":[
      ["decoder.embed_tokens.weight","shared.weight"],
      ["decoder.relative_bias.biases.#.relative_attention_bias.weight","encoder.block.#.layer.0.SelfAttention.relative_attention_bias.weight"],
@@ -13020,7 +13107,7 @@
  "UdopEncoderModel":{
   "outline":["shared","patch_embed","encoder"],
   "lists":[
-   ["encoder.block","count","num_layers","num_hidden_layers"],
+   ["encoder.block","count","num_layers","num_hidden_layers",24],
    ["encoder.relative_bias.biases","length","relative_bias_args"]],
   "ties":[
    {
@@ -13036,20 +13123,20 @@
  "UltrabertModel":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
-  "lists":[["layers","count","num_hidden_layers"]],
+  "lists":[["layers","count","num_hidden_layers",32]],
   "aliases":[["embed_tokens","ultrabert.embed_tokens"],["layers","ultrabert.layers"],["norm","ultrabert.norm"]]},
- "UltrabertForSequenceClassification":{
-  "base":"model",
-  "parts":[{"path":"model","type":"ultrabert","class":"UltrabertModel","config":""}],
-  "outline":["model.embed_tokens","model.layers","model.norm","classifier.weight","classifier.bias"],
-  "labels":["classifier.weight","classifier.bias"],
-  "renames":[["model","ultrabert"]]},
  "UltrabertForMaskedLM":{
   "base":"model",
   "parts":[{"path":"model","type":"ultrabert","class":"UltrabertModel","config":""}],
   "outline":["model.embed_tokens","model.layers","model.norm","head.linear1.weight","head.linear2.weight","head.decoder.weight"],
   "ties":[{"config":"","switch":[],"pairs":[["head.decoder.weight","model.embed_tokens.weight"]]}],
   "renames":[["model","ultrabert"],["head.decoder","cls"]]},
+ "UltrabertForSequenceClassification":{
+  "base":"model",
+  "parts":[{"path":"model","type":"ultrabert","class":"UltrabertModel","config":""}],
+  "outline":["model.embed_tokens","model.layers","model.norm","classifier.weight","classifier.bias"],
+  "labels":["classifier.weight","classifier.bias"],
+  "renames":[["model","ultrabert"]]},
  "UltrabertForQuestionAnswering":{
   "base":"model",
   "parts":[{"path":"model","type":"ultrabert","class":"UltrabertModel","config":""}],
@@ -13069,12 +13156,6 @@
    {"path":"text_model","type":"ultrabert","class":"UltrabertModel","config":"text_config.","role":"base"}],
   "outline":["vision_model","connector","text_model"],
   "ignored":["*.vision_model.head.*"]},
- "UltraVBertForSequenceClassification":{
-  "base":"model",
-  "parts":[{"path":"model","type":"ultravbert","class":"UltraVBertModel","config":""}],
-  "outline":["model.vision_model","model.connector","model.text_model","classifier.weight","classifier.bias"],
-  "labels":["classifier.weight","classifier.bias"],
-  "ignored":["*.vision_model.head.*"]},
  "UltraVBertForMaskedLM":{
   "base":"model",
   "parts":[{"path":"model","type":"ultravbert","class":"UltraVBertModel","config":""}],
@@ -13082,6 +13163,12 @@
   "ties":[{"config":"","switch":[],"pairs":[["lm_head.weight","model.text_model.embed_tokens.weight"]]}],
   "ignored":["*.vision_model.head.*"],
   "renames":[["projection_head","head"],["lm_head","head.decoder"]]},
+ "UltraVBertForSequenceClassification":{
+  "base":"model",
+  "parts":[{"path":"model","type":"ultravbert","class":"UltraVBertModel","config":""}],
+  "outline":["model.vision_model","model.connector","model.text_model","classifier.weight","classifier.bias"],
+  "labels":["classifier.weight","classifier.bias"],
+  "ignored":["*.vision_model.head.*"]},
  "UltraVBertForTokenClassification":{
   "base":"model",
   "parts":[{"path":"model","type":"ultravbert","class":"UltraVBertModel","config":""}],
@@ -13092,7 +13179,9 @@
  "UMT5Model":{
   "roles":["base"],
   "outline":["shared","encoder","decoder"],
-  "lists":[["encoder.block","count","num_layers","num_hidden_layers"],["decoder.block","count","num_decoder_layers"]],
+  "lists":[
+   ["encoder.block","count","num_layers","num_hidden_layers",8],
+   ["decoder.block","count","num_decoder_layers",8]],
   "ties":[
    {
     "config":"",
@@ -13101,7 +13190,9 @@
   "not_float16":["wo"]},
  "UMT5ForConditionalGeneration":{
   "outline":["shared","encoder","decoder","lm_head"],
-  "lists":[["encoder.block","count","num_layers","num_hidden_layers"],["decoder.block","count","num_decoder_layers"]],
+  "lists":[
+   ["encoder.block","count","num_layers","num_hidden_layers",8],
+   ["decoder.block","count","num_decoder_layers",8]],
   "ties":[
    {
     "config":"",
@@ -13121,7 +13212,9 @@
  "UMT5ForQuestionAnswering":{
   "outline":["shared","encoder","decoder","qa_outputs"],
   "labels":["qa_outputs.weight","qa_outputs.bias"],
-  "lists":[["encoder.block","count","num_layers","num_hidden_layers"],["decoder.block","count","num_decoder_layers"]],
+  "lists":[
+   ["encoder.block","count","num_layers","num_hidden_layers",8],
+   ["decoder.block","count","num_decoder_layers",8]],
   "ties":[
    {
     "config":"",
@@ -13137,7 +13230,7 @@
   "not_float16":["wo"]},
  "UMT5EncoderModel":{
   "outline":["shared","encoder"],
-  "lists":[["encoder.block","count","num_layers","num_hidden_layers"]],
+  "lists":[["encoder.block","count","num_layers","num_hidden_layers",8]],
   "ties":[{"config":"","switch":["default","always"],"pairs":[["encoder.embed_tokens.weight","shared.weight"]]}],
   "not_float16":["wo"]}})"},
 {"unispeech", R"({
@@ -13145,8 +13238,8 @@
   "roles":["base"],
   "outline":["masked_spec_embed","feature_extractor","feature_projection","encoder"],
   "lists":[
-   ["feature_extractor.conv_layers","count","num_feat_extract_layers"],
-   ["encoder.layers","count","num_hidden_layers"]],
+   ["feature_extractor.conv_layers","count","num_feat_extract_layers",7],
+   ["encoder.layers","count","num_hidden_layers",12]],
   "old_endings":[["parametrizations.weight.original0","weight_g"],["parametrizations.weight.original1","weight_v"]]},
  "UniSpeechForSequenceClassification":{
   "base":"unispeech",
@@ -13166,8 +13259,8 @@
   "roles":["base"],
   "outline":["masked_spec_embed","feature_extractor","feature_projection","encoder"],
   "lists":[
-   ["feature_extractor.conv_layers","count","num_feat_extract_layers"],
-   ["encoder.layers","count","num_hidden_layers"]],
+   ["feature_extractor.conv_layers","count","num_feat_extract_layers",7],
+   ["encoder.layers","count","num_hidden_layers",12]],
   "old_endings":[["parametrizations.weight.original0","weight_g"],["parametrizations.weight.original1","weight_v"]]},
  "UniSpeechSatForSequenceClassification":{
   "base":"unispeech_sat",
@@ -13198,7 +13291,7 @@
   "outline":["conv_pre","resblocks","conv_post"],
   "lists":[
    ["resblocks","length","resblock_stride_sizes"],
-   ["resblocks.#.kernel_predictor.resblocks","count","kernel_predictor_num_blocks"]]}})"},
+   ["resblocks.#.kernel_predictor.resblocks","count","kernel_predictor_num_blocks",3]]}})"},
 {"unlimited_ocr", R"({
  "UnlimitedOcrModel":{
   "roles":["base"],
@@ -13228,9 +13321,9 @@
  "UnlimitedOcrTextModel":{
   "outline":["embed_tokens","layers","norm"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.mlp.experts.gate_up_proj","rows","n_routed_experts","num_experts"],
-   ["layers.#.mlp.experts.down_proj","rows","n_routed_experts","num_experts"]],
+   ["layers","count","num_hidden_layers",12],
+   ["layers.#.mlp.experts.gate_up_proj","rows","n_routed_experts","num_experts",64],
+   ["layers.#.mlp.experts.down_proj","rows","n_routed_experts","num_experts",64]],
   "float32":["gate.weight"],
   "fusions":[
    {"live":["layers.#.mlp.experts.down_proj"],"files":["layers.#.mlp.experts.#.down_proj.weight"],"steps":[["stack"]]},
@@ -13290,7 +13383,7 @@
  "VaultGemmaModel":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
-  "lists":[["layers","count","num_hidden_layers"]]},
+  "lists":[["layers","count","num_hidden_layers",26]]},
  "VaultGemmaForCausalLM":{
   "roles":["causal"],
   "base":"model",
@@ -13364,7 +13457,7 @@
  "VideoLlama3VisionModel":{
   "roles":["base"],
   "outline":["embeddings","encoder","post_layernorm"],
-  "lists":[["encoder.layers","count","num_hidden_layers"]]}})"},
+  "lists":[["encoder.layers","count","num_hidden_layers",12]]}})"},
 {"video_llava", R"({
  "VideoLlavaModel":{
   "roles":["base"],
@@ -13389,7 +13482,7 @@
  "VideoMAEModel":{
   "roles":["base"],
   "outline":["embeddings","encoder"],
-  "lists":[["encoder.layer","count","num_hidden_layers"]],
+  "lists":[["encoder.layer","count","num_hidden_layers",12]],
   "renames":[
    ["encoder.layer.#.attention.attention.query.bias","encoder.layer.#.attention.attention.q_bias"],
    ["encoder.layer.#.attention.attention.value.bias","encoder.layer.#.attention.attention.v_bias"]]},
@@ -13397,7 +13490,7 @@
   "base":"videomae",
   "parts":[{"path":"videomae","type":"videomae","class":"VideoMAEModel","config":""}],
   "outline":["mask_token","videomae.embeddings","videomae.encoder","encoder_to_decoder.weight","decoder"],
-  "lists":[["decoder.decoder_layers","count","decoder_num_hidden_layers"]],
+  "lists":[["decoder.decoder_layers","count","decoder_num_hidden_layers",4]],
   "renames":[
    ["decoder.decoder_layers.#.attention.attention.query.bias","decoder.decoder_layers.#.attention.attention.q_bias"],
    ["decoder.decoder_layers.#.attention.attention.value.bias","decoder.decoder_layers.#.attention.attention.v_bias"]]},
@@ -13409,7 +13502,7 @@
 {"videomt", R"({
  "VideomtForUniversalSegmentation":{
   "outline":["attn_mask_probs","embeddings","layernorm","query","layers","upscale_block","mask_head","class_predictor","criterion","query_updater"],
-  "lists":[["layers","count","num_hidden_layers"],["upscale_block.block","count","num_upscale_blocks"]]}})"},
+  "lists":[["layers","count","num_hidden_layers",24],["upscale_block.block","count","num_upscale_blocks",2]]}})"},
 {"videoprism", R"({
  "VideoPrismClipModel":{
   "roles":["base"],
@@ -13417,12 +13510,15 @@
    {"path":"video_model","type":"videoprism_vision_model","class":"VideoPrismVideoModel","config":"vision_config."},
    {"path":"text_model","type":"videoprism_text_model","class":"VideoPrismTextModel","config":"text_config."}],
   "outline":["video_model","text_model"]}})"},
-{"videoprism_text_model", R"({"VideoPrismTextModel":{"outline":["embeddings","layers","layernorm"],"lists":[["layers","count","num_hidden_layers"]]}})"},
+{"videoprism_text_model", R"({
+ "VideoPrismTextModel":{
+  "outline":["embeddings","layers","layernorm"],
+  "lists":[["layers","count","num_hidden_layers",12]]}})"},
 {"videoprism_vision_model", R"({
  "VideoPrismVisionModel":{
   "roles":["base"],
   "outline":["layernorm1","layernorm2","spatial_embeddings","temporal_embeddings","spatial_layers","temporal_layers"],
-  "lists":[["spatial_layers","count","num_spatial_layers"],["temporal_layers","count","num_temporal_layers"]]},
+  "lists":[["spatial_layers","count","num_spatial_layers",12],["temporal_layers","count","num_temporal_layers",4]]},
  "VideoPrismForVideoClassification":{
   "base":"vision_model",
   "parts":[{"path":"vision_model","type":"videoprism_vision_model","class":"VideoPrismVisionModel","config":""}],
@@ -13432,12 +13528,22 @@
   "base":"vision_model",
   "parts":[{"path":"vision_model","type":"videoprism_vision_model","class":"VideoPrismVisionModel","config":""}],
   "outline":["vision_model.layernorm1","vision_model.layernorm2","vision_model.spatial_embeddings","vision_model.temporal_embeddings","vision_model.spatial_layers","vision_model.temporal_layers","auxiliary_layers","head.per_dim_scale","head.pooling_attention_query","head.q_proj.weight","head.q_proj.bias","head.k_proj.weight","head.k_proj.bias","head.v_proj.weight","head.v_proj.bias","head.o_proj.weight","head.o_proj.bias","head_layernorm.weight","head_layernorm.bias"],
-  "lists":[["auxiliary_layers","count","num_auxiliary_layers"]]}})"},
+  "lists":[["auxiliary_layers","count","num_auxiliary_layers",2]]}})"},
 {"vilt", R"({
  "ViltModel":{
   "roles":["base"],
   "outline":["embeddings","encoder","layernorm","pooler"],
-  "lists":[["encoder.layer","count","num_hidden_layers"]],
+  "lists":[["encoder.layer","count","num_hidden_layers",12]],
+  "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
+ "ViltForMaskedLM":{
+  "base":"vilt",
+  "parts":[{"path":"vilt","type":"vilt","class":"ViltModel","config":""}],
+  "outline":["vilt.embeddings","vilt.encoder","vilt.layernorm","vilt.pooler","mlm_score.transform.dense.weight","mlm_score.transform.dense.bias","mlm_score.transform.LayerNorm.weight","mlm_score.transform.LayerNorm.bias","mlm_score.decoder.weight","mlm_score.decoder.bias"],
+  "ties":[
+   {
+    "config":"",
+    "switch":["default","always"],
+    "pairs":[["mlm_score.decoder.weight","vilt.embeddings.text_embeddings.word_embeddings.weight"]]}],
   "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
  "ViltForQuestionAnswering":{
   "base":"vilt",
@@ -13451,17 +13557,7 @@
   "base":"vilt",
   "parts":[{"path":"vilt","type":"vilt","class":"ViltModel","config":""}],
   "outline":["vilt.embeddings","vilt.encoder","vilt.layernorm","classifier.weight","classifier.bias"],
-  "labels":["classifier.weight","classifier.bias"]},
- "ViltForMaskedLM":{
-  "base":"vilt",
-  "parts":[{"path":"vilt","type":"vilt","class":"ViltModel","config":""}],
-  "outline":["vilt.embeddings","vilt.encoder","vilt.layernorm","vilt.pooler","mlm_score.transform.dense.weight","mlm_score.transform.dense.bias","mlm_score.transform.LayerNorm.weight","mlm_score.transform.LayerNorm.bias","mlm_score.decoder.weight","mlm_score.decoder.bias"],
-  "ties":[
-   {
-    "config":"",
-    "switch":["default","always"],
-    "pairs":[["mlm_score.decoder.weight","vilt.embeddings.text_embeddings.word_embeddings.weight"]]}],
-  "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]}})"},
+  "labels":["classifier.weight","classifier.bias"]}})"},
 {"vipllava", R"({
  "VipLlavaModel":{
   "roles":["base"],
@@ -13497,7 +13593,7 @@
  "VisualBertModel":{
   "roles":["base"],
   "outline":["embeddings","encoder","pooler"],
-  "lists":[["encoder.layer","count","num_hidden_layers"]],
+  "lists":[["encoder.layer","count","num_hidden_layers",12]],
   "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
  "VisualBertForPreTraining":{
   "base":"visual_bert",
@@ -13541,7 +13637,7 @@
  "ViTModel":{
   "roles":["base"],
   "outline":["embeddings","layers","layernorm","pooler"],
-  "lists":[["layers","count","num_hidden_layers"]],
+  "lists":[["layers","count","num_hidden_layers",12]],
   "renames":[
    ["layers.#.attention.q_proj","encoder.layer.#.attention.attention.query"],
    ["layers.#.attention.k_proj","encoder.layer.#.attention.attention.key"],
@@ -13563,7 +13659,7 @@
  "ViTMAEModel":{
   "roles":["base"],
   "outline":["embeddings","layers","layernorm"],
-  "lists":[["layers","count","num_hidden_layers"]],
+  "lists":[["layers","count","num_hidden_layers",12]],
   "renames":[
    ["layers.#.attention.q_proj","encoder.layer.#.attention.attention.query"],
    ["layers.#.attention.k_proj","encoder.layer.#.attention.attention.key"],
@@ -13576,7 +13672,7 @@
   "base":"vit",
   "parts":[{"path":"vit","type":"vit_mae","class":"ViTMAEModel","config":""}],
   "outline":["vit.embeddings","vit.layers","vit.layernorm","decoder"],
-  "lists":[["decoder.decoder_layers","count","decoder_num_hidden_layers"]],
+  "lists":[["decoder.decoder_layers","count","decoder_num_hidden_layers",8]],
   "renames":[
    ["decoder.decoder_layers.#.attention.q_proj","decoder.decoder_encoder.layer.#.attention.attention.query"],
    ["decoder.decoder_layers.#.attention.k_proj","decoder.decoder_encoder.layer.#.attention.attention.key"],
@@ -13589,7 +13685,7 @@
  "ViTMSNModel":{
   "roles":["base"],
   "outline":["embeddings","layers","layernorm"],
-  "lists":[["layers","count","num_hidden_layers"]],
+  "lists":[["layers","count","num_hidden_layers",12]],
   "renames":[
    ["layers.#.attention.q_proj","encoder.layer.#.attention.attention.query"],
    ["layers.#.attention.k_proj","encoder.layer.#.attention.attention.key"],
@@ -13608,11 +13704,11 @@
  "VitDetModel":{
   "roles":["base"],
   "outline":["embeddings","encoder"],
-  "lists":[["encoder.layer","count","num_hidden_layers"]]},
+  "lists":[["encoder.layer","count","num_hidden_layers",12]]},
  "VitDetBackbone":{
   "roles":["backbone"],
   "outline":["embeddings","encoder"],
-  "lists":[["encoder.layer","count","num_hidden_layers"]]}})"},
+  "lists":[["encoder.layer","count","num_hidden_layers",12]]}})"},
 // "vitmatte" has no model that can be built alone.
 {"vitpose", R"({
  "VitPoseForPoseEstimation":{
@@ -13624,41 +13720,41 @@
  "VitPoseBackbone":{
   "roles":["backbone"],
   "outline":["embeddings","encoder","layernorm"],
-  "lists":[["encoder.layer","count","num_hidden_layers"]]}})"},
+  "lists":[["encoder.layer","count","num_hidden_layers",12]]}})"},
 {"vits", R"({
  "VitsModel":{
   "roles":["base"],
   "outline":["text_encoder","flow","decoder","duration_predictor","posterior_encoder"],
   "lists":[
-   ["text_encoder.encoder.layers","count","num_hidden_layers"],
-   ["flow.flows","count","prior_encoder_num_flows"],
-   ["flow.flows.#.wavenet.in_layers","count","prior_encoder_num_wavenet_layers"],
-   ["flow.flows.#.wavenet.res_skip_layers","count","prior_encoder_num_wavenet_layers"],
+   ["text_encoder.encoder.layers","count","num_hidden_layers",6],
+   ["flow.flows","count","prior_encoder_num_flows",4],
+   ["flow.flows.#.wavenet.in_layers","count","prior_encoder_num_wavenet_layers",4],
+   ["flow.flows.#.wavenet.res_skip_layers","count","prior_encoder_num_wavenet_layers",4],
    ["decoder.upsampler","length","upsample_rates"],
-   ["duration_predictor.conv_dds.convs_dilated","count","depth_separable_num_layers"],
-   ["duration_predictor.conv_dds.convs_pointwise","count","depth_separable_num_layers"],
-   ["duration_predictor.conv_dds.norms_1","count","depth_separable_num_layers"],
-   ["duration_predictor.conv_dds.norms_2","count","depth_separable_num_layers"],
-   ["duration_predictor.flows.#.conv_dds.convs_dilated","count","depth_separable_num_layers"],
-   ["duration_predictor.flows.#.conv_dds.convs_pointwise","count","depth_separable_num_layers"],
-   ["duration_predictor.flows.#.conv_dds.norms_1","count","depth_separable_num_layers"],
-   ["duration_predictor.flows.#.conv_dds.norms_2","count","depth_separable_num_layers"],
-   ["duration_predictor.post_conv_dds.convs_dilated","count","depth_separable_num_layers"],
-   ["duration_predictor.post_conv_dds.convs_pointwise","count","depth_separable_num_layers"],
-   ["duration_predictor.post_conv_dds.norms_1","count","depth_separable_num_layers"],
-   ["duration_predictor.post_conv_dds.norms_2","count","depth_separable_num_layers"],
-   ["duration_predictor.post_flows.#.conv_dds.convs_dilated","count","depth_separable_num_layers"],
-   ["duration_predictor.post_flows.#.conv_dds.convs_pointwise","count","depth_separable_num_layers"],
-   ["duration_predictor.post_flows.#.conv_dds.norms_1","count","depth_separable_num_layers"],
-   ["duration_predictor.post_flows.#.conv_dds.norms_2","count","depth_separable_num_layers"],
-   ["posterior_encoder.wavenet.in_layers","count","posterior_encoder_num_wavenet_layers"],
-   ["posterior_encoder.wavenet.res_skip_layers","count","posterior_encoder_num_wavenet_layers"]],
+   ["duration_predictor.conv_dds.convs_dilated","count","depth_separable_num_layers",3],
+   ["duration_predictor.conv_dds.convs_pointwise","count","depth_separable_num_layers",3],
+   ["duration_predictor.conv_dds.norms_1","count","depth_separable_num_layers",3],
+   ["duration_predictor.conv_dds.norms_2","count","depth_separable_num_layers",3],
+   ["duration_predictor.flows.#.conv_dds.convs_dilated","count","depth_separable_num_layers",3],
+   ["duration_predictor.flows.#.conv_dds.convs_pointwise","count","depth_separable_num_layers",3],
+   ["duration_predictor.flows.#.conv_dds.norms_1","count","depth_separable_num_layers",3],
+   ["duration_predictor.flows.#.conv_dds.norms_2","count","depth_separable_num_layers",3],
+   ["duration_predictor.post_conv_dds.convs_dilated","count","depth_separable_num_layers",3],
+   ["duration_predictor.post_conv_dds.convs_pointwise","count","depth_separable_num_layers",3],
+   ["duration_predictor.post_conv_dds.norms_1","count","depth_separable_num_layers",3],
+   ["duration_predictor.post_conv_dds.norms_2","count","depth_separable_num_layers",3],
+   ["duration_predictor.post_flows.#.conv_dds.convs_dilated","count","depth_separable_num_layers",3],
+   ["duration_predictor.post_flows.#.conv_dds.convs_pointwise","count","depth_separable_num_layers",3],
+   ["duration_predictor.post_flows.#.conv_dds.norms_1","count","depth_separable_num_layers",3],
+   ["duration_predictor.post_flows.#.conv_dds.norms_2","count","depth_separable_num_layers",3],
+   ["posterior_encoder.wavenet.in_layers","count","posterior_encoder_num_wavenet_layers",16],
+   ["posterior_encoder.wavenet.res_skip_layers","count","posterior_encoder_num_wavenet_layers",16]],
   "old_endings":[["parametrizations.weight.original0","weight_g"],["parametrizations.weight.original1","weight_v"]]}})"},
 {"vivit", R"({
  "VivitModel":{
   "roles":["base"],
   "outline":["embeddings","layers","layernorm","pooler"],
-  "lists":[["layers","count","num_hidden_layers"]],
+  "lists":[["layers","count","num_hidden_layers",12]],
   "renames":[
    ["layers.#.attention.q_proj","encoder.layer.#.attention.attention.query"],
    ["layers.#.attention.k_proj","encoder.layer.#.attention.attention.key"],
@@ -13676,13 +13772,13 @@
  "VJEPA2Model":{
   "roles":["base"],
   "outline":["encoder","predictor"],
-  "lists":[["encoder.layer","count","num_hidden_layers"],["predictor.layer","count","pred_num_hidden_layers"]]},
+  "lists":[["encoder.layer","count","num_hidden_layers",24],["predictor.layer","count","pred_num_hidden_layers",12]]},
  "VJEPA2ForVideoClassification":{
   "base":"vjepa2",
   "parts":[{"path":"vjepa2","type":"vjepa2","class":"VJEPA2Model","config":""}],
   "outline":["vjepa2.encoder","vjepa2.predictor","pooler","classifier.weight","classifier.bias"],
   "labels":["classifier.weight","classifier.bias"],
-  "lists":[["pooler.self_attention_layers","count","num_pooler_layers"]]}})"},
+  "lists":[["pooler.self_attention_layers","count","num_pooler_layers",3]]}})"},
 {"voxtral", R"({
  "VoxtralModel":{
   "roles":["base"],
@@ -13705,7 +13801,7 @@
  "VoxtralEncoder":{
   "roles":["base"],
   "outline":["conv1","conv2","embed_positions","layers","layer_norm"],
-  "lists":[["layers","count","num_hidden_layers","encoder_layers"]]}})"},
+  "lists":[["layers","count","num_hidden_layers","encoder_layers",32]]}})"},
 {"voxtral_realtime", R"({
  "VoxtralRealtimeModel":{
   "roles":["base"],
@@ -13728,19 +13824,19 @@
  "VoxtralRealtimeEncoder":{
   "roles":["base"],
   "outline":["embedder","layers","norm"],
-  "lists":[["layers","count","num_hidden_layers","encoder_layers"]]}})"},
+  "lists":[["layers","count","num_hidden_layers","encoder_layers",32]]}})"},
 {"voxtral_realtime_text", R"({
  "VoxtralRealtimeTextModel":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
-  "lists":[["layers","count","num_hidden_layers"]]}})"},
+  "lists":[["layers","count","num_hidden_layers",32]]}})"},
 {"wav2vec2", R"({
  "Wav2Vec2Model":{
   "roles":["base"],
   "outline":["masked_spec_embed","feature_extractor","feature_projection","encoder"],
   "lists":[
-   ["feature_extractor.conv_layers","count","num_feat_extract_layers"],
-   ["encoder.layers","count","num_hidden_layers"]],
+   ["feature_extractor.conv_layers","count","num_feat_extract_layers",7],
+   ["encoder.layers","count","num_hidden_layers",12]],
   "old_endings":[["parametrizations.weight.original0","weight_g"],["parametrizations.weight.original1","weight_v"]]},
  "Wav2Vec2ForSequenceClassification":{
   "base":"wav2vec2",
@@ -13769,7 +13865,7 @@
  "Wav2Vec2BertModel":{
   "roles":["base"],
   "outline":["masked_spec_embed","feature_projection","encoder"],
-  "lists":[["encoder.layers","count","num_hidden_layers"]]},
+  "lists":[["encoder.layers","count","num_hidden_layers",24]]},
  "Wav2Vec2BertForSequenceClassification":{
   "base":"wav2vec2_bert",
   "parts":[{"path":"wav2vec2_bert","type":"wav2vec2-bert","class":"Wav2Vec2BertModel","config":""}],
@@ -13794,8 +13890,8 @@
   "roles":["base"],
   "outline":["masked_spec_embed","feature_extractor","feature_projection","encoder"],
   "lists":[
-   ["feature_extractor.conv_layers","count","num_feat_extract_layers"],
-   ["encoder.layers","count","num_hidden_layers"]],
+   ["feature_extractor.conv_layers","count","num_feat_extract_layers",7],
+   ["encoder.layers","count","num_hidden_layers",12]],
   "old_endings":[["parametrizations.weight.original0","weight_g"],["parametrizations.weight.original1","weight_v"]]},
  "Wav2Vec2ConformerForSequenceClassification":{
   "base":"wav2vec2_conformer",
@@ -13825,8 +13921,8 @@
   "roles":["base"],
   "outline":["masked_spec_embed","feature_extractor","feature_projection","encoder"],
   "lists":[
-   ["feature_extractor.conv_layers","count","num_feat_extract_layers"],
-   ["encoder.layers","count","num_hidden_layers"]],
+   ["feature_extractor.conv_layers","count","num_feat_extract_layers",7],
+   ["encoder.layers","count","num_hidden_layers",12]],
   "old_endings":[["parametrizations.weight.original0","weight_g"],["parametrizations.weight.original1","weight_v"]]},
  "WavLMForSequenceClassification":{
   "base":"wavlm",
@@ -13851,7 +13947,7 @@
  "WavTokenizerModel":{
   "roles":["base"],
   "outline":["encoder_model","backbone","head"],
-  "lists":[["backbone.convnext","count","decoder_num_layers"]],
+  "lists":[["backbone.convnext","count","decoder_num_layers",12]],
   "old_endings":[["parametrizations.weight.original0","weight_g"],["parametrizations.weight.original1","weight_v"]]}})"},
 {"wavtokenizer_encoder", R"({
  "WavTokenizerEncoderModel":{
@@ -13863,7 +13959,7 @@
  "WeatherNext2Model":{
   "roles":["base"],
   "outline":["noise_encoder","grid_encoder","mesh_encoder","grid_to_mesh","mesh_transformer","mesh_to_grid","geometry"],
-  "lists":[["mesh_transformer.layers","count","num_hidden_layers"]]},
+  "lists":[["mesh_transformer.layers","count","num_hidden_layers",24]]},
  "WeatherNext2ForWeatherForecasting":{
   "base":"model",
   "parts":[{"path":"model","type":"weathernext2","class":"WeatherNext2Model","config":""}],
@@ -13872,12 +13968,14 @@
  "WhisperModel":{
   "roles":["base"],
   "outline":["encoder","decoder"],
-  "lists":[["encoder.layers","count","encoder_layers","num_hidden_layers"],["decoder.layers","count","decoder_layers"]]},
+  "lists":[
+   ["encoder.layers","count","encoder_layers","num_hidden_layers",4],
+   ["decoder.layers","count","decoder_layers",4]]},
  "WhisperForCausalLM":{
   "roles":["causal"],
   "base":"model",
   "outline":["model.decoder","proj_out.weight"],
-  "lists":[["model.decoder.layers","count","decoder_layers"]],
+  "lists":[["model.decoder.layers","count","decoder_layers",4]],
   "ties":[{"config":"","switch":["default"],"pairs":[["proj_out.weight","model.decoder.embed_tokens.weight"]]}]},
  "WhisperForConditionalGeneration":{
   "base":"model",
@@ -13887,7 +13985,7 @@
  "WhisperForAudioClassification":{
   "outline":["encoder","projector","classifier"],
   "labels":["classifier.weight","classifier.bias"],
-  "lists":[["encoder.layers","count","encoder_layers","num_hidden_layers"]]}})"},
+  "lists":[["encoder.layers","count","encoder_layers","num_hidden_layers",4]]}})"},
 {"xclip", R"({
  "XCLIPModel":{
   "roles":["base"],
@@ -13897,15 +13995,15 @@
   "outline":["logit_scale","prompts_visual_projection","text_model","vision_model","visual_projection","text_projection","prompts_visual_layernorm","mit","prompts_generator"],
   "lists":[
    ["mit.encoder.layers","count","vision_config.mit_num_hidden_layers"],
-   ["prompts_generator.decoder","count","prompt_layers"]]}})"},
+   ["prompts_generator.decoder","count","prompt_layers",2]]}})"},
 {"xclip_text_model", R"({
  "XCLIPTextModel":{
   "outline":["embeddings","encoder","final_layer_norm"],
-  "lists":[["encoder.layers","count","num_hidden_layers"]]}})"},
+  "lists":[["encoder.layers","count","num_hidden_layers",12]]}})"},
 {"xclip_vision_model", R"({
  "XCLIPVisionModel":{
   "outline":["embeddings","encoder","post_layernorm","pre_layernorm"],
-  "lists":[["encoder.layers","count","num_hidden_layers"]]}})"},
+  "lists":[["encoder.layers","count","num_hidden_layers",12]]}})"},
 {"xcodec", R"({
  "XcodecModel":{
   "roles":["base"],
@@ -13925,12 +14023,12 @@
   "outline":["semantic_encoder","semantic_adapter","acoustic_encoder","fc_encoder","quantizer","acoustic_decoder"],
   "lists":[
    ["acoustic_encoder.block","length","downsampling_ratios"],
-   ["acoustic_decoder.layers","count","num_hidden_layers"]]}})"},
+   ["acoustic_decoder.layers","count","num_hidden_layers",12]]}})"},
 {"xglm", R"({
  "XGLMModel":{
   "roles":["base"],
   "outline":["embed_tokens","layers","layer_norm"],
-  "lists":[["layers","count","num_layers","num_hidden_layers"]]},
+  "lists":[["layers","count","num_layers","num_hidden_layers",24]]},
  "XGLMForCausalLM":{
   "roles":["causal"],
   "base":"model",
@@ -13942,10 +14040,10 @@
   "roles":["base"],
   "outline":["position_embeddings","embeddings","layer_norm_emb","attentions","layer_norm1","ffns","layer_norm2"],
   "lists":[
-   ["attentions","count","n_layers","num_hidden_layers"],
-   ["layer_norm1","count","n_layers","num_hidden_layers"],
-   ["ffns","count","n_layers","num_hidden_layers"],
-   ["layer_norm2","count","n_layers","num_hidden_layers"]]},
+   ["attentions","count","n_layers","num_hidden_layers",12],
+   ["layer_norm1","count","n_layers","num_hidden_layers",12],
+   ["ffns","count","n_layers","num_hidden_layers",12],
+   ["layer_norm2","count","n_layers","num_hidden_layers",12]]},
  "XLMForSequenceClassification":{
   "base":"transformer",
   "parts":[{"path":"transformer","type":"xlm","class":"XLMModel","config":""}],
@@ -13981,8 +14079,19 @@
  "XLMRobertaModel":{
   "roles":["base"],
   "outline":["embeddings","encoder","pooler"],
-  "lists":[["encoder.layer","count","num_hidden_layers"]],
+  "lists":[["encoder.layer","count","num_hidden_layers",12]],
   "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
+ "XLMRobertaForMaskedLM":{
+  "base":"roberta",
+  "parts":[{"path":"roberta","type":"xlm-roberta","class":"XLMRobertaModel","config":""}],
+  "outline":["lm_head.bias","lm_head.dense.weight","lm_head.dense.bias","lm_head.layer_norm.weight","lm_head.layer_norm.bias","lm_head.decoder.weight","lm_head.decoder.bias","roberta.embeddings","roberta.encoder"],
+  "ties":[
+   {
+    "config":"",
+    "switch":["default"],
+    "pairs":[
+     ["lm_head.decoder.bias","lm_head.bias"],
+     ["lm_head.decoder.weight","roberta.embeddings.word_embeddings.weight"]]}]},
  "XLMRobertaForCausalLM":{
   "roles":["causal"],
   "base":"roberta",
@@ -14000,17 +14109,6 @@
   "parts":[{"path":"roberta","type":"xlm-roberta","class":"XLMRobertaModel","config":""}],
   "outline":["classifier.dense.weight","classifier.dense.bias","classifier.out_proj.weight","classifier.out_proj.bias","roberta.embeddings","roberta.encoder"],
   "labels":["classifier.out_proj.weight","classifier.out_proj.bias"]},
- "XLMRobertaForMaskedLM":{
-  "base":"roberta",
-  "parts":[{"path":"roberta","type":"xlm-roberta","class":"XLMRobertaModel","config":""}],
-  "outline":["lm_head.bias","lm_head.dense.weight","lm_head.dense.bias","lm_head.layer_norm.weight","lm_head.layer_norm.bias","lm_head.decoder.weight","lm_head.decoder.bias","roberta.embeddings","roberta.encoder"],
-  "ties":[
-   {
-    "config":"",
-    "switch":["default"],
-    "pairs":[
-     ["lm_head.decoder.bias","lm_head.bias"],
-     ["lm_head.decoder.weight","roberta.embeddings.word_embeddings.weight"]]}]},
  "XLMRobertaForQuestionAnswering":{
   "base":"roberta",
   "parts":[{"path":"roberta","type":"xlm-roberta","class":"XLMRobertaModel","config":""}],
@@ -14029,8 +14127,19 @@
  "XLMRobertaXLModel":{
   "roles":["base"],
   "outline":["embeddings","encoder","pooler"],
-  "lists":[["encoder.layer","count","num_hidden_layers"]],
+  "lists":[["encoder.layer","count","num_hidden_layers",36]],
   "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
+ "XLMRobertaXLForMaskedLM":{
+  "base":"roberta",
+  "parts":[{"path":"roberta","type":"xlm-roberta-xl","class":"XLMRobertaXLModel","config":""}],
+  "outline":["roberta.embeddings","roberta.encoder","lm_head.bias","lm_head.dense.weight","lm_head.dense.bias","lm_head.layer_norm.weight","lm_head.layer_norm.bias","lm_head.decoder.weight","lm_head.decoder.bias"],
+  "ties":[
+   {
+    "config":"",
+    "switch":["default"],
+    "pairs":[
+     ["lm_head.decoder.bias","lm_head.bias"],
+     ["lm_head.decoder.weight","roberta.embeddings.word_embeddings.weight"]]}]},
  "XLMRobertaXLForCausalLM":{
   "roles":["causal"],
   "base":"roberta",
@@ -14048,17 +14157,6 @@
   "parts":[{"path":"roberta","type":"xlm-roberta-xl","class":"XLMRobertaXLModel","config":""}],
   "outline":["roberta.embeddings","roberta.encoder","classifier.dense.weight","classifier.dense.bias","classifier.out_proj.weight","classifier.out_proj.bias"],
   "labels":["classifier.out_proj.weight","classifier.out_proj.bias"]},
- "XLMRobertaXLForMaskedLM":{
-  "base":"roberta",
-  "parts":[{"path":"roberta","type":"xlm-roberta-xl","class":"XLMRobertaXLModel","config":""}],
-  "outline":["roberta.embeddings","roberta.encoder","lm_head.bias","lm_head.dense.weight","lm_head.dense.bias","lm_head.layer_norm.weight","lm_head.layer_norm.bias","lm_head.decoder.weight","lm_head.decoder.bias"],
-  "ties":[
-   {
-    "config":"",
-    "switch":["default"],
-    "pairs":[
-     ["lm_head.decoder.bias","lm_head.bias"],
-     ["lm_head.decoder.weight","roberta.embeddings.word_embeddings.weight"]]}]},
  "XLMRobertaXLForQuestionAnswering":{
   "base":"roberta",
   "parts":[{"path":"roberta","type":"xlm-roberta-xl","class":"XLMRobertaXLModel","config":""}],
@@ -14077,7 +14175,7 @@
  "XLNetModel":{
   "roles":["base"],
   "outline":["mask_emb","word_embedding","layer"],
-  "lists":[["layer","count","n_layer","num_hidden_layers"]]},
+  "lists":[["layer","count","n_layer","num_hidden_layers",24]]},
  "XLNetForSequenceClassification":{
   "base":"transformer",
   "parts":[{"path":"transformer","type":"xlnet","class":"XLNetModel","config":""}],
@@ -14109,7 +14207,10 @@
   "outline":["transformer.mask_emb","transformer.word_embedding","transformer.layer","start_logits.dense.weight","start_logits.dense.bias","end_logits.dense_0.weight","end_logits.dense_0.bias","end_logits.LayerNorm.weight","end_logits.LayerNorm.bias","end_logits.dense_1.weight","end_logits.dense_1.bias","answer_class.dense_0.weight","answer_class.dense_0.bias","answer_class.dense_1.weight"],
   "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]}})"},
 {"xlstm", R"({
- "xLSTMModel":{"roles":["base"],"outline":["embeddings","blocks","out_norm"],"lists":[["blocks","count","num_blocks"]]},
+ "xLSTMModel":{
+  "roles":["base"],
+  "outline":["embeddings","blocks","out_norm"],
+  "lists":[["blocks","count","num_blocks",32]]},
  "xLSTMForCausalLM":{
   "roles":["causal"],
   "base":"backbone",
@@ -14119,8 +14220,19 @@
  "XmodModel":{
   "roles":["base"],
   "outline":["embeddings","encoder","pooler"],
-  "lists":[["encoder.layer","count","num_hidden_layers"]],
+  "lists":[["encoder.layer","count","num_hidden_layers",12]],
   "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
+ "XmodForMaskedLM":{
+  "base":"roberta",
+  "parts":[{"path":"roberta","type":"xmod","class":"XmodModel","config":""}],
+  "outline":["roberta.embeddings","roberta.encoder","lm_head.bias","lm_head.dense.weight","lm_head.dense.bias","lm_head.layer_norm.weight","lm_head.layer_norm.bias","lm_head.decoder.weight","lm_head.decoder.bias"],
+  "ties":[
+   {
+    "config":"",
+    "switch":["default"],
+    "pairs":[
+     ["lm_head.decoder.bias","lm_head.bias"],
+     ["lm_head.decoder.weight","roberta.embeddings.word_embeddings.weight"]]}]},
  "XmodForCausalLM":{
   "roles":["causal"],
   "base":"roberta",
@@ -14138,17 +14250,6 @@
   "parts":[{"path":"roberta","type":"xmod","class":"XmodModel","config":""}],
   "outline":["roberta.embeddings","roberta.encoder","classifier.dense.weight","classifier.dense.bias","classifier.out_proj.weight","classifier.out_proj.bias"],
   "labels":["classifier.out_proj.weight","classifier.out_proj.bias"]},
- "XmodForMaskedLM":{
-  "base":"roberta",
-  "parts":[{"path":"roberta","type":"xmod","class":"XmodModel","config":""}],
-  "outline":["roberta.embeddings","roberta.encoder","lm_head.bias","lm_head.dense.weight","lm_head.dense.bias","lm_head.layer_norm.weight","lm_head.layer_norm.bias","lm_head.decoder.weight","lm_head.decoder.bias"],
-  "ties":[
-   {
-    "config":"",
-    "switch":["default"],
-    "pairs":[
-     ["lm_head.decoder.bias","lm_head.bias"],
-     ["lm_head.decoder.weight","roberta.embeddings.word_embeddings.weight"]]}]},
  "XmodForQuestionAnswering":{
   "base":"roberta",
   "parts":[{"path":"roberta","type":"xmod","class":"XmodModel","config":""}],
@@ -14167,7 +14268,7 @@
  "YolosModel":{
   "roles":["base"],
   "outline":["embeddings","encoder","layernorm","pooler"],
-  "lists":[["encoder.layer","count","num_hidden_layers"]],
+  "lists":[["encoder.layer","count","num_hidden_layers",12]],
   "renames":[["encoder.interpolation","encoder"],["encoder.layer","encoder.layer"]]},
  "YolosForObjectDetection":{
   "base":"vit",
@@ -14177,13 +14278,8 @@
  "YosoModel":{
   "roles":["base"],
   "outline":["embeddings","encoder"],
-  "lists":[["encoder.layer","count","num_hidden_layers"]],
+  "lists":[["encoder.layer","count","num_hidden_layers",12]],
   "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
- "YosoForSequenceClassification":{
-  "base":"yoso",
-  "parts":[{"path":"yoso","type":"yoso","class":"YosoModel","config":""}],
-  "outline":["yoso.embeddings","yoso.encoder","classifier.dense.weight","classifier.dense.bias","classifier.out_proj.weight","classifier.out_proj.bias"],
-  "labels":["classifier.out_proj.weight","classifier.out_proj.bias"]},
  "YosoForMaskedLM":{
   "base":"yoso",
   "parts":[{"path":"yoso","type":"yoso","class":"YosoModel","config":""}],
@@ -14196,6 +14292,11 @@
      ["cls.predictions.decoder.bias","cls.predictions.bias"],
      ["cls.predictions.decoder.weight","yoso.embeddings.word_embeddings.weight"]]}],
   "old_endings":[["LayerNorm.weight","LayerNorm.gamma"],["LayerNorm.bias","LayerNorm.beta"]]},
+ "YosoForSequenceClassification":{
+  "base":"yoso",
+  "parts":[{"path":"yoso","type":"yoso","class":"YosoModel","config":""}],
+  "outline":["yoso.embeddings","yoso.encoder","classifier.dense.weight","classifier.dense.bias","classifier.out_proj.weight","classifier.out_proj.bias"],
+  "labels":["classifier.out_proj.weight","classifier.out_proj.bias"]},
  "YosoForQuestionAnswering":{
   "base":"yoso",
   "parts":[{"path":"yoso","type":"yoso","class":"YosoModel","config":""}],
@@ -14213,7 +14314,7 @@
  "YoutuModel":{
   "roles":["base"],
   "outline":["embed_tokens","layers","norm"],
-  "lists":[["layers","count","num_hidden_layers"]]},
+  "lists":[["layers","count","num_hidden_layers",32]]},
  "YoutuForCausalLM":{
   "roles":["causal"],
   "base":"model",
@@ -14261,9 +14362,9 @@
   "roles":["base"],
   "outline":["input_hidden_states_scale","input_hidden_states_bias","embed_tokens","layers","norm"],
   "lists":[
-   ["layers","count","num_hidden_layers"],
-   ["layers.#.mlp.experts.gate_up_proj","rows","num_experts"],
-   ["layers.#.mlp.experts.down_proj","rows","num_experts"]]},
+   ["layers","count","num_hidden_layers",40],
+   ["layers.#.mlp.experts.gate_up_proj","rows","num_experts",16],
+   ["layers.#.mlp.experts.down_proj","rows","num_experts",16]]},
  "ZayaForCausalLM":{
   "roles":["causal"],
   "base":"model",

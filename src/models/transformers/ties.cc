@@ -12,7 +12,7 @@ namespace {
 struct Tie {
   std::string second;
   std::string saved;
-  /// The section of the config that could undo the tie, if any can.
+  /// The section of the config that could undo the tie, if any can without other effects.
   std::optional<std::string> section;
 };
 
@@ -42,9 +42,9 @@ std::vector<Tie> ties_of(const Model& model, std::span<const Parameter> paramete
           }
         }
         for (const Texts& numbers : layers) {
-          found.push_back({scope->prefix + filled(second, numbers),
-                           scope->prefix + filled(saved, numbers),
-                           ties.is_always ? std::nullopt : std::optional(section)});
+          found.push_back(
+              {scope->prefix + filled(second, numbers), scope->prefix + filled(saved, numbers),
+               ties.is_always || ties.changes_output ? std::nullopt : std::optional(section)});
         }
       }
     }
