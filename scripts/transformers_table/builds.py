@@ -164,14 +164,14 @@ def _stand_ins(config: PreTrainedConfig) -> dict[str, Any]:
     stand_ins = {}
     for path, section in sections_of(config):
         if path and any(name.startswith("Timm") for name in classes_of(section.model_type)):
-            resnet = CONFIG_MAPPING["resnet"](out_indices=[2, 3, 4])
+            resnet = transformers.ResNetConfig(out_indices=[2, 3, 4])
             vars(resnet).update(vars(section) | vars(resnet))
             stand_ins[path[:-1]] = resnet
     return stand_ins
 
 
 def _default_config(model_type: str) -> PreTrainedConfig | None:
-    config_class = CONFIG_MAPPING[model_type]
+    config_class: Any = CONFIG_MAPPING[model_type]
     # Some types only combine other models, and have no default for them.
     parts = {key: {"model_type": "bert"} for key in config_class.sub_configs}
     for arguments in ({}, parts):

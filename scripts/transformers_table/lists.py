@@ -11,7 +11,7 @@ from transformers_table import builds, patterns, saves
 
 
 def _lengths(model: PreTrainedModel) -> dict[str, list[int]]:
-    """The length of each list of modules and of each stack of experts, by the pattern of its name."""
+    """The length of each list of modules and each stack of experts, by its name's pattern."""
     lengths = defaultdict(list)
     state = model.state_dict()
     owners = {name[: match.end()] for name in state for match in patterns.INDEX.finditer(name)}
@@ -41,7 +41,7 @@ def _changed(how: str, value: Any) -> Any:
 
 
 def counted_lists(model: PreTrainedModel, parts: list[str]) -> Iterator[list[str | int]]:
-    """Gives each list's path, how a setting gives its length, the names of that setting, and its default.
+    """Gives each list's path, how a setting counts it, and that setting's names and default.
 
     A setting counts only if the list follows it when it changes.
     """

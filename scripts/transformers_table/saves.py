@@ -69,7 +69,8 @@ def _shares(model: PreTrainedModel, live: Sequence[str]) -> list[str] | None:
         return None
     config = model.get_submodule(live[0].rsplit(".", 2)[0]).config
     heads = ["num_attention_heads", "num_key_value_heads", "num_key_value_heads"]
-    rows = [model.get_submodule(name.rpartition(".")[0]).out_features for name in live]
+    layers: list[Any] = [model.get_submodule(name.rpartition(".")[0]) for name in live]
+    rows = [layer.out_features for layer in layers]
     if len({size / getattr(config, key, 1) for size, key in zip(rows, heads, strict=True)}) > 1:
         return None
     return [_key_of(model, config, key) for key in heads]
@@ -137,7 +138,7 @@ def saved(model: PreTrainedModel, transforms: list[Any], used: set[int]) -> Iter
         conversions.append((converter, live, list(results.values())))
         return results
 
-    model._weight_conversions = [
+    vars(model)["_weight_conversions"] = [
         mock.Mock(reverse_transform=lambda one=one: one) for one in backward
     ]
     with mock.patch.object(loading.WeightConverter, "convert", watch):

@@ -181,7 +181,7 @@ def _transposed(model: PreTrainedModel, facts: Facts) -> Iterator[list[Any]]:
 
 
 def spelling_facts(model: PreTrainedModel, facts: Facts, lookup: Lookup) -> Facts:
-    """The rules of the class itself. A part whose rules do not hold here is taken out of `facts`."""
+    """The class's own rules. A part whose rules do not hold here is taken out of `facts`."""
     result: Facts = {}
     if saves.transforms_of(model) or any(
         _has_rules(lookup(part), lookup) for part in facts["parts"]

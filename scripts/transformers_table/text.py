@@ -1,6 +1,7 @@
 """The table as C++ text: one row for each model_type, with its facts as JSON."""
 
 import json
+import logging
 import warnings
 from typing import Any
 
@@ -38,7 +39,7 @@ def _laid_out(value: Any, indent: str, lead: str = "") -> str:
 
 def row_for(model_type: str) -> str:
     """A type none of whose classes can be built gets only a comment."""
-    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    transformers.logging.set_verbosity(logging.CRITICAL)
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")
         classes = facts.type_facts(model_type)

@@ -41,7 +41,7 @@ def _follows_other_settings(pairs: list[tuple[str, ...]]) -> bool:
 
 
 def ties_of(model: PreTrainedModel, parts: list[str]) -> Iterator[dict[str, Any]]:
-    """The ties of each config section. A pair has the second name, and then the name that is saved."""
+    """The ties of each config section. A pair has the second name, and then the saved one."""
     state = model.state_dict()
     for name, module in model.named_modules(remove_duplicate=False):
         prefix = f"{name}." if name else ""

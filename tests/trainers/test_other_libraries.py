@@ -33,7 +33,7 @@ def test_a_run_of_diffusers_gets_that_librarys_file_names(reshard, shard_size):
 
 
 def test_a_folder_of_timm_stays_one_file_with_its_own_config(reshard):
-    """timm needs torchvision, which has no build for a torch without CUDA. So it cannot judge here."""
+    """timm cannot judge here, since PyPI's torchvision needs a torch with CUDA."""
     weights = {"conv1.weight": torch.rand(8, 3, 7, 7), "fc.weight": torch.rand(10, 8)}
     save_run({f"timm_model.{name}": tensor for name, tensor in weights.items()}, "run")
     config = json.dumps({"architecture": "resnet18", "num_classes": 10, "pretrained_cfg": {}})

@@ -41,7 +41,7 @@ class Part:
         return other
 
     def most_fits(self, wanted: Wanted) -> tuple[int, int]:
-        """How many keys this part would serve from its best root, and how many of those in shape."""
+        """How many keys this part would serve from its best root, and how many in their shape."""
 
         def count(root: str) -> tuple[int, int]:
             found = [
