@@ -164,7 +164,7 @@ def _stand_ins(config: PreTrainedConfig) -> dict[str, Any]:
     stand_ins = {}
     for path, section in sections_of(config):
         if path and any(name.startswith("Timm") for name in classes_of(section.model_type)):
-            resnet = transformers.ResNetConfig(out_indices=[2, 3, 4])
+            resnet = transformers.ResNetConfig.from_dict({"out_indices": [2, 3, 4]})
             vars(resnet).update(vars(section) | vars(resnet))
             stand_ins[path[:-1]] = resnet
     return stand_ins
