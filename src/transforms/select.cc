@@ -236,8 +236,8 @@ Checkpoint select_parameters(Checkpoint checkpoint, const Selection& selection,
     for (OptimizerGroup& group : checkpoint.optimizer->groups) {
       std::erase_if(group.members,
                     [&](const std::string& name) { return left_out.contains(name); });
-      for (std::string& member : group.members)
-        member = has_names ? selector.renamed(member) : member;
+      const auto renamed = [&](const std::string& name) { return selector.renamed(name); };
+      if (has_names) group.members = mapped(group.members, renamed);
     }
     if (selector.has_changed_names()) checkpoint.optimizer->as_saved.clear();
   }

@@ -33,7 +33,7 @@ Tensor all_ranks(const Dims& shape) {
 
 }  // namespace
 
-FsdpMesh FsdpMesh::of(int64_t ranks, Document sample) {
+FsdpMesh FsdpMesh::of(int64_t ranks, const Document& sample) {
   if (sample.root.is_none()) return {{ranks}, {}};
   const Value spec = spec_in(sample.root);
   const std::span<const Value> placements = spec.at("placements").items();

@@ -20,7 +20,7 @@ struct FsdpMesh {
   Document sample;
 
   /// Like verl, this keeps the size of a sample's groups of shards while the job has more ranks.
-  static FsdpMesh of(int64_t ranks, Document sample);
+  static FsdpMesh of(int64_t ranks, const Document& sample);
 };
 
 class DTensorSaver {

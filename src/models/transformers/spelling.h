@@ -14,7 +14,7 @@ namespace reshard::transformers {
 class Spelling {
  public:
   /// The rule by which a base model's tensors lack the prefix that a head gives them.
-  static constexpr std::string_view kWithoutBasePrefix = "";
+  static constexpr std::string_view kWithoutBasePrefix{};
 
   /// Records what was seen of a rule. If both of its sides were seen, that for files counts.
   void saw(std::string_view rule, bool is_as_in_files);

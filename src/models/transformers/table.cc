@@ -13,7 +13,8 @@ struct TypeRow {
   std::string_view json;
 };
 
-constexpr auto kTypeRows = std::to_array<TypeRow>({
+// Clang gives up on measuring this much text in a constant expression.
+const auto kTypeRows = std::to_array<TypeRow>({
 #include "models/transformers/table.inc"
 });
 

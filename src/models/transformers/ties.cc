@@ -24,6 +24,20 @@ bool are_tied(const Model& model, const Scope& scope, const TiedWeights& ties) {
          (ties.is_inherited && is_truthy(flag_in("text_config.")));
 }
 
+/// The numbers that fill the two patterns of a tie, for each layer that has one of its names.
+std::set<Texts> layers_with(const Scope& scope, std::string_view second, std::string_view saved,
+                            std::span<const Parameter> parameters) {
+  std::set<Texts> layers;
+  if (second.find('#') == std::string_view::npos) layers.emplace();
+  for (size_t i = 0; i < parameters.size() && !layers.contains({}); ++i) {
+    const std::string_view name = scope.inner(parameters[i].name).value_or("");
+    for (const std::string_view pattern : {second, saved}) {
+      if (const auto match = match_whole(pattern, name)) layers.insert(match->numbers);
+    }
+  }
+  return layers;
+}
+
 /// The ties that the config makes, as far as the parameters have one of their names. Those of a
 /// submodel come before those of the model that holds it.
 std::vector<Tie> ties_of(const Model& model, std::span<const Parameter> parameters) {
@@ -33,15 +47,7 @@ std::vector<Tie> ties_of(const Model& model, std::span<const Parameter> paramete
       if (!are_tied(model, *scope, ties)) continue;
       const std::string section = formatted("{}{}", scope->section, ties.section);
       for (const auto& [second, saved] : ties.pairs) {
-        std::set<Texts> layers;
-        if (second.find('#') == std::string_view::npos) layers.emplace();
-        for (size_t i = 0; i < parameters.size() && !layers.contains({}); ++i) {
-          const std::string_view name = scope->inner(parameters[i].name).value_or("");
-          for (const std::string_view pattern : {second, saved}) {
-            if (const auto match = match_whole(pattern, name)) layers.insert(match->numbers);
-          }
-        }
-        for (const Texts& numbers : layers) {
+        for (const Texts& numbers : layers_with(*scope, second, saved, parameters)) {
           found.push_back(
               {scope->prefix + filled(second, numbers), scope->prefix + filled(saved, numbers),
                ties.is_always || ties.changes_output ? std::nullopt : std::optional(section)});
