@@ -17,7 +17,7 @@ def main() -> None:
     expected = {}
     for name, tensor in read_tree(args.checkpoint)["model"].items():
         experts, _, stack = name.rpartition(".")
-        if not experts.endswith("experts"):
+        if not experts.endswith(".experts"):
             expected[name] = tensor
             continue
         projections = ["down_proj"] if stack == "down_proj" else ["gate_proj", "up_proj"]

@@ -17,6 +17,7 @@ _SMALL_WIDTH_DIVISOR = 16
 
 HEADS, KV_HEADS = 32, 4
 EXPERTS = 128
+DEEPSEEK_HEADS = 16
 ZERO_TAG = "global_step1"
 
 
@@ -57,6 +58,65 @@ def moe_shapes(layers: int) -> Shapes:
     for index in range(layers):
         shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
     return shapes | {"model.norm.weight": (hidden,), "lm_head.weight": (32000, hidden)}
+
+
+def deepseek_shapes(layers: int, dense: int, experts: int, unit: int) -> Shapes:
+    """The live weights of a DeepSeek-V3. Each width is a multiple of `unit`."""
+    hidden, rank = 28 * unit, 2 * unit
+    heads = {"nope": 2 * unit, "rope": unit, "value": 2 * unit}
+    attention: Shapes = {
+        "q_a_proj": (3 * rank, hidden),
+        "q_a_layernorm": (3 * rank,),
+        "q_b_proj": (DEEPSEEK_HEADS * (heads["nope"] + heads["rope"]), 3 * rank),
+        "kv_a_proj_with_mqa": (rank + heads["rope"], hidden),
+        "kv_a_layernorm": (rank,),
+        "kv_b_proj": (DEEPSEEK_HEADS * (heads["nope"] + heads["value"]), rank),
+        "o_proj": (hidden, DEEPSEEK_HEADS * heads["value"]),
+    }
+
+    def mlp(prefix: str, width: int) -> Shapes:
+        inputs: Shapes = {f"{prefix}.{one}_proj.weight": (width, hidden) for one in ("gate", "up")}
+        return inputs | {f"{prefix}.down_proj.weight": (hidden, width)}
+
+    width = 4 * unit
+    routed = mlp("mlp.shared_experts", width) | {
+        "mlp.experts.gate_up_proj": (experts, 2 * width, hidden),
+        "mlp.experts.down_proj": (experts, hidden, width),
+        "mlp.gate.weight": (experts, hidden),
+        "mlp.gate.e_score_correction_bias": (experts,),
+    }
+    shapes: Shapes = {"model.embed_tokens.weight": (256 * unit, hidden)}
+    for index in range(layers):
+        layer = {f"self_attn.{name}.weight": shape for name, shape in attention.items()}
+        layer |= mlp("mlp", 72 * unit) if index < dense else routed
+        layer |= {f"{one}_layernorm.weight": (hidden,) for one in ("input", "post_attention")}
+        shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
+    return shapes | {"model.norm.weight": (hidden,), "lm_head.weight": (256 * unit, hidden)}
+
+
+def deepseek_config(shapes: Shapes) -> dict[str, int]:
+    """The settings that such weights need."""
+
+    def attention(name: str) -> tuple[int, ...]:
+        return shapes[f"model.layers.0.self_attn.{name}.weight"]
+
+    stacks = [shape for name, shape in shapes.items() if name.endswith("experts.down_proj")]
+    layers = sum(name.endswith("o_proj.weight") for name in shapes)
+    value_size = attention("o_proj")[1] // DEEPSEEK_HEADS
+    return {
+        "vocab_size": shapes["lm_head.weight"][0],
+        "hidden_size": shapes["lm_head.weight"][1],
+        "num_hidden_layers": layers,
+        "first_k_dense_replace": layers - len(stacks),
+        "num_attention_heads": DEEPSEEK_HEADS,
+        "q_lora_rank": attention("q_b_proj")[1],
+        "kv_lora_rank": attention("kv_b_proj")[1],
+        "qk_nope_head_dim": value_size,
+        "qk_rope_head_dim": value_size // 2,
+        "v_head_dim": value_size,
+        "n_routed_experts": stacks[0][0],
+        "moe_intermediate_size": stacks[0][2],
+    }
 
 
 @dataclass(frozen=True)
@@ -124,8 +184,24 @@ ZERO2 = Input("zero2-bf16", llama_shapes(layers=4), zero_stage=2)
 ZERO3 = replace(ZERO2, name="zero3-bf16", zero_stage=3)
 
 MOE = Input("moe-bf16", moe_shapes(layers=6), model_type="qwen3_moe")
+DEEPSEEK = Input("deepseek-bf16", deepseek_shapes(6, 1, EXPERTS, 64), model_type="deepseek_v3")
+# It has as many layers and experts as DeepSeek-V3.
+DEEPSEEK_COUNTS = replace(
+    DEEPSEEK, name="deepseek-counts-sparse", shapes=deepseek_shapes(61, 3, 256, 16), sparse=True
+)
 
-_DCP = (MOE, ROWS, COLUMNS, ROWS_FP32, TRAINING, LARGE, TENFOLD, ONE_TENSOR)
+_DCP = (
+    MOE,
+    DEEPSEEK,
+    DEEPSEEK_COUNTS,
+    ROWS,
+    COLUMNS,
+    ROWS_FP32,
+    TRAINING,
+    LARGE,
+    TENFOLD,
+    ONE_TENSOR,
+)
 _MEGATRON = (MEGATRON_TP1, MEGATRON_TP4, MEGATRON_TP4_PP2)
 BY_NAME = {
     variant.name: variant

@@ -143,15 +143,24 @@ class LatencyJob:
 
 @dataclass(frozen=True)
 class RespellJob:
-    """One `convert` between live names and those in files, against a `merge` of the same input."""
+    """One `convert` that changes names and shapes, against a `merge` of the same source."""
 
     name: str
     title: str
     input: inputs.Input
-    # With "dcp", the job starts from the input's export.
-    to: Literal["hf", "dcp"]
+    to: str
+    # The formats that the input goes through to become the source.
+    through: tuple[str, ...] = ()
     max_ratio: float = 1.1
+    # If this is set, the job is a dry run that must take no longer.
+    max_planning_seconds: float | None = None
 
+
+# The options for each format of those jobs.
+LAYOUTS = {
+    "megatron": ("--names", "te-grouped", "--tp", "2", "--etp", "1", "--ep", "8"),
+    "megatron-dist": ("--names", "te-grouped"),
+}
 
 AnyJob = Job | RespellJob | ColdJob | LatencyJob | ReadJob | MegatronJob | ZeroJob | LiveJob
 
@@ -180,7 +189,28 @@ JOBS: tuple[AnyJob, ...] = (
         "tp-to-hf", "Megatron, TP 4, PP 2 to Hugging Face", inputs.MEGATRON_TP4_PP2, tp=None
     ),
     RespellJob("unstack", f"MoE of {inputs.EXPERTS} experts to Hugging Face", inputs.MOE, "hf"),
-    RespellJob("restack", "the same, back to a live DCP", inputs.MOE, "dcp"),
+    RespellJob("restack", "the same, back to a live DCP", inputs.MOE, "dcp", ("hf",)),
+    *(
+        job
+        for to, title in (("megatron", "TP 2, EP 8"), ("megatron-dist", "`torch_dist`"))
+        for job in (
+            RespellJob(f"to-{to}", f"DeepSeek to Megatron, {title}", inputs.DEEPSEEK, to, ("hf",)),
+            RespellJob(f"from-{to}", "the same, back", inputs.DEEPSEEK, "hf", ("hf", to)),
+        )
+    ),
+    *(
+        RespellJob(
+            name,
+            f"61 layers of 256 experts {way}, dry run",
+            inputs.DEEPSEEK_COUNTS,
+            *path,
+            max_planning_seconds=5,
+        )
+        for name, way, path in (
+            ("plan-import", "to Megatron", ("megatron", ("hf",))),
+            ("plan-export", "to Hugging Face", ("hf", ("megatron-dist",))),
+        )
+    ),
     ZeroJob("zero2-master", "ZeRO-2, master weights", inputs.ZERO2, min_speedup=15),
     ZeroJob("zero2-dp", "ZeRO-2, 4 to 3 ranks", inputs.ZERO2, min_speedup=10, dp=3),
     ZeroJob("zero3-master", "ZeRO-3, master weights", inputs.ZERO3, min_speedup=15),

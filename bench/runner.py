@@ -14,6 +14,7 @@ from bench.jobs import (
     CP,
     CP_AND_SYNC,
     GOAL_RATIO,
+    LAYOUTS,
     MAX_PEAK_BYTES,
     MAX_READ_RATIO,
     NO_SYNC,
@@ -53,6 +54,8 @@ class Result:
 
     @property
     def missed_targets(self) -> list[str]:
+        if isinstance(self.job, RespellJob) and self.job.max_planning_seconds:
+            return ["speed"] if self.reshard.median_seconds > self.job.max_planning_seconds else []
         missed = []
         if any(self.ratio(against) > against.max_ratio for against in self.comparisons):
             missed.append("speed")
@@ -178,19 +181,31 @@ def _measure_reading(job: ReadJob, reshard: Path, work: Path, out: Path, runs: i
 
 
 def _measure_respelling(job: RespellJob, reshard: Path, work: Path, out: Path, runs: int) -> Result:
-    live = inputs.cached(job.input, work)
-    source = live if job.to == "hf" else work / "other-layout"
+    def conversion(source: Path, target: Path, to: str) -> Command:
+        options = ["--to", to, *LAYOUTS.get(to, ()), "--quiet", NO_SYNC]
+        return [reshard, "convert", source, target, *options]
+
+    source = live = inputs.cached(job.input, work)
+    others = work / "other-layout"
     try:
-        if source != live:
-            run_once([reshard, "convert", live, source, "--force", "--to", "hf"])
-        command: Command = [reshard, "convert", source, out, "--to", job.to, "--quiet", NO_SYNC]
+        for to in job.through:
+            run_once(conversion(source, others / to, to))
+            source = others / to
+        os.sync()
+        command = conversion(source, out, job.to)
+        if job.max_planning_seconds:
+            return Result(job, alternate([[*command, "--dry-run"]], out, runs)[0])
         merge: Command = [reshard, "merge", source, out, "--quiet", NO_SYNC]
         ours, merges = alternate([command, merge], out, runs)
         run_once(command)
-        check = ["bench.check_experts"] if job.to == "hf" else ["bench.check_converted", "--dp=1"]
-        subprocess.run([sys.executable, "-m", *check, live, out], check=True)
+        # The tests have Megatron itself judge what is written for it.
+        result = others / "back" if job.to in LAYOUTS else out
+        if result != out:
+            run_once(conversion(out, result, "hf"))
+        check = ["bench.check_converted", "--dp=1"] if job.to == "dcp" else ["bench.check_experts"]
+        subprocess.run([sys.executable, "-m", *check, live, result], check=True)
     finally:
-        shutil.rmtree(work / "other-layout", ignore_errors=True)
+        shutil.rmtree(others, ignore_errors=True)
     return Result(job, ours, (Comparison("reshard merge", merges, job.max_ratio),))
 
 
@@ -246,9 +261,9 @@ def run_job(job: AnyJob, reshard: Path, work: Path, runs: int) -> Result:
     shutil.rmtree(out, ignore_errors=True)
     outputs = (
         3
-        if isinstance(job, ReadJob)
+        if isinstance(job, ReadJob | RespellJob)
         else 2
-        if isinstance(job, MegatronJob | ZeroJob | RespellJob)
+        if isinstance(job, MegatronJob | ZeroJob)
         else 1
     )
     inputs.require_free_space(work, outputs * job.input.size_bytes)

@@ -21,7 +21,7 @@ from torch.distributed.checkpoint.state_dict_saver import save
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
-from bench.inputs import BY_NAME, Input
+from bench.inputs import BY_NAME, DEEPSEEK, Input, deepseek_config
 from bench.ranks import launch
 
 WORLD_SIZE = 4
@@ -97,8 +97,11 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     args = parser.parse_args()
     launch(functools.partial(save_rank, BY_NAME[args.name], args.folder), WORLD_SIZE)
-    if model_type := BY_NAME[args.name].model_type:
-        (args.folder / "config.json").write_text(json.dumps({"model_type": model_type}))
+    spec = BY_NAME[args.name]
+    if spec.model_type:
+        sizes = deepseek_config(spec.shapes) if spec.model_type == DEEPSEEK.model_type else {}
+        config = {"model_type": spec.model_type, "tie_word_embeddings": False} | sizes
+        (args.folder / "config.json").write_text(json.dumps(config))
 
 
 if __name__ == "__main__":

@@ -29,7 +29,9 @@ enum class Format : uint8_t {
   kModelScope,
   kDeepSpeed,
   kFsdpRanks,
-  kLightning
+  kLightning,
+  kMegatronBridge,
+  kTorchtitan
 };
 /// Parses the name that the command has for a format, such as "hf".
 RESHARD_API std::optional<Format> parse_format(std::string_view name);

@@ -46,6 +46,8 @@ class Convert(TypedDict, total=False):
             "deepspeed",
             "fsdp-ranks",
             "lightning",
+            "megatron-bridge",
+            "torchtitan",
         ]
         | None
     )

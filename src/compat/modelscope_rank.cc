@@ -5,6 +5,7 @@
 #include "formats/modelscope/driver.h"
 #include "jobs/check/damage.h"
 #include "jobs/locate/read.h"
+#include "models/megatron/names.h"
 #include "models/rules/builtin.h"
 #include "state/parameters.h"
 #include "transforms/side_files.h"
@@ -58,10 +59,7 @@ RulesFile rules_from_model(const std::vector<Parameter>& share, const LiveRank& 
 }
 
 std::vector<std::string> rank_files_in(const Location& path) {
-  const Folder folder = Folder::list(path);
-  refuse_expert_files(folder);
-  std::vector<std::string> names = folder.names;
-  std::erase_if(names, [](const std::string& name) { return !modelscope_rank_of(name); });
+  std::vector<std::string> names = modelscope_rank_files(Folder::list(path));
   if (names.empty()) throw not_found("{}: it has no {}", path, modelscope_file_name(0));
   return names;
 }
@@ -95,6 +93,32 @@ Plan copy_plan(const Location& folder, const LiveRank& live, Job& job) {
   return std::move(copies.plan);
 }
 
+/// A GPT-MoE may have more ranks than tensor ranks, since the others share the experts out. Only
+/// its shapes tell how many. The first ranks write the files, each those of all experts.
+JobReport write_moe_rank(Checkpoint source, const LiveRank& live, const Location& target,
+                         Job& job) {
+  int64_t ranks = live.world_size;
+  bool are_cut = false;
+  for (const Parameter& whole : source.parameters) {
+    const Dims* own = live_shape(live, whole.name);
+    if (own == nullptr || own->size() != 2 || own->at(1) == 0 || shape_of(whole).size() != 2)
+      continue;
+    if (whole.name.ends_with("attention.dense.weight"))
+      ranks = std::max<int64_t>(shape_of(whole)[1] / own->at(1), 1);
+    are_cut = are_cut || (contains(whole.name, ".deepspeed_experts.") && *own != shape_of(whole));
+  }
+  set_expert_rules(source, are_cut);
+  const std::vector<NamedTensor> weights =
+      modelscope_rank_weights(source, live.rank % ranks, ranks);
+  require_live_shapes(weights, live, source.origin.path);
+  if (live.rank >= ranks) return {};
+  const Plan plan{moe_rank_files(source, weights, live.rank, "")};
+  job.execute(plan, [&] {
+    return Destination{.displaced = files_destination(target, plan).displaced, .is_forced = true};
+  });
+  return job.commit(std::ssize(weights));
+}
+
 }  // namespace
 
 JobReport write_modelscope_rank(const Location& checkpoint, const Location& out,
@@ -121,6 +145,8 @@ JobReport write_modelscope_rank(const Location& checkpoint, const Location& out,
   const Location target = resolved_output(out);
   Job job(target);
   job.add_source(source);
+  if (has_name_with(source.parameters, ".deepspeed_experts."))
+    return write_moe_rank(std::move(source), live, target, job);
   const bool is_copy = source.origin.ranks == live.world_size;
   const std::vector<NamedTensor> weights =
       is_copy ? Checkpoint{.parameters = share}.weights()

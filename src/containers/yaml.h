@@ -11,4 +11,7 @@ Document parse_yaml(std::string_view text);
 
 Document read_yaml(const Location& path);
 
+/// Writes dicts, lists, texts, numbers, truth values and None. Throws Malformed for anything else.
+std::string to_yaml(Value value);
+
 }  // namespace reshard

@@ -140,6 +140,8 @@ struct Checkpoint {
   std::vector<std::vector<Tensor>> step_counters;
   /// A config.json for transformers, made when the names were translated.
   std::optional<Document> config;
+  /// What that translation has added to the weights of some norms, by their new names.
+  std::map<std::string, float> recentred_norms;
   /// The user's partition rules and the reader's own, which come before the built-in ones.
   std::vector<Rule> rules;
   /// Trees as the source saved them, for a writer of the same format to start from.

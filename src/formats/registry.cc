@@ -21,6 +21,7 @@ const std::vector<FormatDriver>& all_drivers() {
       vllm_driver(),        //
       hf_driver(),          //
       lightning_driver(),   //
+      torchtitan_driver(),  //
       {detect_files},
   };
   return drivers;

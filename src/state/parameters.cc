@@ -4,6 +4,7 @@
 #include <unordered_map>
 
 #include "engine/read/replicas.h"
+#include "state/names.h"
 
 namespace reshard {
 using MaybeTensor = std::optional<Tensor>;
@@ -88,6 +89,23 @@ bool is_rounded_master(const Parameter& parameter) {
 const Parameter* find_parameter(std::span<const Parameter> parameters, std::string_view name) {
   const auto found = std::ranges::find(parameters, name, &Parameter::name);
   return found == parameters.end() ? nullptr : &*found;
+}
+
+void attach_loose_state(std::vector<Parameter>& parameters) {
+  std::unordered_map<std::string, Parameter*> stateless;
+  for (Parameter& one : parameters) {
+    if (one.weight && one.optimizer_name.empty()) stateless.emplace(plain_name(one.name), &one);
+  }
+  for (Parameter& state : parameters) {
+    const auto owner = stateless.extract(state.weight ? "" : plain_name(state.optimizer_name));
+    if (!owner) continue;
+    state.name = owner.mapped()->name;
+    state.weight = owner.mapped()->weight;
+    std::swap(state, *owner.mapped());
+    state = {};
+  }
+  std::erase_if(parameters,
+                [](const Parameter& one) { return !one.weight && one.optimizer_name.empty(); });
 }
 
 void follow_new_names(Checkpoint& checkpoint) {

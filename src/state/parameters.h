@@ -28,6 +28,10 @@ std::optional<Tensor> find_slot(const Parameter& parameter, std::string_view slo
 /// The parameter whose weight is called `name`, or null.
 const Parameter* find_parameter(std::span<const Parameter> parameters, std::string_view name);
 
+/// Gives state that has no weight to the weight of its name. The two are apart if they were saved
+/// under different spellings, as the Trainer saves them, and have since been renamed alike.
+void attach_loose_state(std::vector<Parameter>& parameters);
+
 /// After parameters were renamed, split or fused, makes the optimizer use their new names.
 void follow_new_names(Checkpoint& checkpoint);
 

@@ -47,7 +47,7 @@ void spell_optimizer_as_local(Checkpoint& checkpoint) {
   for (Parameter& parameter : named) parameter.name = parameter.optimizer_name;
   const NameScheme scheme = name_scheme_of(named);
   if (scheme != NameScheme::kMegatronCore && scheme != NameScheme::kMegatronLegacy) return;
-  spell_as_local(named);
+  spell_decoder_as_local(named);
   checkpoint.parameters = std::move(named);
   follow_new_names(checkpoint);
 }
@@ -88,9 +88,15 @@ void to_common_names(Checkpoint& checkpoint) {
     spell_optimizer_as_local(checkpoint);
   } else if (is_whole_model_of(checkpoint, NameScheme::kMegatronCore) ||
              is_whole_model_of(checkpoint, NameScheme::kMegatronLegacy)) {
-    spell_as_local(checkpoint.parameters);
+    spell_decoder_as_local(checkpoint.parameters);
     follow_new_names(checkpoint);
   }
+}
+
+void spell_all_blocks_as_local(Checkpoint& checkpoint) {
+  if (!is_whole_model_of(checkpoint, NameScheme::kMegatronCore)) return;
+  spell_as_local(checkpoint.parameters);
+  follow_new_names(checkpoint);
 }
 
 std::optional<int64_t> recorded_vocabulary(const Checkpoint& checkpoint) {

@@ -16,6 +16,8 @@ void to_common_qkv_order(Checkpoint& checkpoint);
 /// Gives Megatron's layers the names of its local implementation. Drops a "module." prefix that all
 /// names have, and the name of peft's default adapter.
 void to_common_names(Checkpoint& checkpoint);
+/// Does the first of that also for the blocks that digests take under their saved names.
+void spell_all_blocks_as_local(Checkpoint& checkpoint);
 
 /// The number of tokens, if Megatron recorded it.
 std::optional<int64_t> recorded_vocabulary(const Checkpoint& checkpoint);

@@ -33,6 +33,21 @@ Error regrouping_error(const Checkpoint& job, std::string_view problem) {
           message("give the job the source's groups, or pass {}", option::kOptimizer(false)));
 }
 
+/// Gives the settings in which two groups agree, or nothing if they differ in one that `of_job`
+/// has. The job reads no others, such as Megatron's mark on the groups of experts.
+std::optional<Document> shared_settings(const Document& one, const Document& other, Value of_job) {
+  const auto arena = std::make_shared<Arena>();
+  Value shared = arena->retain(one);
+  for (const Value settings : {one.root, other.root}) {
+    for (const auto& [key, value] : settings.fields()) {
+      if (pickle(one.root.get(key.text())) == pickle(other.root.get(key.text()))) continue;
+      if (of_job.fields().empty() || of_job.find(key.text())) return std::nullopt;
+      shared = arena->without(shared, key.text());
+    }
+  }
+  return Document{arena, shared};
+}
+
 /// Sorts the parameters into the groups of `job`, since torch loads groups by their position. Each
 /// parameter keeps the settings that it had. Throws if a group would mix settings.
 void take_groups_of(const Checkpoint& job, Checkpoint& checkpoint) {
@@ -67,11 +82,16 @@ void take_groups_of(const Checkpoint& job, Checkpoint& checkpoint) {
     for (const std::string& member : old.members) {
       const size_t place = places.at(common_adapter_name(member));
       OptimizerGroup& group = groups[place];
-      if (!group.members.empty() && sources[place] != source &&
-          pickle(group.settings.root) != pickle(old.settings.root))
-        throw regrouping_error(
-            job, formatted("'{}' and '{}' have different settings", group.members[0], member));
-      group.settings = old.settings;
+      if (group.members.empty()) {
+        group.settings = old.settings;
+      } else if (sources[place] != source) {
+        const auto shared =
+            shared_settings(group.settings, old.settings, job_groups[place].settings.root);
+        if (!shared)
+          throw regrouping_error(
+              job, formatted("'{}' and '{}' have different settings", group.members[0], member));
+        group.settings = *shared;
+      }
       group.members.push_back(member);
       sources[place] = source;
     }

@@ -27,24 +27,6 @@ std::map<std::string, Dims> plain_shapes(std::span<const Parameter> parameters) 
   return shapes;
 }
 
-/// The Trainer saves its weights under the names of files, and its optimizer under live ones.
-void attach_loose_state(std::vector<Parameter>& parameters) {
-  std::unordered_map<std::string, Parameter*> stateless;
-  for (Parameter& one : parameters) {
-    if (one.weight && one.optimizer_name.empty()) stateless.emplace(plain_name(one.name), &one);
-  }
-  for (Parameter& state : parameters) {
-    const auto owner = stateless.extract(state.weight ? "" : plain_name(state.optimizer_name));
-    if (!owner) continue;
-    state.name = owner.mapped()->name;
-    state.weight = owner.mapped()->weight;
-    std::swap(state, *owner.mapped());
-    state = {};
-  }
-  std::erase_if(parameters,
-                [](const Parameter& one) { return !one.weight && one.optimizer_name.empty(); });
-}
-
 void take_parameters(Checkpoint& checkpoint, std::vector<Parameter> parameters) {
   checkpoint.parameters = std::move(parameters);
   checkpoint.origin.has_restored_head = false;

@@ -1,28 +1,43 @@
 #include "transforms/translate.h"
 
 #include "base/text.h"
+#include "engine/read/gather.h"
 #include "engine/read/replicas.h"
-#include "models/blocks/blocks.h"
-#include "models/families/config.h"
+#include "models/blocks/norms.h"
+#include "models/families/choice.h"
+#include "models/families/meta_names.h"
+#include "models/families/towers.h"
 #include "models/megatron/args.h"
-#include "models/megatron/settings.h"
+#include "models/megatron/model_args.h"
+#include "models/megatron/order.h"
+#include "models/megatron/translation.h"
 #include "models/rules/builtin.h"
 #include "models/transformers/live_model.h"
+#include "state/names.h"
+#include "state/optimizer_tree.h"
 #include "state/parameters.h"
+#include "transforms/description.h"
 
 namespace reshard {
 namespace {
 
-std::optional<Settings> find_json(const Checkpoint* checkpoint, std::string_view name) {
-  const auto path = checkpoint != nullptr ? checkpoint->side_file(name) : std::nullopt;
-  return path ? std::optional(Settings::from_json(*path)) : std::nullopt;
+constexpr std::string_view kExpertBiasName = ".mlp.gate.e_score_correction_bias";
+
+/// Whether this is a table that follows from the settings, or a count that each step starts anew.
+/// Some files hold those among the weights.
+bool is_computed(const std::string& name) {
+  return std::ranges::any_of(std::array{"inv_freq", "rope.freqs", "freqs_cis", "attn.bias",
+                                        "attn.masked_bias", "tokens_per_expert"},
+                             [&](std::string_view end) { return ends_in_component(name, end); });
 }
 
-/// Whether this is a table that follows from the settings. Some files hold those among the weights.
-bool is_computed(const std::string& name) {
-  const auto ends_in = std::bind_front(ends_in_component, name);
-  return ends_in("inv_freq") || ends_in("rope.freqs") || ends_in("freqs_cis") ||
-         ends_in("attn.bias") || ends_in("attn.masked_bias");
+/// Moves the parameters of which `is_wanted` is true out of the list.
+std::vector<Parameter> take_if(std::vector<Parameter>& parameters,
+                               const std::function<bool(const Parameter&)>& is_wanted) {
+  std::vector<Parameter> taken;
+  for (Parameter& one : std::exchange(parameters, {}))
+    (is_wanted(one) ? taken : parameters).push_back(std::move(one));
+  return taken;
 }
 
 /// The constructor brings the parameters to the common names, and checks them against the model's
@@ -32,37 +47,59 @@ class Translator {
   Translator(Checkpoint& checkpoint, const Translation& translation)
       : checkpoint_(checkpoint),
         parameters_(checkpoint.parameters),
+        translation_(translation),
         scheme_(name_scheme_of(parameters_)),
-        makes_config_(translation.makes_config) {
-    describe(translation.like);
-    std::vector<std::string> computed = mapped(parameters_, &Parameter::name);
-    std::erase_if(computed, std::not_fn(is_computed));
-    std::erase_if(parameters_, [](const Parameter& one) { return is_computed(one.name); });
-    checkpoint.notes.list("left out tables that the model computes", computed);
-    to_common_names();
-    trim_vocabulary(translation.vocabulary);
+        description_(describe_model(checkpoint, translation)),
+        model_(description_.model),
+        config_(description_.config),
+        family_(config_ ? &family_in_config(*config_) : nullptr) {
+    const auto computed =
+        take_if(parameters_, [](const Parameter& one) { return is_computed(one.name); });
+    checkpoint.notes.list("left out tables that the model computes",
+                          mapped(computed, &Parameter::name));
+    if (is_of_megatron()) {
+      read_megatron();
+    } else if (scheme_ == NameScheme::kMeta) {
+      read_meta();
+    } else {
+      read_transformers();
+    }
+    cut_padding(checkpoint, description_, is_of_megatron(), translation.vocabulary);
     check_shapes(parameters_, model_);
   }
 
   void finish_for_transformers() {
-    if (config_) require_features_of(*config_, model_);
-    const ModelFamily& family = config_ ? family_in_config(*config_) : family_for(model_);
-    if (makes_config_) settle_config();
-    if (find_parameter(parameters_, kHeadName) == nullptr) {
-      parameters_.push_back(
-          {.name = kHeadName, .weight = find_parameter(parameters_, kEmbeddingName)->weight});
-    }
-    family.naming.from_common(parameters_);
+    if (config_) require_fit(discrepancies_with(*config_, model_), "it describes another model");
+    const ModelFamily& family =
+        config_ ? *family_ : family_for(model_, checkpoint_.ignored_settings);
+    if (translation_.makes_config) settle_config(family);
+    recentre(family.required.has(Feature::kZeroCentredNorms) ? Centring::kAllButDeltaNet
+                                                             : Centring::kNone);
+    restore_head();
+    family.naming.from_common(parameters_, model_);
+    if (family.tower != Tower::kNone && tower_.empty()) take_tower_of_base();
+    append(parameters_, std::move(tower_));
     finish(formatted("transformers' {}", family.model_type));
   }
 
   void finish_for_megatron() {
     // Megatron needs the scaling factor. If that is unknown, this throws an error that says so.
-    if (model_.has(Feature::kRotaryPositions) && !model_.rope_scaling) config_for(model_);
+    if (model_.has(Feature::kRotaryPositions) && !model_.rope_scaling)
+      require_recorded_settings(model_);
     if (model_.is_tied) drop_tied_head();
-    megatron_naming(model_).from_common(parameters_);
+    if (translation_.like != nullptr) follow_job(args_of(*translation_.like));
+    const Document args = args_for(model_);
+    const Architecture built = architecture_in_args({args, "Megatron"});
+    Discrepancies lost = differences(model_, built);
+    for (const std::string& line : built.refused_settings) lost.push_back({.line = line});
+    require_fit(lost, "Megatron has no form for all of it");
+    recentre(model_.has(Feature::kZeroCentredNorms) ? Centring::kAll : Centring::kNone);
+    megatron_from_common(parameters_, model_, /*has_tower=*/!tower_.empty());
     sort_as_registered(parameters_);
-    checkpoint_.set_extra("args", args_for(model_));
+    if (!tower_.empty()) tower_to_megatron(family_->tower, config_.value(), tower_);
+    parameters_.insert(parameters_.begin(), tower_.begin(), tower_.end());
+    checkpoint_.set_extra("args", args);
+    checkpoint_.templates[kMadeArgsTemplate] = {};
     if (const double factor = model_.rope_scaling.value_or(1);
         factor != 1 && factor != kDefaultRopeScaling) {
       checkpoint_.notes.warn(
@@ -70,217 +107,194 @@ class Translator {
                     "up to release 0.19",
                     factor));
     }
+    if (model_.has(Feature::kLatentAttention) && !model_.has(Feature::kQueryRank)) {
+      checkpoint_.notes.warn(
+          "in release 0.21, Megatron's own layers put a norm before uncompressed queries, which "
+          "this "
+          "model lacks; the job needs Megatron-Bridge's layers for DeepSeek, or the like");
+    }
     finish("Megatron's GPT model");
   }
 
+  void finish_for_titan() {
+    std::vector<std::string> lacking = blocks_that_titan_lacks(model_);
+    if (!tower_.empty()) lacking.emplace_back("a vision tower");
+    if (model_.has(Feature::kValueHead)) lacking.emplace_back("a value head");
+    if (!lacking.empty()) {
+      throw unsupported("{}: torchtitan's Llama 3, Qwen3, DeepSeek-V3 and GPT-OSS lack these:",
+                        model_.source)
+          .with_details(lacking);
+    }
+    settle_config(config_ ? *family_ : family_for(model_, checkpoint_.ignored_settings));
+    const Checkpoint* job = translation_.like;
+    if (job != nullptr && name_scheme_of(job->parameters) != NameScheme::kMeta) job = nullptr;
+    recentre(Centring::kNone);
+    restore_head();
+    if (job != nullptr && has_name_with(job->parameters, ".expert_bias") &&
+        !model_.has(Feature::kExpertBias))
+      add_blank_expert_biases();
+    meta_naming(job != nullptr ? meta_dialect_of(job->parameters) : MetaDialect::kTitan04, model_)
+        .from_common(parameters_, model_);
+    finish("torchtitan");
+  }
+
  private:
-  /// Makes a config.json, or corrects the one that there is where the run did something else.
-  void settle_config() {
-    if (!config_) {
-      checkpoint_.config = config_for(model_);
-      if (model_.max_positions > 0) return;
-      checkpoint_.notes.warn(
-          message("{} does not record the context length: set max_position_embeddings in "
-                  "config.json, or pass {}",
-                  model_.source, option::kLike));
-      return;
-    }
-    const auto arena = std::make_shared<Arena>();
-    const Value given = arena->retain(config_->document());
-    Value config = given;
-    if (model_.vocabulary != model_.vocabulary_rows)
-      config = arena->with(config, "vocab_size", arena->integer(model_.vocabulary_rows));
-    if (model_.has_tanh_gelu != architecture_in_config(*config_).has_tanh_gelu) {
-      const char* activation = model_.has_tanh_gelu == true ? "gelu_new" : "gelu";
-      config = arena->with(config, "activation_function", arena->string(activation));
-      checkpoint_.notes.add(
-          formatted("set activation_function to {}, which the run used", activation));
-    }
-    if (config.identity() != given.identity()) checkpoint_.config = {arena, config};
+  bool is_of_megatron() const {
+    return scheme_ != NameScheme::kMeta && scheme_ != NameScheme::kUnknown;
   }
+  bool has_tower() const { return family_ != nullptr && family_->tower != Tower::kNone; }
 
-  std::optional<Architecture> recorded_architecture(const std::optional<Settings>& config) const {
-    if (scheme_ == NameScheme::kMeta) {
-      const std::optional<Settings> params = find_json(&checkpoint_, "params.json");
-      return params ? std::optional(architecture_in_params(*params)) : std::nullopt;
-    }
-    if (scheme_ == NameScheme::kUnknown) return std::nullopt;
-    if (scheme_ == NameScheme::kGlm || scheme_ == NameScheme::kPlug) {
-      throw unsupported("{}: GLM and PLUG have no counterpart in transformers or Megatron",
-                        checkpoint_.origin.path)
-          .with_hint(message("`reshard merge` and {} keep their names", option::kTo("modelscope")));
-    }
-    if (const Settings args = args_of(checkpoint_); args.has("num_layers")) {
-      Architecture model = architecture_in_args(args);
-      model.refused_settings = untranslatable_settings(checkpoint_, model);
-      return model;
-    }
-    return config ? architecture_in_modelscope_config(*config) : std::nullopt;
-  }
-
-  /// Sets `model_` from the run's own settings, from a config.json, or from both if they agree.
-  void describe(const Checkpoint* like) {
-    const std::optional<Settings> own = config_beside();
-    const std::optional<Architecture> recorded = recorded_architecture(own);
-    if (recorded) recorded_vocabulary_ = recorded->vocabulary;
-    config_ = find_json(like, "config.json");
-    const bool is_own_right =
-        own && (recorded ? can_stand_for(*own, *recorded)
-                         : !config_ || find_family(own->text("model_type")) != nullptr);
-    if (is_own_right) {
-      config_ = own;
-    } else {
-      std::erase_if(checkpoint_.side_files,
-                    [](const auto& file) { return file.filename() == "config.json"; });
-    }
-    if (recorded)
-      require_translatable(*recorded,
-                           args_of(checkpoint_).has("num_layers") ? ignore_setting_hint() : "");
-    if (recorded && makes_config_) require_settled_rope_scaling(*recorded);
-    if (config_) {
-      model_ = architecture_in_config(*config_);
-      if (recorded) reconcile_with(*recorded);
-    } else if (recorded) {
-      model_ = *recorded;
-    } else {
-      throw ambiguous("{}: nothing beside the weights describes the model, such as its heads",
+  void read_megatron() {
+    if (model_.has(Feature::kZeroCentredNorms)) centring_ = Centring::kAll;
+    if (!config_ && std::ranges::any_of(parameters_, is_of_tower, &Parameter::name)) {
+      throw ambiguous("{}: nothing beside the weights describes its vision tower",
                       checkpoint_.origin.path)
-          .with_hint(message("pass {} with a folder that has the model's Hugging Face config.json",
-                             option::kLike));
+          .with_hint(message("pass {} with the model's Hugging Face folder", option::kLike));
     }
-    if (config_) require_translatable(model_, "");
+    if (has_tower()) tower_ = take_tower(parameters_);
+    if (!tower_.empty()) tower_to_transformers(family_->tower, config_.value(), tower_);
+    modernize_qkv(parameters_, qkv_version(checkpoint_, parameters_), model_.heads);
+    model_.features.set(Feature::kValueHead, has_value_head());
+    megatron_to_common(parameters_, model_);
   }
 
-  static void require_translatable(const Architecture& model, const Message& hint) {
-    if (model.refused_settings.empty()) return require_possible_family(model);
-    throw unsupported("{}: these settings change what the weights mean, and cannot be translated:",
-                      model.source)
-        .with_details(model.refused_settings)
-        .with_hint(hint);
+  /// A critic has a head of one row. Any other head that is no vocabulary shows that by its bias.
+  bool has_value_head() const {
+    const auto rows_of = [&](bool (*is_wanted)(std::string_view)) -> int64_t {
+      const auto found = std::ranges::find_if(parameters_, is_wanted, &Parameter::name);
+      return found != parameters_.end() && !shape_of(*found).empty() ? shape_of(*found)[0] : 0;
+    };
+    const int64_t rows = rows_of(is_output_layer);
+    const bool is_classifier =
+        has_name_with(parameters_, "output_layer.bias") ||
+        (config_ && transformers::stated_class(*config_).ends_with("Classification"));
+    return rows > 0 && rows != rows_of(is_word_embedding) && (rows == 1 || is_classifier);
   }
 
-  /// A fork may pass the factor on, so the files alone do not tell which one ran.
-  void require_settled_rope_scaling(const Architecture& recorded) const {
-    if (!recorded.ignored_rope_scaling ||
-        (config_ && architecture_in_config(*config_).rope_scaling == recorded.rope_scaling))
-      return;
-    const double usual = recorded.rope_scaling.value_or(0);
-    throw ambiguous(
-        "{}: rope_scaling_factor is {}, but up to release 0.19 Megatron ignores that and runs with "
-        "{}",
-        recorded.source, *recorded.ignored_rope_scaling, usual)
-        .with_hint(message("pass {} with a config.json whose factor is {}; if your training script "
-                           "did use {}, set that in the output's config.json afterwards",
-                           option::kLike, usual, *recorded.ignored_rope_scaling));
+  void read_meta() {
+    meta_naming(meta_dialect_of(parameters_), model_).to_common(parameters_, model_);
+    if (family_ == nullptr || family_->required.has(Feature::kExpertBias)) return;
+    // torchtitan may keep a bias for any router. One that is still zero has no effect.
+    const auto blank = take_if(parameters_, [](const Parameter& one) {
+      return one.name.ends_with(kExpertBiasName) &&
+             std::ranges::count(read_numbers(one.weight.value()), 0) == one.weight->numel();
+    });
+    if (!blank.empty()) checkpoint_.notes.add("left out the experts' biases, which are all zero");
   }
 
-  std::optional<Settings> config_beside() const {
-    try {
-      return find_json(&checkpoint_, "config.json");
-    } catch (const Error& error) {
-      if (!args_of(checkpoint_).has("num_layers")) throw;
-      checkpoint_.notes.add("passed over " + error.message());
-      return std::nullopt;
+  void read_transformers() {
+    if (model_.has(Feature::kZeroCentredNorms)) centring_ = Centring::kAllButDeltaNet;
+    // The families know the names in files, where each expert has tensors of its own.
+    if (const auto live = transformers::live_model_of(checkpoint_, config_.value()))
+      to_files(live->model, parameters_, {});
+    if (has_tower()) tower_ = take_tower(parameters_);
+    family_->naming.to_common(parameters_, model_);
+    drop_copies_of_mtp();
+  }
+
+  /// Some files repeat the embedding and the head in each layer of multi-token prediction.
+  void drop_copies_of_mtp() {
+    for (const auto& [copy_name, name] : {std::pair("embed_tokens.weight", kEmbeddingName),
+                                          {"shared_head.head.weight", kHeadName}}) {
+      if (find_parameter(parameters_, name) == nullptr) continue;
+      const std::vector<Parameter> copies = take_if(parameters_, [&](const Parameter& one) {
+        return in_stack(kMtpStack, one.name).value_or(InStack()).rest == copy_name;
+      });
+      Tensor& kept = std::ranges::find(parameters_, name, &Parameter::name)->weight.value();
+      for (const Parameter& copy : copies) {
+        if (!are_identical(kept, copy.weight.value())) {
+          throw unsupported(
+              "{}: the {} of multi-token prediction differs from '{}', and the target has only one",
+              checkpoint_.origin.path, copy_name, name)
+              .with_hint(message("to use the latter for both, pass {}",
+                                 option::kExclude(formatted("model.layers.*.{}", copy_name))));
+        }
+      }
+      if (!copies.empty())
+        checkpoint_.notes.add(
+            formatted("left out the copy of '{}' in multi-token prediction", name));
     }
   }
 
-  /// A config.json that merely lies beside a run may be from before a change of settings.
-  bool can_stand_for(const Settings& config, const Architecture& recorded) const {
-    if (find_family(config.text("model_type")) == nullptr) return false;
-    std::vector<std::string> lines;
-    try {
-      const Architecture described = architecture_in_config(config);
-      lines = differences(recorded, described);
-      std::ranges::copy(described.refused_settings, std::back_inserter(lines));
-      if (recorded.vocabulary && recorded.vocabulary != described.vocabulary)
-        lines.emplace_back("vocab_size");
-    } catch (const Error& error) {
-      lines = {error.message()};
-    }
+  void require_fit(const Discrepancies& found, std::string_view problem) {
+    const std::vector<std::string> lines = heeded(found, checkpoint_.ignored_settings);
     if (!lines.empty())
-      checkpoint_.notes.warn("passed over a config.json that does not fit: " + lines[0]);
-    return lines.empty();
+      throw usage_error("{}: {}:", model_.source, problem)
+          .with_details(lines)
+          .with_hint(hint_for(found, model_));
+    for (const Discrepancy& ignored : found)
+      checkpoint_.notes.warn("as asked, ignored " + ignored.line);
   }
 
-  void reconcile_with(const Architecture& recorded) {
-    if (std::vector<std::string> lines = differences(recorded, model_); !lines.empty()) {
-      throw usage_error("{}: it describes another model:", model_.source).with_details(lines);
+  /// Makes a config.json, or corrects the one that there is where the run did something else.
+  void settle_config(const ModelFamily& family) {
+    if (model_.has(Feature::kLatentAttention) && model_.latent_norm_epsilon != 1e-6) {
+      checkpoint_.notes.add(
+          formatted("the norms within latent attention had an epsilon of {}, and in "
+                    "transformers they always have 1e-06",
+                    model_.latent_norm_epsilon.value_or(0)));
     }
-    if (recorded.has_tanh_gelu) model_.has_tanh_gelu = recorded.has_tanh_gelu;
-    model_.is_tied = recorded.is_tied;
-  }
-
-  void to_common_names() {
-    if (scheme_ == NameScheme::kMeta) {
-      from_meta(parameters_, model_);
-    } else if (scheme_ != NameScheme::kUnknown) {
-      modernize_qkv(parameters_, qkv_version(checkpoint_, parameters_), model_.heads);
-      spell_as_local(parameters_);
-      megatron_naming(model_).to_common(parameters_);
-    } else {
-      // The families know the names in files, where each expert has tensors of its own.
-      if (const auto live = transformers::live_model_of(checkpoint_, config_.value()))
-        to_files(live->model, parameters_, {});
-      family_in_config(config_.value()).naming.to_common(parameters_);
-    }
-  }
-
-  /// Only Megatron pads, so any other model's rows are all tokens.
-  std::optional<int64_t> count_tokens(int64_t rows) const {
-    if (scheme_ == NameScheme::kMeta || scheme_ == NameScheme::kUnknown) return rows;
-    if (model_.vocabulary < recorded_vocabulary_) {
-      throw usage_error("{}: its vocab_size would cut off some of the checkpoint's {} tokens",
-                        model_.source, recorded_vocabulary_.value_or(0))
-          .with_hint(message("pass {} with the number to keep", option::kVocabSize));
-    }
-    const std::string_view tokenizer = args_of(checkpoint_).text("tokenizer_type");
-    const bool is_certain =
-        recorded_vocabulary_ && (config_ || tokenizer.empty() || tokenizer.starts_with("Null") ||
-                                 tokenizer.starts_with("TikToken"));
-    if (!model_.vocabulary) {
-      checkpoint_.notes.warn(
-          message("the size of the vocabulary is not recorded, so all {} rows stay, padding "
-                  "included; pass {} or {} to cut them",
-                  rows, option::kVocabSize, option::kLike));
-    } else if (!is_certain && model_.vocabulary < rows) {
-      require_only_padding(rows - *model_.vocabulary);
-      checkpoint_.notes.warn(
-          message("only the run's tokenizer knew the size of the vocabulary; took {} from {}, so "
-                  "pass {} if it had more tokens",
-                  *model_.vocabulary, model_.source, option::kVocabSize));
-    }
-    return model_.vocabulary;
-  }
-
-  /// Megatron pads by less than one multiple for each rank, so any more rows must be tokens.
-  void require_only_padding(int64_t cut_rows) const {
-    const Settings args = args_of(checkpoint_);
-    const std::optional<int64_t> multiple = args.count("make_vocab_size_divisible_by");
-    if (!multiple ||
-        cut_rows < *multiple * args.count("tensor_model_parallel_size")
-                                   .value_or(args.count("model_parallel_size").value_or(1)))
+    if (config_) {
+      if (auto corrected = corrected_config(*config_, model_, checkpoint_.notes))
+        checkpoint_.config = std::move(corrected);
       return;
-    throw ambiguous("{}: its vocab_size would cut {} off '{}', which is more than Megatron pads",
-                    model_.source, counted(cut_rows, "row"), kEmbeddingName)
-        .with_hint(message("pass {} with the number of tokens", option::kVocabSize));
+    }
+    require_recorded_settings(model_);
+    checkpoint_.config = config_for(family, model_);
+    if (model_.max_positions > 0) return;
+    checkpoint_.notes.warn(
+        message("{} does not record the context length: set max_position_embeddings in "
+                "config.json, or pass {}",
+                model_.source, option::kLike));
   }
 
-  void trim_vocabulary(std::optional<int64_t> given) {
-    const Parameter* embedding = find_parameter(parameters_, kEmbeddingName);
-    if (embedding == nullptr || shape_of(*embedding).empty()) return;
-    const int64_t rows = shape_of(*embedding)[0];
-    const int64_t size = given ? *given : count_tokens(rows).value_or(rows);
-    if (size > rows) {
-      throw usage_error("{}: the vocabulary is to have {} tokens, but '{}' has only {} rows",
-                        model_.source, size, kEmbeddingName, rows);
+  /// A job may keep its norms zero-centred, or its layers split, whatever the model's makers did.
+  void follow_job(const Settings& args) {
+    if (!args.has("num_layers")) return;
+    const Architecture job = architecture_in_args(args);
+    for (const Feature feature : {Feature::kZeroCentredNorms, Feature::kSplitLayers})
+      model_.features.set(feature, job.has(feature));
+  }
+
+  void recentre(Centring centring) {
+    const std::map<std::string, float> moved = recentre_norms(parameters_, centring_, centring);
+    for (const Parameter& one : parameters_) {
+      if (moved.contains(one.name)) addends_[one.weight.value().identity()] = moved.at(one.name);
     }
-    if (size == rows) return;
-    checkpoint_.notes.add(
-        formatted("cut the vocabulary from {} rows to its {} tokens", rows, size));
-    for (Parameter& parameter : parameters_) {
-      if (is_one_of(parameter.name, {kEmbeddingName, kHeadName}) && !shape_of(parameter).empty() &&
-          shape_of(parameter)[0] == rows)
-        parameter = with_rows(parameter, size);
+    checkpoint_.notes.list("wrote in float32 the norms that one side stores less by 1",
+                           mapped(moved, [](const auto& entry) { return entry.first; }));
+  }
+
+  void restore_head() {
+    if (model_.has(Feature::kValueHead) || find_parameter(parameters_, kHeadName) != nullptr)
+      return;
+    parameters_.push_back(
+        {.name = kHeadName, .weight = find_parameter(parameters_, kEmbeddingName)->weight});
+  }
+
+  void take_tower_of_base() {
+    std::vector<Parameter> of_base;
+    if (translation_.like != nullptr && !has_foreign_names(*translation_.like))
+      of_base = translation_.like->parameters;
+    for (const Parameter& one : take_tower(of_base))
+      tower_.push_back({.name = one.name, .weight = one.weight});
+    if (!translation_.makes_config) {
+      tower_.clear();
+    } else if (tower_.empty()) {
+      throw not_found("{}: it has no vision tower, which {} needs", checkpoint_.origin.path,
+                      model_.source)
+          .with_hint(
+              message("pass {} with the base model, whose tower is then taken", option::kLike));
+    } else {
+      checkpoint_.notes.add("the run has no vision tower, so took that of the base");
+    }
+  }
+
+  void add_blank_expert_biases() {
+    for (const Parameter& router : std::vector(parameters_)) {
+      if (!router.name.ends_with(".mlp.gate.weight")) continue;
+      parameters_.push_back({.name = replaced(router.name, ".mlp.gate.weight", kExpertBiasName),
+                             .weight = Tensor::zeros(DType::kFloat32, {model_.experts})});
     }
   }
 
@@ -298,6 +312,11 @@ class Translator {
   }
 
   void finish(std::string_view target) {
+    for (const Parameter& one : parameters_) {
+      if (const auto addend = addends_.find(one.weight.value().identity());
+          addend != addends_.end())
+        checkpoint_.recentred_norms[one.name] = addend->second;
+    }
     follow_new_names(checkpoint_);
     checkpoint_.origin.was_joined_by_rules = false;
     checkpoint_.notes.add(formatted("translated the names into those of {}", target));
@@ -305,12 +324,18 @@ class Translator {
 
   Checkpoint& checkpoint_;
   std::vector<Parameter>& parameters_;
+  const Translation& translation_;
   NameScheme scheme_;
-  bool makes_config_;
-  /// transformers' own description of the model, if there is one.
-  std::optional<Settings> config_;
-  Architecture model_;
-  std::optional<int64_t> recorded_vocabulary_;
+  Description description_;
+  Architecture& model_;
+  const std::optional<Settings>& config_;
+  /// The family of `config_`, or null.
+  const ModelFamily* family_;
+  /// The parameters of a vision tower, under transformers' names.
+  std::vector<Parameter> tower_;
+  Centring centring_ = Centring::kNone;
+  /// What has been added to norms, by the identities of their weights.
+  std::map<const void*, float> addends_;
 };
 
 }  // namespace
@@ -329,6 +354,10 @@ void translate_for_transformers(Checkpoint& checkpoint, const Translation& trans
 
 void translate_for_megatron(Checkpoint& checkpoint, const Translation& translation) {
   Translator(checkpoint, translation).finish_for_megatron();
+}
+
+void translate_for_titan(Checkpoint& checkpoint, const Translation& translation) {
+  Translator(checkpoint, translation).finish_for_titan();
 }
 
 }  // namespace reshard

@@ -28,4 +28,8 @@ void translate_for_transformers(Checkpoint& checkpoint, const Translation& trans
 /// makes the `args` that describe the model.
 void translate_for_megatron(Checkpoint& checkpoint, const Translation& translation);
 
+/// Translates any of those names into torchtitan's. They are those of its newest release, unless
+/// `like` is a save of another.
+void translate_for_titan(Checkpoint& checkpoint, const Translation& translation);
+
 }  // namespace reshard

@@ -57,8 +57,11 @@ TEST_P(EveryTarget, IsWrittenAndReadInMemory) {
   const JobReport report = convert(TinyLlama::kPath, "mem://out", options, settings);
   EXPECT_TRUE(report.is_verified);
   EXPECT_EQ(report.folder, "mem://out");
+  // Some targets are a common format with names or side files of their own.
+  const std::map<std::string, std::string> read_as{
+      {"lightning", "torch"}, {"megatron-bridge", "megatron-dist"}, {"torchtitan", "dcp"}};
   EXPECT_EQ(inspect("mem://out", {output}, settings).format,
-            options.to == Format::kLightning ? "torch" : GetParam());
+            read_as.contains(GetParam()) ? read_as.at(GetParam()) : GetParam());
   EXPECT_TRUE(verify("mem://out", {output}, settings).problems.empty());
   const Comparison comparison =
       diff(TinyLlama::kPath, "mem://out", {.sources = {SourceOptions(), output}}, settings);

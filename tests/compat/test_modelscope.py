@@ -234,12 +234,15 @@ def test_replicas_that_differ_are_refused(convert, cases):
         convert(model, cases.input("megatron/bad_ms_replicas_differ"), 1)
 
 
-def test_expert_files_are_refused_by_name(convert):
-    weights = glm_weights()
-    save_ranks("in/model", [weights])
-    torch.save({}, "in/model/layer_0_expert_0_mp_rank_00_model_states.pt")
-    with pytest.raises(UnsupportedError, match="layer_0_expert_0"):
-        convert(model_like(weights), "in", 1)
+@pytest.mark.parametrize(("world_size", "tp"), [(1, 1), (4, 1), (2, 2), (4, 2)])
+def test_the_shapes_of_a_gpt_moe_tell_its_tensor_ranks(convert, cases, reshard, world_size, tp):
+    source = cases.input("modern/ms_gpt_moe")
+    reshard("convert", source, "want", "--tp", tp)
+    files = [Path("want/model/mp_rank_00/model_rng.pt"), *Path("want").glob("*/*t_0_mp_rank_00*")]
+    dense, expert = (torch.load(file) for file in files)
+    convert(model_like(next(iter(dense.values())) | expert), source, world_size)
+    assert names_in("out") == names_in("want/model")
+    assert reshard.json("diff", "out", source)["equal"]
 
 
 @pytest.mark.parametrize("rank", [0, 1])

@@ -91,7 +91,6 @@ def test_sections_are_joined_and_stored_apart_again(reshard):
     assert_same_tensors(reshard.merged("run"), {name: whole})
     reshard("convert", "run", "out", "--verify")
     assert_same_tensors(load_dist("out"), stored)
-    reshard.refuses("convert", "run", "torch", "--to", "megatron", "--names", "te", saying=[name])
 
 
 def test_sections_of_an_unknown_kind_stay_as_they_are_stored(reshard):
@@ -114,15 +113,8 @@ def test_torch_dist_keeps_its_keys_whatever_the_block(reshard):
     assert_same_tensors(load_dist("out"), stored)
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "mtp.layers.0.mtp_model_layer.input_layernorm.weight",
-        "decoder.layers.0.self_attention.linear_kv_down_proj.weight",
-        "vision_model.decoder.layers.0.input_layernorm.weight",
-    ],
-)
-def test_a_block_whose_other_spelling_is_unknown_keeps_its_format(reshard, cases, name):
+def test_a_tower_of_local_layers_keeps_its_format(reshard, cases):
+    name = "vision_model.decoder.layers.0.input_layernorm.weight"
     cases.copy("megatron/torch_tp1_llama", "run")
     edit_weights("run", lambda weights, rank: weights.update({name: noise(16).bfloat16()}))
     reshard.refuses("convert", "run", "out", "--to", "megatron-dist", saying=[name])
@@ -142,12 +134,12 @@ def test_nemos_wrapper_is_no_part_of_the_names(reshard):
     assert_same_tensors(reshard.merged("run"), want)
 
 
-def test_megatron_fsdp_is_not_passed_off_as_the_model(reshard):
+def test_megatron_fsdp_keeps_its_own_names_only_for_its_own_job(reshard):
     weights = {f"module.decoder.layers.0.mlp.linear_fc1.weight_{half}": noise(2) for half in "wv"}
     args = argparse.Namespace(num_attention_heads=4, ckpt_format="fsdp_dtensor")
     dcp.save({"model": weights, "args": args}, checkpoint_id="run")
-    reshard.refuses("merge", "run", "out", saying=["fsdp_dtensor", "--key model"])
-    reshard.refuses("convert", "run", "out", "--to", "megatron", saying=["fsdp_dtensor"])
+    whole = {"decoder.layers.0.mlp.linear_fc1.weight": torch.cat(list(weights.values()))}
+    assert_same_tensors(reshard.merged("run"), whole)
     assert_same_tensors(reshard.merged("run", "--key", "model"), weights)
     reshard("convert", "run", "out", "--dp", 2, "--verify")
 

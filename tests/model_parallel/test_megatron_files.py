@@ -173,7 +173,6 @@ def test_a_save_whose_ranks_shared_folders_is_refused(reshard, cases):
     [
         ("megatron/torch_tp2_gpt2_adam", ["--dtype", "fp16"]),
         ("megatron/torch_tp2_gpt2_adam", ["--names", "te"]),
-        ("megatron/torch_ep2_adam", ["--ep", 1]),
     ],
 )
 def test_an_optimizer_that_cannot_be_carried_must_be_left_out(reshard, cases, case, options):

@@ -156,7 +156,7 @@ def test_run_config_describes_a_model_without_args(reshard, cases, encoding, new
 @pytest.mark.parametrize(
     ("change", "word"),
     [
-        ({"layernorm_zero_centered_gamma": True}, "layernorm_zero_centered_gamma"),
+        ({"rotary_interleaved": True}, "rotary_interleaved"),
         ({"rotary_base": 10000}, "another model"),
         ({"rope_scaling": True}, "another model"),
         ({"activation_func": {"_target_": "torch.nn.functional.gelu"}}, "activation_func"),
@@ -182,8 +182,8 @@ def test_nemos_description_counts_even_if_it_leaves_out_the_defaults(reshard, ca
         model["config"] = sizes | {"num_query_groups": 2} | fields
         Path("run/context/model.yaml").write_text(yaml.safe_dump(model))
 
-    describe(layernorm_zero_centered_gamma=True)
-    reshard.refuses(*command, saying=["zero_centered_gamma"])
+    describe(rotary_interleaved=True)
+    reshard.refuses(*command, saying=["rotary_interleaved"])
     describe()
     reshard(*command)
     assert_same_tensors(read_tensors("out"), read_tensors(cases.hf(WITHOUT_ARGS)))

@@ -153,14 +153,43 @@ def test_a_degree_that_does_not_divide_is_refused_with_those_that_do(reshard, ca
     reshard.refuses("convert", source, "out", "--tp", 8, saying=["4 attention heads", "1, 2, 4\n"])
 
 
+def expert_file(expert, rank):
+    return f"layer_0_expert_{expert}_mp_rank_{rank:02}_model_states.pt"
+
+
+@pytest.mark.parametrize("case", ["modern/ms_gpt_moe", "modern/ms_gpt_moe_2022"])
+def test_a_gpt_moe_is_merged_and_split_into_the_files_that_it_had(reshard, cases, case):
+    source = cases.input(case)
+    reshard("convert", source, "one", "--tp", 1, "--verify")
+    reshard("convert", "one", "two", "--tp", 2, "--verify")
+    files = sorted(file.relative_to(source) for file in source.rglob("*.pt"))
+    assert sorted(file.relative_to("two") for file in Path("two").rglob("*.pt")) == files
+    for file in files:
+        torch.testing.assert_close(
+            torch.load("two" / file), torch.load(source / file), rtol=0, atol=0
+        )
+
+
+def test_the_config_says_whether_tensor_ranks_cut_the_experts(reshard, cases):
+    case = "modern/ms_gpt_moe"
+    reshard("convert", cases.input(case), "one", "--tp", 1)
+    write_json("one/config.json", {"enable_expert_tensor_parallelism": True})
+    reshard("convert", "one", "two", "--tp", 2)
+    whole = cases.expected(case)
+    for name, tensor in torch.load(f"two/model/{expert_file(1, 1)}").items():
+        axis = 0 if "h_to_4h" in name else 1 if name.endswith("weight") else None
+        assert torch.equal(tensor, whole[name] if axis is None else whole[name].chunk(2, axis)[1])
+    Path("two/config.json").unlink()
+    assert reshard.json("diff", "two", cases.input(case))["equal"]
+
+
 @pytest.mark.parametrize("path", ["in", "in/model"])
-def test_expert_files_are_refused_by_name(reshard, path):
-    Path("in/model/mp_rank_00").mkdir(parents=True)
-    write_json("in/configuration.json", {"model": {"type": "gpt-moe"}})
-    expert = "layer_0_expert_1_mp_rank_00_model_states.pt"
-    torch.save({"module": glm_weights()}, "in/model/mp_rank_00/model_rng.pt")
-    torch.save({"experts.1.weight": torch.ones(2)}, f"in/model/{expert}")
-    reshard.refuses("merge", path, "out", saying=["GPT-MoE", expert])
+def test_a_lost_or_misplaced_expert_is_named(reshard, cases, path):
+    model = cases.copy("modern/ms_gpt_moe", "in") / "model"
+    (model / expert_file(1, 1)).unlink()
+    reshard.refuses("merge", path, "out", saying=[expert_file(1, 1)])
+    (model / expert_file(1, 1)).write_bytes((model / expert_file(0, 1)).read_bytes())
+    reshard.refuses("merge", path, "out", saying=[expert_file(1, 1)])
 
 
 @pytest.mark.parametrize("kept", [1, 2, 3])

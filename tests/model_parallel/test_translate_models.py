@@ -86,13 +86,12 @@ def test_stacked_experts_of_a_live_model_are_taken_apart(reshard, kind):
     assert_same_tensors(read_tensors("back"), read_tensors("base"))
 
 
-def test_a_sliding_window_comes_back_only_with_a_model_that_has_one(reshard):
+def test_a_sliding_window_makes_a_llama_a_mistral(reshard):
     model = build("mistral", sliding_window=5)
     reshard("convert", "base", "run", *TO_MEGATRON)
     assert args_in("run").window_size == (4, 0)
     Path("run/config.json").unlink()
-    reshard.refuses("convert", "run", "back", "--to", "hf", saying=["window_size", "--like"])
-    reshard("convert", "run", "back", "--to", "hf", "--like", "base")
+    reshard("convert", "run", "back", "--to", "hf")
     assert_same_logits("back", model)
 
 
@@ -113,19 +112,16 @@ def test_distilgpt2_comes_back_bit_for_bit(reshard):
 @pytest.mark.parametrize(
     ("setting", "value"),
     [
-        ("layernorm_zero_centered_gamma", True),
-        ("apply_layernorm_1p", True),
         ("rotary_interleaved", True),
+        ("activation_func_clamp_value", 7.0),
+        ("softmax_scale", 0.1),
         ("rotary_percent", 0.5),
         ("rotary_seq_len_interpolation_factor", 2),
         ("position_embedding_type", "yarn"),
-        ("no_rope_freq", 4),
+        ("no_rope_freq", 2),
         ("squared_relu", True),
-        ("quick_geglu", True),
         ("apply_residual_connection_post_layernorm", True),
-        ("attention_output_gate", True),
         ("window_size", (4, 4)),
-        ("normalization", "LayerNorm"),
         ("moe_router_score_function", "sigmoid"),
         ("moe_router_pre_softmax", True),
         ("moe_router_topk_scaling_factor", 2.5),
@@ -140,10 +136,10 @@ def test_args_that_transformers_cannot_express_are_refused_by_name(reshard, case
     ("case", "setting", "value"),
     [
         ("torch_tp1_llama", "hidden_act", "gelu"),
-        ("torch_tp1_llama", "rope_scaling", {"rope_type": "yarn", "factor": 4.0}),
+        ("torch_tp1_llama", "rope_scaling", {"rope_type": "dynamic", "factor": 4.0}),
         ("torch_tp1_llama", "rope_scaling", LLAMA3_ROPE | {"high_freq_factor": 2.0}),
         ("torch_tp1_llama", "partial_rotary_factor", 0.5),
-        ("torch_tp1_llama", "model_type", "gemma"),
+        ("torch_tp1_llama", "model_type", "granite"),
         ("torch_tp2_pp2_qwen2_tied", "use_sliding_window", True),
         ("torch_tp2_gpt2_adam", "activation_function", "relu"),
         ("torch_tp2_gpt2_adam", "scale_attn_by_inverse_layer_idx", True),

@@ -30,6 +30,8 @@ TARGETS = {
     "deepspeed --zero-stage 3": ([], ["--dp", "5"]),
     "megatron": (["--names", "local"], ["--tp", "2"]),
     "megatron-dist": (["--names", "te"], ["--pp", "2"]),
+    "megatron-bridge": ([], ["--tp", "2"]),
+    "torchtitan": ([], ["--dp", "3"]),
     "modelscope": ([], ["--tp", "2"]),
 }
 VARIANTS = ("plain", "layout", "weights", "cast", "weights-layout", "weights-cast")

@@ -45,6 +45,7 @@ ConvertOptions sharded_as(Format format) {
     case Format::kLightning:
     case Format::kModelScope: return {.to = format};
     case Format::kMegatron:
+    case Format::kMegatronBridge:
     case Format::kMegatronDist:
       return {.to = format, .parallel = {.tp = 2, .pp = 2}, .names = LayerNames::kLocal};
     case Format::kDeepSpeed: return {.to = format, .dp = 3, .zero = {.stage = 3}};

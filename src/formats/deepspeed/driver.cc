@@ -81,8 +81,13 @@ void adapt_scheduler_to_deepspeed(Checkpoint& source, const WriteOptions& option
 Checkpoint adapt_to_deepspeed(Checkpoint source, const WriteOptions& options) {
   if (!options.like) require_settings(source);
   restore_adapter_names(source);
-  if (source.model_ranks.empty())
-    spell_for_job(source, options.translation().like, /*was_translated=*/false);
+  const Translation translation = options.translation();
+  // Megatron-DeepSpeed runs under Megatron's names, so only a job of transformers gets others.
+  const bool is_translated = source.origin.format.framework == Framework::kMegatron &&
+                             translation.like != nullptr && !has_foreign_names(*translation.like) &&
+                             has_foreign_names(source);
+  if (is_translated) translate_for_transformers(source, translation);
+  if (source.model_ranks.empty()) spell_for_job(source, translation.like, is_translated);
   adapt_scheduler_to_deepspeed(source, options);
   return source;
 }

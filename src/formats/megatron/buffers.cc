@@ -5,6 +5,7 @@
 
 #include "formats/megatron/masters.h"
 #include "models/megatron/names.h"
+#include "models/megatron/order.h"
 #include "state/parameters.h"
 
 namespace reshard {
@@ -15,7 +16,7 @@ constexpr std::string_view kMaster = "param";
 
 }  // namespace
 
-std::vector<FlatBuffer> FlatBuffer::of(Chunks& chunks, Scope scope, bool shares_embedding,
+std::vector<FlatBuffer> FlatBuffer::of(Chunks& chunks, Scope scope, EmbeddingRepeat repeat,
                                        const QuantizedTest& is_quantized) {
   std::vector<FlatBuffer> buffers;
   for (size_t chunk = 0; chunk < chunks.size(); ++chunk) {
@@ -33,8 +34,9 @@ std::vector<FlatBuffer> FlatBuffer::of(Chunks& chunks, Scope scope, bool shares_
       FlatBuffer& buffer = buffers.emplace_back();
       buffer.dtype_ = dtype;
       for (Parameter* member : std::views::reverse(members)) {
-        buffer.place(*member, shares_embedding && (is_word_embedding(member->name) ||
-                                                   is_output_layer(member->name)));
+        const bool is_head = repeat == EmbeddingRepeat::kAsHead && is_output_layer(member->name);
+        buffer.place(*member, is_head || (repeat != EmbeddingRepeat::kNone &&
+                                          is_word_embedding(member->name)));
       }
     }
   }

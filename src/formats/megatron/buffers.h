@@ -15,7 +15,7 @@ class FlatBuffer {
   using QuantizedTest = std::function<bool(size_t chunk, const Parameter&)>;
 
   /// The buffers of one rank's optimizer. They point into `chunks`, which must outlive them.
-  static std::vector<FlatBuffer> of(Chunks& chunks, Scope scope, bool shares_embedding,
+  static std::vector<FlatBuffer> of(Chunks& chunks, Scope scope, EmbeddingRepeat repeat,
                                     const QuantizedTest& is_quantized = {});
 
   int64_t numel() const { return numel_; }

@@ -1,17 +1,20 @@
 #include "formats/megatron/common_state.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "base/text.h"
+#include "containers/torch/save.h"
 #include "formats/driver.h"
+#include "models/megatron/args.h"
 #include "transforms/side_files.h"
 
 namespace reshard {
 namespace {
 
 std::optional<int64_t> iteration_of(const Checkpoint& checkpoint) {
-  const bool is_numbered = checkpoint.origin.format.framework == Framework::kMegatron &&
-                           checkpoint.origin.path.filename() != "release";
+  const bool is_numbered =
+      continues_megatron_run(checkpoint) && checkpoint.origin.path.filename() != "release";
   return is_numbered && checkpoint.step > 0 ? checkpoint.step : std::nullopt;
 }
 
@@ -47,7 +50,7 @@ Document common_state(const Checkpoint& checkpoint, const WriteOptions& options,
                       WritePlan& result) {
   const auto arena = std::make_shared<Arena>();
   const Value root = arena->dict();
-  const bool is_same_run = checkpoint.origin.format.framework == Framework::kMegatron;
+  const bool is_same_run = continues_megatron_run(checkpoint);
   StateDict left_out;
   for (const Leaf& leaf : checkpoint.extras) {
     if (leaf.path.empty()) continue;
@@ -78,7 +81,7 @@ std::string iteration_folder(const Checkpoint& checkpoint) {
   return iteration ? formatted("iter_{:07}", *iteration) : "release";
 }
 
-void finish_run_folder(const Checkpoint& checkpoint, WritePlan& result) {
+void add_model_files(const Checkpoint& checkpoint, WritePlan& result) {
   std::vector<Output> copies;
   for (const Location& file : checkpoint.side_files) {
     const SideFile kind = kind_of_side_file(file.filename());
@@ -91,6 +94,33 @@ void finish_run_folder(const Checkpoint& checkpoint, WritePlan& result) {
   std::ranges::transform(copies, std::back_inserter(used), &Output::original);
   append(result.plan.outputs, std::move(copies));
   result.notes.list("left out the files beside it", names_left_behind(checkpoint, used));
+}
+
+Output train_state_file(const Checkpoint& checkpoint, const Path& name) {
+  const Settings args = args_of(checkpoint);
+  const int64_t step = iteration_of(checkpoint).value_or(0);
+  const auto scalar = [](DType dtype, auto number) {
+    const auto bytes = std::bit_cast<std::array<char, sizeof(number)>>(number);
+    return Tensor::literal(dtype, {}, {bytes.begin(), bytes.end()});
+  };
+  std::vector<NamedTensor> state{{"step", scalar(DType::kInt64, step)}};
+  for (const char* key :
+       {"consumed_train_samples", "skipped_train_samples", "consumed_valid_samples"})
+    state.push_back(
+        {key, scalar(DType::kInt64, step > 0 && args.has(key) ? args.get(key).integer() : 0)});
+  const Value operations =
+      checkpoint.extra("num_floating_point_operations_so_far").value_or(Document()).root;
+  const bool is_counted =
+      operations.is(Value::Kind::kFloat) || operations.is(Value::Kind::kInteger);
+  state.push_back({"floating_point_operations_so_far",
+                   scalar(DType::kFloat64, step > 0 && is_counted ? operations.real() : 0.0)});
+  for (const char* key : {"do_train", "do_valid", "do_test"})
+    state.push_back({key, scalar(DType::kBool, args.is_set(key))});
+  return Output::of(name, lay_out_torch_save(state));
+}
+
+void finish_run_folder(const Checkpoint& checkpoint, WritePlan& result) {
+  add_model_files(checkpoint, result);
   const std::optional<int64_t> iteration = iteration_of(checkpoint);
   for (const Location& file : checkpoint.origin.unread_files) {
     if (file.filename() == kRunConfigName) {
@@ -103,6 +133,11 @@ void finish_run_folder(const Checkpoint& checkpoint, WritePlan& result) {
       copy.name = Path(iteration_folder(checkpoint)) / kTrainStateName;
     }
   }
+  // A run of another framework that joins a job with such a file needs one of its own.
+  if (checkpoint.origin.format.framework != Framework::kMegatron &&
+      checkpoint.templates.contains(kTrainStateName))
+    result.plan.outputs.push_back(
+        train_state_file(checkpoint, Path(iteration_folder(checkpoint)) / kTrainStateName));
   result.plan.outputs.push_back(
       Output::of_text(kTrackerName, iteration ? std::to_string(*iteration) : "release"));
 }

@@ -9,8 +9,10 @@
 #include "formats/megatron/common_state.h"
 #include "formats/megatron/grid.h"
 #include "formats/megatron/read/read.h"
+#include "formats/megatron/write/job.h"
 #include "formats/megatron/write/write.h"
 #include "models/megatron/args.h"
+#include "models/megatron/run_config.h"
 #include "models/rules/builtin.h"
 #include "storage/input_file.h"
 #include "transforms/for_target.h"
@@ -68,10 +70,25 @@ std::vector<Candidate> detect_megatron(const Folder& folder) {
   return {candidate};
 }
 
+/// Another framework's optimizer can take its groups and its scheduler only from the new job.
+void require_job_with_optimizer(const Checkpoint& source, const Checkpoint* job) {
+  if (job != nullptr && job->optimizer && describes_model(args_of(*job))) return;
+  throw unsupported(
+      "{}: the optimizer's state cannot be carried, since its groups are not Megatron's",
+      source.origin.path)
+      .with_hint(message("pass {} with a save of the new job that has its optimizer, or {}",
+                         option::kLike, option::kOptimizer(false)));
+}
+
 Checkpoint adapt_to_megatron(Checkpoint source, const WriteOptions& options) {
   const Translation translation = options.translation();
+  const Checkpoint* job = job_in(options);
   const bool is_from_megatron = source.origin.format.framework == Framework::kMegatron;
-  if (!is_from_megatron) refuse_optimizer(source, "its groups are not Megatron's");
+  const bool joins_job = source.optimizer && !is_from_megatron;
+  if (joins_job) {
+    require_job_with_optimizer(source, job);
+    mark_groups(source);
+  }
   const NameScheme scheme = name_scheme_of(source.parameters);
   const bool has_own_names = is_from_megatron || scheme == NameScheme::kMegatronCore ||
                              scheme == NameScheme::kMegatronLegacy;
@@ -87,6 +104,11 @@ Checkpoint adapt_to_megatron(Checkpoint source, const WriteOptions& options) {
              translation.like->origin.format.framework != Framework::kMegatron) {
     refuse_translation_options(source, {.like = translation.like});
   }
+  if (joins_job) {
+    join_job(*job, source);
+  } else if (job != nullptr) {
+    warn_of_unloaded_weights(*job, source);
+  }
   return source;
 }
 
@@ -99,13 +121,18 @@ FormatDriver megatron_driver() {
                           .holds = Target::Holds::kMastersWithOptimizer,
                           .options = {kDp, kTp, kPp, kVpp, kEp, kEtp, kStageLayers, kNames,
                                       kVocabMultiple, kVocabSize, kLike},
+                          .like_optimizer = PartsToRead::Need::kIfClear,
                           .adapt = adapt_to_megatron,
                           .write = write_megatron_torch};
   Target dist = rank_files;
   dist.format = kMegatronDistFormat;
   dist.id = Format::kMegatronDist;
   dist.write = write_megatron_dist;
-  return {detect_megatron, {rank_files, dist}};
+  Target bridge = rank_files;
+  bridge.format = kMegatronBridgeFormat;
+  bridge.id = Format::kMegatronBridge;
+  bridge.write = write_megatron_bridge;
+  return {detect_megatron, {rank_files, dist, bridge}};
 }
 
 }  // namespace reshard

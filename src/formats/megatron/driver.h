@@ -8,6 +8,9 @@ namespace reshard {
 inline constexpr FormatInfo kMegatronFormat{.name = "megatron", .framework = Framework::kMegatron};
 inline constexpr FormatInfo kMegatronDistFormat{.name = "megatron-dist",
                                                 .framework = Framework::kMegatron};
+/// This is torch_dist with the files that Megatron-Bridge keeps beside it. It is read as that.
+inline constexpr FormatInfo kMegatronBridgeFormat{.name = "megatron-bridge",
+                                                  .framework = Framework::kMegatron};
 
 FormatDriver megatron_driver();
 

@@ -32,6 +32,8 @@ struct Grid {
   int64_t etp = 1;
   /// The number of layers on each virtual stage, in the layers' order. It is empty if unknown.
   Dims stage_layers;
+  /// The virtual stage that has multi-token prediction, if the args put it on one.
+  std::optional<size_t> mtp_stage;
 
   static Grid in_args(const Settings& args);
 

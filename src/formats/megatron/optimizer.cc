@@ -130,6 +130,37 @@ void add_groups(Checkpoint& checkpoint, std::span<const ChainLink> links,
   }
 }
 
+void regroup_experts(Checkpoint& checkpoint, bool are_apart) {
+  constexpr std::string_view kFlag = "is_expert_parallel";
+  std::vector<OptimizerGroup>& groups = checkpoint.optimizer.value().groups;
+  const auto is_for_experts = [&](const OptimizerGroup& one) {
+    return has_flag(one.settings.root, kFlag);
+  };
+  if (std::ranges::any_of(groups, is_for_experts) == are_apart) return;
+  const auto arena = std::make_shared<Arena>();
+  if (are_apart) {
+    std::vector<OptimizerGroup> of_experts;
+    for (OptimizerGroup& group : groups) {
+      OptimizerGroup own{
+          {arena, arena->with(arena->retain(group.settings), kFlag, Arena::boolean(true))}};
+      std::ranges::copy_if(group.members, std::back_inserter(own.members), is_of_experts);
+      std::erase_if(group.members, is_of_experts);
+      if (!own.members.empty()) of_experts.push_back(std::move(own));
+    }
+    append(groups, std::move(of_experts));
+    return;
+  }
+  std::erase_if(groups, is_for_experts);
+  const auto saved = mapped(groups, [](const OptimizerGroup& one) { return one.settings.root; });
+  const Settings args = args_of(checkpoint);
+  for (const Parameter& parameter : checkpoint.parameters) {
+    if (parameter.optimizer_name.empty() || !is_of_experts(parameter.name)) continue;
+    const std::optional<size_t> group = group_for(parameter, saved, args);
+    if (!group) throw Malformed("none of the optimizer's groups is for '{}'", parameter.name);
+    groups[*group].members.push_back(parameter.optimizer_name);
+  }
+}
+
 std::vector<std::pair<Scope, std::vector<const OptimizerGroup*>>> chain_of(
     const Optimizer& optimizer) {
   std::vector<const OptimizerGroup*> dense;

@@ -37,6 +37,10 @@ std::optional<size_t> group_for(const Parameter& parameter, std::span<const Valu
 void add_groups(Checkpoint& checkpoint, std::span<const ChainLink> links,
                 const std::shared_ptr<const Arena>& owner);
 
+/// Gives the experts groups of their own, or with `are_apart` false puts them into the others.
+/// Megatron keeps them apart if they lie on other ranks than the dense parameters do.
+void regroup_experts(Checkpoint& checkpoint, bool are_apart);
+
 /// The groups to write for each optimizer of the chain.
 std::vector<std::pair<Scope, std::vector<const OptimizerGroup*>>> chain_of(
     const Optimizer& optimizer);

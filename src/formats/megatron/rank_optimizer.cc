@@ -152,7 +152,7 @@ void read_plain_optimizer(TorchFile& file, const Settings& args, Chunks& chunks)
   }
 }
 
-void read_buffers(TorchFile& file, const Settings& args, bool shares_embedding, Chunks& chunks) {
+void read_buffers(TorchFile& file, const Settings& args, EmbeddingRepeat repeat, Chunks& chunks) {
   if (!quantizing_setting(args).empty()) {
     throw unsupported("{}: the buffers of a job with {} can be read only from torch_dist",
                       file.name(), quantizing_setting(args))
@@ -164,7 +164,7 @@ void read_buffers(TorchFile& file, const Settings& args, bool shares_embedding, 
       if (key.is(Value::Kind::kInteger) && by_dtype.pairs().size() == 1)
         saved.push_back(by_dtype.pairs()[0].value);
     }
-    const std::vector<FlatBuffer> buffers = FlatBuffer::of(chunks, link.scope, shares_embedding);
+    const std::vector<FlatBuffer> buffers = FlatBuffer::of(chunks, link.scope, repeat);
     if (saved.size() != buffers.size()) {
       throw ambiguous("{}: it has {}, where the model needs {}", file.name(),
                       counted(std::ssize(saved), "buffer"), buffers.size())
@@ -186,7 +186,7 @@ Value optimizer_value(const Checkpoint& checkpoint, const Chunks& chunks, TorchS
   return one_or_list(arena, chain);
 }
 
-Value buffers_value(const Checkpoint& checkpoint, const Grid::Rank& rank, bool shares_embedding,
+Value buffers_value(const Checkpoint& checkpoint, const Grid::Rank& rank, EmbeddingRepeat repeat,
                     Chunks& chunks, TorchSaver& saver) {
   Arena& arena = saver.arena();
   std::vector<Value> chain;
@@ -196,7 +196,7 @@ Value buffers_value(const Checkpoint& checkpoint, const Grid::Rank& rank, bool s
       continue;
     saved = arena.dict({{"buckets_coalesced", Arena::boolean(true)}});
     int64_t number = 0;
-    for (const FlatBuffer& buffer : FlatBuffer::of(chunks, scope, shares_embedding))
+    for (const FlatBuffer& buffer : FlatBuffer::of(chunks, scope, repeat))
       arena.insert(saved, arena.integer(number++), buffer_value(buffer, checkpoint, saver));
   }
   return one_or_list(arena, chain);

@@ -17,12 +17,12 @@ namespace reshard {
 
 /// These give the parameters in `chunks` their state, from a rank's file or its distrib_optim.pt.
 void read_plain_optimizer(TorchFile& file, const Settings& args, Chunks& chunks);
-void read_buffers(TorchFile& file, const Settings& args, bool shares_embedding, Chunks& chunks);
+void read_buffers(TorchFile& file, const Settings& args, EmbeddingRepeat repeat, Chunks& chunks);
 
 /// Makes the value of the "optimizer" key in a rank's file.
 Value optimizer_value(const Checkpoint& checkpoint, const Chunks& chunks, TorchSaver& saver);
 /// Makes the contents of a rank's distrib_optim.pt.
-Value buffers_value(const Checkpoint& checkpoint, const Grid::Rank& rank, bool shares_embedding,
+Value buffers_value(const Checkpoint& checkpoint, const Grid::Rank& rank, EmbeddingRepeat repeat,
                     Chunks& chunks, TorchSaver& saver);
 
 }  // namespace reshard

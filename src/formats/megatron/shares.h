@@ -10,6 +10,13 @@ namespace reshard {
 /// The parameters of each of a rank's virtual stages, in the order of its model.
 using Chunks = std::vector<std::vector<Parameter>>;
 
+/// Why a later pipeline stage has a copy of the word embedding.
+enum class EmbeddingRepeat : uint8_t {
+  kNone,
+  kAsHead,  ///< It is the tied output layer, and has that name.
+  kForMtp,  ///< Multi-token prediction embeds tokens too. The copy keeps its name.
+};
+
 /// What one rank holds, and the file that it was read from.
 struct RankShare {
   Grid::Rank rank;
@@ -28,7 +35,9 @@ class RankSplitter {
 
   /// What a rank holds, under its local names. Each parameter keeps its `optimizer_name`.
   Chunks share_of(const Grid::Rank& rank);
-  bool repeats_embedding() const { return tied_embedding_ != nullptr; }
+  /// Whether the last stage has the embedding as its output layer too.
+  bool adds_head() const { return adds_head_; }
+  EmbeddingRepeat repeat() const { return repeat_; }
   /// The number in the whole model of the layer that a rank's chunk counts as zero.
   int64_t first_layer_of(const Grid::Rank& rank, size_t chunk) const {
     return first_layers_[(chunk * grid_.pp) + rank.stage];
@@ -42,7 +51,10 @@ class RankSplitter {
   int64_t experts_on_each_;
   Dims first_layers_;
   std::vector<std::vector<const Parameter*>> on_virtual_stages_;
-  const Parameter* tied_embedding_ = nullptr;
+  bool is_legacy_;
+  const Parameter* embedding_ = nullptr;
+  bool adds_head_ = false;
+  EmbeddingRepeat repeat_ = EmbeddingRepeat::kNone;
 };
 
 }  // namespace reshard

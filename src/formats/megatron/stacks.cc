@@ -5,6 +5,7 @@
 #include <map>
 
 #include "base/text.h"
+#include "models/blocks/blocks.h"
 #include "models/megatron/names.h"
 #include "state/parameters.h"
 
@@ -12,13 +13,17 @@ namespace reshard {
 namespace {
 
 constexpr const char* kStackingTemplate = "stacks_layers";
-constexpr std::string_view kLayers = "layers.";
+constexpr const char* kTowerStackingTemplate = "stacks_tower";
+/// The lists of modules that may be stacked.
+constexpr auto kLists = std::to_array<std::string_view>({"layers.", "deepstack_merger_list."});
 constexpr std::string_view kStackedExperts = ".experts.experts.";
 
 /// If `name` is that of a stack, the name of its members, with the number still to be filled in.
 std::optional<Numbered> member_name(const std::string& name) {
-  if (const size_t at = name.find(kLayers); at != std::string::npos) {
-    const size_t end = at + kLayers.size();
+  for (const std::string_view list : kLists) {
+    const size_t at = name.find(list);
+    if (at == std::string::npos) continue;
+    const size_t end = at + list.size();
     if (end < name.size() && std::isdigit(static_cast<uint8_t>(name[end])) == 0)
       return Numbered{name.substr(0, end), 0, name.substr(end - 1)};
   }
@@ -26,6 +31,17 @@ std::optional<Numbered> member_name(const std::string& name) {
   if (at == std::string::npos) return std::nullopt;
   return Numbered{name.substr(0, at) + ".experts.local_experts.", 0,
                   name.substr(at + kStackedExperts.size() - 1)};
+}
+
+/// Finds the number of a layer of a vision tower that is made of Megatron's modules.
+std::optional<Numbered> tower_layer_in(std::string_view name) {
+  constexpr std::string_view kDecoder = "vision_model.decoder.";
+  for (const std::string_view list : kLists) {
+    const std::string prefix = formatted("{}{}", kDecoder, list);
+    if (const std::optional<InStack> own = in_stack(prefix, name))
+      return Numbered{prefix, own->layer, formatted(".{}", own->rest)};
+  }
+  return std::nullopt;
 }
 
 Tensor along_new_axis(std::span<const Tensor> tensors) {
@@ -90,9 +106,17 @@ void unstack(const Parameter& stored, std::vector<Parameter>& parameters) {
 }
 
 void remember_stacking(std::span<const Parameter> stored, Checkpoint& checkpoint) {
-  const bool has_numbers = std::ranges::any_of(
-      stored, [](const Parameter& one) { return layer_in(one.name).has_value(); });
-  checkpoint.templates[kStackingTemplate] = {.root = Arena::boolean(!has_numbers)};
+  for (const auto& [key, find] :
+       {std::pair(kStackingTemplate, &layer_in), {kTowerStackingTemplate, &tower_layer_in}}) {
+    const bool has_numbers = std::ranges::any_of(
+        stored, [&](const Parameter& one) { return find(one.name).has_value(); });
+    checkpoint.templates[key] = {.root = Arena::boolean(!has_numbers)};
+  }
+}
+
+bool stacks_tower(const Checkpoint& checkpoint) {
+  const auto found = checkpoint.templates.find(kTowerStackingTemplate);
+  return found == checkpoint.templates.end() || found->second.root.boolean();
 }
 
 std::optional<bool> had_stacked_layers(const Checkpoint& checkpoint) {
@@ -101,16 +125,20 @@ std::optional<bool> had_stacked_layers(const Checkpoint& checkpoint) {
                                              : std::nullopt;
 }
 
-std::vector<Stack> stack(std::span<const Parameter> parameters, bool stacks_layers) {
+std::vector<Stack> stack(std::span<const Parameter> parameters, bool stacks_layers,
+                         bool stacks_tower) {
   std::vector<Stack> stacks;
   for (const Parameter& parameter : parameters) stacks.push_back({parameter});
   stacks = stack_by(std::move(stacks), expert_in, [](const Numbered& expert) {
     return replaced(expert.prefix, ".experts.local_experts.", kStackedExperts) +
            expert.suffix.substr(1);
   });
-  if (!stacks_layers) return stacks;
-  return stack_by(std::move(stacks), layer_in,
-                  [](const Numbered& layer) { return layer.prefix + layer.suffix.substr(1); });
+  const auto without_number = [](const Numbered& layer) {
+    return layer.prefix + layer.suffix.substr(1);
+  };
+  if (stacks_layers) stacks = stack_by(std::move(stacks), layer_in, without_number);
+  if (stacks_tower) stacks = stack_by(std::move(stacks), tower_layer_in, without_number);
+  return stacks;
 }
 
 }  // namespace reshard

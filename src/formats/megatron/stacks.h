@@ -16,6 +16,8 @@ void unstack(const Parameter& stored, std::vector<Parameter>& parameters);
 void remember_stacking(std::span<const Parameter> stored, Checkpoint& checkpoint);
 /// What `remember_stacking` has recorded. It is unset unless the checkpoint is from torch_dist.
 std::optional<bool> had_stacked_layers(const Checkpoint& checkpoint);
+/// Whether the layers of a vision tower are to be stacked. They are unless the source's were not.
+bool stacks_tower(const Checkpoint& checkpoint);
 
 struct Stack {
   Parameter parameter;
@@ -24,6 +26,7 @@ struct Stack {
 };
 
 /// Stacks the experts, and if asked the layers. Throws Malformed if their shapes differ.
-std::vector<Stack> stack(std::span<const Parameter> parameters, bool stacks_layers);
+std::vector<Stack> stack(std::span<const Parameter> parameters, bool stacks_layers,
+                         bool stacks_tower);
 
 }  // namespace reshard

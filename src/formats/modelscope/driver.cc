@@ -2,34 +2,24 @@
 
 #include "base/text.h"
 #include "formats/driver.h"
+#include "formats/modelscope/experts.h"
+#include "models/megatron/names.h"
 #include "models/rules/builtin.h"
 #include "transforms/for_target.h"
 
 namespace reshard {
 namespace {
 
-/// GPT-MoE keeps its dense layers in mp_rank_NN/model_rng.pt, beside a file for each expert.
-Candidate refused_moe(const Folder& folder, Candidate candidate) {
-  candidate.members = folder.names;
-  std::erase_if(candidate.members,
-                [](const std::string& name) { return !contains(name, "mp_rank_"); });
-  candidate.read = [folder](const ReadOptions&) {
-    refuse_expert_files(folder);
-    return Checkpoint();
-  };
-  return candidate;
-}
-
 std::vector<Candidate> detect_modelscope(const Folder& folder) {
   Candidate candidate{.path = folder.path,
                       .format = kModelScopeFormat,
                       .detail = "ModelScope",
                       .priority = Candidate::Priority::kTraining};
-  for (const std::string& name : folder.names) {
-    if (is_expert_file(name)) return {refused_moe(folder, candidate)};
-    if (modelscope_rank_of(name)) candidate.members.push_back(name);
-  }
+  const std::vector<std::string> rank_files = modelscope_rank_files(folder);
+  for (const std::string& name : rank_files) candidate.members.push_back(split(name, '/')[0]);
+  std::ranges::copy_if(folder.names, std::back_inserter(candidate.members), is_expert_file);
   if (candidate.members.empty()) return {};
+  candidate.inner_files = {"model_rng.pt"};
   follow_pointer(folder, kTrackerName, candidate);
   const Location above = parent_of(folder.path);
   if (!folder.has("configuration.json") &&
@@ -37,13 +27,17 @@ std::vector<Candidate> detect_modelscope(const Folder& folder) {
        (own_name(folder.path) == "model" && is_file(above / "config.json")))) {
     candidate.home = above;
   }
-  candidate.read = std::bind_front(read_modelscope, folder.path, candidate.members,
+  candidate.read = std::bind_front(read_modelscope, folder.path, rank_files,
                                    candidate.home.empty() ? folder.path : candidate.home);
   return {candidate};
 }
 
 Checkpoint adapt_to_modelscope(Checkpoint source, const WriteOptions& /*options*/) {
   refuse_optimizer(source, "ModelScope's files have no place for it");
+  const Settings config = json_beside(source, "config.json");
+  if (has_name_with(source.parameters, kRouterPart) &&
+      (source.origin.format != kModelScopeFormat || config.has(kCutExpertsKey)))
+    set_expert_rules(source, config.is_set(kCutExpertsKey));
   const NameScheme scheme = name_scheme_of(source.parameters);
   if (scheme == NameScheme::kMegatronCore || scheme == NameScheme::kMeta ||
       source.origin.format.framework == Framework::kTransformers)

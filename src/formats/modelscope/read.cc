@@ -2,6 +2,8 @@
 
 #include "base/text.h"
 #include "formats/modelscope/driver.h"
+#include "formats/modelscope/experts.h"
+#include "models/megatron/names.h"
 #include "models/rules/builtin.h"
 #include "models/rules/joiner.h"
 
@@ -55,26 +57,51 @@ void add_trainer_fields(const TorchFile& first, const ReadOptions& options,
   }
 }
 
+void add_experts(const std::vector<Location>& files, int64_t rank, int64_t ranks, Joiner& joiner,
+                 std::vector<Location>& read) {
+  for (const Location& path : files) {
+    TorchFile file(path);
+    const std::string own = formatted(".deepspeed_experts.{}.", split(path.filename(), '_').at(3));
+    for (Parameter& share : modelscope_share(file)) {
+      if (!contains(share.name, own))
+        throw damaged("{}: '{}' is not of this file's expert", path, share.name);
+      joiner.add(std::move(share), rank, ranks, file.name());
+    }
+    read.push_back(path);
+  }
+}
+
+bool is_configured_to_cut_experts(const Location& home) {
+  return is_file(home / "config.json") &&
+         Settings::from_json(home / "config.json").is_set(kCutExpertsKey);
+}
+
 }  // namespace
 
 std::string modelscope_file_name(int64_t rank) {
   return formatted("mp_rank_{:02}_model_states.pt", rank);
 }
 
+std::string moe_file_name(int64_t rank) { return formatted("mp_rank_{:02}/model_rng.pt", rank); }
+
 std::optional<int64_t> modelscope_rank_of(std::string_view file_name) {
-  const auto numbers = match_numbered("mp_rank_#_model_states.pt", file_name);
+  std::optional<Dims> numbers = match_numbered("mp_rank_#_model_states.pt", file_name);
+  if (!numbers) numbers = match_numbered("mp_rank_#/model_rng.pt", file_name);
   return numbers && numbers->front() <= UINT16_MAX ? std::optional(numbers->front()) : std::nullopt;
 }
 
-bool is_expert_file(std::string_view file_name) {
-  return match_numbered("layer_#_expert_#_mp_rank_#_model_states.pt", file_name).has_value();
+std::vector<std::string> modelscope_rank_files(const Folder& folder) {
+  std::vector<std::string> names = folder.names;
+  const bool has_folders = std::ranges::any_of(names, is_expert_file) && folder.has("mp_rank_00");
+  for (std::string& name : names) name += has_folders ? "/model_rng.pt" : "";
+  std::erase_if(names, [](const std::string& name) { return !modelscope_rank_of(name); });
+  return names;
 }
 
-void refuse_expert_files(const Folder& folder) {
-  const auto name = std::ranges::find_if(folder.names, is_expert_file);
-  if (name == folder.names.end()) return;
-  throw unsupported("{}: the expert files of ModelScope's GPT-MoE cannot be read",
-                    (folder / *name));
+void set_expert_rules(Checkpoint& checkpoint, bool are_cut) {
+  std::erase_if(checkpoint.rules,
+                [](const Rule& rule) { return rule.patterns == expert_rules(false)[0].patterns; });
+  append(checkpoint.rules, expert_rules(are_cut));
 }
 
 std::vector<Parameter> modelscope_share(TorchFile& file) {
@@ -90,24 +117,37 @@ std::vector<Parameter> modelscope_share(TorchFile& file) {
 Checkpoint read_modelscope(const Location& folder, const std::vector<std::string>& names,
                            const Location& home, const ReadOptions& options) {
   Checkpoint checkpoint{.rules = options.rules.rules, .origin = {.path = folder}};
+  if (names.empty())
+    throw not_found("{}: it has the experts of a GPT-MoE, but no {}", folder, moe_file_name(0));
+  const Folder listed = Folder::list(folder);
   TorchFile first(folder / names[0]);
   const int64_t files = modelscope_rank_of(names.back()).value_or(0) + 1;
   const int64_t ranks = count_ranks(first, files, home, options.rules, checkpoint);
   checkpoint.origin.ranks = ranks;
   checkpoint.origin.degrees = {.tp = ranks};
-  checkpoint.origin.files = tensor_rank_files(folder, ranks, files, modelscope_file_name);
-  if (ranks == 1) checkpoint.origin.tree_file = first.path();
+  checkpoint.origin.files = tensor_rank_files(
+      folder, ranks, files, contains(names[0], "/") ? moe_file_name : modelscope_file_name);
+  const bool has_experts = std::ranges::any_of(listed.names, is_expert_file);
+  if (ranks == 1 && !has_experts) checkpoint.origin.tree_file = first.path();
   add_trainer_fields(first, options, checkpoint);
   Joiner joiner;
+  std::vector<Location> of_experts;
   Prefetcher<TorchFile> opened = open_torch_files(folder.context(), checkpoint.origin.files);
   for (int64_t rank = 0; rank < ranks; ++rank) {
     TorchFile file = opened.next();
     for (const std::string_view key : {"iteration", "global_steps"}) {
       if (file.root().find(key) && first.root().find(key)) require_same_number({key}, file, first);
     }
-    for (Parameter& share : modelscope_share(file))
-      joiner.add(std::move(share), rank, ranks, file.name());
+    const std::vector<Parameter> dense = modelscope_share(file);
+    for (const Parameter& share : dense) joiner.add(share, rank, ranks, file.name());
+    if (has_name_with(dense, kRouterPart) ? !has_name_with(dense, ".deepspeed_experts.")
+                                          : has_experts)
+      add_experts(expert_files(listed, rank, dense), rank, ranks, joiner, of_experts);
   }
+  append(checkpoint.origin.files, std::move(of_experts));
+  if (const std::vector<Parameter> share = joiner.samples(); has_name_with(share, kRouterPart))
+    set_expert_rules(checkpoint,
+                     has_cut_experts(share, ranks).value_or(is_configured_to_cut_experts(home)));
   joiner.join_into(checkpoint,
                    reading(first.name(), [&] { return rules_for(checkpoint, joiner.samples()); }));
   return checkpoint;

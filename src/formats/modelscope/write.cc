@@ -1,10 +1,12 @@
 #include <algorithm>
+#include <numeric>
 
 #include "base/text.h"
 #include "containers/json.h"
 #include "containers/torch/save.h"
 #include "formats/driver.h"
 #include "formats/modelscope/driver.h"
+#include "formats/modelscope/experts.h"
 #include "models/megatron/args.h"
 #include "models/rules/builtin.h"
 #include "models/rules/splitter.h"
@@ -99,6 +101,12 @@ Output configuration_for(const std::optional<Location>& path, int64_t ranks) {
   for (const char* key :
        {"world_size", "tensor_model_parallel_size", "checkpoint_tensor_model_parallel_size"})
     section = arena.with(section, key, arena.integer(ranks));
+  if (type == "gpt-moe") {
+    // Its further ranks share the experts out.
+    const int64_t world = old.section("megatron").count("world_size").value_or(ranks);
+    section = arena.with(section, "world_size", arena.integer(std::lcm(world, ranks)));
+    section = arena.with(section, "version", arena.string("moe"));
+  }
   Value root = arena.with(old.document().root, "megatron", section);
   // ModelScope's pipelines start as many processes as the model's section says.
   for (const char* key : {"world_size", "model_parallel_size"}) {
@@ -117,6 +125,23 @@ std::vector<NamedTensor> modelscope_rank_weights(const Checkpoint& checkpoint, i
   Splitter splitter(checkpoint);
   require_fit(checkpoint, splitter, ranks);
   return weights_of(checkpoint, splitter, rank, ranks);
+}
+
+std::vector<Output> moe_rank_files(const Checkpoint& checkpoint, std::vector<NamedTensor> weights,
+                                   int64_t rank, const Path& folder, Value fields) {
+  std::vector<Output> files = take_expert_files(weights, rank, folder);
+  if (files.empty()) return files;
+  const Origin& origin = checkpoint.origin;
+  const bool is_same_format = origin.format == kModelScopeFormat;
+  std::string key =
+      json_beside(checkpoint, "config.json").is_set("load_ds_ckpts") ? "module" : "model";
+  if (is_same_format && !origin.weights_key.empty()) key = origin.weights_key[0].text;
+  const bool is_early = is_same_format && origin.files[0].filename() == modelscope_file_name(0);
+  TorchSaver saver;
+  const Value root = saver.arena().with(fields, key, saver.tree_of(state_dict_of(weights)));
+  files.push_back(Output::of(folder / (is_early ? modelscope_file_name(rank) : moe_file_name(rank)),
+                             saver.lay_out(root)));
+  return files;
 }
 
 WritePlan write_modelscope(const Checkpoint& checkpoint, const WriteOptions& options) {
@@ -147,8 +172,14 @@ WritePlan write_modelscope(const Checkpoint& checkpoint, const WriteOptions& opt
   if (!is_wrapped) require_evident_qkv_order(checkpoint);
   const Path folder = !is_same_format ? "model" : origin.home.empty() ? "" : own_name(origin.path);
   for (int64_t rank = 0; rank < ranks; ++rank) {
+    const std::vector<NamedTensor> weights = weights_of(checkpoint, splitter, rank, ranks);
+    if (std::vector<Output> files = moe_rank_files(checkpoint, weights, rank, folder, fields);
+        !files.empty()) {
+      append(result.plan.outputs, std::move(files));
+      continue;
+    }
     TorchSaver saver;
-    Value root = saver.tree_of(state_dict_of(weights_of(checkpoint, splitter, rank, ranks)));
+    Value root = saver.tree_of(state_dict_of(weights));
     if (is_wrapped) root = saver.arena().with(fields, origin.weights_key[0].text, root);
     result.plan.outputs.push_back(
         Output::of(folder / modelscope_file_name(rank), saver.lay_out(root)));

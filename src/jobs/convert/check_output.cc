@@ -5,6 +5,7 @@
 #include "jobs/convert/steps.h"
 #include "jobs/diff/diff.h"
 #include "jobs/verify/verify.h"
+#include "state/adam.h"
 
 namespace reshard {
 namespace {
@@ -37,10 +38,26 @@ void ignore_new_slots(const Checkpoint& source, Checkpoint& output) {
   }
 }
 
+/// A run that joins a Megatron job takes that job's settings, except for those of its moments.
+void keep_only_moments(Checkpoint& source) {
+  copy_steps_from_groups(source);
+  const auto arena = std::make_shared<Arena>();
+  for (OptimizerGroup& group : source.optimizer.value().groups) {
+    const Value all = arena->retain(group.settings);
+    group.settings = {arena, arena->dict({{"betas", all.get("betas")}, {"eps", all.get("eps")}})};
+  }
+  for (Parameter& parameter : source.parameters) {
+    for (NamedTensor& slot : parameter.slots) slot.tensor = slot.tensor.cast(DType::kFloat32);
+  }
+}
+
 void require_same_model(Checkpoint source, Checkpoint output, const DiffOptions& options) {
   // A stage of a pipeline may have no weights.
   if (source.parameters.empty() && output.parameters.empty()) return;
   if (output.origin.format.framework == Framework::kDeepSpeed) ignore_new_slots(source, output);
+  if (source.optimizer && output.origin.format.framework == Framework::kMegatron &&
+      source.origin.format.framework != Framework::kMegatron)
+    keep_only_moments(source);
   const bool has_slots = !options.part && !source.optimizer_state().empty();
   const Comparison comparison = diff_models({std::move(source), std::move(output)}, options);
   require_equal(comparison);

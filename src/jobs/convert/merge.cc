@@ -4,7 +4,7 @@
 
 #include "base/text.h"
 #include "jobs/convert/steps.h"
-#include "models/megatron/settings.h"
+#include "models/megatron/fsdp.h"
 
 namespace reshard {
 namespace {
@@ -43,7 +43,7 @@ Checkpoint open_source(const Location& path, const MergeOptions& options) {
     return open_checkpoint(path, options.source, {.weights = kIfClear, .optimizer = kYes});
   Checkpoint source =
       open_checkpoint(path, options.source, {.master = options.part == Part::kMaster});
-  if (options.source.key.empty()) refuse_megatron_fsdp(source);
+  if (options.source.key.empty()) undo_megatron_fsdp(source);
   return source;
 }
 

@@ -6,7 +6,7 @@
 #include "formats/registry.h"
 #include "jobs/locate/read.h"
 #include "jobs/output/destination.h"
-#include "models/megatron/settings.h"
+#include "models/megatron/fsdp.h"
 #include "models/rules/builtin.h"
 #include "transforms/common_form.h"
 #include "transforms/respell.h"
@@ -86,7 +86,7 @@ bool only_describes_model(const Location& path) {
 
 Checkpoint drop_unwritten_parts(const ConvertOptions& options, const Target& target,
                                 Checkpoint source) {
-  if (!target.format.is_one_tree) refuse_megatron_fsdp(source);
+  if (target.format != source.origin.format || !options.like.empty()) undo_megatron_fsdp(source);
   if (source.weights().empty())
     throw not_found("{}: there are no weights in it", source.origin.path);
   if (target.is_export() || !options.with_optimizer || has_blank_optimizer(source))

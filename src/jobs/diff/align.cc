@@ -4,7 +4,10 @@
 #include <unordered_set>
 
 #include "base/text.h"
+#include "models/blocks/norms.h"
+#include "models/families/meta_names.h"
 #include "models/megatron/args.h"
+#include "models/megatron/fsdp.h"
 #include "models/rules/builtin.h"
 #include "state/adam.h"
 #include "state/names.h"
@@ -44,6 +47,19 @@ bool is_merged_state_of(const Checkpoint& own, const Checkpoint& other) {
   });
 }
 
+/// A translation may have added 1 to a norm or taken it away, in float32. That rounds, so the other
+/// side's norm is taken there and back in the same way.
+void round_like_recentred(Checkpoint& own, const Checkpoint& other) {
+  for (Parameter& parameter : own.parameters) {
+    const auto moved = other.recentred_norms.find(parameter.name);
+    if (moved == other.recentred_norms.end() || own.recentred_norms.contains(parameter.name))
+      continue;
+    for (std::optional<Tensor>* tensor : {&parameter.weight, &parameter.master}) {
+      if (*tensor) *tensor = plus(plus(**tensor, -moved->second), moved->second);
+    }
+  }
+}
+
 /// Translates Megatron's and Meta's names into those of transformers, if the two sides have
 /// different kinds of names. Returns whether they have.
 bool translate(Models& models, std::optional<int64_t> vocabulary, Notes& notes) {
@@ -52,7 +68,10 @@ bool translate(Models& models, std::optional<int64_t> vocabulary, Notes& notes) 
   const bool are_all_megatrons = std::ranges::all_of(schemes, [](NameScheme scheme) {
     return scheme == NameScheme::kMegatronCore || scheme == NameScheme::kMegatronLegacy;
   });
-  if (schemes[0] == schemes[1] || are_all_megatrons || share_most_names(models) ||
+  const bool are_alike = schemes[0] == schemes[1] && (schemes[0] != NameScheme::kMeta ||
+                                                      meta_dialect_of(models[0].parameters) ==
+                                                          meta_dialect_of(models[1].parameters));
+  if (are_alike || are_all_megatrons || (schemes[0] != schemes[1] && share_most_names(models)) ||
       models[0].weights().empty() || models[1].weights().empty())
     return false;
   for (size_t side = 0; side < 2; ++side) {
@@ -64,6 +83,7 @@ bool translate(Models& models, std::optional<int64_t> vocabulary, Notes& notes) 
                                        .makes_config = false});
     notes.add(model.notes);
   }
+  on_both_sides(models, round_like_recentred);
   return true;
 }
 
@@ -235,6 +255,8 @@ void require_comparable_optimizers(Models& models, const DiffOptions& options, N
 }  // namespace
 
 void align(Models& models, const DiffOptions& options, Notes& notes) {
+  if (is_of_megatron_fsdp(models[0]) != is_of_megatron_fsdp(models[1]))
+    std::ranges::for_each(models, undo_megatron_fsdp);
   if (!options.part) std::ranges::for_each(models, drop_blank_optimizer);
   for (size_t side = 0; side < 2; ++side) {
     take_merged_optimizer(models.at(side), models.at(1 - side));
@@ -249,6 +271,7 @@ void align(Models& models, const DiffOptions& options, Notes& notes) {
     if (std::ranges::all_of(models, has_known_qkv_order))
       std::ranges::for_each(models, to_common_qkv_order);
     std::ranges::for_each(models, to_common_names);
+    std::ranges::for_each(models, spell_all_blocks_as_local);
     match_vocabularies(models, options.vocab_size, notes);
   }
   spell_alike(models);

@@ -6,6 +6,7 @@
 #include "containers/stored_files.h"
 #include "jobs/check/damage.h"
 #include "jobs/locate/read.h"
+#include "models/megatron/fsdp.h"
 #include "models/rules/builtin.h"
 #include "models/transformers/live_model.h"
 #include "state/adapter.h"
@@ -85,6 +86,7 @@ void add_architecture(Checkpoint source, Inspection& inspection) {
   }
   try {
     std::erase_if(source.parameters, [](const Parameter& one) { return !one.weight; });
+    reading(inspection.path, [&] { undo_megatron_fsdp(source); });
     if (has_foreign_names(source) && !source.side_file("config.json"))
       reading(inspection.path, [&] { translate_for_transformers(source, {}); });
     const Settings config = transformers::config_of(source);

@@ -1,62 +1,33 @@
 #include "models/blocks/architecture.h"
 
+#include <cmath>
+
 namespace reshard {
 
-std::vector<std::string> Features::describe() const {
-  using enum Feature;
-  constexpr auto kDescriptions = std::to_array<std::pair<Feature, std::string_view>>({
-      {kLearnedPositions, "learned positions (position_embedding_type)"},
-      {kRotaryPositions, "rotary positions (position_embedding_type)"},
-      {kLayerNorm, "LayerNorm (normalization)"},
-      {kRmsNorm, "RMSNorm (normalization)"},
-      {kGatedMlp, "a gated MLP (swiglu)"},
-      {kPlainMlp, "a plain MLP (no swiglu)"},
-      {kLinearBias, "a bias on each linear layer (add_bias_linear)"},
-      {kQkvBias, "a bias on queries, keys and values (add_qkv_bias)"},
-      {kQkNorm, "norms on queries and keys (qk_layernorm)"},
-      {kGroupedQueries, "grouped queries (num_query_groups)"},
-      {kOwnHeadSize, "heads that do not add up to the hidden size (kv_channels)"},
-      {kExperts, "experts (num_experts)"},
-      {kDenseLayers, "layers without experts (moe_layer_freq)"},
-      {kSoftmaxBeforeTopK, "softmax before top-k (moe_router_pre_softmax, no norm_topk_prob)"},
-  });
-  std::vector<std::string> lines;
-  for (const auto& [feature, description] : kDescriptions) {
-    if (has(feature)) lines.emplace_back(description);
-  }
-  return lines;
+void Architecture::normalize() {
+  if (window == 0) windowed_layers.clear();
+  if (window && windowed_layers.empty()) window = 0;
+  if (groups_per_token >= expert_groups || groups_per_token == 0)
+    expert_groups = groups_per_token = scores_per_group = 1;
+  // The scalar may have been worked out from its root.
+  const double scalar = query_scalar.value_or(0);
+  if (std::abs(scalar - std::round(scalar)) <= 1e-9 * scalar) query_scalar = std::round(scalar);
+  if (query_scalar == static_cast<double>(head_size + rotary_head_size)) query_scalar = 0;
 }
 
-std::vector<std::string> differences(const Architecture& left, const Architecture& right) {
-  std::vector<std::string> lines;
-  const auto compare = [&](std::string_view what, auto read) {
-    const std::optional own(std::invoke(read, left));
-    const std::optional other(std::invoke(read, right));
-    if (own && other && *own != *other) {
-      lines.push_back(
-          formatted("{}: {} in {}, but {} in {}", what, *own, left.source, *other, right.source));
-    }
-  };
-  for (const Feature feature :
-       {Feature::kLearnedPositions, Feature::kLayerNorm, Feature::kGatedMlp})
-    compare(Features{feature}.describe()[0], [&](const auto& model) { return model.has(feature); });
-  compare("layers", &Architecture::layers);
-  compare("hidden size", &Architecture::hidden_size);
-  compare("attention heads", &Architecture::heads);
-  compare("key and value heads", &Architecture::query_groups);
-  compare("head size", &Architecture::head_size);
-  compare("norm epsilon", &Architecture::norm_epsilon);
-  compare("rotary base (rope_theta)", &Architecture::rope_base);
-  compare("rope_scaling factor", &Architecture::rope_scaling);
-  if (left.has(Feature::kRotaryPositions) && !left.rope_scaling && right.rope_scaling == 1)
-    lines.push_back(formatted("use_scaled_rope is set in {}, but {} has no rope_scaling",
-                              left.source, right.source));
-  compare("attention window (window_size)", &Architecture::window);
-  if (left.experts_per_token == 0 || right.experts_per_token == 0) return lines;
-  compare("experts for each token", &Architecture::experts_per_token);
-  compare("normalized routing (norm_topk_prob)",
-          [](const auto& model) { return !model.has(Feature::kSoftmaxBeforeTopK); });
-  return lines;
+Dims layers_where(int64_t layers, const std::function<bool(int64_t)>& is_wanted) {
+  if (layers > kMostLayers) throw Malformed("{} layers are more than {}", layers, kMostLayers);
+  Dims numbers;
+  for (int64_t layer = 0; layer < layers; ++layer) {
+    if (is_wanted(layer)) numbers.push_back(layer);
+  }
+  return numbers;
+}
+
+Dims layer_flags(const Dims& list, int64_t layers) {
+  Dims flags(layers, 0);
+  for (const int64_t layer : list) flags.at(layer) = 1;
+  return flags;
 }
 
 }  // namespace reshard

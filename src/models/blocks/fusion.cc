@@ -4,6 +4,7 @@
 #include <unordered_map>
 
 #include "base/text.h"
+#include "engine/read/gather.h"
 #include "state/parameters.h"
 
 namespace reshard {
@@ -36,6 +37,10 @@ void Fusion::take_apart(std::vector<Parameter>& parameters) const {
       parameters.push_back(std::move(fused));
       continue;
     }
+    if (has_member_axis && shape_of(fused).size() >= 2) {
+      const int64_t rows = shape_of(fused)[0] * shape_of(fused)[1];
+      fused = transformed(fused, [&](const Tensor& one) { return with_leading(one, 2, {rows}); });
+    }
     const int64_t unit = rows_over(fused, groups * shares);
     int64_t begin = 0;
     for (const Member& member : members) {
@@ -59,7 +64,9 @@ void Fusion::put_together(std::vector<Parameter>& parameters) const {
     for (const Tensor& tensor : tensors)
       blocks.push_back(with_leading(tensor, 1, {groups, tensor.shape()[0] / groups}));
     const Tensor fused = Tensor::concatenate(blocks, 1);
-    return with_leading(fused, 2, {groups * fused.shape()[1]});
+    const int64_t rows = groups * fused.shape()[1];
+    const int64_t count = std::ssize(members);
+    return with_leading(fused, 2, has_member_axis ? Dims{count, rows / count} : Dims{rows});
   };
   const std::string first = as_part(members[0].module);
   for (const Parameter& parameter : apart) {
@@ -74,8 +81,22 @@ void Fusion::put_together(std::vector<Parameter>& parameters) const {
       if (!by_name.contains(name)) throw Malformed("'{}' is missing", name);
       rows_over(parts.emplace_back(*by_name.at(name)), groups);
     }
+    require_same_scalars(parts);
     parameters.push_back(combined(parts, fuse));
     parameters.back().name = replaced(parameter.name, first, as_part(module));
+  }
+}
+
+void require_same_scalars(std::span<const Parameter> parts) {
+  for (const auto& [slot, first] : parts[0].slots) {
+    if (first.rank() > 0) continue;
+    for (const Parameter& part : parts.subspan(1)) {
+      const std::optional<Tensor> own = find_slot(part, slot);
+      if (!own || own->identity() == first.identity() || read_numbers(*own) == read_numbers(first))
+        continue;
+      throw Malformed("'{}' and '{}' become one tensor, but the optimizer has another {} for each",
+                      parts[0].name, part.name, slot);
+    }
   }
 }
 

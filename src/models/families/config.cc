@@ -1,96 +1,103 @@
 #include "models/families/config.h"
 
 #include "base/text.h"
+#include "models/families/layer_keys.h"
+#include "models/families/rope.h"
 #include "state/tied_head.h"
 
 namespace reshard {
 namespace {
 
-/// Megatron takes only the factor of Llama 3's scaling, and has these values built in.
-constexpr auto kLlama3Scaling = std::to_array<std::pair<std::string_view, double>>(
-    {{"low_freq_factor", 1}, {"high_freq_factor", 4}});
-constexpr int64_t kLlama3Positions = 8192;
+constexpr std::string_view kTextSection = "text_config";
 
-/// transformers 5 keeps in rope_parameters what 4 has in rope_theta and rope_scaling.
-void read_rope(const Settings& config, double default_base, Architecture& model) {
-  const char* key = config.has("rope_scaling") ? "rope_scaling" : "rope_parameters";
-  const Settings rope = config.section(key);
-  model.rope_base = default_base;
-  for (const Settings& place : {config, config.section("rope_parameters"), rope}) {
-    if (place.has("rope_theta")) model.rope_base = place.number("rope_theta");
-  }
-  const std::string_view kind = rope.text(rope.has("rope_type") ? "rope_type" : "type");
-  const auto is_usual = [&](const auto& fixed) { return rope.number(fixed.first) == fixed.second; };
-  if (is_one_of(kind, {"", "default"})) {
-    model.rope_scaling = 1;
-  } else if (kind == "llama3" && std::ranges::all_of(kLlama3Scaling, is_usual) &&
-             rope.count("original_max_position_embeddings") == kLlama3Positions) {
-    model.rope_scaling = rope.number("factor");
-  } else {
-    model.refused_settings.push_back(formatted("{} of type {} with these values", key, kind));
-  }
-  for (const Settings* place : {&config, &rope}) {
-    if (place->number("partial_rotary_factor").value_or(1) != 1)
-      model.refused_settings.emplace_back("partial_rotary_factor");
-  }
+/// A multimodal model has its language model in a section, except in some files of transformers 4.
+Settings text_section_of(const Settings& config) {
+  return config.has(kTextSection) ? config.section(kTextSection) : config;
 }
 
-void read_activation(const Settings& config, Architecture& model) {
-  const bool is_gated = model.has(Feature::kGatedMlp);
-  const char* key = is_gated ? "hidden_act" : "activation_function";
+/// Gives the names that transformers has for a model's activation. The first is the one to write.
+std::vector<std::string_view> activation_names(const Architecture& model) {
+  if (model.has(Feature::kSquaredRelu)) return {"relu2"};
+  // The first Gemma says "gelu", and transformers takes that for the tanh form.
+  if (model.has(Feature::kGeluGate)) return {"gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu"};
+  if (model.has(Feature::kGatedMlp)) return {"silu", "swish"};
+  if (model.has_tanh_gelu == false) return {"gelu"};
+  return {"gelu_new", "gelu_pytorch_tanh", "gelu_fast"};
+}
+
+void read_activation(const Settings& config, std::string_view key, Architecture& model) {
   const std::string_view name = config.text(key);
-  if (!is_gated)
-    model.has_tanh_gelu = is_one_of(name, {"", "gelu_new", "gelu_pytorch_tanh", "gelu_fast"});
-  if (is_gated ? !is_one_of(name, {"", "silu", "swish"}) : name != "gelu" && !*model.has_tanh_gelu)
+  if (!model.features.has_any({Feature::kGatedMlp, Feature::kSquaredRelu}))
+    model.has_tanh_gelu = name != "gelu";
+  if (!name.empty() && std::ranges::count(activation_names(model), name) == 0)
     model.refused_settings.push_back(formatted("{} = {}", key, name));
 }
 
-/// Gives a setting that config.json needs, and throws if the source does not record it.
-template <typename T>
-T recorded(const std::optional<T>& setting, std::string_view what, const Architecture& model) {
-  if (setting) return *setting;
-  throw ambiguous("{}: it does not record {}", model.source, what)
-      .with_hint(message("pass {} with a folder that has the model's config.json", option::kLike));
+int64_t size_in(const Settings& settings, const SizeKey& row, const Architecture& model) {
+  if (row.fallback == SizeKey::kRequired) return settings.required_count(row.key);
+  if (!settings.document().root.find(row.key)) return row.fallback;
+  const int64_t count = settings.is_set(row.key) ? settings.required_count(row.key) : 0;
+  return row.unit != nullptr ? count * model.*row.unit : count;
 }
 
-/// This uses the spelling of transformers 4, which 5 reads too.
-void write_rope(const Architecture& model, Arena& arena, Value config) {
-  arena.insert(config, "rope_theta",
-               arena.real(recorded(model.rope_base, "the rotary base", model)));
-  const double factor = recorded(model.rope_scaling, "the factor behind use_scaled_rope", model);
-  if (factor == 1) return;
-  const Value scaling =
-      arena.dict({{"rope_type", arena.string("llama3")},
-                  {"factor", arena.real(factor)},
-                  {"original_max_position_embeddings", arena.integer(kLlama3Positions)}});
-  for (const auto& [key, value] : kLlama3Scaling) arena.insert(scaling, key, arena.real(value));
-  arena.insert(config, "rope_scaling", scaling);
+void find_refused(const Settings& settings, const ConfigKeys& keys, Architecture& model) {
+  for (const auto& [key, usual] : keys.refused) {
+    if (settings.has(key) && settings.is_set(key) != usual)
+      model.refused_settings.push_back(formatted("{}{}", key, usual ? " = false" : ""));
+  }
+  for (const auto& [key, usual] : keys.fixed) {
+    if (settings.has(key) && settings.text(key) != usual)
+      model.refused_settings.push_back(formatted("{} = {}", key, settings.text(key)));
+  }
 }
+
+/// Sets the keys of a dict, of which the last value counts.
+struct ConfigWriter {
+  Arena& arena;
+  const Architecture& model;
+  Value config;
+
+  void set(std::string_view key, Value value) { config = arena.with(config, key, value); }
+
+  void write(const SizeKey& row) {
+    const int64_t unit = row.unit != nullptr ? std::max<int64_t>(model.*row.unit, 1) : 1;
+    if (model.*row.size > 0) {
+      set(row.key, arena.integer(divide_up(model.*row.size, unit)));
+    } else if (row.zero != SizeKey::Zero::kNothing) {
+      set(row.key, row.zero == SizeKey::Zero::kZero ? arena.integer(0) : Value());
+    }
+  }
+
+  void write(const NumberKey& row) {
+    const std::optional<double> number = model.*row.number;
+    if (row.number == &Architecture::query_scalar) {
+      set(row.key, arena.integer(number > 0 ? static_cast<int64_t>(*number) : model.head_size));
+    } else if (number) {
+      set(row.key, *number != 0 ? arena.real(*number) : Value());
+    }
+  }
+};
 
 }  // namespace
 
 Architecture read_keys(const Settings& settings, const ConfigKeys& keys, Features features) {
   Architecture model{.features = features, .source = settings.where()};
-  for (const auto& [key, size, fallback] : keys.sizes) {
-    model.*size = fallback == SizeKey::kRequired ? settings.required_count(key)
-                                                 : settings.count(key).value_or(fallback);
-  }
+  for (const SizeKey& row : keys.sizes) model.*row.size = size_in(settings, row, model);
+  if (model.heads == 0) throw damaged("{}: it has no attention heads", settings.where());
   if (model.query_groups == 0) model.query_groups = model.heads;
   if (model.head_size == 0) model.head_size = model.hidden_size / model.heads;
-  model.norm_epsilon = settings.number(keys.norm_epsilon.first).value_or(keys.norm_epsilon.second);
-  for (const auto& [key, feature, is_negated] : keys.features)
-    model.features.set(feature, settings.is_set(key) != is_negated);
-  for (const auto& [key, usual] : keys.refused) {
-    if (settings.has(key) && settings.is_set(key) != usual)
-      model.refused_settings.push_back(formatted("{}{}", key, usual ? " = false" : ""));
-  }
-  if (model.has(Feature::kRotaryPositions)) model.window = 0;
-  // None means that there is no window, so only a key that is absent gets the default.
-  if (keys.window) {
-    model.window = settings.document().root.find("sliding_window")
-                       ? settings.count("sliding_window").value_or(0)
-                       : *keys.window;
-  }
+  for (const auto& [key, number, fallback] : keys.numbers)
+    model.*number =
+        settings.document().root.find(key) ? settings.number(key).value_or(0) : fallback;
+  for (const auto& [key, feature, fallback, is_negated] : keys.features)
+    model.features.set(feature,
+                       (settings.has(key) ? settings.is_set(key) : fallback) != is_negated);
+  model.scores_per_group = keys.scores_per_group;
+  if (keys.has_topk_method && settings.text("topk_method") != "group_limited_greedy")
+    model.expert_groups = 1;
+  find_refused(settings, keys, model);
+  reading(settings.where(), [&] { read_layer_keys(settings, keys, model); });
+  model.normalize();
   return model;
 }
 
@@ -104,64 +111,70 @@ const ModelFamily& family_in_config(const Settings& config) {
 
 Architecture architecture_in_config(const Settings& config) {
   const ModelFamily& family = family_in_config(config);
-  Architecture model = read_keys(config, family.keys, family.required);
-  model.vocabulary = config.count("vocab_size");
+  const Settings text = text_section_of(config);
+  Architecture model = read_keys(text, family.keys, family.required);
+  model.vocabulary = text.count("vocab_size");
   model.is_tied = ties_head(config.document().root);
-  if (model.has(Feature::kRotaryPositions)) read_rope(config, family.keys.rope_base, model);
-  read_activation(config, model);
+  if (model.has(Feature::kRotaryPositions))
+    reading(config.where(), [&] { read_rope(text, family.keys, model); });
+  // transformers gives these norms their default, whatever the others have.
+  if (model.has(Feature::kLatentAttention)) model.latent_norm_epsilon = 1e-6;
+  read_activation(text, family.keys.activation, model);
+  if (config.is_set("quantization_config"))
+    model.refused_settings.emplace_back("quantization_config");
   return model;
 }
 
-void require_features_of(const Settings& config, const Architecture& model) {
-  const ModelFamily& family = family_in_config(config);
-  if (!family.fits(model.features)) {
-    throw usage_error("{}: its model_type is {}, but the weights are those of {}", config.where(),
-                      family.model_type, family_for(model).model_type);
-  }
-  for (const auto& [key, feature, is_negated] : family.keys.features) {
-    if ((config.is_set(key) != is_negated) == model.has(feature)) continue;
-    throw usage_error("{}: its {} is {}, but the model {} {}", config.where(), key,
-                      config.is_set(key), model.has(feature) ? "has" : "lacks",
-                      Features{feature}.describe()[0]);
-  }
+Document config_for(const ModelFamily& family, const Architecture& model) {
+  const ConfigKeys& keys = family.keys;
+  const auto arena = std::make_shared<Arena>();
+  ConfigWriter writer{
+      *arena, model,
+      arena->dict({{"architectures", arena->list({arena->string(family.class_name)})},
+                   {"model_type", arena->string(family.model_type)},
+                   {"vocab_size", arena->integer(model.vocabulary_rows)},
+                   {"tie_word_embeddings", Arena::boolean(model.is_tied)}})};
+  for (const SizeKey& row : keys.sizes) writer.write(row);
+  for (const NumberKey& row : keys.numbers) writer.write(row);
+  for (const FeatureKey& row : keys.features)
+    writer.set(row.key, Arena::boolean(model.has(row.feature) != row.is_negated));
+  for (const auto& [key, text] : keys.fixed) writer.set(key, arena->string(text));
+  for (const auto& [key, number] : keys.written) writer.set(key, arena->real(number));
+  if (keys.has_topk_method)
+    writer.set("topk_method",
+               arena->string(model.expert_groups > 1 ? "group_limited_greedy" : "greedy"));
+  writer.set(keys.activation,
+             arena->string(activation_names(
+                 {.features = family.required, .has_tanh_gelu = model.has_tanh_gelu})[0]));
+  if (family.required.has(Feature::kHybrid) == model.has(Feature::kHybrid))
+    write_layer_keys(model, keys, *arena, writer.config);
+  if (family.required.has(Feature::kRotaryPositions))
+    write_rope(model, keys, *arena, writer.config);
+  return {arena, writer.config};
 }
 
-Document config_for(const Architecture& model) {
-  const ModelFamily& family = family_for(model);
-  if (model.window > 0) {
-    throw unsupported("{}: window_size is set, which only some architectures have", model.source)
-        .with_hint(message("pass {} with a Mistral model that has the same sliding_window",
-                           option::kLike));
-  }
-  if (model.has(Feature::kExperts) && model.experts_per_token == 0)
-    recorded<int64_t>(std::nullopt, "the experts for each token", model);
-
+std::optional<Document> corrected_config(const Settings& config, const Architecture& model,
+                                         Notes& notes) {
+  const ConfigKeys& keys = family_in_config(config).keys;
+  const Architecture described = architecture_in_config(config);
   const auto arena = std::make_shared<Arena>();
-  Value config = arena->dict({{"architectures", arena->list({arena->string(family.class_name)})},
-                              {"model_type", arena->string(family.model_type)},
-                              {"vocab_size", arena->integer(model.vocabulary_rows)},
-                              {"tie_word_embeddings", Arena::boolean(model.is_tied)}});
-  const auto set = [&](std::string_view key, Value value) {
-    config = arena->with(config, key, value);
-  };
-  for (const SizeKey& row : family.keys.sizes) {
-    if (model.*row.size > 0) set(row.key, arena->integer(model.*row.size));
+  const Value given = arena->retain(text_section_of(config).document());
+  ConfigWriter writer{*arena, model, given};
+  if (described.vocabulary != model.vocabulary_rows)
+    writer.set("vocab_size", arena->integer(model.vocabulary_rows));
+  if (described.has_tanh_gelu != model.has_tanh_gelu) {
+    const std::string_view activation = activation_names(model)[0];
+    writer.set(keys.activation, arena->string(activation));
+    notes.add(formatted("set {} to {}, which the run used", keys.activation, activation));
   }
-  set(family.keys.norm_epsilon.first,
-      arena->real(recorded(model.norm_epsilon, "the norms' epsilon", model)));
-  for (const auto& [key, feature, is_negated] : family.keys.features)
-    set(key, Arena::boolean(model.has(feature) != is_negated));
-  if (family.keys.window) set("sliding_window", {});
-  if (family.optional.has(Feature::kDenseLayers))
-    set("mlp_only_layers", arena->integers(model.dense_layers));
-  if (model.has(Feature::kGatedMlp)) {
-    set("hidden_act", arena->string("silu"));
-  } else {
-    const bool is_tanh = recorded(model.has_tanh_gelu, "the activation", model);
-    set("activation_function", arena->string(is_tanh ? "gelu_new" : "gelu"));
+  for (const SizeKey& row : keys.sizes) {
+    if (row.size != &Architecture::mtp_layers || described.mtp_layers == model.mtp_layers) continue;
+    writer.set(row.key, arena->integer(model.mtp_layers));
+    notes.add(formatted("set {} to {}, as many as the run has", row.key, model.mtp_layers));
   }
-  if (model.has(Feature::kRotaryPositions)) write_rope(model, *arena, config);
-  return {arena, config};
+  if (writer.config.identity() == given.identity()) return std::nullopt;
+  if (!config.has(kTextSection)) return Document{arena, writer.config};
+  return Document{arena, arena->with(config.document().root, kTextSection, writer.config)};
 }
 
 }  // namespace reshard

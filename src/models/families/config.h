@@ -1,5 +1,4 @@
-// The files that describe a model. The config.json of transformers is read and written, by the keys
-// in the table of families. Those of Meta and ModelScope are only read.
+// Reads and writes the config.json of transformers, by the keys in the table of families.
 #pragma once
 
 #include "models/families/families.h"
@@ -15,19 +14,12 @@ Architecture read_keys(const Settings& settings, const ConfigKeys& keys, Feature
 const ModelFamily& family_in_config(const Settings& config);
 Architecture architecture_in_config(const Settings& config);
 
-/// Throws unless transformers would build a model with these features from the config.json.
-void require_features_of(const Settings& config, const Architecture& model);
+/// Makes a config.json. It has as much of the model as is known and as the family has keys for.
+Document config_for(const ModelFamily& family, const Architecture& model);
 
-/// Makes a config.json. Throws if that needs a setting that the source does not record.
-Document config_for(const Architecture& model);
-
-/// Reads the params.json of a Llama as Meta publishes it.
-Architecture architecture_in_params(const Settings& params);
-
-/// Gives the tensors of such a Llama, or of torchtitan's, the common names and order of rows.
-void from_meta(std::vector<Parameter>& parameters, const Architecture& model);
-
-/// Reads the config.json of ModelScope's GPT-3. Gives nothing if the file is another model's.
-std::optional<Architecture> architecture_in_modelscope_config(const Settings& config);
+/// Gives a config.json the vocabulary and the layers of multi-token prediction that a run has, and
+/// the GELU that it used. Gives nothing if the file has those already.
+std::optional<Document> corrected_config(const Settings& config, const Architecture& model,
+                                         Notes& notes);
 
 }  // namespace reshard

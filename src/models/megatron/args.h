@@ -1,8 +1,7 @@
 // Megatron's `args`: the command line of the run, as an argparse.Namespace.
 #pragma once
 
-#include "models/blocks/architecture.h"
-#include "models/megatron/names.h"
+#include "models/megatron/spelling.h"
 #include "state/settings.h"
 
 namespace reshard {
@@ -12,6 +11,13 @@ inline constexpr double kDefaultRopeScaling = 8;
 /// A flag of our own among the args. It says that the model did get their `rope_scaling_factor`.
 inline constexpr std::string_view kRopeFactorRanKey = "reshard_rope_scaling_factor_ran";
 
+/// The key in Checkpoint::templates that marks `args` as made by a translation.
+inline constexpr const char* kMadeArgsTemplate = "made_args";
+/// Settings of our own among the args, for what Megatron-Bridge's classes for Gemma compute.
+inline constexpr std::string_view kScalesEmbeddingsKey = "reshard_scales_embeddings";
+inline constexpr std::string_view kLocalRotaryBaseKey = "reshard_local_rotary_base";
+inline constexpr std::string_view kLinearRopeScalingKey = "reshard_linear_rope_scaling";
+
 /// Gives the checkpoint's `args`. They are empty if it has none, or if they are not Megatron's.
 Settings args_of(const Checkpoint& checkpoint);
 
@@ -19,21 +25,23 @@ Settings args_of(const Checkpoint& checkpoint);
 /// do not shape the model.
 Document portable_args(const Settings& args);
 
+/// Gives the letters of a hybrid's main layers, with a '|' between any stages. It is empty for any
+/// other model.
+std::string_view hybrid_pattern_in(const Settings& args);
 int64_t query_groups_in(const Settings& args);
 Spelling spelling_in(const Settings& args);
 /// Gives the number of tokens. It is unset unless the recorded number accounts for the padded one,
 /// since a tokenizer that is read from a file overrules the setting.
 std::optional<int64_t> vocabulary_in(const Settings& args);
 
+/// Marks the parameters that a job with these args leaves out of its optimizer.
+void mark_frozen(std::span<Parameter> parameters, const Settings& args);
+
 /// Gives the setting under which the job kept weights in 8 or 4 bits, or nothing if it did not.
 std::string_view quantizing_setting(const Settings& args);
 /// Whether the job kept this weight in 8 or 4 bits. What it saved is then a much coarser copy of
 /// the master weights. `first_layer` is added to the layer's number in the name.
 bool was_quantized(const Settings& args, const std::string& name, int64_t first_layer = 0);
-
-Architecture architecture_in_args(const Settings& args);
-/// Makes the `args` that Megatron checks on loading, and that --use-checkpoint-args builds from.
-Document args_for(const Architecture& model);
 
 /// Sets fields in a copy of `args`.
 class ArgsEditor {
@@ -58,11 +66,5 @@ class ArgsEditor {
   std::shared_ptr<Arena> arena_ = std::make_shared<Arena>();
   Value fields_;
 };
-
-/// A flag of our own. It marks the `args` that were made from a run_config.yaml.
-inline constexpr std::string_view kFromRunConfigKey = "reshard_from_run_config";
-
-/// Makes the `args` that build and train the model of a run_config.yaml, if it describes one.
-std::optional<Document> args_from_run_config(const Settings& config);
 
 }  // namespace reshard

@@ -1,7 +1,7 @@
-// Reads the YAML in which Megatron-Bridge, NeMo 2 and newer releases of Megatron describe a run.
-// Its fields are those of Megatron's config classes, some of which `args` spell otherwise. A
-// function, a dtype or a class is a mapping whose `_target_` is a dotted name. That is only text
-// here.
+#include "models/megatron/run_config.h"
+
+#include <numeric>
+
 #include "base/text.h"
 #include "models/megatron/args.h"
 
@@ -36,6 +36,13 @@ constexpr auto kPlainModels =
                                                       {".gpt.model.mixtral.", true},
                                                       {".gpt.model.qwen2.", true},
                                                       {".gpt.model.qwen3.", true}});
+/// The modules of Megatron-Bridge of which the same is true. Bridge saves all of a class's fields.
+constexpr auto kBridgeModules = std::to_array<std::string_view>(
+    {"bailing",     "deepseek",  "ernie", "exaone",     "glm",
+     "glm_moe_dsa", "gpt_oss",   "hy_v3", "hybrid",     "hybrid_mla_provider",
+     "kimi",        "mamba",     "mimo",  "minimax_m2", "mla_provider",
+     "nemotron",    "nemotronh", "olmoe", "qwen_vl",    "sarvam"});
+
 /// The last part of a `_target_`, such as "silu" or "bfloat16".
 std::string_view target_name(const Settings& object) {
   const std::string_view target = object.text("_target_");
@@ -69,7 +76,11 @@ void add_blocks(const Settings& transformer, const Settings& fields, bool is_lik
   if (transformer.has("activation_func"))
     function = target_name(transformer.section("activation_func"));
   args.set_flag("swiglu", is_gated && function == "silu");
-  if (function != (is_gated ? "silu" : "gelu"))
+  args.set_flag("quick_geglu", is_gated && function == "quick_gelu");
+  args.set_flag("squared_relu", !is_gated && function == "squared_relu");
+  args.set_flag("gated_linear_unit", is_gated);
+  if (is_gated ? !is_one_of(function, {"silu", "quick_gelu"})
+               : !is_one_of(function, {"gelu", "squared_relu"}))
     args.set_text("activation_func", function.empty() ? "unknown" : function);
   if (!fields.has("normalization"))
     args.set_text("normalization", is_like_llama ? "RMSNorm" : "LayerNorm");
@@ -100,7 +111,36 @@ void add_rope_scaling(const Settings& fields, ArgsEditor& args) {
   args.set_number("rope_scaling_factor", fields.number("scale_factor"));
 }
 
+/// Bridge's classes for Gemma compute more than their fields say. Returns whether it is one of
+/// them.
+bool add_gemma(std::string_view class_name, const Settings& fields, ArgsEditor& args) {
+  if (!is_one_of(class_name, {"GemmaModelProvider", "Gemma2ModelProvider", "Gemma3ModelProvider"}))
+    return false;
+  args.set_flag(kScalesEmbeddingsKey, true);
+  if (class_name.starts_with("Gemma2")) args.set_count("window_attn_skip_freq", 2);
+  if (!class_name.starts_with("Gemma3")) return true;
+  const Dims period = fields.get("interleaved_attn_pattern").dims();
+  args.set_count("window_attn_skip_freq", std::reduce(period.begin(), period.end()));
+  args.set("window_size", args.arena().integers({fields.required_count("window_size") - 1, 0}));
+  args.set(kLocalRotaryBaseKey, fields.get("rotary_base").at(0));
+  args.set("rotary_base", fields.get("rotary_base").at(1));
+  args.set_number(kLinearRopeScalingKey, fields.number("rope_scaling_factor"));
+  args.set_flag("use_rope_scaling", false);
+  return true;
+}
+
+bool is_plain_model_of_bridge(std::string_view model_class) {
+  return std::ranges::any_of(kBridgeModules, [&](std::string_view module) {
+    return model_class.starts_with(formatted("megatron.bridge.models.{}.", module));
+  });
+}
+
 }  // namespace
+
+std::string_view config_field_for(std::string_view key) {
+  const auto* row = std::ranges::find(kRenamed, key, [](auto one) { return one.second; });
+  return row != kRenamed.end() ? row->first : key;
+}
 
 std::optional<Document> args_from_run_config(const Settings& config) {
   const Settings model = config.section(config.has("model") ? "model" : "config");
@@ -116,11 +156,16 @@ std::optional<Document> args_from_run_config(const Settings& config) {
   const std::string_view model_class = (model.has("_target_") ? model : config).text("_target_");
   const auto* plain = std::ranges::find_if(
       kPlainModels, [&](const auto& row) { return contains(model_class, row.first); });
-  if (plain == kPlainModels.end())
+  if (plain == kPlainModels.end() && !is_plain_model_of_bridge(model_class) &&
+      !add_gemma(target_name(model), fields, args))
     args.set_text("model_class", model_class.empty() ? "unknown" : model_class);
   add_blocks(transformer, fields, plain != kPlainModels.end() && plain->second, args);
   add_vocabulary(tokenizer, fields, args);
   add_rope_scaling(fields, args);
+  if (!fields.has("num_layers") && !hybrid_pattern_in(fields).empty()) {
+    const std::string_view pattern = hybrid_pattern_in(fields);
+    args.set_count("num_layers", std::ssize(pattern) - std::ranges::count(pattern, '|'));
+  }
 
   // These may be objects, whose mere presence is what counts.
   for (const char* key : {"wide_residual", "pipeline_model_parallel_layout"}) {

@@ -1,7 +1,5 @@
 #include "models/megatron/settings.h"
 
-#include <cmath>
-
 #include "base/text.h"
 #include "models/megatron/args.h"
 
@@ -16,11 +14,22 @@ constexpr std::string_view kMappedSettings =
     "num_layers hidden_size num_attention_heads num_query_groups kv_channels ffn_hidden_size "
     "norm_epsilon layernorm_epsilon gated_linear_unit bias_activation_fusion "
     "window_size rotary_base rope_theta rope_scaling_factor num_moe_experts moe_router_topk "
-    "moe_router_pre_softmax "
+    "moe_router_pre_softmax layernorm_zero_centered_gamma apply_layernorm_1p rotary_interleaved "
+    "rotary_percent no_rope_freq mrope_section window_attn_skip_freq attention_output_gate "
+    "softmax_scale attn_logit_softcapping final_logit_softcapping squared_relu quick_geglu "
+    "activation_func_clamp_value is_hybrid_model hybrid_layer_pattern moe_router_num_groups "
+    "moe_router_group_topk moe_router_topk_scaling_factor "
+    // The sizes of latent attention, its indexer, the delta net and Mamba.
+    "multi_latent_attention qk_head_dim qk_pos_emb_head_dim attention_latent_norm_epsilon "
+    "rotary_scaling_factor dsa_indexer_n_heads dsa_indexer_head_dim dsa_indexer_topk "
+    "dsa_indexer_rope_interleaved linear_conv_kernel_dim linear_*_head_dim linear_num_*_heads "
+    "mamba_state_dim mamba_head_dim mamba_num_groups mamba_num_heads "
     // The tensors show these, and one that has no counterpart is refused by its own name.
     "add_bias_linear add_qkv_bias qk_layernorm moe_ffn_hidden_size moe_layer_freq mtp_num_layers "
     "transformer_impl moe_grouped_gemm moe_use_legacy_grouped_gemm moe_single_grouped_weight "
-    "moe_single_grouped_bias hetereogenous_dist_checkpoint "
+    "moe_single_grouped_bias hetereogenous_dist_checkpoint linear_attention_freq "
+    "moe_router_enable_expert_bias moe_shared_expert_intermediate_size moe_shared_expert_gate "
+    "moe_latent_size "
     // These decide the layout of the files, which the readers follow or refuse.
     "tensor_model_parallel_size pipeline_model_parallel_size virtual_pipeline_model_parallel_size "
     "expert_model_parallel_size expert_tensor_parallel_size *tensor_parallel_num_weight_shards "
@@ -28,20 +37,22 @@ constexpr std::string_view kMappedSettings =
     "account_for_*_in_pipeline_split params_dtype fp16 bf16 fp8_param fp4_param "
     "first_last_layers_bf16 num_layers_at_*_in_bf16 moe_shared_expert_glu_interleave_size "
     // Code below checks the values of these.
-    "softmax_scale moe_router_load_balancing_type activation_func ";
+    "moe_router_load_balancing_type activation_func glu_linear_offset rope_type "
+    "dsa_indexer_k_norm_epsilon dsa_indexer_scoring_relu ";
 
 /// The settings that leave the function of the weights as it is.
 constexpr std::string_view kHarmlessSettings =
     // These have an effect only together with a block that is refused.
-    "mtp_* freeze_base_model_for_mtp keep_mtp_in_bf16 dsa_* csa_* gdn_* gdp_* mamba_* "
-    "use_mamba_mem_eff_path linear_attention_freq linear_conv_kernel_dim linear_*_head_dim "
-    "linear_num_*_heads mhc_* use_fused_mhc mup_width_mult mup_base_* mup_attn_scale_power "
-    "experimental_attention_variant_loss_scale_func moe_shared_expert_gate "
-    "moe_shared_expert_overlap moe_shortcut_post_norm moe_shortcut_disable_mtp "
-    "moe_shortcut_parallel moe_router_num_groups moe_router_bias_update_rate "
+    "csa_* gdp_* mhc_* use_fused_mhc mup_width_mult mup_base_* mup_attn_scale_power "
+    "moe_shortcut_post_norm moe_shortcut_disable_mtp moe_shortcut_parallel "
     "moe_router_quantile_balancing_* moe_router_qb_num_bins hash_moe_vocab_size "
-    "moe_use_norm_before_up_proj qk_head_dim qk_pos_emb_head_dim attention_latent_norm_epsilon "
-    "rotary_scaling_factor "
+    "dsa_indexer_skip_topk_offset dsa_indexer_kpool_* "
+    // These choose how a block is trained or computed.
+    "mtp_* freeze_base_model_for_mtp keep_mtp_in_bf16 gdn_* mamba_*_dtype mamba_kernel_backend "
+    "use_mamba_mem_eff_path experimental_attention_variant_loss_scale_func dsa_*loss* "
+    "dsa_kernel_backend dsa_reset_indexer_on_load dsa_*_use_quantization dsa_*_dtype "
+    "dsa_indexer_k_norm_fp32 "
+    "dsa_indexer_rotate_activation moe_shared_expert_overlap moe_router_bias_update_rate "
     // These shape the training, and not the trained model.
     "*init_method *init_method_std init_model_with_meta_device perform_initialization "
     "use_cpu_initialization embedding_min_norm embedding_path moe_use_upcycling "
@@ -82,28 +93,25 @@ constexpr std::string_view kHarmlessSettings =
 
 /// The settings that are refused if they are switched on.
 constexpr std::string_view kRefusedSettings =
-    "layernorm_zero_centered_gamma apply_layernorm_1p apply_residual_connection_post_layernorm "
-    "rotary_interleaved rotary_seq_len_interpolation_factor no_rope_freq mrope_section "
-    "use_alibi_position_embeddings squared_relu quick_geglu geglu reglu liglu glu_linear_offset "
-    "activation_func_clamp_value activation_func_tanh_clamp_scale "
-    "activation_func_tanh_clamp_scale_linear window_attn_skip_freq attention_output_gate "
-    "attn_logit_softcapping multi_latent_attention experimental_attention_variant "
-    "parallel_attention qk_l2_norm use_mup moe_router_enable_expert_bias moe_router_group_topk "
-    "moe_router_topk_limited_devices moe_router_force_load_balancing moe_router_force_biased "
-    "moe_apply_probs_on_input moe_mlp_glu_interleave_size moe_shared_expert_intermediate_size "
-    "moe_latent_size moe_shortcut_connection moe_num_hash_layers enable_mhc_connections "
-    "wide_residual wide_residual_num_streams is_hybrid_model hybrid_layer_pattern "
-    "heterogeneous_block_specs heterogeneous_layers_config_path ";
+    "apply_residual_connection_post_layernorm rotary_seq_len_interpolation_factor "
+    "use_alibi_position_embeddings geglu reglu liglu activation_func_tanh_clamp_scale "
+    "activation_func_tanh_clamp_scale_linear parallel_attention qk_l2_norm use_mup "
+    "dsa_fwd_use_dense_attn moe_router_topk_limited_devices moe_router_force_load_balancing "
+    "moe_router_force_biased moe_apply_probs_on_input moe_mlp_glu_interleave_size "
+    "moe_use_norm_before_up_proj moe_shortcut_connection moe_num_hash_layers "
+    "enable_mhc_connections wide_residual wide_residual_num_streams heterogeneous_block_specs "
+    "heterogeneous_layers_config_path ";
 
 /// The settings that are refused unless they have the value that is given here, or none.
 constexpr auto kUsualValues = std::to_array<std::pair<std::string_view, std::string_view>>({
-    {"moe_router_score_function", "softmax"},
-    {"moe_router_topk_scaling_factor", "1"},
-    {"softmax_type", "vanilla"},
-    {"position_embedding_type", "rope learned_absolute"},
+    {"moe_router_score_function", "softmax sigmoid"},
+    {"softmax_type", "vanilla learnable"},
+    {"position_embedding_type", "rope yarn mrope learned_absolute none"},
+    {"experimental_attention_variant", "gated_delta_net gdn dsa"},
+    {"dsa_indexer_mode", "standard"},
+    {"dsa_indexer_topk_freq", "1"},
+    {"dsa_indexer_kpool", "1"},
     {"normalization", "LayerNorm RMSNorm"},
-    {"rope_type", "rope"},
-    {"rotary_percent", "1"},
     {"low_freq_factor", "1"},
     {"high_freq_factor", "4"},
     {"old_context_len", "8192"},
@@ -147,11 +155,16 @@ std::optional<bool> has_usual_value(std::string_view name, Value value, const Ar
   for (const auto& [key, usual] : kUsualValues) {
     if (key == name) return text.empty() || is_in_list(text, usual);
   }
-  if (name == "softmax_scale")
-    return std::abs((value.real() * std::sqrt(model.head_size)) - 1) <= 1e-9;
   if (name == "window_size") return !is_truthy(value) || model.window > 0;
-  // The reader of run_config.yaml gives these a text only if it does not know what they name.
-  if (is_one_of(name, {"activation_func", "model_class"})) return !value.is(Value::Kind::kString);
+  if (name == "rope_type")
+    return text == "rope" || (text == "yarn" && model.has(Feature::kLatentAttention));
+  if (name == "glu_linear_offset") return text == (model.has(Feature::kClampedGate) ? "1" : "0");
+  if (name == "dsa_indexer_scoring_relu") return is_truthy(value);
+  if (name == "dsa_indexer_k_norm_epsilon") return value.real() == 1e-6;
+  // The reader of run_config.yaml gives these a text only if no flag stands for what they name.
+  if (is_one_of(name, {"activation_func", "model_class"}))
+    return !value.is(Value::Kind::kString) ||
+           (name != "model_class" && model.has(Feature::kGeluGate));
   if (name != "moe_router_load_balancing_type") return std::nullopt;
   // These routers choose other experts than the top scores give.
   return std::ranges::none_of(
@@ -170,6 +183,10 @@ constexpr std::string_view kInterleavedSharedExpert = "moe_shared_expert_glu_int
 std::vector<std::string> untranslatable_settings(const Checkpoint& checkpoint,
                                                  const Architecture& model) {
   std::vector<std::string> lines;
+  for (const std::string& line : model.refused_settings) {
+    if (std::ranges::count(checkpoint.ignored_settings, line.substr(0, line.find(' '))) == 0)
+      lines.push_back(line);
+  }
   const Settings args = heeded_args(checkpoint);
   for (const auto& [key, value] : args.document().root.fields()) {
     const std::string name = text_of_setting(key);
@@ -225,17 +242,6 @@ void require_known_optimizer_layout(const Checkpoint& checkpoint) {
   }
   if (!is_one_of(args.text("optimizer"), {"", "adam", "sgd", "lion"}))
     throw refusal(formatted("optimizer = {}", args.text("optimizer")));
-}
-
-void refuse_megatron_fsdp(const Checkpoint& checkpoint) {
-  if (!checkpoint.origin.format.is_one_tree ||
-      args_of(checkpoint).text("ckpt_format") != "fsdp_dtensor")
-    return;
-  throw unsupported(
-      "{}: it is in Megatron's fsdp_dtensor format, whose tensors are not named and fused as the "
-      "model's are",
-      checkpoint.origin.path)
-      .with_hint(message("`merge` with {} writes them as they are saved", option::kKey("model")));
 }
 
 }  // namespace reshard

@@ -13,7 +13,7 @@
 namespace reshard {
 
 /// Gives a line for each setting of the checkpoint that stops a translation. `model` is what its
-/// `args` describe.
+/// `args` describe. Each of its `refused_settings` must start with the name of a setting.
 std::vector<std::string> untranslatable_settings(const Checkpoint& checkpoint,
                                                  const Architecture& model);
 /// Gives the hint for an error that lists such settings.
@@ -24,9 +24,5 @@ void require_known_weight_layout(const Checkpoint& checkpoint, int64_t tp, int64
 
 /// Throws if the state of the run's optimizer cannot be given to its parameters.
 void require_known_optimizer_layout(const Checkpoint& checkpoint);
-
-/// Throws if a plain DCP is a save of Megatron-FSDP. That renames and splits some weights, so a job
-/// that needs the model's own tensors cannot use it.
-void refuse_megatron_fsdp(const Checkpoint& checkpoint);
 
 }  // namespace reshard

@@ -8,6 +8,7 @@ import functools
 import inspect
 import io
 import logging
+import shlex
 import sys
 from unittest.mock import MagicMock
 
@@ -118,6 +119,15 @@ def load_checkpoint(folder, model, optimizer=None, scheduler=None):
     return iteration
 
 
+def save_checkpoint(folder, form, step, model, optimizer, scheduler):
+    args = get_args()
+    for settings in (args, *([global_vars.get_run_config().checkpoint] if HAS_RUN_CONFIG else [])):
+        settings.save, settings.ckpt_format = folder, form
+    args.use_dist_ckpt = form != "torch"
+    counters().step = step
+    checkpointing.save_checkpoint(step, model, optimizer, scheduler, 0)
+
+
 def _run_quietly(job):
     cpu_shim.enter_rank()
     logging.disable(logging.WARNING)
@@ -138,7 +148,8 @@ def start(flags, layout):
     """Sets up Megatron's globals and process groups on this rank. Returns its `args`."""
     replicas = layout.world // layout.tp // layout.pp
     batch = f"--global-batch-size {MICRO_BATCH * MICRO_BATCHES * replicas}"
-    sys.argv = f"pretrain_gpt.py {_FLAGS} {batch} {layout.megatron_flags()} {flags}".split()
+    command = f"pretrain_gpt.py {_FLAGS} {batch} {layout.megatron_flags()} {flags}"
+    sys.argv = shlex.split(command)
     args = arguments.parse_args()
     args.sequence_parallel = layout.tp > 1 and args.num_experts is not None
     arguments.validate_args(args)
@@ -196,10 +207,10 @@ def _chunk(pre_process=True, post_process=True, vp_stage=None, **_):
     )
 
 
-def build_for_training():
+def build_for_training(provider=_chunk):
     """This rank's wrapped chunks, its optimizer and its scheduler."""
     return training.setup_model_and_optimizer(
-        model_provider_func=_chunk, model_type=ModelType.encoder_or_decoder
+        model_provider_func=provider, model_type=ModelType.encoder_or_decoder
     )
 
 
@@ -217,7 +228,8 @@ def _inputs(tokens):
     return tokens, torch.arange(length).expand_as(tokens), is_hidden
 
 
-def train(model, optimizer, scheduler, steps):
+def train(model, optimizer, scheduler, steps, seed=None):
+    """Each data-parallel rank has batches of its own, unless `seed` picks those of all."""
     args, config = get_args(), get_model_config(model[0])
     config.finalize_model_grads_func = finalize_model_grads
     config.grad_scale_func = optimizer.scale_loss
@@ -228,12 +240,12 @@ def train(model, optimizer, scheduler, steps):
         tokens, labels = torch.randint(args.vocab_size, shape, generator=generator)
         return chunk(*_inputs(tokens), labels=labels), lambda losses: (losses.float().mean(), {})
 
-    seed = parallel_state.get_data_parallel_rank()
+    seed = parallel_state.get_data_parallel_rank() if seed is None else seed
     generators = [torch.Generator().manual_seed(seed) for _ in model]
     for _ in range(steps):
         optimizer.zero_grad()
         for chunk in model:
-            chunk.zero_grad_buffer()
+            chunk.train().zero_grad_buffer()
         get_forward_backward_func()(
             forward_step_func=forward,
             data_iterator=generators,

@@ -41,16 +41,20 @@ def _unshare_steps(optimizer):
             state["step"] = state["step"].clone()
 
 
-def _resume(args, checkpoint):
+def resume(checkpoint, model, optimizer, scheduler):
+    """Loads a run with its optimizer. Returns its iteration, and its scheduler's samples."""
     _skip_step_in_buffers()
-    model, optimizer, scheduler = harness.build_for_training()
     # torch's Adam has nothing to load into before its first step.
     harness.train(model, optimizer, scheduler, steps=1)
     scheduler.num_steps = 0  # Loading adds to it.
     iteration = harness.load_checkpoint(checkpoint, model, optimizer, scheduler)
-    scheduled_samples = scheduler.num_steps
-    if args.use_distributed_optimizer:
-        _unshare_steps(optimizer)
+    _unshare_steps(optimizer)
+    return iteration, scheduler.num_steps
+
+
+def _resume(checkpoint):
+    model, optimizer, scheduler = harness.build_for_training()
+    iteration, scheduled_samples = resume(checkpoint, model, optimizer, scheduler)
     names = names_of(model)
     master, slots, steps = live_optimizer(optimizer, names)
     harness.train(model, optimizer, scheduler, steps=1)
@@ -77,11 +81,11 @@ def _logits(args, checkpoint, tokens):
     return harness.logits_of(chunks, torch.tensor(tokens))[..., : args.vocab_size].numpy()
 
 
-def _load_on_rank(checkpoint, flags, layout, tokens, resume, result_file):
+def _load_on_rank(checkpoint, flags, layout, tokens, resumes, result_file):
     form = "torch_dist" if any(Path(checkpoint).glob("*/metadata.json")) else "torch"
     flags += f" --ckpt-format {form} --no-load-rng --use-checkpoint-opt_param-scheduler"
     args = harness.start(flags, layout)
-    result = _resume(args, checkpoint) if resume else {}
+    result = _resume(checkpoint) if resumes else {}
     result["logits"] = _logits(args, checkpoint, tokens)
     if dist.get_rank() == 0:
         result_file.write_bytes(pickle.dumps(result))
@@ -95,7 +99,7 @@ def load(checkpoint, flags, layout, tokens, resume=False):
     with tempfile.TemporaryDirectory() as scratch:
         result_file = Path(scratch, "result")
         job = {"checkpoint": str(checkpoint), "flags": flags, "layout": layout, "tokens": tokens}
-        harness.launch(_load_on_rank, layout.world, **job, resume=resume, result_file=result_file)
+        harness.launch(_load_on_rank, layout.world, **job, resumes=resume, result_file=result_file)
         return pickle.loads(result_file.read_bytes())
 
 

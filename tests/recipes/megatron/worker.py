@@ -5,8 +5,8 @@ import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 
 
-def _load(*args, **kwargs):
-    return importlib.import_module("recipes.megatron.load_check").load(*args, **kwargs)
+def _call(module, function, *args, **kwargs):
+    return getattr(importlib.import_module(f"recipes.megatron.{module}"), function)(*args, **kwargs)
 
 
 class Worker(ProcessPoolExecutor):
@@ -15,4 +15,8 @@ class Worker(ProcessPoolExecutor):
 
     def load(self, *args, **kwargs):
         """Calls `load_check.load`."""
-        return self.submit(_load, *args, **kwargs).result()
+        return self.submit(_call, "load_check", "load", *args, **kwargs).result()
+
+    def run(self, *args, **kwargs):
+        """Calls `family_job.run`."""
+        return self.submit(_call, "family_job", "run", *args, **kwargs).result()

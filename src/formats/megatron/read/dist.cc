@@ -9,10 +9,10 @@
 #include "formats/megatron/optimizer.h"
 #include "formats/megatron/read/optimizer_keys.h"
 #include "formats/megatron/read/read.h"
-#include "formats/megatron/sections.h"
 #include "formats/megatron/stacks.h"
 #include "models/megatron/args.h"
 #include "models/megatron/names.h"
+#include "models/megatron/sections.h"
 #include "models/megatron/settings.h"
 #include "state/optimizer_tree.h"
 #include "state/parameters.h"
@@ -69,13 +69,14 @@ class DistReader {
     strip_wrapper();
     for (const Parameter& stored : stacked_) unstack(stored, checkpoint_.parameters);
     join_sections(checkpoint_);
+    mark_frozen(checkpoint_.parameters, args_of(checkpoint_));
     remember_stacking(stacked_, checkpoint_);
     for (Parameter& parameter : checkpoint_.parameters) {
       if (!parameter.optimizer_name.empty()) parameter.optimizer_name = parameter.name;
     }
-    Checkpoint live = restore_model_order();
+    restore_model_order();
     if (reads_optimizer && has_buffers) {
-      add_flat_state(checkpoint_, live, optimizer_items_);
+      add_flat_state(checkpoint_, optimizer_items_);
     } else if (reads_optimizer) {
       add_steps_and_groups(common);
     }
@@ -142,23 +143,13 @@ class DistReader {
     return file.keep(file.root());
   }
 
-  /// Sorts the checkpoint's parameters into the model's order, which only the running model's names
-  /// show. Returns a copy that has those names.
-  Checkpoint restore_model_order() {
-    Checkpoint live{.parameters = checkpoint_.parameters,
-                    .rules = checkpoint_.rules,
-                    .origin = {.path = folder_}};
-    for (size_t i = 0; i < live.parameters.size(); ++i)
-      live.parameters[i].optimizer_name = std::to_string(i);
-    spell_as_local(live.parameters);
-    spell_as(spelling_in(args_of(checkpoint_)), live.parameters);
-    sort_as_registered(live.parameters);
+  /// Sorts the checkpoint's parameters into the model's order.
+  void restore_model_order() {
+    const std::vector<Parameter> live =
+        as_in_model(checkpoint_.parameters, spelling_in(args_of(checkpoint_)));
     std::vector<Parameter> unsorted = std::exchange(checkpoint_.parameters, {});
-    for (Parameter& parameter : live.parameters) {
-      checkpoint_.parameters.push_back(
-          std::move(unsorted[std::stoul(std::exchange(parameter.optimizer_name, ""))]));
-    }
-    return live;
+    for (const Parameter& parameter : live)
+      checkpoint_.parameters.push_back(std::move(unsorted[std::stoul(parameter.optimizer_name)]));
   }
 
   /// Keys are optimizer.state.<slot>.<the weight's key>.

@@ -3,6 +3,8 @@
 
 #include "formats/driver.h"
 #include "formats/megatron/shares.h"
+#include "models/megatron/order.h"
+#include "models/megatron/spelling.h"
 
 namespace reshard {
 
@@ -15,12 +17,15 @@ Checkpoint read_megatron_torch(const Location& folder, const std::vector<std::st
 /// common.pt or, from release 0.19 on, in an item of the DCP.
 Checkpoint read_megatron_dist(const Location& folder, const ReadOptions& options);
 
+/// Gives the parameters of `torch_dist` the names and the order that they had in the running model.
+/// The `optimizer_name` of each is then its position in `stored`.
+std::vector<Parameter> as_in_model(std::vector<Parameter> stored, Spelling spelling,
+                                   FusedNormOrder norms = FusedNormOrder::kFirst);
+
 /// Reads the distributed optimizer as `torch_dist` saves it by default from release 0.14 on: as the
 /// flat buffers of each model-parallel rank, without names. To find each parameter's place, this
-/// splits the weights among those ranks again. `live` has the checkpoint's parameters in the same
-/// order, under the names that the running model had.
-void add_flat_state(Checkpoint& checkpoint, const Checkpoint& live,
-                    const std::map<std::string, Leaf>& items);
+/// splits the weights among those ranks again.
+void add_flat_state(Checkpoint& checkpoint, const std::map<std::string, Leaf>& items);
 
 /// Copies what train_state.pt and run_config.yaml say into the checkpoint's `args`, which it
 /// creates if there are none. Call it after `add_common_state`.

@@ -6,6 +6,7 @@
 #include "formats/megatron/common_state.h"
 #include "formats/megatron/read/read.h"
 #include "models/megatron/args.h"
+#include "models/megatron/run_config.h"
 
 namespace reshard {
 namespace {
@@ -15,6 +16,7 @@ void add_run_config(Checkpoint& checkpoint, const Location& path) {
   if (!config.document().root.is_mapping()) throw damaged("{}: it is not a YAML mapping", path);
   if (const std::optional<Document> args = args_from_run_config(config))
     checkpoint.set_extra("args", *args);
+  if (path.filename() == kRunConfigName) checkpoint.templates[kRunConfigName] = config.document();
 }
 
 int64_t read_count(TorchFile& file, std::string_view key) {

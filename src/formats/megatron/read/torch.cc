@@ -196,6 +196,7 @@ class RankFilesReader {
     if (const Value saver = file.root().get("args").get("rank"); saver.is(Value::Kind::kInteger))
       savers_.push_back(saver.integer());
     RankShare share{rank, file.name(), chunks_in(file)};
+    for (std::vector<Parameter>& chunk : share.chunks) mark_frozen(chunk, args_of(checkpoint_));
     checkpoint_.origin.unread_files.push_back(buffers);
     if (!groups_) return share;
 
@@ -211,10 +212,16 @@ class RankFilesReader {
     }
     unknown_keys_.place_state([&] {
       const Settings args = args_of(checkpoint_);
-      reads_buffers_ ? read_buffers(*save.buffers, args, is_tied_ && grid_.pp > 1, share.chunks)
+      reads_buffers_ ? read_buffers(*save.buffers, args, embedding_repeat(args), share.chunks)
                      : read_plain_optimizer(file, args, share.chunks);
     });
     return share;
+  }
+
+  EmbeddingRepeat embedding_repeat(const Settings& args) const {
+    if (grid_.pp == 1) return EmbeddingRepeat::kNone;
+    if (args.is_set("mtp_num_layers")) return EmbeddingRepeat::kForMtp;
+    return is_tied_ ? EmbeddingRepeat::kAsHead : EmbeddingRepeat::kNone;
   }
 
   /// Keeps a rank's files as templates. An optimizer with unknown keys cannot be laid out anew, but

@@ -7,9 +7,9 @@
 #include "containers/torch/save.h"
 #include "formats/megatron/common_state.h"
 #include "formats/megatron/optimizer.h"
-#include "formats/megatron/sections.h"
 #include "formats/megatron/stacks.h"
 #include "formats/megatron/write/write.h"
+#include "models/megatron/sections.h"
 #include "state/parameters.h"
 
 namespace reshard {
@@ -20,19 +20,26 @@ constexpr const char* kMetadataJson =
     R"("common_backend": "torch", "common_backend_version": 1})";
 constexpr std::string_view kShardingType = "fully_reshardable";
 
+/// Whether a job with these args stacks its layers, if the args tell.
+std::optional<bool> stacks_by_args(const Settings& args) {
+  if (args.is_set("hetereogenous_dist_checkpoint") ||
+      args.is_set("heterogeneous_layers_config_path") || args.is_set("linear_attention_freq") ||
+      !hybrid_pattern_in(args).empty())
+    return false;
+  if (!args.has("moe_layer_freq")) return std::nullopt;
+  return args.get("moe_layer_freq").is(Value::Kind::kInteger) && args.count("moe_layer_freq") == 1;
+}
+
 /// Whether to stack the layers. Megatron decides that by its arguments, not by whether the layers
 /// do differ, and loads only the form that it would save.
 bool stacks_layers(const Checkpoint& model, const WriteOptions& options) {
   if (const auto of_job = options.like ? had_stacked_layers(*options.like) : std::nullopt)
     return *of_job;
+  if (const auto of_job = options.like ? stacks_by_args(args_of(*options.like)) : std::nullopt)
+    return *of_job;
   if (const std::optional<bool> own = had_stacked_layers(model)) return *own;
-  const Settings args = args_of(model);
-  if (args.is_set("hetereogenous_dist_checkpoint") ||
-      args.is_set("heterogeneous_layers_config_path"))
-    return false;
-  if (args.has("moe_layer_freq"))
-    return args.get("moe_layer_freq").is(Value::Kind::kInteger) &&
-           args.count("moe_layer_freq") == 1;
+  if (const std::optional<bool> own = stacks_by_args(args_of(model))) return *own;
+  if (has_name_with(model.parameters, ".in_proj.")) return false;
   std::set<int64_t> with_experts;
   for (const Parameter& parameter : model.parameters) {
     const std::optional<Numbered> layer = layer_in(parameter.name);
@@ -67,6 +74,10 @@ void add_module_states(const MegatronTarget& target, std::span<const Stack> stac
       } while (next_index(index, axes));
     }
   }
+  // Only the GPT model leaves this one out.
+  if (const std::string key = "output_layer._extra_state/shard_0_1";
+      !hybrid_pattern_in(args_of(target.model)).empty())
+    items.emplace(key, Leaf::of_value({{key}}, nothing));
   for (auto& [key, item] : items) leaves.push_back(std::move(item));
 }
 
@@ -121,13 +132,12 @@ Value common_value(const Checkpoint& model, const Document& common, TorchSaver& 
 
 }  // namespace
 
-WritePlan write_megatron_dist(const Checkpoint& checkpoint, const WriteOptions& options) {
-  WritePlan result;
-  const MegatronTarget target =
-      prepare_for_megatron(checkpoint, options, /*is_dist=*/true, result.notes);
+void plan_torch_dist(const MegatronTarget& target, const WriteOptions& options,
+                     const std::string& iteration, WritePlan& result) {
   const Checkpoint& model = target.model;
-  const std::vector<Stack> stacks =
-      stack(with_sections_apart(model), stacks_layers(model, options));
+  const std::vector<Stack> stacks = stack(
+      with_sections_apart(model), stacks_layers(model, options),
+      stacks_tower(options.like && had_stacked_layers(*options.like) ? *options.like : model));
   StateDict leaves;
   for (const Stack& entry : stacks)
     add_tensors(entry.parameter, args_of(model).is_set("use_distributed_optimizer"), leaves);
@@ -139,13 +149,20 @@ WritePlan write_megatron_dist(const Checkpoint& checkpoint, const WriteOptions& 
   const Value common = common_value(model, common_state(model, options, result), *saver);
   const Document item{{saver, &saver->arena()}, saver->arena().list({common})};
   leaves.push_back(Leaf::of_value({{"common_state/shard_0_1"}}, item));
-  const std::string folder = iteration_folder(model) + "/";
+  const std::string folder = iteration + "/";
   std::vector<Output>& outputs = result.plan.outputs;
   // A loader reads whole chunks, so each layer is one.
   outputs = plan_dcp(leaves, std::max<int64_t>(count_layers(model.parameters), 1), folder);
   outputs.push_back(Output::of(folder + "common.pt", saver->lay_out(common)));
   outputs.push_back(Output::of_text(folder + "metadata.json", kMetadataJson));
-  finish_run_folder(model, result);
+}
+
+WritePlan write_megatron_dist(const Checkpoint& checkpoint, const WriteOptions& options) {
+  WritePlan result;
+  const MegatronTarget target =
+      prepare_for_megatron(checkpoint, options, /*is_dist=*/true, result.notes);
+  plan_torch_dist(target, options, iteration_folder(target.model), result);
+  finish_run_folder(target.model, result);
   return result;
 }
 

@@ -1,10 +1,15 @@
 #include <algorithm>
 
+#include "base/text.h"
 #include "formats/megatron/common_state.h"
 #include "formats/megatron/driver.h"
 #include "formats/megatron/optimizer.h"
+#include "formats/megatron/write/job.h"
 #include "formats/megatron/write/write.h"
+#include "models/megatron/flags.h"
+#include "models/megatron/model_args.h"
 #include "models/megatron/names.h"
+#include "models/megatron/order.h"
 #include "models/megatron/settings.h"
 #include "models/rules/builtin.h"
 #include "state/parameters.h"
@@ -17,13 +22,6 @@ constexpr int64_t kDefaultVocabularyMultiple = 128;
 Spelling spelling_for(LayerNames names) {
   if (names == LayerNames::kTransformerEngine) return Spelling::kTransformerEngine;
   return names == LayerNames::kGroupedExperts ? Spelling::kGroupedExperts : Spelling::kLocal;
-}
-
-/// The save of the new job, if --like names one.
-const Checkpoint* job_in(const WriteOptions& options) {
-  return options.like && options.like->origin.format.framework == Framework::kMegatron
-             ? &*options.like
-             : nullptr;
 }
 
 /// The layers that --names or a save of the new job asks for.
@@ -69,13 +67,17 @@ class Preparation {
     pad_vocabulary();
     require_fit(model_, grid_, /*is_cut=*/!is_dist_, notes_);
     require_known_weight_layout(model_, grid_.tp, grid_.etp);
-    if (model_.optimizer) require_resumable_optimizer();
+    if (model_.optimizer) {
+      require_resumable_optimizer();
+      regroup();
+    }
     if (model_.optimizer && args_.is_set("use_precision_aware_optimizer") && args_.is_set("bf16")) {
       notes_.add(
           "the master weights are whole, and Transformer Engine loads remainders from neither "
           "format: resume without --use-precision-aware-optimizer");
     }
     if (describes_model(args_)) update_args();
+    if (model_.templates.contains(kMadeArgsTemplate)) note_flags();
     const bool has_saved_layout =
         has_saved_order_ && checkpoint_version_of(model_) == version && has_saved_shares();
     return {std::move(model_), grid_, spelling_, has_saved_layout};
@@ -110,10 +112,17 @@ class Preparation {
     set_version();
     const bool has_stored_names = format == kMegatronDistFormat && is_dist_ &&
                                   (!asked || (describes_model(args_) && spelling_ == own));
+    if (const Checkpoint* job = job_in(options_);
+        !has_saved_order_ && job != nullptr &&
+        (job->origin.format == kMegatronFormat) != is_dist_ && !options_.names &&
+        take_names_of(*job, model_)) {
+      has_order_of_job_ = true;
+      return;
+    }
     if (has_saved_order_ || has_stored_names) return;
 
+    if (own == Spelling::kLocal && format.framework == Framework::kMegatron) refuse_tower();
     spell_as_local(parameters);
-    require_known_spellings();
     if (!is_dist_) spell_as(spelling_, parameters);
     sort_as_registered(parameters);
     if (is_dist_) spell_as_stored(spelling_, parameters);
@@ -169,10 +178,12 @@ class Preparation {
     }
   }
 
-  /// Megatron skips a name that it does not know, and leaves that weight random.
-  void require_known_spellings() const {
-    const auto unknown =
-        std::ranges::find_if_not(model_.parameters, has_known_spellings, &Parameter::name);
+  /// A tower of local layers has spellings of its own. Megatron skips a name that it does not know,
+  /// and leaves that weight random.
+  void refuse_tower() const {
+    const auto unknown = std::ranges::find_if(model_.parameters, [](const Parameter& one) {
+      return is_of_tower(one.name) && contains(one.name, ".layers.");
+    });
     if (unknown == model_.parameters.end()) return;
     throw unsupported(
         "{}: it is not known what the job would call '{}' in another format or with other layers",
@@ -236,29 +247,30 @@ class Preparation {
           !args_.is_set("use_precision_aware_optimizer")) {
         throw refusal("it is cast");
       }
-      const bool is_placed = spelling_ == Spelling::kLocal &&
-                             splitter.rule_for(parameter) != nullptr &&
-                             has_known_position(parameter.name);
-      if (!is_dist_ && !has_saved_order_ && !is_placed) {
+      const bool is_placed =
+          spelling_ == Spelling::kLocal && !contains(parameter.name, ".layer_norm_") &&
+          splitter.rule_for(parameter) != nullptr && has_known_position(parameter.name);
+      if (!is_dist_ && !has_saved_order_ && !has_order_of_job_ && !is_placed) {
         throw refusal(
             formatted("the torch format goes by position, and that of '{}' is not certain",
                       parameter.name),
             message("{}, or ", option::kTo("megatron-dist")));
       }
     }
-    const bool is_chain = chain_of(model_.optimizer.value()).size() > 1;
+  }
+
+  void regroup() {
     const Degrees& from = model_.origin.degrees;
-    const bool is_alike = (from.ep > 1) == (grid_.ep > 1) &&
-                          (grid_.ep > 1 || (from.etp == from.tp) == (grid_.etp == grid_.tp));
-    if (count_experts(model_.parameters) > 0 && !is_alike) {
-      throw refusal(
-          formatted("its experts {} groups of their own, which these degrees would change",
-                    is_chain ? "have" : "have no"));
-    }
+    const auto are_apart = [](int64_t ep, int64_t etp, int64_t tp) { return ep > 1 || etp != tp; };
+    const bool is_apart = are_apart(grid_.ep, grid_.etp, grid_.tp);
+    // Some releases decide otherwise, so groups stay as they are while the reason for them does.
+    if (count_experts(model_.parameters) > 0 &&
+        is_apart != are_apart(from.ep.value_or(1), from.etp.value_or(1), from.tp.value_or(1)))
+      regroup_experts(model_, is_apart);
   }
 
   void update_args() {
-    record_in_args(grid_, model_.origin, editor_);
+    record_in_args(grid_, model_, editor_);
     if (args_.has("model_parallel_size")) editor_.set_count("model_parallel_size", grid_.tp);
     if (grid_.tp == 1) editor_.set_flag("sequence_parallel", false);
     editor_.set_text("ckpt_format", is_dist_ ? "torch_dist" : "torch");
@@ -279,6 +291,14 @@ class Preparation {
     model_.set_extra("args", editor_.finish());
   }
 
+  void note_flags() {
+    const MegatronFlags flags = flags_for(args_of(model_));
+    notes_.add(formatted("Megatron 0.21 loads it with: {}", flags.line));
+    if (flags.without_flag.empty()) return;
+    notes_.warn(formatted("Megatron has no flags for these, so the job must set them in code: {}",
+                          join(flags.without_flag, ", ")));
+  }
+
   Checkpoint model_;
   const WriteOptions& options_;
   bool is_dist_;
@@ -289,6 +309,8 @@ class Preparation {
   Spelling spelling_ = Spelling::kLocal;
   /// Whether the parameters are still in the order in which a model of this spelling saved them.
   bool has_saved_order_ = false;
+  /// Whether they are in the order of a save of the new job.
+  bool has_order_of_job_ = false;
 };
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "base/text.h"
+#include "formats/megatron/common_state.h"
 #include "formats/megatron/write/write.h"
 #include "models/rules/splitter.h"
 
@@ -49,11 +50,28 @@ void require_every_expert(const Checkpoint& model, int64_t experts) {
   }
 }
 
+/// A hybrid marks the ends of its stages in its pattern. Returns whether the model is one.
+bool record_in_pattern(const Dims& stage_layers, const Settings& old, ArgsEditor& args) {
+  std::string letters(hybrid_pattern_in(old));
+  if (letters.empty()) return false;
+  const char* key =
+      old.is_set("hybrid_layer_pattern") ? "hybrid_layer_pattern" : "hybrid_override_pattern";
+  const std::string_view of_mtp = old.text(key).substr(letters.size());
+  std::erase(letters, '|');
+  std::vector<std::string> stages;
+  for (const int64_t count : stage_layers) {
+    stages.push_back(letters.substr(0, count));
+    letters.erase(0, count);
+  }
+  args.set_text(key, join(stages, "|") + std::string(of_mtp));
+  return true;
+}
+
 }  // namespace
 
 Grid target_grid(const Checkpoint& source, const ModelParallel& asked) {
   const Origin& origin = source.origin;
-  const Degrees from = origin.format.framework == Framework::kMegatron ? origin.degrees : Degrees();
+  const Degrees from = continues_megatron_run(source) ? origin.degrees : Degrees();
   const int64_t layers = count_layers(source.parameters);
   const int64_t listed_stages = std::ssize(asked.stage_layers);
   Grid grid{.tp = asked.tp.value_or(from.tp.value_or(1)),
@@ -73,6 +91,7 @@ Grid target_grid(const Checkpoint& source, const ModelParallel& asked) {
     require_expressible(grid, layers);
   } else if (grid.pp == from.pp && grid.vpp == from.vpp && !origin.stage_layers.empty()) {
     grid.stage_layers = origin.stage_layers;
+    grid.mtp_stage = Grid::in_args(args_of(source)).mtp_stage;
   } else {
     grid.stage_layers = even_stages(grid, layers, origin.path.string());
   }
@@ -87,6 +106,13 @@ void require_fit(const Checkpoint& model, const Grid& grid, bool is_cut, Notes& 
   if (const std::optional<int64_t> heads = args.count("num_attention_heads")) {
     const int64_t groups = query_groups_in(args);
     dense.must_divide(*heads, formatted("the {} attention heads", *heads));
+    for (const char* key : {"linear_num_key_heads", "mamba_num_groups"}) {
+      const bool applies =
+          has_name_with(model.parameters, key[0] == 'l' ? "attention.A_log" : "mixer.A_log");
+      if (applies && args.has(key))
+        dense.must_divide(args.required_count(key),
+                          formatted("{} = {}", key, args.required_count(key)));
+    }
     dense.must_divide_or_be_multiple_of(groups, formatted("the {} query groups", groups));
     if (grid.tp > groups && *heads % grid.tp == 0)
       notes.warn("only recent releases of Megatron take more ranks than query groups");
@@ -110,7 +136,7 @@ void require_fit(const Checkpoint& model, const Grid& grid, bool is_cut, Notes& 
   if (grid.ep > 1) require_every_expert(model, count);
 }
 
-void record_in_args(const Grid& grid, const Origin& source, ArgsEditor& args) {
+void record_in_args(const Grid& grid, const Checkpoint& source, ArgsEditor& args) {
   const int64_t world = std::ssize(grid.loading_ranks());
   args.set_count("tensor_model_parallel_size", grid.tp);
   args.set_count("pipeline_model_parallel_size", grid.pp);
@@ -120,16 +146,18 @@ void record_in_args(const Grid& grid, const Origin& source, ArgsEditor& args) {
   args.set_count("world_size", world);
   args.set_count("data_parallel_size", world / grid.tp / grid.pp);
   const Dims& layers = grid.stage_layers;
-  if (source.format.framework == Framework::kMegatron && source.degrees.pp == grid.pp &&
-      source.stage_layers == layers)
+  if (continues_megatron_run(source) && source.origin.degrees.pp == grid.pp &&
+      source.origin.stage_layers == layers)
     return;
 
   const auto if_so = [](bool holds, int64_t count) {
     return holds ? std::optional(count) : std::nullopt;
   };
-  const bool is_uneven = std::ranges::count(layers, layers[0]) != std::ssize(layers);
+  const bool is_hybrid = record_in_pattern(layers, args_of(source), args);
+  const bool is_uneven = !is_hybrid && std::ranges::count(layers, layers[0]) != std::ssize(layers);
   args.set_count("virtual_pipeline_model_parallel_size", if_so(grid.vpp > 1, grid.vpp));
-  args.set_count("num_layers_per_virtual_pipeline_stage", if_so(grid.vpp > 1, layers[0]));
+  args.set_count("num_layers_per_virtual_pipeline_stage",
+                 if_so(grid.vpp > 1 && !is_hybrid, layers[0]));
   args.set_count("decoder_first_pipeline_num_layers", if_so(is_uneven, layers.front()));
   args.set_count("decoder_last_pipeline_num_layers", if_so(is_uneven, layers.back()));
   args.set("num_virtual_stages_per_pipeline_rank", {});

@@ -88,8 +88,7 @@ WritePlan write_megatron_torch(const Checkpoint& checkpoint, const WriteOptions&
     if (!has_buffers) continue;
     const std::optional<Document> saved = as_saved(target, rank, kBuffersFileName);
     const Value buffers =
-        saved ? arena.retain(*saved)
-              : buffers_value(model, rank, splitter.repeats_embedding(), chunks, saver);
+        saved ? arena.retain(*saved) : buffers_value(model, rank, splitter.repeat(), chunks, saver);
     result.plan.outputs.push_back(Output::of(folder / kBuffersFileName, saver.lay_out(buffers)));
   }
   finish_run_folder(model, result);

@@ -10,6 +10,7 @@ namespace reshard {
 
 WritePlan write_megatron_torch(const Checkpoint& checkpoint, const WriteOptions& options);
 WritePlan write_megatron_dist(const Checkpoint& checkpoint, const WriteOptions& options);
+WritePlan write_megatron_bridge(const Checkpoint& checkpoint, const WriteOptions& options);
 
 /// A model that is ready for either writer. It has the names that the format stores, a padded
 /// vocabulary, and `args` that describe the new job.
@@ -25,6 +26,10 @@ struct MegatronTarget {
 MegatronTarget prepare_for_megatron(Checkpoint source, const WriteOptions& options, bool is_dist,
                                     Notes& notes);
 
+/// Adds the tensors and the common state of torch_dist to `result`, in the folder of an iteration.
+void plan_torch_dist(const MegatronTarget& target, const WriteOptions& options,
+                     const std::string& iteration, WritePlan& result);
+
 /// The degrees to write for. One that was not asked for is that of a Megatron source, or else 1.
 Grid target_grid(const Checkpoint& source, const ModelParallel& asked);
 
@@ -33,6 +38,6 @@ Grid target_grid(const Checkpoint& source, const ModelParallel& asked);
 void require_fit(const Checkpoint& model, const Grid& grid, bool is_cut, Notes& notes);
 
 /// Sets the degrees in `args`, and the stages' layers unless those are the same as in `source`.
-void record_in_args(const Grid& grid, const Origin& source, ArgsEditor& args);
+void record_in_args(const Grid& grid, const Checkpoint& source, ArgsEditor& args);
 
 }  // namespace reshard
