@@ -60,8 +60,8 @@ def moe_shapes(layers: int) -> Shapes:
     return shapes | {"model.norm.weight": (hidden,), "lm_head.weight": (32000, hidden)}
 
 
-def deepseek_shapes(layers: int, dense: int, experts: int, unit: int) -> Shapes:
-    """The live weights of a DeepSeek-V3. Each width is a multiple of `unit`."""
+def deepseek_shapes(layers: int, dense: int, experts: int, width: int, unit: int) -> Shapes:
+    """The live weights of a DeepSeek-V3. `width` is an expert's, and `unit` scales the rest."""
     hidden, rank = 28 * unit, 2 * unit
     heads = {"nope": 2 * unit, "rope": unit, "value": 2 * unit}
     attention: Shapes = {
@@ -78,7 +78,6 @@ def deepseek_shapes(layers: int, dense: int, experts: int, unit: int) -> Shapes:
         inputs: Shapes = {f"{prefix}.{one}_proj.weight": (width, hidden) for one in ("gate", "up")}
         return inputs | {f"{prefix}.down_proj.weight": (hidden, width)}
 
-    width = 4 * unit
     routed = mlp("mlp.shared_experts", width) | {
         "mlp.experts.gate_up_proj": (experts, 2 * width, hidden),
         "mlp.experts.down_proj": (experts, hidden, width),
@@ -184,10 +183,16 @@ ZERO2 = Input("zero2-bf16", llama_shapes(layers=4), zero_stage=2)
 ZERO3 = replace(ZERO2, name="zero3-bf16", zero_stage=3)
 
 MOE = Input("moe-bf16", moe_shapes(layers=6), model_type="qwen3_moe")
-DEEPSEEK = Input("deepseek-bf16", deepseek_shapes(6, 1, EXPERTS, 64), model_type="deepseek_v3")
+DEEPSEEK = Input(
+    "deepseek-bf16",
+    deepseek_shapes(layers=6, dense=1, experts=64, width=512, unit=64),
+    model_type="deepseek_v3",
+)
 # It has as many layers and experts as DeepSeek-V3.
 DEEPSEEK_COUNTS = replace(
-    DEEPSEEK, name="deepseek-counts-sparse", shapes=deepseek_shapes(61, 3, 256, 16), sparse=True
+    DEEPSEEK,
+    name="deepseek-counts",
+    shapes=deepseek_shapes(layers=61, dense=3, experts=256, width=32, unit=16),
 )
 
 _DCP = (

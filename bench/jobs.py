@@ -158,7 +158,7 @@ class RespellJob:
 
 # The options for each format of those jobs.
 LAYOUTS = {
-    "megatron": ("--names", "te-grouped", "--tp", "2", "--etp", "1", "--ep", "8"),
+    "megatron": ("--names", "te-grouped", "--tp", "4", "--etp", "1", "--ep", "4"),
     "megatron-dist": ("--names", "te-grouped"),
 }
 
@@ -192,7 +192,7 @@ JOBS: tuple[AnyJob, ...] = (
     RespellJob("restack", "the same, back to a live DCP", inputs.MOE, "dcp", ("hf",)),
     *(
         job
-        for to, title in (("megatron", "TP 2, EP 8"), ("megatron-dist", "`torch_dist`"))
+        for to, title in (("megatron", "TP 4, EP 4"), ("megatron-dist", "`torch_dist`"))
         for job in (
             RespellJob(f"to-{to}", f"DeepSeek to Megatron, {title}", inputs.DEEPSEEK, to, ("hf",)),
             RespellJob(f"from-{to}", "the same, back", inputs.DEEPSEEK, "hf", ("hf", to)),

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from bench import scale
-from bench.jobs import MAX_PEAK_BYTES, MAX_READ_RATIO
+from bench.jobs import MAX_PEAK_BYTES, MAX_READ_RATIO, RespellJob
 from bench.measure import Series
 from bench.runner import Comparison, Result
 
@@ -53,6 +53,8 @@ def _cells(result: Result) -> list[str]:
     lines = [_comparison_cells(result, against) for against in result.comparisons] or [["", "", ""]]
     comparison = ["<br>".join(column) for column in zip(*lines, strict=True)]
     peak_bytes = result.reshard.peak_bytes
+    if isinstance(job, RespellJob) and job.max_planning_seconds:
+        comparison[-1] = f"≤ {job.max_planning_seconds} s, with any memory"
     missed = " and ".join(result.missed_targets)
     return [
         job.title,

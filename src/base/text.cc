@@ -182,8 +182,16 @@ std::string replaced(std::string_view text, std::string_view part, std::string_v
 }
 
 bool matches_glob(const std::string& pattern, const std::string& text) {
-  // Most names already fail on the plain end of a pattern, which is much quicker to compare.
-  return text.ends_with(std::string_view(pattern).substr(pattern.find_last_of("*?]\\") + 1)) &&
+  // Most names already lack the last plain part of a pattern, which is much quicker to look for.
+  std::string_view plain = pattern;
+  const bool is_at_end = !plain.ends_with('*');
+  if (!is_at_end) plain.remove_suffix(1);
+  const auto is_special = [](char letter) {
+    return letter == '*' || letter == '?' || letter == ']' || letter == '\\';
+  };
+  plain.remove_prefix(std::find_if(plain.rbegin(), plain.rend(), is_special).base() -
+                      plain.begin());
+  return (is_at_end ? text.ends_with(plain) : contains(text, plain)) &&
          fnmatch(pattern.c_str(), text.c_str(), 0) == 0;
 }
 

@@ -31,7 +31,6 @@ from reshard import (
     DamagedError,
     ExistsError,
     NotFoundError,
-    UnsupportedError,
     UsageError,
 )
 from reshard.compat import modelscope

@@ -1,4 +1,4 @@
-"""Each family goes from transformers to Megatron, trains there, changes its ranks, and comes back."""
+"""Each family goes to Megatron, trains there, changes its ranks, and comes back."""
 
 import pytest
 

@@ -334,8 +334,8 @@ ModelFamily qwen3_vl_moe() {
   family.optional.set(Feature::kUnnormalizedRouting, false);
   family.keys.sizes.push_back({"num_experts_per_tok", &Sizes::experts_per_token, 4});
   family.keys.rope_base = 5e5;
-  family.naming.stacks = {{"gate_up_proj", {"gate_proj.weight", "up_proj.weight"}, "E C MR"},
-                          {"down_proj", {"down_proj.weight"}, "E C MR"}};
+  family.naming.stacks = {{"gate_up_proj", {"gate_proj.weight", "up_proj.weight"}, "E MR C"},
+                          {"down_proj", {"down_proj.weight"}, "E MR C"}};
   return family;
 }
 

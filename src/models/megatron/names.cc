@@ -47,9 +47,9 @@ std::optional<Numbered> expert_in(std::string_view name) {
 InLayer in_any_layer(std::string_view name) {
   constexpr std::string_view kStack = "layers.";
   const size_t stack = name.rfind(kStack);
-  const auto layer = stack != name.npos ? number_at(name, stack + kStack.size()) : std::nullopt;
-  if (!layer || layer->suffix.empty()) return {"", name};
-  size_t end = name.size() - layer->suffix.size() + 1;
+  if (stack == name.npos) return {"", name};
+  size_t end = name.find_first_not_of(kDigits, stack + kStack.size());
+  if (end == name.npos || end == stack + kStack.size() || name[end++] != '.') return {"", name};
   for (const std::string_view inner : {kMtpLayer, kStoredMtpLayer}) {
     if (name.substr(end).starts_with(inner)) end += inner.size();
   }

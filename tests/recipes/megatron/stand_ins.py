@@ -4,7 +4,7 @@ Megatron's own specs then build each model, so they decide its names, its order 
 modules have the parameters of Transformer Engine's, and those of Mamba's kernels.
 """
 
-from recipes.megatron import harness  # noqa: F401
+from recipes.megatron import harness
 
 # isort: split
 import importlib
