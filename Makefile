@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 JOBS ?= $(shell nproc)
 CXX_FILES = $(shell find include src python tests examples -name '*.cc' -o -name '*.h')
 
-.PHONY: build demo test matrix architectures transformers-table previous sanitize fuzz lint stubs format bench dist clean
+.PHONY: build demo test matrix architectures families families-page transformers-table previous sanitize fuzz lint stubs format bench dist clean
 
 build:
 	@scripts/require-tools compiler cmake
@@ -69,6 +69,14 @@ matrix: build-all
 architectures: build-all
 	RESHARD_ARCHITECTURES=all $(BIN)/python -m pytest -q --numprocesses $(JOBS) \
 		tests/architectures/test_every_type.py $(PYTEST_FLAGS)
+
+# Every family of models through the real Megatron, with its optimizer. `make test` runs a sample.
+families: build-all $(VENV)/.compiled
+	RESHARD_FAMILIES=all $(call pytest_in,$(VENV)) --dist load tests/families
+
+# Run this after a change to the table of families.
+families-page: build-all
+	build/families_page > docs/families.md
 
 # Run this after the pin of transformers has moved.
 transformers-table: $(VENV)/.installed

@@ -13,6 +13,10 @@ set_target_properties(faults PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINA
 
 include(sanitizers.cmake)
 
+add_executable(families_page families/page.cc)
+target_link_libraries(families_page PRIVATE reshard_library)
+set_target_properties(families_page PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
+
 # Built here too, so that they are held to the same warnings and linters.
 add_library(fuzz_entry OBJECT fuzz/fuzz.cc)
 target_link_libraries(fuzz_entry PRIVATE reshard_library)

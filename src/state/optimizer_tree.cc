@@ -215,4 +215,17 @@ SavedOptimizer parse_optimizer(std::span<const Leaf> leaves, size_t depth) {
   return OptimizerParser(depth).parse(leaves);
 }
 
+std::optional<Document> shared_settings(const Document& one, const Document& other, Value of_job) {
+  const auto arena = std::make_shared<Arena>();
+  Value shared = arena->retain(one);
+  for (const Value settings : {one.root, other.root}) {
+    for (const auto& [key, value] : settings.fields()) {
+      if (pickle(one.root.get(key.text())) == pickle(other.root.get(key.text()))) continue;
+      if (of_job.fields().empty() || of_job.find(key.text())) return std::nullopt;
+      shared = arena->without(shared, key.text());
+    }
+  }
+  return Document{arena, shared};
+}
+
 }  // namespace reshard

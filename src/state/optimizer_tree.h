@@ -44,4 +44,8 @@ SavedOptimizer parse_optimizer(std::span<const Leaf> leaves, size_t depth);
 /// only if the master weights, the shapes or `order` determine them.
 void attach_optimizer(Checkpoint& checkpoint, SavedOptimizer saved, PartsToRead::Order order);
 
+/// Gives the settings in which two groups agree, or nothing if they differ in one that `of_job`
+/// has. The job reads no others, such as Megatron's mark on the groups of experts.
+std::optional<Document> shared_settings(const Document& one, const Document& other, Value of_job);
+
 }  // namespace reshard

@@ -4,10 +4,10 @@
 #include <unordered_map>
 
 #include "base/text.h"
-#include "containers/pickle/pickle.h"
 #include "models/adapter_base.h"
 #include "models/megatron/args.h"
 #include "state/adam.h"
+#include "state/optimizer_tree.h"
 #include "state/parameters.h"
 #include "state/scheduler.h"
 #include "transforms/respell.h"
@@ -31,21 +31,6 @@ Error regrouping_error(const Checkpoint& job, std::string_view problem) {
                      job.origin.path, problem)
       .with_hint(
           message("give the job the source's groups, or pass {}", option::kOptimizer(false)));
-}
-
-/// Gives the settings in which two groups agree, or nothing if they differ in one that `of_job`
-/// has. The job reads no others, such as Megatron's mark on the groups of experts.
-std::optional<Document> shared_settings(const Document& one, const Document& other, Value of_job) {
-  const auto arena = std::make_shared<Arena>();
-  Value shared = arena->retain(one);
-  for (const Value settings : {one.root, other.root}) {
-    for (const auto& [key, value] : settings.fields()) {
-      if (pickle(one.root.get(key.text())) == pickle(other.root.get(key.text()))) continue;
-      if (of_job.fields().empty() || of_job.find(key.text())) return std::nullopt;
-      shared = arena->without(shared, key.text());
-    }
-  }
-  return Document{arena, shared};
 }
 
 /// Sorts the parameters into the groups of `job`, since torch loads groups by their position. Each

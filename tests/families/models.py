@@ -85,6 +85,11 @@ class Model:
 
 
 MODELS = {
+    "llama": Model("llama", {"attention_bias": True, "mlp_bias": True}, DENSE_LAYOUTS),
+    "mistral": Model("mistral", {"sliding_window": 3}, DENSE_LAYOUTS),
+    "mixtral": Model("mixtral", {"num_local_experts": 6}),
+    "qwen2": Model("qwen2", {}, DENSE_LAYOUTS),
+    "qwen3_moe": Model("qwen3_moe", QWEN | {"decoder_sparse_step": 2}),
     "deepseek_v2": Model("deepseek_v2", DEEPSEEK | LATENT | SCALED | {"q_lora_rank": 0}),
     "deepseek_v3": Model("deepseek_v3", DEEPSEEK | GROUPED | LATENT | SCALED),
     "kimi_k2": Model(
@@ -202,7 +207,8 @@ def save(model, folder):
 
 def load(folder, loader=transformers.AutoModelForCausalLM):
     model_type = json.loads(Path(folder, "config.json").read_text())["model_type"]
-    edit_config(folder, model_type=BUILT_AS.get(model_type, model_type))
+    if model_type in BUILT_AS:
+        edit_config(folder, model_type=BUILT_AS[model_type])
     eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
     live, report = loader.from_pretrained(
         folder, dtype=torch.float32, output_loading_info=True, **eager

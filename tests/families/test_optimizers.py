@@ -1,10 +1,13 @@
 """A run goes on under another framework, or on other ranks. The judge is its next step."""
 
+import functools
+
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
+from checks import assert_same_tensors
 from families import models
 from families.jobs import (
     FORMS,
@@ -18,6 +21,7 @@ from families.jobs import (
     sample_of,
 )
 from recipes.megatron.layout import Layout
+from recipes.zero.launcher import Launcher
 
 # Megatron would also change the routers' biases, which is no optimizer's doing.
 PLAIN_STEPS = "--weight-decay 0 --moe-router-bias-update-rate 0"
@@ -103,6 +107,54 @@ def test_a_torch_run_goes_on_under_megatron(reshard, megatron, name, to, optimiz
     )
     assert_close(loaded, before)
     assert_same_step(onward, models.logits_of(live), before)
+
+
+@pytest.mark.parametrize(("name", "stage"), sample_of([("qwen2_moe", 2), ("qwen3", 3)], 1))
+def test_runs_go_on_between_zero_and_megatron(reshard, megatron, tmp_path, name, stage):
+    model = unpadded(name)
+    layout = model.layouts[0]
+    models.save(model, "base")
+    flags = f"{import_model(reshard, 'base', 'start', 'megatron', layout)} {PLAIN_STEPS}"
+    actions = [("load", "start"), TRAIN, TRAIN, ("save", "run", "torch"), LOGITS, TRAIN, LOGITS]
+    before, onward = run_job(megatron, flags, layout, {}, *actions)
+    with Launcher() as ranks:
+        job = functools.partial(
+            ranks, "families.zero_job:run", 2, base=tmp_path / "base", stage=stage
+        )
+        job(folder=tmp_path / "zero", steps=3)
+        reshard("convert", "run", "for-zero", "--to", "deepspeed", "--like", "zero", "--dp", 2)
+        job(folder=tmp_path / "resumed", load=tmp_path / "for-zero")
+    assert_same_step(torch.load("resumed/logits.pt")[1], onward, before)
+
+    reshard("convert", "zero", "moved", "--to", "megatron", "--like", "run", "--verify")
+    (resumed,) = run_job(megatron, flags, layout, {}, ("resume", "moved"), TRAIN, LOGITS)
+    before, onward = torch.load("zero/logits.pt")
+    assert_same_step(resumed, onward, before)
+
+
+def test_a_job_in_mixed_precision_gets_master_weights_and_keeps_its_schedule(reshard, megatron):
+    live = models.save(unpadded("qwen3"), "base")
+    layout = Layout(tp=2)
+    flags = import_model(reshard, "base", "start", "megatron-dist", layout)
+    flags += " --bf16 --use-distributed-optimizer --lr 0.003 --weight-decay 0"
+    run_job(megatron, flags, layout, {}, TRAIN, ("save", "job", "torch_dist"))
+    optimizer = adam_for(live)
+    for step in range(3):
+        take_step(live, optimizer, step)
+    save_run(live, optimizer, "run")
+    reshard("convert", "run", "moved", "--to", "megatron-dist", "--like", "job", "--verify")
+    assert torch.load("moved/iter_0000003/train_state.pt")["consumed_train_samples"] == 12
+    run_job(megatron, flags, layout, {}, ("resume", "moved"), ("save", "again", "torch_dist"))
+    reshard("convert", "again", "back", "--to", "dcp", "--like", "run")
+    assert_same_tensors(reshard.merged("back"), live.state_dict())
+
+    apart = [parameter for name, parameter in live.named_parameters() if "k_proj" in name]
+    others = [parameter for name, parameter in live.named_parameters() if "k_proj" not in name]
+    optimizer = torch.optim.AdamW([{"params": others}, {"params": apart, "lr": 0.1}])
+    take_step(live, optimizer, 0)
+    save_run(live, optimizer, "split")
+    command = ["convert", "split", "out", "--to", "megatron-dist", "--like", "job"]
+    reshard.refuses(*command, saying=["k_proj", "another group"])
 
 
 LAYOUT = "--pipeline-model-parallel-layout 'Et|t*3,m,L'"

@@ -156,3 +156,21 @@ def test_torchtitans_present_names_are_translated(reshard, cases):
     shutil.copy(cases.hf(name) / "config.json", "base")
     reshard("convert", "run", "out", "--to", "hf", "--like", "base")
     assert_same_tensors(read_tensors("out"), read_tensors(cases.hf(name)))
+
+
+def test_the_optimizer_of_megatron_fsdp_follows_its_weights(reshard):
+    name = "decoder.layers.0.mlp.linear_fc1.weight"
+    weights = {f"module.{name}_{half}": noise(2, 3) for half in "wv"}
+    state = {
+        f"module.module.{key}": {"exp_avg": -weight, "step": torch.tensor(3.0)}
+        for key, weight in weights.items()
+    }
+    groups = {f"module.module.module.{name}": {"lr": 0.5}}
+    args = argparse.Namespace(num_attention_heads=4, ckpt_format="fsdp_dtensor")
+    optimizer = {"state": state, "param_to_group_meta": groups}
+    dcp.save({"model": weights, "optimizer": optimizer, "args": args}, checkpoint_id="run")
+    merged = reshard.merged("run", "--part", "optimizer")
+    assert torch.equal(merged[f"state.{name}.exp_avg"], -torch.cat(list(weights.values())))
+    reshard("convert", "run", "out", "--to", "fsdp-full")
+    (group,) = torch.load("out/optimizer.bin")["param_groups"]
+    assert (group["lr"], group["params"]) == (0.5, [name])

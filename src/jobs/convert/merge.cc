@@ -39,10 +39,10 @@ WeightsTarget weights_target(const Location& out, const MergeOptions& options) {
 
 Checkpoint open_source(const Location& path, const MergeOptions& options) {
   using enum PartsToRead::Need;
-  if (options.part == Part::kOptimizer)
-    return open_checkpoint(path, options.source, {.weights = kIfClear, .optimizer = kYes});
-  Checkpoint source =
-      open_checkpoint(path, options.source, {.master = options.part == Part::kMaster});
+  const PartsToRead parts = options.part == Part::kOptimizer
+                                ? PartsToRead{.weights = kIfClear, .optimizer = kYes}
+                                : PartsToRead{.master = options.part == Part::kMaster};
+  Checkpoint source = open_checkpoint(path, options.source, parts);
   if (options.source.key.empty()) undo_megatron_fsdp(source);
   return source;
 }

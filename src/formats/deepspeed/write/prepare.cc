@@ -10,6 +10,7 @@
 #include "state/adam.h"
 #include "state/adapter.h"
 #include "state/names.h"
+#include "state/optimizer_tree.h"
 #include "state/tied_head.h"
 #include "state/training_tree.h"
 
@@ -172,10 +173,14 @@ void take_groups_of(const Checkpoint& like, Checkpoint& model) {
       }
       const auto& [name, settings] = found.mapped();
       if (!settings.root.fields().empty()) {
-        if (!group.members.empty() && pickle(settings.root) != pickle(group.settings.root))
+        const bool is_first =
+            group.members.empty() || settings.root.identity() == group.settings.root.identity();
+        const auto shared =
+            is_first ? settings : shared_settings(group.settings, settings, of_job.settings.root);
+        if (!shared)
           mismatches.push_back(
               formatted("'{}' has other settings than '{}'", name, group.members[0]));
-        group.settings = settings;
+        group.settings = shared.value_or(settings);
       }
       group.members.push_back(name);
     }
