@@ -170,7 +170,8 @@ class Listing:
 def list_cases():
     """Reads the archives without unpacking them, to parametrize tests."""
     listings = []
-    for path in ARCHIVES:
+    # Only the tests of their layouts use these.
+    for path in (one for one in ARCHIVES if not one.name.startswith("modern")):
         with tarfile.open(path) as archive:
             files, descriptions = [], {}
             for member in archive:

@@ -77,7 +77,8 @@ class Describer {
     if (!config_) {
       throw ambiguous("{}: nothing beside the weights describes the model, such as its heads",
                       checkpoint_.origin.path)
-          .with_hint(message("pass {} with a folder that has the model's Hugging Face config.json",
+          .with_hint(message("pass {} with a folder that has the model's Hugging Face config.json, "
+                             "or put that file beside the weights",
                              option::kLike));
     }
     Architecture model = architecture_in_config(*config_);

@@ -99,16 +99,6 @@ void take_master_weights(Checkpoint& source) {
   source.notes.add("the weights are the optimizer's float32 master weights");
 }
 
-/// Removes or simplifies the extras that a job could unpickle only with Megatron installed.
-void leave_out_megatron_objects(Checkpoint& source) {
-  if (source.origin.format.framework != Framework::kMegatron) return;
-  std::erase_if(source.extras, [](const Leaf& leaf) {
-    return !leaf.path.empty() && leaf.path[0].text.starts_with("rerun_state");
-  });
-  if (const Settings args = args_of(source); args.has("num_attention_heads"))
-    source.set_extra("args", portable_args(args));
-}
-
 bool is_plain_pytorch(const Origin& origin) {
   return origin.format.framework != Framework::kDeepSpeed &&
          origin.format.framework != Framework::kMegatron;
@@ -183,6 +173,15 @@ Checkpoint adapt_to_pytorch(Checkpoint source, const FormatInfo& target, const C
   adapt_adam(source, target, like != nullptr ? AdamForm::of(*like) : std::nullopt);
   adapt_scheduler_to_pytorch(source, target);
   return source;
+}
+
+void leave_out_megatron_objects(Checkpoint& source) {
+  if (source.origin.format.framework != Framework::kMegatron) return;
+  std::erase_if(source.extras, [](const Leaf& leaf) {
+    return !leaf.path.empty() && leaf.path[0].text.starts_with("rerun_state");
+  });
+  if (const Settings args = args_of(source); args.has("num_attention_heads"))
+    source.set_extra("args", portable_args(args));
 }
 
 void refuse_optimizer(const Checkpoint& source, std::string_view reason) {

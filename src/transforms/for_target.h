@@ -10,6 +10,9 @@ namespace reshard {
 Checkpoint adapt_to_pytorch(Checkpoint source, const FormatInfo& target, const Checkpoint* like,
                             const Translation& translation);
 
+/// Removes or simplifies the extras that a job could unpickle only with Megatron installed.
+void leave_out_megatron_objects(Checkpoint& source);
+
 /// Throws if `source` has an optimizer. `reason` follows the word "since" in the message.
 void refuse_optimizer(const Checkpoint& source, std::string_view reason);
 /// Throws if the optimizer's groups lack their learning rates and other settings, as they do in a

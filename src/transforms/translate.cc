@@ -66,6 +66,7 @@ class Translator {
     }
     cut_padding(checkpoint, description_, is_of_megatron(), translation.vocabulary);
     check_shapes(parameters_, model_);
+    if (config_) require_fit(block_discrepancies(*config_, model_), "it describes another model");
   }
 
   void finish_for_transformers() {
@@ -91,7 +92,8 @@ class Translator {
     const Document args = args_for(model_);
     const Architecture built = architecture_in_args({args, "Megatron"});
     Discrepancies lost = differences(model_, built);
-    for (const std::string& line : built.refused_settings) lost.push_back({.line = line});
+    for (const std::string& line : built.refused_settings)
+      lost.push_back({std::string_view(line).substr(0, line.find(' ')), line});
     require_fit(lost, "Megatron has no form for all of it");
     recentre(model_.has(Feature::kZeroCentredNorms) ? Centring::kAll : Centring::kNone);
     megatron_from_common(parameters_, model_, /*has_tower=*/!tower_.empty());
@@ -100,19 +102,7 @@ class Translator {
     parameters_.insert(parameters_.begin(), tower_.begin(), tower_.end());
     checkpoint_.set_extra("args", args);
     checkpoint_.templates[kMadeArgsTemplate] = {};
-    if (const double factor = model_.rope_scaling.value_or(1);
-        factor != 1 && factor != kDefaultRopeScaling) {
-      checkpoint_.notes.warn(
-          formatted("the job needs --rope-scaling-factor {}, which Megatron's own script ignores "
-                    "up to release 0.19",
-                    factor));
-    }
-    if (model_.has(Feature::kLatentAttention) && !model_.has(Feature::kQueryRank)) {
-      checkpoint_.notes.warn(
-          "in release 0.21, Megatron's own layers put a norm before uncompressed queries, which "
-          "this "
-          "model lacks; the job needs Megatron-Bridge's layers for DeepSeek, or the like");
-    }
+    warn_of_needs_of_job();
     finish("Megatron's GPT model");
   }
 
@@ -130,9 +120,10 @@ class Translator {
     if (job != nullptr && name_scheme_of(job->parameters) != NameScheme::kMeta) job = nullptr;
     recentre(Centring::kNone);
     restore_head();
-    if (job != nullptr && has_name_with(job->parameters, ".expert_bias") &&
-        !model_.has(Feature::kExpertBias))
-      add_blank_expert_biases();
+    // The newest release has a bias in each router of DeepSeek, and in no other.
+    const bool needs_bias = job != nullptr ? has_name_with(job->parameters, ".expert_bias")
+                                           : model_.has(Feature::kLatentAttention);
+    if (needs_bias && !model_.has(Feature::kExpertBias)) add_blank_expert_biases();
     meta_naming(job != nullptr ? meta_dialect_of(job->parameters) : MetaDialect::kTitan04, model_)
         .from_common(parameters_, model_);
     finish("torchtitan");
@@ -246,6 +237,34 @@ class Translator {
         message("{} does not record the context length: set max_position_embeddings in "
                 "config.json, or pass {}",
                 model_.source, option::kLike));
+  }
+
+  /// Says what Megatron's own script would get wrong about the model.
+  void warn_of_needs_of_job() {
+    if (const double factor = model_.rope_scaling.value_or(1);
+        factor != 1 && factor != kDefaultRopeScaling) {
+      checkpoint_.notes.warn(
+          formatted("the job needs --rope-scaling-factor {}, which Megatron's own script ignores "
+                    "up to release 0.19",
+                    factor));
+    }
+    if (model_.has(Feature::kLatentAttention) && !model_.has(Feature::kQueryRank)) {
+      checkpoint_.notes.warn(
+          "in release 0.21, Megatron's own layers put a norm before uncompressed queries, which "
+          "this "
+          "model lacks; the job needs Megatron-Bridge's layers for DeepSeek, or the like");
+    }
+    std::vector<std::string> blocks;
+    for (const Feature feature :
+         {Feature::kPostNorms, Feature::kWideQkNorm, Feature::kScaledEmbedding}) {
+      if (model_.has(feature)) blocks.emplace_back(info_of(feature).description);
+    }
+    if (!tower_.empty()) blocks.emplace_back("a vision tower");
+    if (blocks.empty()) return;
+    checkpoint_.notes.warn(formatted(
+        "Megatron's own layers lack {}, so the job needs Megatron-Bridge's class for this "
+        "model, or the like; with its own, Megatron may load another model without a word",
+        join(blocks, " and ")));
   }
 
   /// A job may keep its norms zero-centred, or its layers split, whatever the model's makers did.

@@ -7,7 +7,7 @@ import torch
 import transformers
 import yaml
 
-from checks import assert_same_tensors, read_tensors
+from checks import assert_same_tensors, read_tensors, without_steps
 from convert.folders import read_json
 from families import models
 from families.jobs import LOGITS, assert_close, import_model, run_job
@@ -128,3 +128,55 @@ def test_a_critic_becomes_a_classifier_of_tokens_and_back(reshard, cases):
     assert torch.equal(head.bias, want["output_layer.bias"].float())
     reshard("convert", "critic", "run", "--to", "megatron", "--names", "local", "--tp", 2)
     assert reshard.json("diff", "run", cases.input(case))["equal"]
+
+
+@pytest.mark.parametrize(
+    ("case", "part"),
+    [
+        *((case, "model") for case in ("fsdp_dtensor", "ms_gpt_moe", "ms_gpt_moe_2022")),
+        *(("dist_buckets_without_args", part) for part in ("master", "optimizer")),
+    ],
+)
+def test_a_merge_gives_the_live_tensors(reshard, cases, case, part):
+    merged = reshard.merged(cases.input(f"modern/{case}"), "--part", part)
+    assert_same_tensors(
+        without_steps(merged), without_steps(cases.expected(f"modern/{case}", part))
+    )
+
+
+def test_newer_releases_of_bridge_name_the_activation(reshard):
+    live = models.save(models.MODELS["nemotron_h"], "base")
+    reshard("convert", "base", "run", "--to", "megatron-bridge")
+    config = run_config_in("run")
+    inner = config["model"] | {"activation_func": "squared_relu"}
+    config["model"] = {key: inner[key] for key in ("_target_", "hybrid_layer_pattern")}
+    config["model"]["transformer"] = inner
+    Path("run/iter_0000000/run_config.yaml").write_text(yaml.safe_dump(config))
+    without_args("run")
+    reshard("convert", "run", "back", "--to", "hf")
+    assert_close(models.logits_of(models.load("back")), models.logits_of(live))
+    reshard("convert", "run", "staged", "--to", "megatron-bridge", "--pp", 2)
+    model = run_config_in("staged")["model"]
+    assert model["hybrid_layer_pattern"] == model["transformer"]["hybrid_layer_pattern"] == "M-|*M"
+
+
+def test_the_run_config_of_another_model_is_not_taken(reshard):
+    models.save(models.Model("qwen3", {"rope_theta": 1e4}), "other")
+    reshard("convert", "other", "job", "--to", "megatron-bridge")
+    without_args("job")
+    models.save(models.Model("qwen3", {}), "base")
+    command = ["convert", "base", "out", "--to", "megatron-bridge", "--like", "job"]
+    reshard.refuses(*command, saying=["another model", "rotary_base"])
+
+
+def test_a_run_without_its_multi_token_prediction_says_so(reshard, cases):
+    options = ["--to", "megatron-bridge", "--exclude", "mtp.*"]
+    reshard("convert", cases.input("modern/torch_mtp_moe"), "out", *options)
+    assert not run_config_in("out")["model"].get("mtp_num_layers")
+
+
+def test_a_run_with_a_config_beside_it_is_still_a_save_of_the_job(reshard):
+    models.save(models.MODELS["qwen3"], "base")
+    import_model(reshard, "base", "job", "megatron", Layout())
+    reshard("convert", "base", "out", "--to", "megatron", "--like", "job")
+    assert reshard.merged("out").keys() == reshard.merged("job").keys()

@@ -1,6 +1,7 @@
 """A run goes on under another framework, or on other ranks. The judge is its next step."""
 
 import functools
+import shutil
 
 import pytest
 import torch
@@ -126,7 +127,10 @@ def test_runs_go_on_between_zero_and_megatron(reshard, megatron, tmp_path, name,
         job(folder=tmp_path / "resumed", load=tmp_path / "for-zero")
     assert_same_step(torch.load("resumed/logits.pt")[1], onward, before)
 
-    reshard("convert", "zero", "moved", "--to", "megatron", "--like", "run", "--verify")
+    back = ["convert", "zero", "moved", "--to", "megatron", "--like", "run", "--verify"]
+    reshard.refuses(*back, saying=["config.json", "beside the weights"])
+    shutil.copy("base/config.json", "zero")
+    reshard(*back)
     (resumed,) = run_job(megatron, flags, layout, {}, ("resume", "moved"), TRAIN, LOGITS)
     before, onward = torch.load("zero/logits.pt")
     assert_same_step(resumed, onward, before)

@@ -64,6 +64,8 @@ def as_release_03(live):
             tensors[experts + "w2_EDF"] = tensor
         else:
             tensors[experts + "w1_EFD"], tensors[experts + "w3_EFD"] = tensor.chunk(2, 1)
+    if kind == "deepseek_v2":
+        tensors |= {f"layers.{layer}.moe.expert_bias_E": torch.zeros(16) for layer in (1, 2, 3)}
     return {name: tensor.contiguous() for name, tensor in tensors.items()}
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from safetensors.torch import save_file
 
 from checks import assert_same_tensors, read_tensors
 from families import models
@@ -89,3 +90,13 @@ def test_a_tower_that_has_lost_a_block_is_refused(reshard):
     reshard.refuses(
         "convert", "base", "out", "--to", "megatron", *lost, saying=["tower", "1 block"]
     )
+
+
+def test_experts_may_be_transposed_as_in_the_released_files(reshard):
+    save("qwen3_vl_moe", "base")
+    import_model(reshard, "base", "want", "megatron", Layout())
+    tensors = read_tensors("base")
+    turned = {name: one.mT.contiguous() for name, one in tensors.items() if ".experts." in name}
+    save_file(tensors | turned, "base/model.safetensors")
+    import_model(reshard, "base", "got", "megatron", Layout())
+    assert reshard.json("diff", "got", "want")["equal"]

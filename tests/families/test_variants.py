@@ -175,3 +175,44 @@ def test_a_setting_that_no_family_has_is_named(reshard, name, change):
 def test_a_setting_without_a_flag_is_pointed_out(reshard):
     models.save(models.MODELS["kimi_k2"], "base")
     assert "in code: beta_fast = 1.0" in reshard("convert", "base", "run", *TO_MEGATRON).stderr
+
+
+@pytest.mark.parametrize("name", ["exaone4", "olmoe", "gemma"])
+def test_a_model_that_megatrons_own_layers_cannot_run_is_pointed_out(reshard, name):
+    models.save(models.MODELS[name], "base")
+    assert (
+        "warning: Megatron's own layers lack"
+        in reshard("convert", "base", "run", *TO_MEGATRON).stderr
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "lost", "word"),
+    [
+        ("deepseek_v3", "e_score", "bias"),
+        ("gpt_oss", "sinks", "sinks"),
+        ("qwen3", "[qk]_norm", "norms"),
+    ],
+)
+def test_a_block_that_all_layers_have_lost_is_missed(reshard, name, lost, word):
+    models.save(models.MODELS[name], "whole")
+    tensors = {key: one for key, one in read_tensors("whole").items() if not re.search(lost, key)}
+    write_model("base", tensors, "whole")
+    for target in (TO_MEGATRON, ["--to", "torchtitan"]):
+        reshard.refuses("convert", "base", "out", *target, saying=["lacks", word])
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "value"),
+    [
+        ("exaone_moe", "swiglu_limits", [0, 0, 7, 7]),
+        ("exaone_moe", "sliding_windows", [3, 8, 0, 3]),
+        ("nemotron_h", "time_step_limit", [0, 0.1]),
+        ("glm_moe_dsa", "indexer_types", ["full", "shared"] * 2),
+        ("gemma2", "hidden_activation", "gelu"),
+    ],
+)
+def test_a_key_that_megatron_has_no_form_for_is_named(reshard, name, key, value):
+    models.save(models.MODELS[name], "base")
+    models.edit_config("base", **{key: value})
+    reshard.refuses("convert", "base", "out", *TO_MEGATRON, saying=[key])

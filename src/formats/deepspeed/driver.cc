@@ -86,7 +86,10 @@ Checkpoint adapt_to_deepspeed(Checkpoint source, const WriteOptions& options) {
   const bool is_translated = source.origin.format.framework == Framework::kMegatron &&
                              translation.like != nullptr && !has_foreign_names(*translation.like) &&
                              has_foreign_names(source);
-  if (is_translated) translate_for_transformers(source, translation);
+  if (is_translated) {
+    translate_for_transformers(source, translation);
+    leave_out_megatron_objects(source);
+  }
   if (source.model_ranks.empty()) spell_for_job(source, translation.like, is_translated);
   adapt_scheduler_to_deepspeed(source, options);
   return source;

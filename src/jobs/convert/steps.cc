@@ -81,7 +81,8 @@ bool only_describes_model(const Location& path) {
   const auto is_description = [](const std::string& name) {
     return name == "config.json" || name == "adapter_config.json" || is_of_tokenizer(name);
   };
-  return std::ranges::any_of(folder.names, is_description) && detect_all(folder).empty();
+  return std::ranges::any_of(folder.names, is_description) &&
+         std::ranges::none_of(folder.names, is_pointer_name) && detect_all(folder).empty();
 }
 
 Checkpoint drop_unwritten_parts(const ConvertOptions& options, const Target& target,

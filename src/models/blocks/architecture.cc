@@ -24,6 +24,12 @@ Dims layers_where(int64_t layers, const std::function<bool(int64_t)>& is_wanted)
   return numbers;
 }
 
+bool are_windows_alike(Value windows, int64_t window) {
+  return windows.is_none() || std::ranges::all_of(windows.items(), [&](Value own) {
+           return own.is_none() || own.integer() == 0 || own.integer() == window;
+         });
+}
+
 Dims layer_flags(const Dims& list, int64_t layers) {
   Dims flags(layers, 0);
   for (const int64_t layer : list) flags.at(layer) = 1;

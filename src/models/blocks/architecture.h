@@ -195,6 +195,8 @@ using LayerList = Dims Architecture::*;
 
 /// Gives the numbers below `layers` of which `is_wanted` is true.
 Dims layers_where(int64_t layers, const std::function<bool(int64_t)>& is_wanted);
+/// Whether a setting that lists a window for each layer has only this one, and none.
+bool are_windows_alike(Value windows, int64_t window);
 /// Gives a 1 for each of `layers` layers that is in `list`, and a 0 for each other.
 Dims layer_flags(const Dims& list, int64_t layers);
 

@@ -100,6 +100,21 @@ void transpose_layers(std::vector<Parameter>& parameters) {
   }
 }
 
+/// Turns stacks of [inputs, outputs] around. A square one follows the others.
+void untranspose_stacks(std::vector<Parameter>& parameters, int64_t hidden_size) {
+  const auto is_stack = [](const Parameter& one) {
+    return contains(one.name, ".mlp.experts.") && shape_of(one).size() == 3;
+  };
+  const auto is_turned = [&](const Parameter& one) {
+    return is_stack(one) && shape_of(one)[one.name.ends_with("down_proj") ? 1 : 2] != hidden_size;
+  };
+  if (std::ranges::none_of(parameters, is_turned)) return;
+  for (Parameter& one : parameters) {
+    if (is_stack(one))
+      one = transformed(one, [](const Tensor& all) { return all.permute({0, 2, 1}); });
+  }
+}
+
 std::optional<std::string> common_name_of(const Naming& naming, const std::string& name,
                                           int64_t layers) {
   if (std::optional<std::string> whole = naming.names.forward(name)) return whole;
@@ -156,6 +171,7 @@ void Naming::to_common(std::vector<Parameter>& parameters, const Architecture& m
   }
   if (model.has(Feature::kHybrid)) name_norms_of_mlps(parameters);
   if (is_transposed) transpose_layers(parameters);
+  if (may_transpose_stacks) untranspose_stacks(parameters, model.hidden_size);
   for (const ExpertStack& stack : stacks) stack.take_apart(parameters);
   for (const FusedModule& row : fusions) fusion_for(row, model).take_apart(parameters);
   for (Parameter& parameter : parameters) rearrange(*this, Way::kToCommon, model, parameter);

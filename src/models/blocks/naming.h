@@ -52,6 +52,8 @@ struct Naming {
   bool lists_all_names = false;
   /// Whether the matrices in the layers are stored as [inputs, outputs].
   bool is_transposed = false;
+  /// Whether some files have the matrices in `stacks` transposed, which only their shapes show.
+  bool may_transpose_stacks = false;
   /// Whether the rows of queries and keys that are rotated together are neighbours.
   bool has_rotary_pairs = false;
   /// Whether multi-token prediction takes the hidden state first, and the embedding second.

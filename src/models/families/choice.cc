@@ -6,8 +6,8 @@ namespace reshard {
 namespace {
 
 /// Lists the features with tensors that the model has and the family lacks, or the reverse.
-Discrepancies block_discrepancies(const ModelFamily& family, const Architecture& described,
-                                  const Architecture& model) {
+Discrepancies blocks_unlike(const ModelFamily& family, const Architecture& described,
+                            const Architecture& model) {
   using enum Feature;
   const Features of_experts{kExpertBias, kSharedExpert, kSharedExpertGate};
   Discrepancies found;
@@ -58,13 +58,17 @@ size_t distance_of(const Discrepancies& discrepancies) {
 
 }  // namespace
 
-Discrepancies discrepancies_with(const Settings& config, const Architecture& model) {
+Discrepancies block_discrepancies(const Settings& config, const Architecture& model) {
   const ModelFamily& family = family_in_config(config);
   Architecture described = architecture_in_config(config);
-  const std::string file =
-      std::exchange(described.source, formatted("model_type {}", family.model_type));
-  Discrepancies found = block_discrepancies(family, described, model);
-  described.source = file;
+  described.source = formatted("model_type {}", family.model_type);
+  return blocks_unlike(family, described, model);
+}
+
+Discrepancies discrepancies_with(const Settings& config, const Architecture& model) {
+  const ModelFamily& family = family_in_config(config);
+  const Architecture described = architecture_in_config(config);
+  Discrepancies found = block_discrepancies(config, model);
   if (found.empty()) found = layer_discrepancies(family, described, model);
   append(found, differences(model, described));
   return found;

@@ -13,6 +13,9 @@ namespace reshard {
 /// config.json.
 Discrepancies discrepancies_with(const Settings& config, const Architecture& model);
 
+/// Gives only those in which one of the two has a block that the other lacks.
+Discrepancies block_discrepancies(const Settings& config, const Architecture& model);
+
 /// Gives the first family that fits. If none does, gives the first that fits but for the `ignored`
 /// settings. Failing that, it throws an error that lists what keeps the closest one from fitting.
 const ModelFamily& family_for(Architecture model, std::span<const std::string> ignored);

@@ -18,8 +18,7 @@ Settings text_section_of(const Settings& config) {
 /// Gives the names that transformers has for a model's activation. The first is the one to write.
 std::vector<std::string_view> activation_names(const Architecture& model) {
   if (model.has(Feature::kSquaredRelu)) return {"relu2"};
-  // The first Gemma says "gelu", and transformers takes that for the tanh form.
-  if (model.has(Feature::kGeluGate)) return {"gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu"};
+  if (model.has(Feature::kGeluGate)) return {"gelu_pytorch_tanh", "gelu_new", "gelu_fast"};
   if (model.has(Feature::kGatedMlp)) return {"silu", "swish"};
   if (model.has_tanh_gelu == false) return {"gelu"};
   return {"gelu_new", "gelu_pytorch_tanh", "gelu_fast"};
@@ -29,6 +28,8 @@ void read_activation(const Settings& config, std::string_view key, Architecture&
   const std::string_view name = config.text(key);
   if (!model.features.has_any({Feature::kGatedMlp, Feature::kSquaredRelu}))
     model.has_tanh_gelu = name != "gelu";
+  // The first Gemma says "gelu", and transformers takes that for the tanh form.
+  if (model.has(Feature::kGeluGate) && key == "hidden_act" && name == "gelu") return;
   if (!name.empty() && std::ranges::count(activation_names(model), name) == 0)
     model.refused_settings.push_back(formatted("{} = {}", key, name));
 }
@@ -44,6 +45,10 @@ void find_refused(const Settings& settings, const ConfigKeys& keys, Architecture
   for (const auto& [key, usual] : keys.refused) {
     if (settings.has(key) && settings.is_set(key) != usual)
       model.refused_settings.push_back(formatted("{}{}", key, usual ? " = false" : ""));
+  }
+  for (const auto& [key, is_usual] : keys.checked) {
+    if (settings.has(key) && !is_usual(settings.get(key)))
+      model.refused_settings.push_back(formatted("{} with this value", key));
   }
   for (const auto& [key, usual] : keys.fixed) {
     if (settings.has(key) && settings.text(key) != usual)
@@ -95,8 +100,10 @@ Architecture read_keys(const Settings& settings, const ConfigKeys& keys, Feature
   model.scores_per_group = keys.scores_per_group;
   if (keys.has_topk_method && settings.text("topk_method") != "group_limited_greedy")
     model.expert_groups = 1;
-  find_refused(settings, keys, model);
-  reading(settings.where(), [&] { read_layer_keys(settings, keys, model); });
+  reading(settings.where(), [&] {
+    find_refused(settings, keys, model);
+    read_layer_keys(settings, keys, model);
+  });
   model.normalize();
   return model;
 }

@@ -1,5 +1,9 @@
 #include "models/families/families.h"
 
+#include <cmath>
+
+#include "state/settings.h"
+
 namespace reshard {
 namespace {
 
@@ -336,6 +340,7 @@ ModelFamily qwen3_vl_moe() {
   family.keys.rope_base = 5e5;
   family.naming.stacks = {{"gate_up_proj", {"gate_proj.weight", "up_proj.weight"}, "E MR C"},
                           {"down_proj", {"down_proj.weight"}, "E MR C"}};
+  family.naming.may_transpose_stacks = true;
   return family;
 }
 
@@ -406,6 +411,12 @@ ModelFamily glm4_moe_lite() {
   return family;
 }
 
+bool has_only_own_indexers(Value kinds) {
+  if (kinds.is(Value::Kind::kString))
+    return kinds.text().find_first_not_of('F') == std::string_view::npos;
+  return std::ranges::all_of(kinds.items(), [](Value kind) { return kind.is_string("full"); });
+}
+
 ModelFamily glm_moe_dsa() {
   using enum Feature;
   ModelFamily family = like_deepseek("glm_moe_dsa", "GlmMoeDsaForCausalLM", 1e-5, 8);
@@ -417,6 +428,10 @@ ModelFamily glm_moe_dsa() {
                              {"index_head_dim", &Sizes::index_head_size, 128},
                              {"index_topk", &Sizes::indexed_tokens, 2048}});
   family.keys.refused.emplace_back("indexer_rope_interleave", true);
+  // With these, a layer takes the tokens that an earlier one's indexer chose.
+  family.keys.checked = {{"index_topk_freq", [](Value period) { return period.real() <= 1; }},
+                         {"index_topk_pattern", has_only_own_indexers},
+                         {"indexer_types", has_only_own_indexers}};
   return family;
 }
 
@@ -457,6 +472,7 @@ ModelFamily bailing_moe() {
   add_expert_groups(family, 1);
   add_dense_layers(family, {first_dense(1)});
   family.keys.fixed = {{"score_function", "sigmoid"}};
+  family.keys.refused.emplace_back("norm_head", false);
   family.keys.rotary_share = 1;
   family.naming = {.names = {{"model.word_embeddings.@", "model.embed_tokens.@"}},
                    .in_layers = {{"attention.query_key_value.@", "self_attn.qkv_proj.@"},
@@ -499,6 +515,11 @@ ModelFamily nemotron() {
   return family;
 }
 
+/// transformers 5 saves an infinity as a dict.
+bool is_unlimited(Value limits) {
+  return !is_truthy(limits.at(0)) && (limits.at(1).is_mapping() || std::isinf(limits.at(1).real()));
+}
+
 ModelFamily nemotron_h() {
   using enum Feature;
   ModelFamily family = with_squared_relu("nemotron_h", "NemotronHForCausalLM", {kRmsNorm, kHybrid},
@@ -525,6 +546,7 @@ ModelFamily nemotron_h() {
                              {"rms_norm_eps", &Sizes::norm_epsilon, 1e-5});
   family.keys.activation = "mlp_hidden_act";
   family.keys.fixed = {{"mamba_hidden_act", "silu"}};
+  family.keys.checked = {{"time_step_limit", is_unlimited}};
   // Without Mamba's kernels, transformers 5.17 clamps each time step at this. Megatron does not.
   family.keys.written = {{"time_step_min", 1e-9}};
   family.most_mtp_layers = 1;
@@ -644,6 +666,9 @@ ModelFamily exaone_moe() {
   add_expert_groups(family, 2.5);
   add_dense_layers(family, {dense_kinds(), first_dense(1)});
   add_mtp_module(family, "num_nextn_predict_layers");
+  family.keys.checked = {{"swiglu_limits", [](Value limits) {
+                            return std::ranges::none_of(limits.items(), is_truthy);
+                          }}};
   family.naming.in_layers = {{"mlp.e_score_correction_bias", "mlp.gate.e_score_correction_bias"}};
   return family;
 }

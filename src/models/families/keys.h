@@ -64,6 +64,8 @@ struct ConfigKeys {
   std::vector<LayersKey> layers;
   /// These keys change what the weights compute, unless they have the value that is given here.
   std::vector<std::pair<std::string_view, bool>> refused;
+  /// These keys are refused if their function is false of their value.
+  std::vector<std::pair<std::string_view, bool (*)(Value)>> checked;
   /// These keys are written with this text, and refused with any other.
   std::vector<std::pair<std::string_view, std::string_view>> fixed;
   /// These keys are only written.

@@ -79,6 +79,8 @@ void read_window(const Settings& config, const ConfigKeys& keys, Architecture& m
   model.window = config.document().root.find("sliding_window")
                      ? config.count("sliding_window").value_or(0)
                      : *keys.window;
+  if (!are_windows_alike(config.get("sliding_windows"), *model.window))
+    model.refused_settings.emplace_back("sliding_windows of several sizes");
   if (std::ranges::count(keys.layers, &Architecture::windowed_layers, &LayersKey::list) == 0)
     model.windowed_layers = layers_where(model.layers, [](int64_t) { return true; });
   if (!keys.rotates_only_in_windows || model.window == 0) return;

@@ -90,6 +90,7 @@ void undo_megatron_fsdp(Checkpoint& checkpoint) {
   });
   sort_as_registered(checkpoint.parameters);
   take_groups(checkpoint);
+  checkpoint.set_extra("args", portable_args(args_of(checkpoint)));
   checkpoint.notes.add("gave the tensors of Megatron-FSDP the names that the model has");
 }
 

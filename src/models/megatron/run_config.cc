@@ -72,9 +72,14 @@ void add_blocks(const Settings& transformer, const Settings& fields, bool is_lik
                 ArgsEditor& args) {
   const bool is_gated =
       fields.has("gated_linear_unit") ? fields.is_set("gated_linear_unit") : is_like_llama;
+  // Newer releases of Bridge give a function by its name alone.
   std::string_view function = is_like_llama ? "silu" : "gelu";
-  if (transformer.has("activation_func"))
+  if (transformer.get("activation_func").is(Value::Kind::kString)) {
+    function = transformer.text("activation_func");
+  } else if (transformer.has("activation_func")) {
     function = target_name(transformer.section("activation_func"));
+  }
+  args.set("activation_func", {});
   args.set_flag("swiglu", is_gated && function == "silu");
   args.set_flag("quick_geglu", is_gated && function == "quick_gelu");
   args.set_flag("squared_relu", !is_gated && function == "squared_relu");

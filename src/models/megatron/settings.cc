@@ -156,6 +156,8 @@ std::optional<bool> has_usual_value(std::string_view name, Value value, const Ar
     if (key == name) return text.empty() || is_in_list(text, usual);
   }
   if (name == "window_size") return !is_truthy(value) || model.window > 0;
+  if (name == "sliding_windows") return are_windows_alike(value, model.window.value_or(0));
+  if (name == "swiglu_limits") return std::ranges::none_of(value.items(), is_truthy);
   if (name == "rope_type")
     return text == "rope" || (text == "yarn" && model.has(Feature::kLatentAttention));
   if (name == "glu_linear_offset") return text == (model.has(Feature::kClampedGate) ? "1" : "0");

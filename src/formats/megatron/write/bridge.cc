@@ -4,6 +4,7 @@
 #include "formats/megatron/common_state.h"
 #include "formats/megatron/write/job.h"
 #include "formats/megatron/write/write.h"
+#include "models/families/choice.h"
 #include "models/megatron/model_args.h"
 #include "models/megatron/run_config.h"
 
@@ -16,11 +17,11 @@ constexpr std::string_view kLayoutSettings =
     "expert_model_parallel_size expert_tensor_parallel_size decoder_first_pipeline_num_layers "
     "decoder_last_pipeline_num_layers pipeline_model_parallel_layout sequence_parallel "
     "account_for_embedding_in_pipeline_split account_for_loss_in_pipeline_split "
-    "hybrid_layer_pattern bf16 fp16";
+    "hybrid_layer_pattern mtp_num_layers bf16 fp16";
 
 /// The other settings that Bridge's classes for models have fields for.
 constexpr std::string_view kModelSettings =
-    "num_layers mtp_num_layers hidden_size ffn_hidden_size max_position_embeddings normalization "
+    "num_layers hidden_size ffn_hidden_size max_position_embeddings normalization "
     "make_vocab_size_divisible_by position_embedding_type add_bias_linear add_qkv_bias "
     "num_attention_heads kv_channels qk_layernorm attention_output_gate softmax_type softmax_scale "
     "window_size window_attn_skip_freq no_rope_freq rotary_base rotary_percent rotary_interleaved "
@@ -52,7 +53,11 @@ class ModelSection {
     copy(kLayoutSettings);
     if (args_.has("params_dtype"))
       set("params_dtype", named(formatted("torch.{}", args_.get("params_dtype").type_name())));
-    return is_nested ? arena_.with(outer, "transformer", fields_) : fields_;
+    if (!is_nested) return fields_;
+    // The section around it repeats the pattern.
+    const Value inner = std::exchange(fields_, outer);
+    if (outer.find("hybrid_layer_pattern")) copy("hybrid_layer_pattern");
+    return arena_.with(fields_, "transformer", inner);
   }
 
   /// Returns false for a model that only a class of its own can build.
@@ -167,6 +172,22 @@ class ModelSection {
   Value fields_;
 };
 
+/// The job's file will describe the output, so it must be of the same model.
+void require_same_model_as(const Checkpoint& job, const Checkpoint& model) {
+  if (!job.templates.contains(kRunConfigName) || !describes_model(args_of(job))) return;
+  Architecture own = architecture_in_args(args_of(model));
+  Architecture other = architecture_in_args(args_of(job));
+  own.source = "the source";
+  other.source = "the job";
+  const Discrepancies found = differences(own, other);
+  if (const std::vector<std::string> lines = heeded(found, model.ignored_settings);
+      !lines.empty()) {
+    throw usage_error("{}: its {} describes another model:", job.origin.path, kRunConfigName)
+        .with_details(lines)
+        .with_hint(hint_for(found, own));
+  }
+}
+
 /// Starts from the file of the new job or of the source, if one of them has it.
 std::string run_config_for(const Checkpoint& model, const Checkpoint* job, Notes& notes) {
   Arena arena;
@@ -202,6 +223,7 @@ WritePlan write_megatron_bridge(const Checkpoint& checkpoint, const WriteOptions
         .with_hint(message("pass {} with a folder that has the model's Hugging Face config.json",
                            option::kLike));
   }
+  if (const Checkpoint* job = job_in(options)) require_same_model_as(*job, checkpoint);
   WriteOptions own = options;
   // These are the layers of all of Bridge's recipes.
   if (!own.names && job_in(own) == nullptr && !args_of(checkpoint).has("transformer_impl"))

@@ -271,6 +271,9 @@ class Preparation {
 
   void update_args() {
     record_in_args(grid_, model_, editor_);
+    if (args_.is_set("mtp_num_layers") &&
+        std::ranges::none_of(model_.parameters, is_of_mtp, &Parameter::name))
+      leave_out_mtp();
     if (args_.has("model_parallel_size")) editor_.set_count("model_parallel_size", grid_.tp);
     if (grid_.tp == 1) editor_.set_flag("sequence_parallel", false);
     editor_.set_text("ckpt_format", is_dist_ ? "torch_dist" : "torch");
@@ -289,6 +292,13 @@ class Preparation {
       editor_.set_flag("fp16", dtype == DType::kFloat16);
     }
     model_.set_extra("args", editor_.finish());
+  }
+
+  void leave_out_mtp() {
+    editor_.set("mtp_num_layers", {});
+    const Settings edited(editor_.finish(), "");
+    if (edited.is_set("hybrid_layer_pattern"))
+      editor_.set_text("hybrid_layer_pattern", hybrid_pattern_in(edited));
   }
 
   void note_flags() {
