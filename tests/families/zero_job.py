@@ -10,7 +10,7 @@ from families import models
 
 
 def run(base, stage, folder, load=None, steps=1):
-    """Takes its steps, and saves the run and the logits of before and after the last in `folder`."""
+    """Takes its steps. Saves the run in `folder`, with the logits before and after the last."""
     live = models.load(base)
     config = {
         "train_micro_batch_size_per_gpu": 2,

@@ -549,6 +549,8 @@ ModelFamily nemotron_h() {
   family.keys.checked = {{"time_step_limit", is_unlimited}};
   // Without Mamba's kernels, transformers 5.17 clamps each time step at this. Megatron does not.
   family.keys.written = {{"time_step_min", 1e-9}};
+  // The released models have this key too, although they rotate nothing.
+  family.keys.written.emplace_back("rope_theta", 1e4);
   family.most_mtp_layers = 1;
   // The step of multi-token prediction is two layers in the files, as every pair of blocks is.
   family.naming = {.names = {{"backbone.embeddings.@", "model.embed_tokens.@"},
