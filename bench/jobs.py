@@ -1,5 +1,6 @@
 """What is measured, against what, and the targets."""
 
+import math
 import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
@@ -156,13 +157,37 @@ class RespellJob:
     max_planning_seconds: float | None = None
 
 
+@dataclass(frozen=True)
+class ArithmeticJob:
+    """One job that computes, against `cp -r` of one model in bfloat16."""
+
+    name: str
+    title: str
+    input: inputs.Input
+    kind: Literal["lora", "average", "from-fp8", "from-mxfp4", "to-fp8"]
+    max_ratio: float
+    rank: int = 16
+    # How many times faster than peft's load, merge and save it must be.
+    min_speedup: float | None = None
+
+
 # The options for each format of those jobs.
 LAYOUTS = {
     "megatron": ("--names", "te-grouped", "--tp", "4", "--etp", "1", "--ep", "4"),
     "megatron-dist": ("--names", "te-grouped"),
 }
 
-AnyJob = Job | RespellJob | ColdJob | LatencyJob | ReadJob | MegatronJob | ZeroJob | LiveJob
+AnyJob = (
+    Job
+    | RespellJob
+    | ArithmeticJob
+    | ColdJob
+    | LatencyJob
+    | ReadJob
+    | MegatronJob
+    | ZeroJob
+    | LiveJob
+)
 
 DURABLE = SpeedTarget(CP_AND_SYNC, 0.9)
 
@@ -211,6 +236,12 @@ JOBS: tuple[AnyJob, ...] = (
             ("plan-export", "to Hugging Face", ("hf", ("megatron-dist",))),
         )
     ),
+    ArithmeticJob("lora", "merge an adapter of rank 16", inputs.ROWS, "lora", 2, min_speedup=10),
+    ArithmeticJob("lora-128", "the same, of rank 128", inputs.ROWS, "lora", math.inf, rank=128),
+    ArithmeticJob("average", "average of four", inputs.ROWS, "average", 2),
+    ArithmeticJob("from-fp8", "FP8 to bf16", inputs.ROWS, "from-fp8", 1.5),
+    ArithmeticJob("from-mxfp4", "MXFP4 to bf16", inputs.ROWS, "from-mxfp4", 1.5),
+    ArithmeticJob("to-fp8", "bf16 to FP8", inputs.ROWS, "to-fp8", 1.5),
     ZeroJob("zero2-master", "ZeRO-2, master weights", inputs.ZERO2, min_speedup=15),
     ZeroJob("zero2-dp", "ZeRO-2, 4 to 3 ranks", inputs.ZERO2, min_speedup=10, dp=3),
     ZeroJob("zero3-master", "ZeRO-3, master weights", inputs.ZERO3, min_speedup=15),

@@ -1,5 +1,6 @@
 """The results as Markdown, and the machine that gave them."""
 
+import math
 import os
 import platform
 import subprocess
@@ -43,7 +44,7 @@ def _comparison_cells(result: Result, against: Comparison) -> list[str]:
     return [
         f"`{against.label}` {_time(against.baseline)}",
         f"{result.ratio(against):.3f}",
-        f"≤ {round(against.max_ratio, 3)}{goal}",
+        f"≤ {round(against.max_ratio, 3)}{goal}" if math.isfinite(against.max_ratio) else "",
     ]
 
 

@@ -19,6 +19,7 @@ from bench.jobs import (
     MAX_READ_RATIO,
     NO_SYNC,
     AnyJob,
+    ArithmeticJob,
     ColdJob,
     Job,
     LatencyJob,
@@ -209,6 +210,36 @@ def _measure_respelling(job: RespellJob, reshard: Path, work: Path, out: Path, r
     return Result(job, ours, (Comparison("reshard merge", merges, job.max_ratio),))
 
 
+def _measure_arithmetic(
+    job: ArithmeticJob, reshard: Path, work: Path, out: Path, runs: int
+) -> Result:
+    folder = work / "other-layout"
+    base, source = folder / "base", folder / "source"
+    helper: Command = [sys.executable, "-m", "bench.arithmetic", job.kind, folder]
+    verbs: dict[str, Command] = {
+        "lora": ["convert", source, out, "--merge-adapter", "--like", base],
+        "average": ["average", base, *(source / name for name in "bcd"), out],
+        "to-fp8": ["convert", base, out, "--quantize", "fp8"],
+    }
+    verb = verbs.get(job.kind, ["convert", source, out, "--dtype", "bf16"])
+    command: Command = [reshard, *verb, "--quiet", NO_SYNC]
+    try:
+        run_once([reshard, "merge", inputs.cached(job.input, work), base, NO_SYNC])
+        run_once([*helper, "prepare", f"--rank={job.rank}"])
+        os.sync()
+        ours, copies = alternate([command, [*CP.command, base, out]], out, runs)
+        comparisons = [Comparison(CP.label, copies, job.max_ratio)]
+        if job.min_speedup:
+            by_peft = Series.of([run_once([*helper, "peft", f"--out={out}"])])
+            comparisons.append(Comparison("merge_and_unload", by_peft, 1 / job.min_speedup))
+            shutil.rmtree(out)
+        run_once(command)
+        run_once([*helper, "check", f"--out={out}"])
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+    return Result(job, ours, tuple(comparisons))
+
+
 def _measure_live(job: LiveJob, checkpoint: Path, out: Path, runs: int) -> Result:
     arguments = [job.call, job.input.name, str(checkpoint), str(out)]
     options = [f"--runs={min(runs, job.max_runs)}", *(["--sync"] if job.sync_files else [])]
@@ -259,13 +290,8 @@ def run_job(job: AnyJob, reshard: Path, work: Path, runs: int) -> Result:
     checkpoint = inputs.cached(job.input, work)
     out = work / "out"
     shutil.rmtree(out, ignore_errors=True)
-    outputs = (
-        3
-        if isinstance(job, ReadJob | RespellJob)
-        else 2
-        if isinstance(job, MegatronJob | ZeroJob)
-        else 1
-    )
+    outputs_by_kind = {ArithmeticJob: 5, ReadJob: 3, RespellJob: 3, MegatronJob: 2, ZeroJob: 2}
+    outputs = outputs_by_kind.get(type(job), 1)
     inputs.require_free_space(work, outputs * job.input.size_bytes)
     try:
         if isinstance(job, LiveJob):
@@ -276,6 +302,8 @@ def run_job(job: AnyJob, reshard: Path, work: Path, runs: int) -> Result:
             return _measure_latency(job, reshard, checkpoint, out, runs)
         if isinstance(job, RespellJob):
             return _measure_respelling(job, reshard, work, out, runs)
+        if isinstance(job, ArithmeticJob):
+            return _measure_arithmetic(job, reshard, work, out, runs)
         if isinstance(job, ReadJob):
             return _measure_reading(job, reshard, work, out, runs)
         if isinstance(job, MegatronJob):

@@ -8,6 +8,12 @@ add_compile_options($<$<CXX_COMPILER_ID:GNU>:--param=ggc-min-heapsize=786432>)
 # -O3 pays only in the loops over elements.
 set_source_files_properties(src/kernels/compare.cc src/kernels/elementwise.cc
   src/kernels/strided_copy.cc PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
+# A fused multiply and add would round otherwise on processors that have it.
+set_source_files_properties(src/kernels/arithmetic.cc
+  PROPERTIES COMPILE_OPTIONS "-ffp-contract=off;$<$<CONFIG:Release>:-O3>")
+# The formulas run for each window and row, unlike the rest of their layer.
+set_source_files_properties(src/transforms/arithmetic/formulas.cc
+  PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O2>)
 # This file must be the first to include fmt.
 set_source_files_properties(src/base/formatted.cc
   PROPERTIES SKIP_PRECOMPILE_HEADERS ON SKIP_UNITY_BUILD_INCLUSION ON)

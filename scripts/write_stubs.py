@@ -16,6 +16,7 @@ ANNOTATIONS = {
     OptionType.COUNT: "int",
     OptionType.COUNTS: "Iterable[int]",
     OptionType.NUMBER: "float",
+    OptionType.NUMBERS: "Iterable[float]",
     OptionType.SIZE: "int | str",
     OptionType.TEXT: "str",
     OptionType.TEXTS: "str | Iterable[str]",

@@ -110,6 +110,10 @@ struct ZeroOptions {
   std::optional<bool> round_robin;
 };
 
+enum class Quantization : uint8_t {
+  kFp8,  ///< E4M3 codes with a scale for each block of 128 × 128.
+};
+
 struct ConvertOptions {
   SourceOptions source;
   Selection selection;
@@ -126,6 +130,17 @@ struct ConvertOptions {
   std::optional<int64_t> vocab_size;
   std::optional<int64_t> vocab_multiple;
   ZeroOptions zero;
+  /// Merges a LoRA adapter into its base, which is in the checkpoint or is `like`.
+  bool merge_adapter = false;
+  /// Quantizes the linear layers, for Format::kHuggingFace.
+  std::optional<Quantization> quantize;
+};
+
+struct AverageOptions {
+  /// How much each checkpoint counts. They need not add up to 1, and are all equal by default.
+  std::vector<double> weights;
+  /// How each checkpoint is read, and how the mean is written. No optimizer is ever written.
+  ConvertOptions output;
 };
 
 struct InspectOptions {

@@ -23,6 +23,11 @@ RESHARD_API JobReport convert(const std::filesystem::path& checkpoint,
                               const std::filesystem::path& out, const ConvertOptions& options = {},
                               const JobSettings& settings = {});
 
+/// Writes the weighted mean of several checkpoints of one model, as `reshard average` does.
+RESHARD_API JobReport average(const std::vector<std::filesystem::path>& checkpoints,
+                              const std::filesystem::path& out, const AverageOptions& options = {},
+                              const JobSettings& settings = {});
+
 /// Describes a checkpoint, as `reshard inspect` does.
 RESHARD_API Inspection inspect(const std::filesystem::path& checkpoint,
                                const InspectOptions& options = {},

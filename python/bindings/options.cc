@@ -18,7 +18,7 @@ void init_request(Request* self, Verb verb, const std::vector<Path>& paths, cons
                   const nb::object& progress) {
   Request request;
   request.verb = verb;
-  std::ranges::copy(paths, request.paths.begin());
+  request.set_paths(mapped(paths, [](const Path& path) { return path.string(); }));
   for (const OptionRow& row : options_of(verb)) {
     for (const auto& [name, text] : texts) {
       if (name == row.name) row.set(request, {text.c_str(), text.size()});
@@ -45,6 +45,7 @@ void bind_options(nb::module_& module) {
   nb::enum_<Verb>(module, "Verb")
       .value("MERGE", Verb::kMerge)
       .value("CONVERT", Verb::kConvert)
+      .value("AVERAGE", Verb::kAverage)
       .value("INSPECT", Verb::kInspect)
       .value("VERIFY", Verb::kVerify)
       .value("DIFF", Verb::kDiff)
@@ -56,6 +57,7 @@ void bind_options(nb::module_& module) {
       .value("COUNT", Type::kCount)
       .value("COUNTS", Type::kCounts)
       .value("NUMBER", Type::kNumber)
+      .value("NUMBERS", Type::kNumbers)
       .value("SIZE", Type::kSize)
       .value("TEXT", Type::kText)
       .value("TEXTS", Type::kTexts)

@@ -18,7 +18,7 @@ from reshard._errors import (
     UnsupportedError,
     UsageError,
 )
-from reshard._jobs import convert, diff, inspect, merge, verify
+from reshard._jobs import average, convert, diff, inspect, merge, verify
 from reshard._results import Comparison, Inspection, Report, Verdict
 
 __all__ = [
@@ -37,6 +37,7 @@ __all__ = [
     "UsageError",
     "Verdict",
     "__version__",
+    "average",
     "convert",
     "diff",
     "inspect",

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import json
+import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, cast
 
 from reshard import _core
@@ -52,6 +53,21 @@ def convert(
 ) -> Report:
     """Writes a checkpoint in another format, or for another number of ranks. See `merge`."""
     return cast(Report, _run(Verb.CONVERT, [checkpoint, out], options, progress, distributed))
+
+
+@takes_options(Verb.AVERAGE)
+def average(
+    checkpoints: Iterable[StrPath],
+    out: StrPath,
+    *,
+    progress: Progress | None = None,
+    distributed: bool = False,
+    **options: Unpack[_keywords.Average],
+) -> Report:
+    """Writes the weighted mean of several checkpoints of one model. See `merge`."""
+    if isinstance(checkpoints, str | os.PathLike):
+        raise TypeError("average() takes a list of checkpoints, not one path")
+    return cast(Report, _run(Verb.AVERAGE, [*checkpoints, out], options, progress, distributed))
 
 
 @takes_options(Verb.INSPECT)

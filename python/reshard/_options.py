@@ -58,6 +58,8 @@ def _texts_of(value: Any, option_type: OptionType) -> list[str]:
             return [",".join(counts)] if counts else []
         case OptionType.NUMBER:
             return [str(float(value))]
+        case OptionType.NUMBERS:
+            return [",".join(str(float(number)) for number in value)]
         case OptionType.PATH:
             return [os.fspath(value)]
         case OptionType.TEXTS:

@@ -1,4 +1,5 @@
 // Each call of the C++ API gets a context of its own.
+#include "jobs/average/average.h"
 #include "jobs/convert/convert.h"
 #include "jobs/convert/merge.h"
 #include "jobs/diff/diff.h"
@@ -19,6 +20,13 @@ JobReport convert(const Path& checkpoint, const Path& out, const ConvertOptions&
                   const JobSettings& settings) {
   const std::shared_ptr<Context> context = make_context(settings);
   return convert(context->locate(checkpoint), context->locate(out), options);
+}
+
+JobReport average(const std::vector<Path>& checkpoints, const Path& out,
+                  const AverageOptions& options, const JobSettings& settings) {
+  const std::shared_ptr<Context> context = make_context(settings);
+  return average(mapped(checkpoints, [&](const Path& path) { return context->locate(path); }),
+                 context->locate(out), options);
 }
 
 Comparison diff(const Path& a, const Path& b, const DiffOptions& options,

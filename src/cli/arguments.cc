@@ -75,13 +75,29 @@ void add_option(CLI::App& app, const OptionRow& row, Request& request) {
                                     : CLI::MultiOptionPolicy::Throw);
 }
 
-void add_command(CLI::App& parent, const Command& command, Request& request) {
+/// Adds a hidden argument for each further path that the command line has room for. An argument
+/// that takes a list would not do, since CLI11 reads a path such as "[a]" as a list itself.
+void add_path_list(CLI::App& app, const Command& command, int most, Request& request) {
+  const CLI::callback_t take = [&request](const CLI::results_t& texts) {
+    append(request.further_paths, texts);
+    return true;
+  };
+  for (const auto& [name, help] : command.paths)
+    app.add_option(name, take, help)->required()->type_name("");
+  for (int i = 0; i < most; ++i) app.add_option(formatted("path{}", i), take)->group("");
+}
+
+void add_command(CLI::App& parent, const Command& command, int argc, Request& request) {
   CLI::App& app = *parent.add_subcommand(command.name, command.description);
   app.footer(command.examples)->callback([&request, verb = command.verb] { request.verb = verb; });
-  for (size_t i = 0; i < command.paths.size(); ++i)
-    app.add_option(command.paths[i].first, request.paths.at(i), command.paths[i].second)
-        ->required()
-        ->type_name("");
+  if (command.verb == Verb::kAverage) {
+    add_path_list(app, command, argc, request);
+  } else {
+    for (size_t i = 0; i < command.paths.size(); ++i)
+      app.add_option(command.paths[i].first, request.paths.at(i), command.paths[i].second)
+          ->required()
+          ->type_name("");
+  }
   for (const OptionRow& row : command.options())
     row.name == option::kWithRules.name ? add_inspect_rules(app, row, request)
                                         : add_option(app, row, request);
@@ -96,7 +112,7 @@ std::optional<std::string> parse_arguments(int argc, const char* const* argv, Re
   app.footer(kExamples);
   app.set_version_flag("--version", "reshard " RESHARD_VERSION, "Print the version");
   app.require_subcommand(0, 1);
-  for (const Command& command : all_commands()) add_command(app, command, request);
+  for (const Command& command : all_commands()) add_command(app, command, argc, request);
   std::string shell;
   CLI::App& completions = *app.add_subcommand("completions", "Print the completions for a shell");
   completions.footer(kCompletionsExamples)
@@ -117,9 +133,11 @@ std::optional<std::string> parse_arguments(int argc, const char* const* argv, Re
   }
   if (completions.parsed()) return completions_for(shell);
   if (app.get_subcommands().empty()) {
-    throw usage_error("a command is needed: merge, convert, inspect, verify, diff or merge-weights")
+    throw usage_error(
+        "a command is needed: merge, convert, average, inspect, verify, diff or merge-weights")
         .with_hint("see `reshard --help`");
   }
+  if (request.verb == Verb::kAverage) request.set_paths(std::exchange(request.further_paths, {}));
   if (request.verb == Verb::kInspect) require_inspected(request);
   return std::nullopt;
 }

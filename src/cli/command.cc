@@ -94,7 +94,8 @@ bool has_findings(const Result& result) {
 
 int run(const Request& request, const ProcessGroup& processes) {
   const Verb verb = request.verb;
-  const bool is_shared = verb == Verb::kMerge || verb == Verb::kConvert || verb == Verb::kVerify;
+  const bool is_shared = verb == Verb::kMerge || verb == Verb::kConvert || verb == Verb::kAverage ||
+                         verb == Verb::kVerify;
   if (!is_shared && !processes.is_leader()) return 0;
   if (request.get<InspectOptions>().with_rules) {
     print_result(

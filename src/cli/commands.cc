@@ -42,6 +42,15 @@ std::vector<Command> all_commands() {
   reshard convert run/checkpoint-500 resumed --to deepspeed --zero-stage 3 --dp 8 --dtype bf16
   reshard convert base-model start --to dcp --dp 64
   reshard convert base-model start --to megatron --tp 2 --names te)"},
+      {Verb::kAverage,
+       "average",
+       "Write the mean of several checkpoints of one model",
+       {{"A", "A checkpoint of any format"},
+        {"B", "Another; any number of further ones may follow"},
+        {"OUT", "A new or empty folder"}},
+       R"(Examples:
+  reshard average run/checkpoint-500 base-model mean --to hf
+  reshard average run/checkpoint-500 base-model mean --weights 3,1 --to hf --dtype bf16)"},
       {Verb::kInspect,
        "inspect",
        "Say what a checkpoint is and holds",

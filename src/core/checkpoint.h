@@ -138,7 +138,8 @@ struct Checkpoint {
   /// The step counters of each optimizer that was saved in the same tree as anything that is read.
   /// They are here even if the optimizer is not wanted, since they tell which save a file is from.
   std::vector<std::vector<Tensor>> step_counters;
-  /// A config.json for transformers, made when the names were translated.
+  /// A config.json for transformers that a transform has made or changed. It stands for any file
+  /// of that name among the side files.
   std::optional<Document> config;
   /// What that translation has added to the weights of some norms, by their new names.
   std::map<std::string, float> recentred_norms;

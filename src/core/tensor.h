@@ -7,13 +7,18 @@
 
 namespace reshard {
 
+class Operands;
 struct Piece;
 struct Replica;
 
 /// Works out `count` elements of a result from the same elements of each operand. All of them are
-/// packed, and none has to be aligned. It must be a pure function of each position's elements.
+/// packed and aligned. It must be a pure function of each position's elements.
 using Kernel =
     std::function<void(std::span<const char* const> operands, char* result, int64_t count)>;
+
+/// Works out the row-major elements `begin` to `end` of a result, from any elements of its
+/// operands. An element's bits must not depend on the range that it is asked for in.
+using Formula = std::function<void(Operands& from, int64_t begin, int64_t end, void* result)>;
 
 class Tensor {
  public:
@@ -39,6 +44,8 @@ class Tensor {
   /// Each element is what `kernel` makes of the operands' elements in the same place. The operands
   /// must have one shape.
   static Tensor computed(DType dtype, std::vector<Tensor> operands, Kernel kernel);
+  /// The same for a result whose elements need more, or other, elements of the operands.
+  static Tensor computed(DType dtype, Dims shape, std::vector<Tensor> operands, Formula formula);
   /// A tensor that can be listed and left out, but throws `problem` when its elements are needed.
   static Tensor unreadable(DType dtype, Dims shape, Error problem);
 
@@ -65,6 +72,10 @@ class Tensor {
   Tensor cast(DType dtype) const;
   /// Like `cast`, but reading a finite value that `dtype` cannot hold is an error about `name`.
   Tensor checked_cast(DType dtype, std::string name) const;
+  /// Like `checked_cast`, for a result of arithmetic. `unrounded` gives that result back, so that
+  /// further arithmetic, or another cast, does not round a second time.
+  Tensor rounded(DType dtype, std::string name) const;
+  const Tensor& unrounded() const;
   Tensor negated() const;
   Tensor conjugated() const;
   /// A copy with an identity of its own, so that writers do not tie it to this tensor.
@@ -97,13 +108,6 @@ struct Piece {
   Tensor tensor;
 
   Box box() const { return {origin, tensor.shape()}; }
-};
-
-/// How the elements of a computed tensor are made.
-struct Computation {
-  DType dtype;
-  std::vector<Tensor> operands;
-  Kernel kernel;
 };
 
 /// Reports the stored bytes behind a run. That is the run itself, unless it is computed.
@@ -142,6 +146,8 @@ class Recipe {
   virtual void open() const {}
   /// For a slice of the one input, the index at which the slice starts. Otherwise null.
   virtual const Dims* slice_origin() const { return nullptr; }
+  /// For the rounded result of arithmetic, that result. Otherwise null.
+  virtual const Tensor* unrounded() const { return nullptr; }
 
  protected:
   /// Takes over the inputs' problem and whether they involve replicas. Constructors call it, since

@@ -45,7 +45,7 @@ void carry_side_files(const Checkpoint& checkpoint, const WriteOptions& options,
     } else if (kind == kTrainingState && !options.with_training_state) {
       training_state.push_back(file.filename());
     } else if (std::ranges::count(outputs, file.filename(), &Output::name) == 0) {
-      outputs.push_back(copy_of(file));
+      outputs.push_back(carried_copy_of(checkpoint, file));
     }
   }
   add_dependents(checkpoint, outputs);

@@ -137,6 +137,9 @@ struct Target {
   /// Gives a source the names and the optimizer that the framework expects. It may be null.
   Checkpoint (*adapt)(Checkpoint, const WriteOptions&) = nullptr;
   WritePlan (*write)(const Checkpoint&, const WriteOptions&) = nullptr;
+  /// Gives a source its final names, as `adapt` and `write` would, and then quantizes it. It is
+  /// null unless `options` has that option.
+  Checkpoint (*quantize)(const WriteOptions&, Checkpoint) = nullptr;
 
   bool is_export() const { return holds == Holds::kWeights; }
 };

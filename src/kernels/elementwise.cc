@@ -4,15 +4,8 @@
 #include <cmath>
 #include <cstring>
 
+#include "kernels/simd.h"
 #include "kernels/small_floats.h"
-
-// The loader picks a clone for the processor. Arm needs none, since NEON is its baseline, and
-// ThreadSanitizer cannot start with them.
-#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__SANITIZE_THREAD__)
-#define RESHARD_SIMD_CLONES [[gnu::target_clones("avx512f", "avx2", "default")]]
-#else
-#define RESHARD_SIMD_CLONES
-#endif
 
 namespace reshard {
 namespace {

@@ -9,7 +9,16 @@
 namespace reshard {
 
 /// kOpen is Python's `reshard.open`, which takes options but is no job.
-enum class Verb : uint8_t { kMerge, kConvert, kInspect, kVerify, kDiff, kMergeWeights, kOpen };
+enum class Verb : uint8_t {
+  kMerge,
+  kConvert,
+  kInspect,
+  kVerify,
+  kDiff,
+  kMergeWeights,
+  kOpen,
+  kAverage
+};
 
 /// The options that have no field of their own in the C++ API.
 struct OtherOptions {
@@ -27,6 +36,11 @@ class Request {
   Verb verb = Verb::kMerge;
   /// The checkpoint, and then the output or a second checkpoint.
   std::array<std::string, 2> paths;
+  /// For `average`, the checkpoints after the first.
+  std::vector<std::string> further_paths;
+
+  /// Sets the paths from a list whose last one is the output, or the second checkpoint.
+  void set_paths(std::span<const std::string> all);
 
   /// One struct of options. The table sets each option in the struct that declares its field.
   template <typename Options>
@@ -49,13 +63,13 @@ class Request {
     return options;
   }
 
-  /// The ranks of a process group share `merge`, `convert` and `verify`.
+  /// The ranks of a process group share `merge`, `convert`, `average` and `verify`.
   Result run(const Frontend& frontend, const ProcessGroup& processes) const;
 
  private:
   std::tuple<SourceOptions, Selection, MergeOptions, ConvertOptions, ModelParallel, ZeroOptions,
-             InspectOptions, VerifyOptions, DiffOptions, MergeWeightsOptions, JobSettings,
-             OtherOptions>
+             InspectOptions, VerifyOptions, DiffOptions, MergeWeightsOptions, AverageOptions,
+             JobSettings, OtherOptions>
       options_;
 };
 

@@ -12,7 +12,9 @@ using values::Type;
 constexpr unsigned bit_of(Verb verb) { return 1U << static_cast<unsigned>(verb); }
 
 constexpr unsigned kMerge = bit_of(Verb::kMerge);
-constexpr unsigned kConvert = bit_of(Verb::kConvert);
+constexpr unsigned kAverage = bit_of(Verb::kAverage);
+/// `average` writes its result as `convert` does, and so takes most of the same options.
+constexpr unsigned kConvert = bit_of(Verb::kConvert) | kAverage;
 constexpr unsigned kInspect = bit_of(Verb::kInspect);
 constexpr unsigned kVerify = bit_of(Verb::kVerify);
 constexpr unsigned kDiff = bit_of(Verb::kDiff);
@@ -57,19 +59,6 @@ OptionValue renamings() {
   return {Type::kRenamings, "FROM=TO", "FROM=TO, such as 'net.*.w=layers.*.weight'", set};
 }
 
-OptionValue stage_layers() {
-  const auto parse = [](const std::string& given) -> std::optional<Dims> {
-    Dims counts;
-    for (const std::string& part : split(given, ',')) {
-      if (!parse_count(part)) return std::nullopt;
-      counts.push_back(*parse_count(part));
-    }
-    return counts;
-  };
-  return parsed(&ModelParallel::stage_layers, Type::kCounts, "N,N,...", "numbers with commas",
-                parse);
-}
-
 OptionValue threads() {
   constexpr int kMostThreads = 256;
   const auto parse = [](const std::string& given) {
@@ -100,7 +89,9 @@ std::vector<OptionRow> all_options() {
       {"vpp", kConvert, count(&ModelParallel::vpp), "Virtual stages on each rank"},
       {"ep", kConvert, count(&ModelParallel::ep), "Expert-parallel ranks"},
       {"etp", kConvert, count(&ModelParallel::etp), "Tensor-parallel ranks for each expert"},
-      {"stage_layers", kConvert, stage_layers(), "The layers on each stage, if they differ"},
+      {"stage_layers", kConvert,
+       list(&ModelParallel::stage_layers, Type::kCounts, "N,N,...", parse_count),
+       "The layers on each stage, if they differ"},
       {"names", kConvert, choice<LayerNames>(&ConvertOptions::names, {"local", "te", "te-grouped"}),
        "Megatron's layers: its own, or Transformer Engine's"},
       {"zero_stage", kConvert, count(&ZeroOptions::stage), "DeepSpeed's ZeRO stage: 1, 2 or 3"},
@@ -112,12 +103,18 @@ std::vector<OptionRow> all_options() {
        "The number of tokens, without padding"},
       {"vocab_multiple", kConvert, count(&ConvertOptions::vocab_multiple),
        "Megatron's make_vocab_size_divisible_by (default: the source's, or 128)"},
-      {"optimizer", kConvert, flag(&ConvertOptions::with_optimizer),
+      {"optimizer", kConvert & ~kAverage, flag(&ConvertOptions::with_optimizer),
        "Leave out the optimizer, the scheduler and the trainer's state"},
       {"like", kConvert, text(&ConvertOptions::like, "BASE"),
        "A base model's folder, whose names, shapes and missing side files to take; or a checkpoint "
        "of the new job, or its DeepSpeed config"},
       {"max_shard_size", kConvert, size(&ConvertOptions::max_shard_bytes), shard_help},
+      {"weights", kAverage, list(&AverageOptions::weights, Type::kNumbers, "X,X,...", parse_number),
+       "How much each checkpoint counts (default: all alike)"},
+      {"merge_adapter", kConvert & ~kAverage, flag(&ConvertOptions::merge_adapter),
+       "Merge a LoRA adapter into its base, which is in the checkpoint or is BASE"},
+      {"quantize", kConvert, choice<Quantization>(&ConvertOptions::quantize, {"fp8"}),
+       "Quantize the linear layers of a Hugging Face folder"},
       {"safe_serialization", kMergeWeights, flag(&MergeWeightsOptions::safe_serialization),
        "Write pytorch_model.bin, not model.safetensors",
        "!--unsafe_serialization,!--unsafe-serialization"},
@@ -142,7 +139,7 @@ std::vector<OptionRow> all_options() {
 
       // Which tensors, under which names and in which types.
       {"dtype", kWriters | kDiff, dtype(),
-       "Cast the weights, rounding as PyTorch does: bf16, fp16, fp32, ..."},
+       "Cast the weights, and dequantize quantized ones: bf16, fp16, fp32, ..."},
       {"dtype_of", kWriters | kDiff, dtypes_by_glob(), "Give these tensors a type of their own"},
       {"include", kWriters | kDiff, texts(&Selection::include, "GLOB"), "Only these tensors"},
       {"exclude", kWriters | kDiff, texts(&Selection::exclude, "GLOB"), "Not these tensors"},
@@ -169,7 +166,7 @@ std::vector<OptionRow> all_options() {
       {"rules", kReaders, text(&SourceOptions::rules, "FILE"),
        "JSON that says how tensor parallelism cuts tensors"},
       {"ignore_setting", kReaders, texts(&SourceOptions::ignored_settings, "NAME"),
-       "Take this setting of a Megatron run to be harmless"},
+       "Take this setting of a Megatron run or an adapter to be harmless"},
 
       // How the job runs.
       {"force", kWriters, flag(&JobSettings::force), "Replace what is in the way at OUT"},

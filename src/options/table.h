@@ -14,6 +14,7 @@ struct OptionValue {
     kCount,
     kCounts,
     kNumber,
+    kNumbers,
     kSize,
     kText,
     kTexts,

@@ -60,12 +60,30 @@ OptionValue size(std::optional<int64_t> Options::* field) {
   return parsed(field, Type::kSize, "SIZE", "a size such as 5GB or 500MiB", parse_bytes);
 }
 
+inline std::optional<double> parse_number(std::string_view given) {
+  double value = 0;
+  const auto [end, problem] = std::from_chars(given.begin(), given.end(), value);
+  return problem == std::errc() && end == given.end() ? std::optional(value) : std::nullopt;
+}
+
 inline OptionValue number(std::optional<double> OtherOptions::* field) {
-  return parsed(field, Type::kNumber, "X", "a number", [](std::string_view given) {
-    double value = 0;
-    const auto [end, problem] = std::from_chars(given.begin(), given.end(), value);
-    return problem == std::errc() && end == given.end() ? std::optional(value) : std::nullopt;
-  });
+  return parsed(field, Type::kNumber, "X", "a number", parse_number);
+}
+
+/// Values with commas between them, each of which `parse` reads.
+template <typename Options, typename Item>
+OptionValue list(std::vector<Item> Options::* field, Type type, std::string placeholder,
+                 std::optional<Item> (*parse)(std::string_view)) {
+  const auto parse_all = [parse](const std::string& given) -> std::optional<std::vector<Item>> {
+    std::vector<Item> items;
+    for (const std::string& part : split(given, ',')) {
+      const std::optional<Item> item = parse(part);
+      if (!item) return std::nullopt;
+      items.push_back(*item);
+    }
+    return items;
+  };
+  return parsed(field, type, std::move(placeholder), "numbers with commas", parse_all);
 }
 
 /// One of `names`, which stand for the values of `Enum` from `first` on.

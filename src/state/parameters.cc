@@ -62,6 +62,12 @@ const Dims& shape_of(const Parameter& parameter) {
   return parameter.weight->shape();
 }
 
+std::vector<Parameter> parameters_of(std::span<const NamedTensor> weights) {
+  return mapped(weights, [](const NamedTensor& one) {
+    return Parameter{.name = one.name, .weight = one.tensor};
+  });
+}
+
 int64_t count_elements(std::span<const Parameter> parameters) {
   int64_t count = 0;
   for (const Parameter& parameter : parameters) {

@@ -18,6 +18,9 @@ Parameter combined(std::span<const Parameter> parts,
 /// Gives a parameter `rows` rows, by cutting rows off the end or by adding rows of zeros.
 Parameter with_rows(const Parameter& parameter, int64_t rows);
 
+/// A parameter for each weight, with no state.
+std::vector<Parameter> parameters_of(std::span<const NamedTensor> weights);
+
 /// The total number of elements in the parameters' weights.
 int64_t count_elements(std::span<const Parameter> parameters);
 /// The shape of a parameter's weight. Throws Malformed if it has no weight.

@@ -47,6 +47,8 @@ std::string_view Settings::text(std::string_view key) const {
 
 Settings json_beside(const Checkpoint& checkpoint, std::string_view name) {
   const std::optional<Location> path = checkpoint.side_file(name);
+  if (name == "config.json" && checkpoint.config)
+    return {*checkpoint.config, path ? path->string() : std::string(name)};
   return path ? Settings::from_json(*path) : Settings({}, "");
 }
 

@@ -82,6 +82,8 @@ class Caster {
   }
 
   Tensor cast(const Tensor& tensor, DType dtype, const std::string& name) const {
+    if (tensor.dtype() == dtype) return tensor;
+    if (&tensor.unrounded() != &tensor) return tensor.rounded(dtype, name);
     return kind_ == Kind::kEverything ? tensor.cast(dtype) : tensor.checked_cast(dtype, name);
   }
 

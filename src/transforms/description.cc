@@ -11,8 +11,10 @@ namespace reshard {
 namespace {
 
 std::optional<Settings> find_json(const Checkpoint* checkpoint, std::string_view name) {
-  const auto path = checkpoint != nullptr ? checkpoint->side_file(name) : std::nullopt;
-  return path ? std::optional(Settings::from_json(*path)) : std::nullopt;
+  if (checkpoint == nullptr) return std::nullopt;
+  const bool is_there =
+      checkpoint->side_file(name) || (name == "config.json" && checkpoint->config);
+  return is_there ? std::optional(json_beside(*checkpoint, name)) : std::nullopt;
 }
 
 void require_translatable(const Architecture& model, const Message& hint) {

@@ -46,6 +46,7 @@ void fill_side_files(Checkpoint& run, const Checkpoint& base) {
     run.notes.add("passed over the run's config.json, which has no model_type");
   }
   const bool has_config = run.side_file("config.json").has_value();
+  if (!has_config && !run.config) run.config = base.config;
   const std::set<SideFile> own = whole_kinds_of(run);
   std::vector<std::string> taken;
   const auto take = [&](const Location& file) {

@@ -1,6 +1,7 @@
 #include "transforms/side_files.h"
 
 #include "base/text.h"
+#include "containers/json.h"
 #include "storage/input_file.h"
 
 namespace reshard {
@@ -97,6 +98,11 @@ Output edited_copy_of(const Location& file, std::string text) {
   Output edition = Output::of_text(file.filename(), std::move(text));
   edition.original = file;
   return edition;
+}
+
+Output carried_copy_of(const Checkpoint& checkpoint, const Location& file) {
+  if (!checkpoint.config || file.filename() != "config.json") return copy_of(file);
+  return edited_copy_of(file, to_json(checkpoint.config->root, JsonStyle::kIndented));
 }
 
 std::vector<std::string> names_left_behind(const Checkpoint& checkpoint,

@@ -30,6 +30,8 @@ bool is_merged_optimizer_name(std::string_view name);
 Output copy_of(const Location& file);
 /// An output that is an edited version of `file`. It has the same name, and `text` as its contents.
 Output edited_copy_of(const Location& file, std::string text);
+/// A copy of one of the side files, with any changes that a transform has made to it.
+Output carried_copy_of(const Checkpoint& checkpoint, const Location& file);
 
 /// The names of the side files and folders that an output does not carry. `used` are the files that
 /// it does carry, and a folder that holds one of those counts as carried.

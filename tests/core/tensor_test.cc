@@ -2,6 +2,7 @@
 
 #include <map>
 
+#include "core/computation.h"
 #include "engine/read/gather.h"
 #include "kernels/elementwise.h"
 #include "support/failures.h"
@@ -14,20 +15,38 @@ using enum DType;
 
 void follow(const Run& run, std::map<int64_t, std::string>& elements);
 
+/// Fetches each operand's element by following its runs.
+class PlainOperands final : public Operands {
+ public:
+  explicit PlainOperands(const Computation& computation) : computation_(computation) {}
+
+  void read_into(size_t /*operand*/, int64_t /*begin*/, int64_t /*end*/,
+                 void* /*target*/) override {
+    ADD_FAILURE() << "an elementwise formula only calls `read`";
+  }
+
+ private:
+  const void* read_bytes(size_t operand, int64_t begin, int64_t end) override {
+    const auto place = static_cast<int64_t>(operand);
+    computation_.operands[operand].visit_range(begin, end, place,
+                                               [&](const Run& inner) { follow(inner, elements_); });
+    return elements_.at(place).data();
+  }
+  const void* cached_bytes(size_t operand, int64_t begin, int64_t end) override {
+    return read_bytes(operand, begin, end);
+  }
+
+  const Computation& computation_;
+  std::map<int64_t, std::string> elements_;
+};
+
 std::string element_at(const Run& run, int64_t offset) {
   const Computation* computation = run.source->computation();
   if (computation == nullptr) return run.source->read(offset, run.source_width());
   const int64_t position = offset / run.source_width();
-  std::map<int64_t, std::string> elements;
-  std::vector<const char*> operands;
-  for (const Tensor& operand : computation->operands) {
-    const int64_t place = std::ssize(operands);
-    operand.visit_range(position, position + 1, place,
-                        [&](const Run& inner) { follow(inner, elements); });
-    operands.push_back(elements.at(place).data());
-  }
+  PlainOperands operands(*computation);
   std::string element(run.source_width(), '\0');
-  computation->kernel(operands, element.data(), 1);
+  computation->formula(operands, position, position + 1, element.data());
   return element;
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "engine/read/batches.h"
+#include "engine/read/evaluator.h"
 #include "kernels/compare.h"
 #include "kernels/crc.h"
 #include "kernels/strided_copy.h"
@@ -62,6 +63,12 @@ Extent extent_of(const Run& run) {
 }
 
 }  // namespace
+
+Gatherer::Gatherer(ChecksumTracker* tracker, int64_t scratch_bytes)
+    : tracker_(tracker), scratch_bytes_(scratch_bytes) {}
+Gatherer::Gatherer(Gatherer&& other) noexcept = default;
+Gatherer& Gatherer::operator=(Gatherer&& other) noexcept = default;
+Gatherer::~Gatherer() = default;
 
 void Gatherer::gather(Run run, char* target) {
   run.simplify(&Run::Axis::source_stride);
@@ -155,42 +162,19 @@ void Gatherer::sum(const Source& source, int64_t offset, int64_t size) {
   }
 }
 
-void Gatherer::compute(const Computation& computation, int64_t offset, Bytes into) {
-  if (!of_operands_) of_operands_ = std::make_unique<Gatherer>(tracker_, scratch_bytes_);
-  int64_t operand_widths = 0;
-  for (const Tensor& operand : computation.operands) operand_widths += width_of(operand.dtype());
-  const int64_t at_once = std::max<int64_t>(1, scratch_bytes_ / operand_widths);
-  const Bytes buffer = operands_.take(at_once * operand_widths);
-
-  const int64_t width = width_of(computation.dtype);
-  const int64_t numel = std::ssize(into) / width;
-  std::vector<const char*> elements;
-  for (int64_t done = 0; done < numel; done += at_once) {
-    const int64_t begin = (offset / width) + done;
-    const int64_t count = std::min(at_once, numel - done);
-    char* place = buffer.data();
-    elements.clear();
-    for (const Tensor& operand : computation.operands) {
-      of_operands_->gather_range(operand, begin, begin + count, place);
-      elements.push_back(place);
-      place += count * width_of(operand.dtype());
-    }
-    computation.kernel(elements, into.data() + (done * width), count);
-  }
-}
-
 void Gatherer::read(const Source& source, int64_t offset, Bytes into) {
-  if (const Computation* computation = source.computation()) {
+  if (source.computation() != nullptr) {
     last_crc_.reset();
-    compute(*computation, offset, into);
+    if (!evaluator_) evaluator_ = std::make_unique<Evaluator>(tracker_, scratch_bytes_);
+    evaluator_->evaluate(source, offset, into);
     return;
   }
+  const auto place =
+      std::ranges::find(open_.begin(), open_.end() - 1, &source, &OpenSource::source);
+  std::rotate(open_.begin(), place, place + 1);
   if (open_[0].source != &source) {
-    std::swap(open_[0], open_[1]);
-    if (open_[0].source != &source) {
-      open_[0] = {};  // First, so that a third decompressor is never in memory.
-      open_[0] = {&source, source.open()};
-    }
+    open_[0] = {};  // First, so that one more decompressor is never in memory.
+    open_[0] = {&source, source.open()};
   }
   Source::Reader& reader = *open_[0].reader;
   reader.read(offset, into);

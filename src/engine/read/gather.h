@@ -1,19 +1,24 @@
 // Turns runs into reads. This is the only code that fetches tensor bytes.
 #pragma once
 
-#include <array>
-
 #include "core/tensor.h"
 #include "engine/read/checksum_tracker.h"
 
 namespace reshard {
 
+class Evaluator;
+
 /// Reads runs into memory for one thread. The sources must outlive it.
 class Gatherer {
  public:
   /// `tracker` is null if no CRCs are checked. `scratch_bytes` must hold at least one element.
-  explicit Gatherer(ChecksumTracker* tracker, int64_t scratch_bytes = kWindowBytes)
-      : tracker_(tracker), scratch_bytes_(scratch_bytes) {}
+  explicit Gatherer(ChecksumTracker* tracker, int64_t scratch_bytes = kWindowBytes);
+  Gatherer(Gatherer&& other) noexcept;
+  Gatherer& operator=(Gatherer&& other) noexcept;
+  ~Gatherer();
+
+  /// Keeps at least this many sources open, so that reading as many streams in turn restarts none.
+  void keep_open(size_t sources) { open_.resize(std::max(open_.size(), sources)); }
 
   /// Fills the run's places in `target`, reading its source from front to back.
   void gather(Run run, char* target);
@@ -33,7 +38,6 @@ class Gatherer {
  private:
   void gather_through_scratch(Run run, size_t outer_axes, int64_t span_bytes, char* target);
   void read(const Source& source, int64_t offset, Bytes into);
-  void compute(const Computation& computation, int64_t offset, Bytes into);
 
   struct OpenSource {
     const Source* source = nullptr;
@@ -44,14 +48,13 @@ class Gatherer {
   int64_t scratch_bytes_;
   Buffer scratch_;
   Buffer batch_;
-  /// For computed sources: a buffer for the operands' elements, and the Gatherer that fills it.
-  Buffer operands_;
-  std::unique_ptr<Gatherer> of_operands_;
+  /// It is made for the first computed source.
+  std::unique_ptr<Evaluator> evaluator_;
   /// What the last read filled, and the CRC of that if the tracker took it.
   std::string_view last_read_;
   std::optional<uint32_t> last_crc_;
-  /// The last two sources read, latest first. With two, comparing streams restarts neither.
-  std::array<OpenSource, 2> open_;
+  /// The last sources read, latest first. With two, comparing streams restarts neither.
+  std::vector<OpenSource> open_ = std::vector<OpenSource>(2);
 };
 
 /// Orders runs so that each file is visited once, from front to back.

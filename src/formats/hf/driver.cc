@@ -7,9 +7,15 @@
 #include "containers/shard_names.h"
 #include "containers/stored_files.h"
 #include "formats/hf/read.h"
+#include "formats/hf/weights.h"
 #include "formats/hf/write.h"
 #include "models/families/families.h"
 #include "models/megatron/args.h"
+#include "state/adapter.h"
+#include "state/names.h"
+#include "state/parameters.h"
+#include "transforms/arithmetic/dequantize.h"
+#include "transforms/arithmetic/quantize.h"
 #include "transforms/for_target.h"
 #include "transforms/side_files.h"
 
@@ -167,16 +173,44 @@ Checkpoint adapt_to_transformers(Checkpoint source, const WriteOptions& options)
   return source;
 }
 
+/// The blocks are those of the tensors in the files, so the tensors get that form first.
+Checkpoint quantize_for_transformers(const WriteOptions& options, Checkpoint source) {
+  Checkpoint model = adapt_to_transformers(std::move(source), options);
+  const Location& path = model.origin.path;
+  if (is_adapter(model.weights())) {
+    throw usage_error("{}: an adapter cannot be quantized", path)
+        .with_hint(message("pass {} too", option::kMergeAdapter(true)));
+  }
+  if (!model.config && !model.side_file("config.json")) {
+    throw not_found("{}: there is no config.json, which must say that it is quantized", path)
+        .with_hint(message("pass {} with a folder that has it", option::kLike));
+  }
+  require_unquantized(model, "quantized anew");
+  for (Parameter& one : model.parameters) one.name = plain_name(one.name);
+  ModelConfig config(json_beside(model, "config.json").document(), Location());
+  const Checkpoint* like = options.translation().like;
+  const std::vector<NamedTensor> weights = saved_weights(
+      model, &config, like != nullptr && !like->parameters.empty() ? like : nullptr, model.notes);
+  if (const std::optional<DType> dtype = main_dtype(weights)) config.set_dtype(*dtype);
+  model.parameters = parameters_of(weights);
+  model.config = config.settings().document();
+  model.origin.format = kHfFormat;
+  quantize_to_fp8(model);
+  return model;
+}
+
 }  // namespace
 
 FormatDriver hf_driver() {
-  return {detect_hf,
-          {{.format = kHfFormat,
-            .id = Format::kHuggingFace,
-            .holds = Target::Holds::kWeights,
-            .options = {option::kVocabSize, option::kLike, option::kMaxShardSize},
-            .adapt = adapt_to_transformers,
-            .write = write_hf_folder}}};
+  return {
+      detect_hf,
+      {{.format = kHfFormat,
+        .id = Format::kHuggingFace,
+        .holds = Target::Holds::kWeights,
+        .options = {option::kVocabSize, option::kLike, option::kMaxShardSize, option::kQuantize},
+        .adapt = adapt_to_transformers,
+        .write = write_hf_folder,
+        .quantize = quantize_for_transformers}}};
 }
 
 }  // namespace reshard

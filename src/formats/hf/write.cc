@@ -5,10 +5,10 @@
 
 #include "base/text.h"
 #include "containers/weight_files.h"
-#include "formats/hf/adapter_config.h"
 #include "formats/hf/like.h"
 #include "formats/hf/weights.h"
 #include "state/adapter.h"
+#include "state/adapter_config.h"
 #include "state/parameters.h"
 #include "transforms/side_files.h"
 

@@ -87,7 +87,7 @@ void add_model_files(const Checkpoint& checkpoint, WritePlan& result) {
     const SideFile kind = kind_of_side_file(file.filename());
     if (is_of_tokenizer(file.filename()) || kind == SideFile::kConfig ||
         kind == SideFile::kModelSettings)
-      copies.push_back(copy_of(file));
+      copies.push_back(carried_copy_of(checkpoint, file));
   }
   add_dependents(checkpoint, copies);
   std::vector<Location> used;

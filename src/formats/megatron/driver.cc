@@ -93,7 +93,8 @@ Checkpoint adapt_to_megatron(Checkpoint source, const WriteOptions& options) {
   const bool has_own_names = is_from_megatron || scheme == NameScheme::kMegatronCore ||
                              scheme == NameScheme::kMegatronLegacy;
   const bool can_be_described =
-      translation.like != nullptr || (!is_from_megatron && source.side_file("config.json"));
+      translation.like != nullptr ||
+      (!is_from_megatron && (source.config || source.side_file("config.json")));
   if (!has_own_names || (can_be_described && !args_of(source).has("num_layers"))) {
     translate_for_megatron(source, translation);
   } else if (args_of(source).is_set(kFromRunConfigKey) && translation.like != nullptr &&

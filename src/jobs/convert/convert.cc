@@ -23,8 +23,10 @@ WritePlan plan_for(Checkpoint model, const WriteOptions& options, const Target& 
 
 }  // namespace
 
-JobReport convert(const Location& checkpoint, const Location& out, const ConvertOptions& options,
+JobReport convert(const Location& checkpoint, const Location& out, ConvertOptions options,
                   const ProcessGroup& processes) {
+  // An optimizer's state is that of the adapter, which the output no longer has.
+  if (options.merge_adapter) options.with_optimizer = false;
   const OutputPlace place = place_for(resolved_output(out), options);
   Job job(place.folder, processes);
   const Located located = locate(checkpoint, options.source);
@@ -40,6 +42,8 @@ JobReport convert(const std::function<Checkpoint()>& read, const Target& target,
   Checkpoint source = read();
   const Origin origin = source.origin;
   const WriteOptions write_options = write_options_for(source, options, target);
+  const WriteOptions for_writer = options_for_writer(source, options, target, write_options);
+  if (options.merge_adapter && write_options.like) job.add_source(*write_options.like);
   job.add_source(source, options.source);
   job.protect(origin.path.context().locate(options.like));
   if (write_options.like) job.protect(*write_options.like);
@@ -51,8 +55,8 @@ JobReport convert(const std::function<Checkpoint()>& read, const Target& target,
 
   // Write a plan, execute it, and commit.
   try {
-    WritePlan written = reading(
-        origin.path, [&] { return plan_for(std::move(model), write_options, target, job); });
+    WritePlan written =
+        reading(origin.path, [&] { return plan_for(std::move(model), for_writer, target, job); });
     if (!file.empty()) written.plan.outputs.back().name = file;
     const auto find_destination = [&] {
       if (!file.empty()) return files_destination(job.folder(), written.plan);

@@ -5,7 +5,7 @@
 
 namespace reshard {
 
-JobReport convert(const Location& checkpoint, const Location& out, const ConvertOptions& options,
+JobReport convert(const Location& checkpoint, const Location& out, ConvertOptions options,
                   const ProcessGroup& processes = {});
 
 /// Converts the checkpoint that `read` gives. A job that verifies its output calls `read` a second

@@ -5,6 +5,7 @@
 #include "base/text.h"
 #include "jobs/convert/steps.h"
 #include "models/megatron/fsdp.h"
+#include "transforms/arithmetic/dequantize.h"
 
 namespace reshard {
 namespace {
@@ -44,6 +45,7 @@ Checkpoint open_source(const Location& path, const MergeOptions& options) {
                                 : PartsToRead{.master = options.part == Part::kMaster};
   Checkpoint source = open_checkpoint(path, options.source, parts);
   if (options.source.key.empty()) undo_megatron_fsdp(source);
+  if (dequantizes(options.selection.dtype)) dequantize(source, options.selection.dtype);
   return source;
 }
 

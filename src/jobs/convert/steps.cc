@@ -8,6 +8,8 @@
 #include "jobs/output/destination.h"
 #include "models/megatron/fsdp.h"
 #include "models/rules/builtin.h"
+#include "transforms/arithmetic/dequantize.h"
+#include "transforms/arithmetic/merge_adapter.h"
 #include "transforms/common_form.h"
 #include "transforms/respell.h"
 #include "transforms/select.h"
@@ -51,11 +53,22 @@ void check_options(const ConvertOptions& options, const Target& target) {
   check(kNames, options.names.has_value());
   check_count(kVocabMultiple, options.vocab_multiple);
   check_count(kVocabSize, options.vocab_size, INT32_MAX);
-  check(kLike, !options.like.empty());
+  check(kLike, !options.like.empty() && !options.merge_adapter);
+  check(kQuantize, options.quantize.has_value());
   check_count(kZeroStage, options.zero.stage, 3);
   check_count(kSubGroupSize, options.zero.sub_group_size, INT64_MAX / 2);
   check(kRoundRobin, options.zero.round_robin.has_value());
   check(kMaxShardSize, options.max_shard_bytes.has_value());
+}
+
+/// Whether the job computes with the weights, and so needs their plain values.
+bool needs_plain_weights(const ConvertOptions& options) {
+  return options.merge_adapter || options.quantize || dequantizes(options.selection.dtype);
+}
+
+Checkpoint with_plain_weights(std::optional<DType> dtype, Checkpoint source) {
+  dequantize(source, dequantizes(dtype) ? dtype : std::nullopt);
+  return source;
 }
 
 bool changes_names(const Selection& selection) {
@@ -163,8 +176,9 @@ PartsToRead parts_to_read(const ConvertOptions& options, const Target& target) {
   PartsToRead parts;
   if (options.with_optimizer && !target.is_export()) parts.optimizer = Need::kYes;
   const bool keeps_all = !changes_names(options.selection) && !asks_for_cast(options.selection) &&
-                         options.like.empty() && options.parallel.stage_layers.empty() &&
-                         !options.vocab_size && !options.vocab_multiple;
+                         !options.merge_adapter && options.like.empty() &&
+                         options.parallel.stage_layers.empty() && !options.vocab_size &&
+                         !options.vocab_multiple;
   if (target.keeps_model_ranks && keeps_all)
     parts.kept_degrees = {.tp = options.parallel.tp, .pp = options.parallel.pp};
   return parts;
@@ -194,13 +208,27 @@ WriteOptions write_options_for(const Checkpoint& source, const ConvertOptions& o
   } else if (!like.empty()) {
     result.like = open_base(like, keeps_optimizer ? target.like_optimizer : Need::kNo);
   }
+  if (result.like && needs_plain_weights(options))
+    result.like = with_plain_weights(options.selection.dtype, std::move(*result.like));
   return result;
+}
+
+WriteOptions options_for_writer(const Checkpoint& source, const ConvertOptions& options,
+                                const Target& target, WriteOptions all) {
+  const bool is_only_base = options.merge_adapter && lacks_base(source) && !target.is_export();
+  if (is_only_base || options.quantize) all.like.reset();
+  if (options.quantize) all.vocabulary.reset();
+  return all;
 }
 
 std::vector<Transform> transforms_for(const ConvertOptions& options,
                                       const WriteOptions& write_options, const Target& target) {
   std::vector<Transform> transforms{
       std::bind_front(drop_unwritten_parts, std::cref(options), std::cref(target))};
+  if (needs_plain_weights(options))
+    transforms.emplace_back(std::bind_front(with_plain_weights, options.selection.dtype));
+  if (options.merge_adapter)
+    transforms.emplace_back(std::bind_front(merge_adapter, write_options.translation().like));
   if (target.is_export() && write_options.like)
     transforms.emplace_back(
         std::bind_front(add_unloaded_tensors, std::cref(*write_options.like), options.selection));
@@ -208,6 +236,8 @@ std::vector<Transform> transforms_for(const ConvertOptions& options,
     transforms.emplace_back(std::bind_front(spell_before_renaming, std::cref(target)));
   transforms.emplace_back(std::bind_front(filter_and_cast, options.selection,
                                           std::cref(write_options), std::cref(target)));
+  if (options.quantize)
+    transforms.emplace_back(std::bind_front(target.quantize, std::cref(write_options)));
   return transforms;
 }
 

@@ -31,8 +31,12 @@ PartsToRead parts_to_read(const ConvertOptions& options, const Target& target);
 WriteOptions write_options_for(const Checkpoint& source, const ConvertOptions& options,
                                const Target& target);
 
-/// The transforms that drop, filter, rename and cast as the options ask. The arguments must outlive
-/// them.
+/// The options without those that the transforms have used up, such as the base of an adapter.
+WriteOptions options_for_writer(const Checkpoint& source, const ConvertOptions& options,
+                                const Target& target, WriteOptions all);
+
+/// The transforms that drop, compute, filter, rename and cast as the options ask. The arguments
+/// must outlive them.
 std::vector<Transform> transforms_for(const ConvertOptions& options,
                                       const WriteOptions& write_options, const Target& target);
 

@@ -12,6 +12,7 @@
 #include "state/adam.h"
 #include "state/names.h"
 #include "state/parameters.h"
+#include "transforms/arithmetic/dequantize.h"
 #include "transforms/common_form.h"
 #include "transforms/respell.h"
 #include "transforms/select.h"
@@ -257,6 +258,9 @@ void require_comparable_optimizers(Models& models, const DiffOptions& options, N
 void align(Models& models, const DiffOptions& options, Notes& notes) {
   if (is_of_megatron_fsdp(models[0]) != is_of_megatron_fsdp(models[1]))
     std::ranges::for_each(models, undo_megatron_fsdp);
+  for (Checkpoint& model : models) {
+    if (dequantizes(options.selection.dtype)) dequantize(model, options.selection.dtype);
+  }
   if (!options.part) std::ranges::for_each(models, drop_blank_optimizer);
   for (size_t side = 0; side < 2; ++side) {
     take_merged_optimizer(models.at(side), models.at(1 - side));

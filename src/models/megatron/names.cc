@@ -49,7 +49,8 @@ InLayer in_any_layer(std::string_view name) {
   const size_t stack = name.rfind(kStack);
   if (stack == name.npos) return {"", name};
   size_t end = name.find_first_not_of(kDigits, stack + kStack.size());
-  if (end == name.npos || end == stack + kStack.size() || name[end++] != '.') return {"", name};
+  if (end == name.npos || end == stack + kStack.size() || name[end] != '.') return {"", name};
+  ++end;
   for (const std::string_view inner : {kMtpLayer, kStoredMtpLayer}) {
     if (name.substr(end).starts_with(inner)) end += inner.size();
   }

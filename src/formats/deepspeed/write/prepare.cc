@@ -146,6 +146,17 @@ void require_model_order(const Checkpoint& model, Notes& notes) {
       "order");
 }
 
+/// Gives a group the settings of its next member. Returns false if those before it had others.
+bool take_settings(const Document& settings, const OptimizerGroup& of_job, OptimizerGroup& group) {
+  if (settings.root.fields().empty()) return true;
+  const bool is_first =
+      group.members.empty() || settings.root.identity() == group.settings.root.identity();
+  const auto shared =
+      is_first ? settings : shared_settings(group.settings, settings, of_job.settings.root);
+  group.settings = shared.value_or(settings);
+  return shared.has_value();
+}
+
 /// Takes the groups and their order from `like`. Their settings stay the model's, if it has any.
 void take_groups_of(const Checkpoint& like, Checkpoint& model) {
   std::vector<OptimizerGroup>& groups = model.optimizer.value().groups;
@@ -172,16 +183,9 @@ void take_groups_of(const Checkpoint& like, Checkpoint& model) {
         continue;
       }
       const auto& [name, settings] = found.mapped();
-      if (!settings.root.fields().empty()) {
-        const bool is_first =
-            group.members.empty() || settings.root.identity() == group.settings.root.identity();
-        const auto shared =
-            is_first ? settings : shared_settings(group.settings, settings, of_job.settings.root);
-        if (!shared)
-          mismatches.push_back(
-              formatted("'{}' has other settings than '{}'", name, group.members[0]));
-        group.settings = shared.value_or(settings);
-      }
+      if (!take_settings(settings, of_job, group))
+        mismatches.push_back(
+            formatted("'{}' has other settings than '{}'", name, group.members[0]));
       group.members.push_back(name);
     }
   }

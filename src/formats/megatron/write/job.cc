@@ -68,7 +68,8 @@ int64_t common_step(const Checkpoint& model) {
                                   first->name, step, parameter.name, count->second));
     }
   }
-  if (!(step >= 1 && step <= INT32_MAX)) throw cannot_join(model, "it does not count its steps");
+  const bool is_count = step >= 1 && step <= INT32_MAX;
+  if (!is_count) throw cannot_join(model, "it does not count its steps");
   return static_cast<int64_t>(step);
 }
 

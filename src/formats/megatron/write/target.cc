@@ -127,13 +127,15 @@ class Preparation {
     sort_as_registered(parameters);
     if (is_dist_) spell_as_stored(spelling_, parameters);
     follow_new_names(model_);
-    if (!asked) {
-      notes_.add(
-          message("the names stay those of {}; {} picks others, and Megatron skips any that it "
-                  "does not know",
-                  spelling_ == Spelling::kLocal ? "--transformer-impl local" : "Transformer Engine",
-                  option::kNames));
-    }
+    if (!asked) note_kept_names();
+  }
+
+  void note_kept_names() {
+    notes_.add(
+        message("the names stay those of {}; {} picks others, and Megatron skips any that it "
+                "does not know",
+                spelling_ == Spelling::kLocal ? "--transformer-impl local" : "Transformer Engine",
+                option::kNames));
   }
 
   bool has_saved_shares() const {

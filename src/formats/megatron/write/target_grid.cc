@@ -98,6 +98,17 @@ Grid target_grid(const Checkpoint& source, const ModelParallel& asked) {
   return grid;
 }
 
+/// The delta net and Mamba are cut between their groups of heads.
+void check_linear_heads(const Checkpoint& model, const Settings& args, DegreeCheck& dense) {
+  for (const char* key : {"linear_num_key_heads", "mamba_num_groups"}) {
+    const bool applies =
+        has_name_with(model.parameters, key[0] == 'l' ? "attention.A_log" : "mixer.A_log");
+    if (applies && args.has(key))
+      dense.must_divide(args.required_count(key),
+                        formatted("{} = {}", key, args.required_count(key)));
+  }
+}
+
 void require_fit(const Checkpoint& model, const Grid& grid, bool is_cut, Notes& notes) {
   const Settings args = args_of(model);
   DegreeCheck dense(option::kTp, grid.tp);
@@ -106,13 +117,7 @@ void require_fit(const Checkpoint& model, const Grid& grid, bool is_cut, Notes& 
   if (const std::optional<int64_t> heads = args.count("num_attention_heads")) {
     const int64_t groups = query_groups_in(args);
     dense.must_divide(*heads, formatted("the {} attention heads", *heads));
-    for (const char* key : {"linear_num_key_heads", "mamba_num_groups"}) {
-      const bool applies =
-          has_name_with(model.parameters, key[0] == 'l' ? "attention.A_log" : "mixer.A_log");
-      if (applies && args.has(key))
-        dense.must_divide(args.required_count(key),
-                          formatted("{} = {}", key, args.required_count(key)));
-    }
+    check_linear_heads(model, args, dense);
     dense.must_divide_or_be_multiple_of(groups, formatted("the {} query groups", groups));
     if (grid.tp > groups && *heads % grid.tp == 0)
       notes.warn("only recent releases of Megatron take more ranks than query groups");

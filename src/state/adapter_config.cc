@@ -1,4 +1,4 @@
-#include "formats/hf/adapter_config.h"
+#include "state/adapter_config.h"
 
 #include <algorithm>
 

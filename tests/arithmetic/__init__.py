@@ -1,0 +1,1 @@
+"""Tests of the jobs that compute: merging adapters, averaging, dequantizing and quantizing."""
