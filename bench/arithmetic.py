@@ -83,7 +83,7 @@ def prepare(kind: str, folder: Path, rank: int) -> None:
         for name, weight in linear.items():
             tensors |= quantized_parts(kind, name, weight)
         settings = {"quant_method": kind.removeprefix("from-"), "weight_block_size": [BLOCK] * 2}
-        save(source, tensors, {"quantization_config": settings})
+        save(source, tensors, {"quantization_config": settings, "tie_word_embeddings": False})
 
 
 def merge_with_peft(folder: Path, out: Path) -> None:

@@ -67,6 +67,67 @@ class Convert(TypedDict, total=False):
     optimizer: bool | None
     like: StrPath | None
     max_shard_size: int | str | None
+    merge_adapter: bool | None
+    quantize: Literal["fp8"] | None
+    dtype: object | None
+    dtype_of: Mapping[str, object] | None
+    include: str | Iterable[str] | None
+    exclude: str | Iterable[str] | None
+    strip_prefix: str | Iterable[str] | None
+    rename: Mapping[str, str] | None
+    keep_wrappers: bool | None
+    tag: str | None
+    model_index: int | None
+    key: str | None
+    shapes: StrPath | None
+    source_ranks: int | None
+    optimizer_order: Literal["model"] | None
+    rules: StrPath | None
+    ignore_setting: str | Iterable[str] | None
+    force: bool | None
+    verify: bool | None
+    resume: bool | None
+    checksums: bool | None
+    replicas: Literal["equal", "first"] | None
+    sync: bool | None
+    dry_run: bool | None
+    threads: int | None
+
+class Average(TypedDict, total=False):
+    to: (
+        Literal[
+            "hf",
+            "dcp",
+            "fsdp",
+            "fsdp-full",
+            "megatron",
+            "megatron-dist",
+            "modelscope",
+            "deepspeed",
+            "fsdp-ranks",
+            "lightning",
+            "megatron-bridge",
+            "torchtitan",
+        ]
+        | None
+    )
+    dp: int | None
+    tp: int | None
+    pp: int | None
+    vpp: int | None
+    ep: int | None
+    etp: int | None
+    stage_layers: Iterable[int] | None
+    names: Literal["local", "te", "te-grouped"] | None
+    zero_stage: int | None
+    sub_group_size: int | None
+    round_robin: bool | None
+    vocab_size: int | None
+    vocab_multiple: int | None
+    like: StrPath | None
+    max_shard_size: int | str | None
+    weights: Iterable[float] | None
+    quantize: Literal["fp8"] | None
     dtype: object | None
     dtype_of: Mapping[str, object] | None
     include: str | Iterable[str] | None

@@ -22,10 +22,10 @@ class Buffer {
 
  private:
   struct Free {
+    int64_t capacity;
     void operator()(char* memory) const;
   };
   std::unique_ptr<char, Free> memory_;
-  int64_t capacity_ = 0;
 };
 
 }  // namespace reshard

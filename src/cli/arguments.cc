@@ -91,7 +91,8 @@ void add_command(CLI::App& parent, const Command& command, int argc, Request& re
   CLI::App& app = *parent.add_subcommand(command.name, command.description);
   app.footer(command.examples)->callback([&request, verb = command.verb] { request.verb = verb; });
   if (command.verb == Verb::kAverage) {
-    add_path_list(app, command, argc, request);
+    constexpr int kUsualWords = 5;  // reshard average A B OUT
+    add_path_list(app, command, argc - kUsualWords, request);
   } else {
     for (size_t i = 0; i < command.paths.size(); ++i)
       app.add_option(command.paths[i].first, request.paths.at(i), command.paths[i].second)

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <vector>
 
 #include "kernels/simd.h"
 #include "kernels/small_floats.h"
@@ -45,35 +46,47 @@ template <int kRows, int kParts, typename Part>
   }
 }
 
-/// Does `add_product` for `kRows` rows.
-template <int kRows, int kParts>
-[[gnu::always_inline]] inline void add_rows(MatrixView<float> result, MatrixView<const float> left,
-                                            const MatrixView<const float>& right, float scale,
-                                            int64_t first_row) {
-  float* rows = result.data + (first_row * result.stride);
-  left.data += first_row * left.stride;
-  int64_t at = 0;
-  for (; at + (kParts * kLanes) <= result.columns; at += kParts * kLanes) {
-    add_tile<kRows, kParts, Lanes>(rows + at, result.stride, left, right.data + at, right.stride,
-                                   scale);
+/// Does `add_product` for a panel of `kParts` parts side by side, in all rows.
+template <int kParts, typename Part>
+[[gnu::always_inline]] inline void add_panel(MatrixView<float> result, MatrixView<const float> left,
+                                             const float* right, int64_t right_stride,
+                                             float scale) {
+  constexpr int kRows = 4;
+  while (result.rows > 0) {
+    const int64_t rows = result.rows >= kRows ? kRows : 1;
+    if (rows == kRows) {
+      add_tile<kRows, kParts, Part>(result.data, result.stride, left, right, right_stride, scale);
+    } else {
+      add_tile<1, kParts, Part>(result.data, result.stride, left, right, right_stride, scale);
+    }
+    result.rows -= rows;
+    if (result.rows == 0) return;
+    result.data += rows * result.stride;
+    left.data += rows * left.stride;
   }
-  for (; at < result.columns; ++at)
-    add_tile<kRows, 1, float>(rows + at, result.stride, left, right.data + at, right.stride, scale);
+}
+
+// These are functions of their own, since GCC would jam the loop around them into scalar code.
+RESHARD_SIMD_CLONES void add_weighted(std::span<double> sums, const float* values, double weight) {
+  for (size_t i = 0; i < sums.size(); ++i) sums[i] += weight * values[i];
+}
+
+RESHARD_SIMD_CLONES void add_weighted(std::span<double> sums, const double* values, double weight) {
+  for (size_t i = 0; i < sums.size(); ++i) sums[i] += weight * values[i];
 }
 
 template <typename Real>
 [[gnu::always_inline]] inline void sum_up(std::span<const Real* const> operands,
                                           std::span<const double> weights, std::span<Real> result) {
-  constexpr size_t kBatch = 512;
+  constexpr size_t kBatch = 1024;
   alignas(64) std::array<double, kBatch> batch{};
-  double* sums = batch.data();
   for (size_t at = 0; at < result.size(); at += kBatch) {
-    const size_t count = std::min(kBatch, result.size() - at);
-    for (size_t i = 0; i < count; ++i) sums[i] = weights[0] * operands[0][at + i];
-    for (size_t operand = 1; operand < operands.size(); ++operand) {
-      for (size_t i = 0; i < count; ++i) sums[i] += weights[operand] * operands[operand][at + i];
-    }
-    for (size_t i = 0; i < count; ++i) result[at + i] = static_cast<Real>(sums[i]);
+    const std::span sums = std::span(batch).first(std::min(kBatch, result.size() - at));
+    // Adding to -0 changes no number, not even the sign of a zero.
+    for (double& sum : sums) sum = -0.0;
+    for (size_t operand = 0; operand < operands.size(); ++operand)
+      add_weighted(sums, operands[operand] + at, weights[operand]);
+    for (size_t i = 0; i < sums.size(); ++i) result[at + i] = static_cast<Real>(sums[i]);
   }
 }
 
@@ -92,9 +105,23 @@ template <typename Real>
 
 RESHARD_SIMD_CLONES void add_product(MatrixView<float> result, MatrixView<const float> left,
                                      MatrixView<const float> right, float scale) {
-  int64_t row = 0;
-  for (; row + 4 <= result.rows; row += 4) add_rows<4, 2>(result, left, right, scale, row);
-  for (; row < result.rows; ++row) add_rows<1, 4>(result, left, right, scale, row);
+  constexpr int kParts = 4;
+  constexpr int64_t kPanel = kParts * kLanes;
+  // The rows of `right` lie a power of two apart, and would push each other out of the cache.
+  const bool packs = result.rows > 4;
+  std::vector<float> packed(packs ? right.rows * kPanel : 0);
+  int64_t at = 0;
+  for (; at + kPanel <= result.columns; at += kPanel) {
+    for (int64_t k = 0; packs && k < right.rows; ++k)
+      std::memcpy(&packed[k * kPanel], right.data + (k * right.stride) + at,
+                  sizeof(float) * kPanel);
+    add_panel<kParts, Lanes>({result.data + at, result.rows, kPanel, result.stride}, left,
+                             packs ? packed.data() : right.data + at, packs ? kPanel : right.stride,
+                             scale);
+  }
+  for (; at < result.columns; ++at)
+    add_panel<1, float>({result.data + at, result.rows, 1, result.stride}, left, right.data + at,
+                        right.stride, scale);
 }
 
 RESHARD_SIMD_CLONES void weighted_sum(std::span<const float* const> operands,
@@ -148,13 +175,13 @@ void look_up(const uint8_t* codes, Packing packing, int64_t skipped, const float
   if (at < result.size()) result[at] = table[*codes >> first_shift & 15];
 }
 
-RESHARD_SIMD_CLONES void decode_mxfp4(const uint8_t* __restrict codes, int shift,
+RESHARD_SIMD_CLONES void decode_mxfp4(const uint32_t* __restrict codes, int shift,
                                       const uint8_t* __restrict exponents,
                                       std::span<float> result) {
   using small_floats::select;
   constexpr uint32_t kHalf = 0x3F000000;
   for (size_t i = 0; i < result.size(); ++i) {
-    const uint32_t code = uint32_t{codes[i]} >> shift;
+    const uint32_t code = codes[4 * i] >> shift;
     const uint32_t magnitude = code & 7;
     // Code 1 is a half, and codes 2 to 7 are normal numbers with one bit of mantissa.
     const uint32_t bits =

@@ -48,8 +48,9 @@ enum class Packing : uint8_t { kBytes, kLowNibbleFirst, kHighNibbleFirst };
 void look_up(const uint8_t* codes, Packing packing, int64_t skipped, const float* table,
              std::span<float> result);
 
-/// Decodes one E2M1 value from each byte, `shift` bits up, and scales it by its E8M0 exponent.
-void decode_mxfp4(const uint8_t* codes, int shift, const uint8_t* exponents,
+/// Decodes one E2M1 value from every fourth word, `shift` bits up, and scales it by its E8M0
+/// exponent.
+void decode_mxfp4(const uint32_t* codes, int shift, const uint8_t* exponents,
                   std::span<float> result);
 
 }  // namespace reshard

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cstring>
 
 #include "core/partition.h"
@@ -70,9 +71,21 @@ void convert_row(const Run& run, const char* from, char* to, const Run::Axis& ro
   }
 }
 
+/// The size of the run's innermost rows, if each can be moved like one element. Otherwise zero.
+int64_t short_row_bytes(const Run& run) {
+  const Run::Axis& row = run.axes.back();
+  const int64_t width = run.source_width();
+  const int64_t size_bytes = row.count * width;
+  const bool is_plain =
+      run.steps.empty() && row.source_stride == width && row.target_stride == width;
+  return is_plain && size_bytes <= 16 && std::has_single_bit<uint64_t>(size_bytes) ? size_bytes : 0;
+}
+
 void copy_block(const Run& run, size_t first_axis, const char* from, char* to) {
   const Run::Axis& axis = run.axes[first_axis];
-  if (first_axis + 1 < run.axes.size()) {
+  if (const int64_t width = first_axis + 2 == run.axes.size() ? short_row_bytes(run) : 0) {
+    copy_row(from, to, axis, width);
+  } else if (first_axis + 1 < run.axes.size()) {
     for (int64_t i = 0; i < axis.count; ++i)
       copy_block(run, first_axis + 1, from + (i * axis.source_stride),
                  to + (i * axis.target_stride));

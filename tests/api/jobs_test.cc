@@ -42,6 +42,13 @@ TEST(TwoJobs, CancellingOneLeavesTheOtherRight) {
   EXPECT_TRUE(diff(TinyLlama::kPath, "mem://second", {}, llama.settings()).mismatches.empty());
 }
 
+TEST(Averaging, OneModelWithItselfGivesThatModel) {
+  const TinyLlama llama;
+  average({TinyLlama::kPath, TinyLlama::kPath, TinyLlama::kPath}, "mem://mean",
+          {.weights = {1, 2, 4}, .output = sharded_as(Format::kDcp)}, llama.settings());
+  EXPECT_TRUE(diff(TinyLlama::kPath, "mem://mean", {}, llama.settings()).mismatches.empty());
+}
+
 TEST(Cancelling, StopsJobsThatOnlyRead) {
   const TinyLlama llama;
   std::stop_source stop;

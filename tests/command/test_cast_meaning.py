@@ -116,7 +116,13 @@ def test_float8_codes_are_not_cast_without_their_scale(reshard, scale):
     layer = {"up.weight": torch.randn(4, 4).to(torch.float8_e4m3fn), f"up.{scale}": torch.rand(1)}
     norm = torch.rand(4)
     save_file(layer | {"norm.weight": norm}, "in.safetensors")
-    reshard.refuses("merge", "in.safetensors", "out", "--dtype", "bf16", saying=["'up.weight'"])
+    refused = ["merge", "in.safetensors", "out"]
+    reshard.refuses(*refused, "--dtype-of", "up.weight=bf16", saying=["'up.weight'"])
+    if "quantizer" in scale:
+        reshard.refuses(*refused, "--dtype", "bf16", saying=["'up.weight'"])
+    else:
+        plain = reshard.merged("in.safetensors", "--dtype", "fp32")["up.weight"]
+        assert torch.equal(plain, layer["up.weight"].float() * layer[f"up.{scale}"])
     got = reshard.merged("in.safetensors", "--dtype-of", "norm.*=bf16")
     assert_same_tensors(got, layer | {"norm.weight": norm.bfloat16()})
 

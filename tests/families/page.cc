@@ -50,9 +50,9 @@ but the two frameworks give different outputs.
 
 ## Not translated
 
-Quantized weights, such as DeepSeek's FP8 and GPT-OSS's MXFP4. DeepSeek-V4, Gemma 4, DeciLM, Falcon-H1,
-MiMo-V2 and Step-3.5. An indexer that several layers share, as in GLM-5.2. Qwen, EXAONE and Nemotron-H
-with more than one step of multi-token prediction.
+Quantized weights, unless `--dtype` [dequantizes](arithmetic.md#dequantizing) them. DeepSeek-V4, Gemma 4,
+DeciLM, Falcon-H1, MiMo-V2 and Step-3.5. An indexer that several layers share, as in GLM-5.2. Qwen, EXAONE
+and Nemotron-H with more than one step of multi-token prediction.
 )";
 
 struct Row {

@@ -42,7 +42,8 @@ const void* Evaluator::read_bytes(size_t operand, int64_t begin, int64_t end) {
 
 const void* Evaluator::cached_bytes(size_t operand, int64_t begin, int64_t end) {
   const std::shared_ptr entry = computation_->cache->find_or_add(operand, begin, end);
-  std::erase(held_, entry);
+  // What is no longer needed goes first, so that the new range can have its memory.
+  if (std::erase(held_, entry) == 0) trim_cache(asked_for_);
   held_.push_back(entry);
   ++asked_for_;
   const std::scoped_lock lock(entry->mutex);

@@ -210,28 +210,27 @@ Tensor decoded_mxfp4(const Tensor& blocks, const Tensor& exponents) {
   require_shape(blocks, {experts, width, groups, kGroupBytes});
   require_shape(exponents, {experts, width, groups});
   const int64_t height = 2 * kGroupBytes * groups;
-  // Each row of the result is a column of the files. So one expert's bytes are transposed at once.
+  // Each row of the result is a column of the files. So an expert's codes are transposed at once,
+  // a group at a time. A group is four words of eight codes.
   const auto formula = [=](Operands& from, int64_t begin, int64_t end, void* result) {
     int64_t expert = -1;
-    const uint8_t* codes = nullptr;
+    const uint32_t* codes = nullptr;
     const uint8_t* scales = nullptr;
     for_each_row(width, begin, end, result, [&](const RowPart& part) {
       if (std::exchange(expert, part.row / height) != part.row / height) {
         const int64_t size = groups * width;
-        codes =
-            from.cached<uint8_t>(0, expert * size * kGroupBytes, (expert + 1) * size * kGroupBytes);
+        codes = from.cached<uint32_t>(0, expert * size * kGroupBytes,
+                                      (expert + 1) * size * kGroupBytes);
         scales = from.cached<uint8_t>(1, expert * size, (expert + 1) * size);
       }
       const int64_t row = part.row % height;
-      decode_mxfp4(codes + (row / 2 * width) + part.column, row % 2 == 0 ? 0 : 4,
-                   scales + (row / (2 * kGroupBytes) * width) + part.column, part.values);
+      const int64_t place = (row / 32 * width) + part.column;
+      decode_mxfp4(codes + (4 * place) + (row % 32 / 8), static_cast<int>(row % 8 * 4),
+                   scales + place, part.values);
     });
   };
-  return Tensor::computed(
-      DType::kFloat32, {experts, height, width},
-      {blocks.reshape({experts, width, groups * kGroupBytes}).permute({0, 2, 1}),
-       exponents.permute({0, 2, 1})},
-      formula);
+  return Tensor::computed(DType::kFloat32, {experts, height, width},
+                          {blocks.permute({0, 2, 1, 3}), exponents.permute({0, 2, 1})}, formula);
 }
 
 }  // namespace reshard
