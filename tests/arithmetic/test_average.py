@@ -76,7 +76,7 @@ def test_the_mean_is_rounded_once_and_has_no_optimizer(reshard):
             {"model": model.state_dict(), "optimizer": optimizer.state_dict()}, checkpoint_id=name
         )
     for dtype in (None, torch.float16, torch.float32):
-        package.average("a b c".split(), "out", weights=[1, 2, 0.5], dtype=dtype, force=True)
+        package.average(["a", "b", "c"], "out", weights=[1, 2, 0.5], dtype=dtype, force=True)
         expected = mean_of(models, [1, 2, 0.5], dtype or torch.bfloat16)
         assert_same_tensors(reshard.merged("out"), expected)
     reshard.refuses("merge", "out", "state", "--part", "optimizer", saying=["no optimizer"])

@@ -1,4 +1,4 @@
-"""`--dtype` on quantized weights. Each scheme is judged by its own library, if that runs on a CPU."""
+"""`--dtype` on quantized weights. Each scheme is judged by its own library."""
 
 import json
 from pathlib import Path
