@@ -66,27 +66,65 @@ template <int kParts, typename Part>
   }
 }
 
-// These are functions of their own, since GCC would jam the loop around them into scalar code.
-RESHARD_SIMD_CLONES void add_weighted(std::span<double> sums, const float* values, double weight) {
-  for (size_t i = 0; i < sums.size(); ++i) sums[i] += weight * values[i];
+/// An element of 16 bits is a bfloat16.
+template <typename Element>
+[[gnu::always_inline]] inline double widened(Element element) {
+  if constexpr (std::is_same_v<Element, uint16_t>) {
+    return std::bit_cast<float>(small_floats::BFloat16<0>::widen(element));
+  } else {
+    return element;
+  }
 }
 
-RESHARD_SIMD_CLONES void add_weighted(std::span<double> sums, const double* values, double weight) {
-  for (size_t i = 0; i < sums.size(); ++i) sums[i] += weight * values[i];
+/// Takes one pass for up to four operands, so that most means never store a partial sum. `first` is
+/// the first element, and `earlier` has the sums of any operands before these.
+template <size_t kOperands, typename Element, typename Sum>
+[[gnu::always_inline]] inline void add_operands(const Element* const* operands,
+                                                const double* weights, size_t first,
+                                                const double* __restrict earlier,
+                                                Sum* __restrict sums, size_t count) {
+  std::array<const Element*, kOperands> values{};
+  std::array<double, kOperands> factors{};
+  for (size_t k = 0; k < kOperands; ++k) {
+    values[k] = operands[k] + first;
+    factors[k] = weights[k];
+  }
+  for (size_t i = 0; i < count; ++i) {
+    double sum = earlier[i];
+#pragma GCC unroll 4
+    for (size_t k = 0; k < kOperands; ++k) sum += factors[k] * widened(values[k][i]);
+    sums[i] = static_cast<Sum>(sum);
+  }
 }
 
-template <typename Real>
-[[gnu::always_inline]] inline void sum_up(std::span<const Real* const> operands,
+template <typename Element, typename Real>
+[[gnu::always_inline]] inline void sum_up(std::span<const Element* const> operands,
                                           std::span<const double> weights, std::span<Real> result) {
-  constexpr size_t kBatch = 1024;
-  alignas(64) std::array<double, kBatch> batch{};
+  constexpr size_t kBatch = 512;
+  alignas(64) std::array<std::array<double, kBatch>, 3> batches{};
+  // Adding to -0 changes no number, not even the sign of a zero.
+  batches[2].fill(-0.0);
   for (size_t at = 0; at < result.size(); at += kBatch) {
-    const std::span sums = std::span(batch).first(std::min(kBatch, result.size() - at));
-    // Adding to -0 changes no number, not even the sign of a zero.
-    for (double& sum : sums) sum = -0.0;
-    for (size_t operand = 0; operand < operands.size(); ++operand)
-      add_weighted(sums, operands[operand] + at, weights[operand]);
-    for (size_t i = 0; i < sums.size(); ++i) result[at + i] = static_cast<Real>(sums[i]);
+    const size_t count = std::min(kBatch, result.size() - at);
+    const double* earlier = batches[2].data();
+    size_t next = 0;
+    for (; operands.size() - next > 4; next += 4) {
+      double* sums = batches.at(next / 4 % 2).data();
+      add_operands<4>(&operands[next], &weights[next], at, earlier, sums, count);
+      earlier = sums;
+    }
+    switch (operands.size() - next) {
+      case 1:
+        add_operands<1>(&operands[next], &weights[next], at, earlier, &result[at], count);
+        break;
+      case 2:
+        add_operands<2>(&operands[next], &weights[next], at, earlier, &result[at], count);
+        break;
+      case 3:
+        add_operands<3>(&operands[next], &weights[next], at, earlier, &result[at], count);
+        break;
+      default: add_operands<4>(&operands[next], &weights[next], at, earlier, &result[at], count);
+    }
   }
 }
 
@@ -125,6 +163,11 @@ RESHARD_SIMD_CLONES void add_product(MatrixView<float> result, MatrixView<const 
 }
 
 RESHARD_SIMD_CLONES void weighted_sum(std::span<const float* const> operands,
+                                      std::span<const double> weights, std::span<float> result) {
+  sum_up(operands, weights, result);
+}
+
+RESHARD_SIMD_CLONES void weighted_sum(std::span<const uint16_t* const> operands,
                                       std::span<const double> weights, std::span<float> result) {
   sum_up(operands, weights, result);
 }

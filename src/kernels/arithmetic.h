@@ -26,6 +26,9 @@ void add_product(MatrixView<float> result, MatrixView<const float> left,
 /// Sets each result to the sum of `weights[i] × operands[i]`, which is worked out in float64.
 void weighted_sum(std::span<const float* const> operands, std::span<const double> weights,
                   std::span<float> result);
+/// These operands are in bfloat16.
+void weighted_sum(std::span<const uint16_t* const> operands, std::span<const double> weights,
+                  std::span<float> result);
 void weighted_sum(std::span<const double* const> operands, std::span<const double> weights,
                   std::span<double> result);
 

@@ -8,7 +8,7 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
 
 import reshard as package
-from arithmetic.models import EXPERTS, build
+from arithmetic.models import EXPERTS, adapted, build
 from checks import assert_same_tensors, read_tensors
 from convert.folders import load_model
 
@@ -106,6 +106,12 @@ def test_different_models_are_refused(reshard, settings, words):
     build().save_pretrained("a")
     build(**settings).save_pretrained("b")
     reshard.refuses("average", "a", "b", "out", saying=words)
+
+
+def test_adapters_of_different_scales_are_refused(reshard):
+    for name, alpha in [("a", 4), ("b", 8)]:
+        adapted(build(), target_modules=["q_proj"], lora_alpha=alpha).save_pretrained(name)
+    reshard.refuses("average", "a", "b", "out", saying=["lora_alpha"])
 
 
 def test_bad_arguments_are_refused(reshard):

@@ -144,7 +144,7 @@ def test_a_quantized_folder_starts_a_run_in_one_command(reshard, target):
     reshard(*CAST)
     reshard("convert", "in", "start", "--dtype", "bf16", "--to", *target, "--verify")
     assert not any("quantiz" in path.read_text() for path in Path("start").rglob("config.json"))
-    reshard("convert", "start", "back", "--to", "hf", "--like", "in", "--dtype", "bf16")
+    reshard("convert", "start", "back", "--to", "hf", "--like", "in")
     assert_same_tensors(load_model("back").state_dict(), load_model("out").state_dict())
 
 
@@ -169,6 +169,16 @@ def test_other_schemes_are_refused_by_name(reshard, leaves, settings, words):
     save_quantized({f"a.{leaf}": torch.ones(4, 4).to(t) for leaf, t in leaves.items()}, settings)
     reshard.refuses(*CAST, saying=words)
     reshard.refuses("average", "in", "in", "out", saying=words[:1])
+
+
+def test_the_file_of_modelopt_counts_as_a_config(reshard):
+    save_quantized({"a.weight": fp8_codes(4, 4), "a.weight_scale": torch.ones(())})
+    settings = Path("in/hf_quant_config.json")
+    settings.write_text(json.dumps({"quantization": {"quant_algo": "NVFP4"}}))
+    reshard.refuses(*CAST, saying=["nvfp4"])
+    settings.write_text(json.dumps({"quantization": {"quant_algo": "FP8"}}))
+    reshard(*CAST)
+    assert not Path("out/hf_quant_config.json").exists()
 
 
 @pytest.mark.parametrize(("settings", "words"), [(None, ["blocks"]), (FP8_BLOCKS, ["do not fit"])])

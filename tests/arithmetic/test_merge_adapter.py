@@ -8,6 +8,7 @@ import peft
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+import transformers
 from huggingface_hub import snapshot_download
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
@@ -59,6 +60,11 @@ CASES = {
     ),
     "untied copy": ("llama", TIED, QUERY | {"modules_to_save": ["lm_head"]}),
     "experts": ("qwen3_moe", EXPERTS, QUERY | {"target_parameters": [*STACKS, "mlp.gate.weight"]}),
+    "one square stack": (
+        "qwen3_moe",
+        EXPERTS | {"moe_intermediate_size": 16},
+        QUERY | {"target_parameters": STACKS[:1]},
+    ),
     "square experts": ("gpt_oss", OSS, QUERY | {"target_parameters": STACKS}),
 }
 
@@ -124,10 +130,66 @@ def test_a_grown_vocabulary_reaches_every_target(reshard, settings):
         assert_same_tensors(read_tensors(f"{to}-back"), read_tensors("out"))
 
 
-def test_a_new_head_takes_the_place_of_the_old_one(reshard):
-    build().save_pretrained("base")
+@pytest.mark.parametrize(
+    ("model_type", "target", "copies"),
+    [
+        ("llama", "q_proj", ["embed_tokens", "lm_head"]),
+        ("gpt_neox", "dense", ["embed_in", "lm_head"]),
+    ],
+)
+def test_new_tokens_are_trained_in_copies_of_the_embeddings(reshard, model_type, target, copies):
+    base = build(model_type)
+    base.save_pretrained("base")
+    base.resize_token_embeddings(55, mean_resizing=False)
+    live = adapted(base, target_modules=[target], modules_to_save=copies)
+    live.save_pretrained("adapter", save_embedding_layers=True)
+    reshard(*MERGE)
+    assert_computes_as(load_model("out"), live)
+
+
+def test_tokens_reach_every_name_of_a_tied_embedding(reshard):
+    config = transformers.T5Config(
+        vocab_size=50, d_model=32, d_kv=8, d_ff=48, num_layers=1, num_heads=4
+    )
+    base = transformers.T5ForConditionalGeneration(config)
+    live = save_pair(base, target_modules=["q"], trainable_token_indices={"shared": [4, 5]})
+    reshard(*MERGE)
+    merged = load_model("out", type(base)).state_dict()
+    torch.testing.assert_close(merged, live.merge_and_unload().state_dict())
+
+
+def test_a_square_conv1d_is_known_within_another_model(reshard):
+    encoder = build("vit", auto=transformers.AutoModel, image_size=8, patch_size=4)
+    decoder = build("gpt2", add_cross_attention=True)
+    base = transformers.VisionEncoderDecoderModel(encoder=encoder, decoder=decoder)
+    live = save_pair(base, target_modules=["c_proj", "q_attn"], fan_in_fan_out=True)
+    reshard(*MERGE)
+    merged = load_model("out", type(base)).state_dict()
+    torch.testing.assert_close(merged, live.merge_and_unload().state_dict())
+
+
+def test_an_adapter_of_the_model_below_the_head_fits(reshard):
+    base = build()
+    base.save_pretrained("base")
+    live = adapted(base.model, **QUERY)
+    live.save_pretrained("adapter")
+    reshard(*MERGE)
+    merged = load_model("out").model.state_dict()
+    torch.testing.assert_close(merged, live.merge_and_unload().state_dict())
+
+
+@pytest.mark.parametrize(
+    ("model_type", "auto", "target"),
+    [
+        ("llama", AutoModelForCausalLM, "q_proj"),
+        ("bert", transformers.AutoModelForPreTraining, "query"),
+        ("bert", transformers.AutoModel, "query"),
+    ],
+)
+def test_a_new_head_takes_the_place_of_the_old_one(reshard, model_type, auto, target):
+    build(model_type, auto=auto).save_pretrained("base")
     classifier = AutoModelForSequenceClassification.from_pretrained("base", num_labels=3)
-    live = adapted(classifier, task_type="SEQ_CLS", **QUERY)
+    live = adapted(classifier, task_type="SEQ_CLS", target_modules=[target])
     live.save_pretrained("adapter")
     reshard(*MERGE)
     assert_computes_as(load_model("out", AutoModelForSequenceClassification), live)

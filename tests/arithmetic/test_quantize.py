@@ -78,6 +78,11 @@ def test_a_block_that_is_not_finite_is_an_error(reshard, value):
     reshard.refuses(*QUANTIZE, saying=["layers.1.mlp.up_proj", "NaN or Inf"])
 
 
+def test_experts_under_their_names_in_files_are_not_taken_for_lost(reshard):
+    build("phimoe", **WIDE, num_local_experts=3).save_pretrained("in")
+    reshard(*QUANTIZE, "--verify")
+
+
 def test_what_cannot_be_quantized_is_refused(reshard):
     build("gpt2").save_pretrained("in")
     reshard.refuses(*QUANTIZE, saying=["no linear layers"])

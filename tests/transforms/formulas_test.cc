@@ -72,17 +72,18 @@ TEST(Formulas, SumInFloat64) {
   for (uint64_t seed = 0; seed < kFormulaSeeds; ++seed) {
     Random random(seed);
     const int64_t count = random.between(1, 1200);
-    const Floats first = random_floats(random, count);
-    const Floats second = random_floats(random, count);
-    Floats expected(count);
-    for (int64_t i = 0; i < count; ++i) {
-      expected[i] = static_cast<float>(product_of<double>(0.3, first[i]) +
-                                       product_of<double>(0.7, second[i]));
+    const DType dtype = random.pick({DType::kFloat32, DType::kBFloat16, DType::kFloat16});
+    std::vector<Tensor> tensors;
+    std::vector<double> weights;
+    std::vector<double> sums(count, -0.0);
+    for (int64_t left = random.between(1, 14); left > 0; --left) {
+      tensors.push_back(float32_literal(random_floats(random, count)).cast(dtype));
+      weights.push_back(static_cast<double>(random.between(1, 99)) / 70);
+      const std::vector<double> values = read_numbers(tensors.back());
+      for (int64_t i = 0; i < count; ++i) sums[i] += product_of(weights.back(), values[i]);
     }
-    expect_values(
-        random,
-        weighted_sum(std::array{float32_literal(first), float32_literal(second)}, {0.3, 0.7}),
-        expected);
+    expect_values(random, weighted_sum(tensors, weights),
+                  mapped(sums, [](double sum) { return static_cast<float>(sum); }));
   }
 }
 

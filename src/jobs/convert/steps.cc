@@ -208,7 +208,10 @@ WriteOptions write_options_for(const Checkpoint& source, const ConvertOptions& o
   } else if (!like.empty()) {
     result.like = open_base(like, keeps_optimizer ? target.like_optimizer : Need::kNo);
   }
-  if (result.like && needs_plain_weights(options))
+  // A plain run may have started from a quantized base, whose config does not describe it.
+  const bool has_quantized_base =
+      result.like && target.is_export() && is_quantized(*result.like) && !is_quantized(source);
+  if (result.like && (needs_plain_weights(options) || has_quantized_base))
     result.like = with_plain_weights(options.selection.dtype, std::move(*result.like));
   return result;
 }

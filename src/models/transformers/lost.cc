@@ -108,7 +108,9 @@ std::optional<Error> lost_tensors_in(const LiveModel& live) {
   }
   for (const Scope& scope : live.model.scopes()) {
     for (const CountedList& list : scope.facts.lists) {
-      find_idle_routers(live, scope, list, lines);
+      // Quantized experts keep the names that they have in files.
+      if (!live.model.config().has("quantization_config"))
+        find_idle_routers(live, scope, list, lines);
       if (list.how == "rows") {
         // Quantized experts may be packed in any shape.
         if (!live.model.config().has("quantization_config"))

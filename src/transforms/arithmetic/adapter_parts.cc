@@ -27,8 +27,10 @@ void add_tensor(AdapterParts& adapter, const NamedTensor& stored, const Location
   const std::string module = join({parts.begin(), added}, ".");
   if (added == parts.end()) {
     adapter.plain.push_back({module, stored.tensor});
-  } else if (*added == "modules_to_save" && parts.end() - added > 2) {
-    adapter.copies.push_back({module + "." + join({added + 2, parts.end()}, "."), stored.tensor});
+  } else if (*added == "modules_to_save") {
+    // The adapter's name follows, except in the embeddings of a saved adapter.
+    const auto rest = added + (parts.end() - added > 2 ? 2 : 1);
+    adapter.copies.push_back({module + "." + join({rest, parts.end()}, "."), stored.tensor});
   } else if (*added == "trainable_tokens_delta") {
     adapter.tokens.emplace(module, stored.tensor);
   } else if (*added != "trainable_tokens_original") {
@@ -42,7 +44,7 @@ void add_tensor(AdapterParts& adapter, const NamedTensor& stored, const Location
 
 }  // namespace
 
-AdapterParts parts_of_adapter(const Checkpoint& run) {
+AdapterParts parts_of_adapter(const Checkpoint& run, bool has_base) {
   const std::vector<NamedTensor> weights = run.weights();
   if (const std::set<std::string> adapters = live_adapters_in(weights); adapters.size() > 1) {
     throw ambiguous("{}: it has more than one adapter:", run.origin.path)
@@ -51,7 +53,11 @@ AdapterParts parts_of_adapter(const Checkpoint& run) {
                            option::kTo("hf"), option::kExclude));
   }
   AdapterParts adapter;
-  for (const NamedTensor& weight : weights) add_tensor(adapter, weight, run.origin.path);
+  for (const NamedTensor& weight : weights) {
+    // With a grown vocabulary, peft saves the untrained embeddings beside their trained copies.
+    if (has_base || !contains(weight.name, ".original_module."))
+      add_tensor(adapter, weight, run.origin.path);
+  }
   for (const auto& [wrapper, factors] : adapter.factors) {
     if (factors.a && factors.b) continue;
     throw damaged("{}: the adapter of '{}' lacks lora_{}", run.origin.path, wrapper.first,

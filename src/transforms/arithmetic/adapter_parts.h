@@ -23,6 +23,7 @@ struct AdapterParts {
 };
 
 /// Takes peft's live names or its saved ones. Throws for a tensor of any method but LoRA.
-AdapterParts parts_of_adapter(const Checkpoint& run);
+/// `has_base` says whether the run holds the whole model.
+AdapterParts parts_of_adapter(const Checkpoint& run, bool has_base);
 
 }  // namespace reshard

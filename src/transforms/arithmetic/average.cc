@@ -69,6 +69,8 @@ std::vector<std::string> setting_differences(const Checkpoint& first, const Chec
   };
   compare(transformers::config_of(first), transformers::config_of(other),
           {"model_type", "num_attention_heads"});
+  compare(json_beside(first, "adapter_config.json"), json_beside(other, "adapter_config.json"),
+          {"peft_type", "lora_alpha", "use_rslora", "alpha_pattern"});
   compare(args_of(first), args_of(other),
           {"num_attention_heads", "num_query_groups", "rotary_interleaved", "apply_layernorm_1p",
            "layernorm_zero_centered_gamma"});

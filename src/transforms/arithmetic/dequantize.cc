@@ -10,12 +10,24 @@
 namespace reshard {
 namespace {
 
-constexpr std::string_view kQuantizationKey = "quantization_config";
+/// The second key is that of early releases of compressed-tensors.
+constexpr std::array<std::string_view, 2> kQuantizationKeys{"quantization_config",
+                                                            "compression_config"};
+constexpr std::string_view kModelOptFile = "hf_quant_config.json";
 
-/// Kimi K2.5 and other multimodal models describe the quantization in their language model's part.
-Settings quantization_in(const Settings& config) {
-  return (config.has(kQuantizationKey) ? config : config.section("text_config"))
-      .section(kQuantizationKey);
+/// The `quantization_config`, wherever a model has it. The settings are empty if it has none.
+Settings quantization_of(const Checkpoint& checkpoint, const Settings& config) {
+  // Multimodal models may have it in their language model's part.
+  for (const Settings& section : {config, config.section("text_config")}) {
+    for (const std::string_view key : kQuantizationKeys) {
+      if (section.has(key)) return section.section(key);
+    }
+  }
+  const Settings of_modelopt = json_beside(checkpoint, kModelOptFile).section("quantization");
+  if (!of_modelopt.has("quant_algo")) return {{}, config.where()};
+  const auto arena = std::make_shared<Arena>();
+  const Value method = arena->string(lowercase(of_modelopt.text("quant_algo")));
+  return {{arena, arena->dict({{"quant_method", method}})}, of_modelopt.where()};
 }
 
 DType computing_dtype(const Settings& config) {
@@ -30,14 +42,16 @@ DType computing_dtype(const Settings& config) {
 
 void remove_quantization_settings(Checkpoint& checkpoint, const Settings& config) {
   const auto arena = std::make_shared<Arena>();
-  Value root = arena->without(arena->retain(config.document()), kQuantizationKey);
-  if (config.section("text_config").has(kQuantizationKey)) {
-    root = arena->with(root, "text_config",
-                       arena->without(config.get("text_config"), kQuantizationKey));
+  Value root = arena->retain(config.document());
+  for (const std::string_view key : kQuantizationKeys) {
+    if (config.has(key)) root = arena->without(root, key);
+    if (config.section("text_config").has(key))
+      root = arena->with(root, "text_config", arena->without(root.get("text_config"), key));
   }
-  checkpoint.config = {arena, root};
+  if (root.is_mapping()) checkpoint.config = {arena, root};
   std::erase_if(checkpoint.side_files, [](const Location& file) {
-    return is_one_of(file.filename(), {"quantize_config.json", "quantization_config.json"});
+    return is_one_of(file.filename(),
+                     {"quantize_config.json", "quantization_config.json", kModelOptFile});
   });
 }
 
@@ -89,7 +103,7 @@ std::unordered_set<std::string> undecoded_in(const Checkpoint& checkpoint) {
 
 void dequantize(Checkpoint& checkpoint, std::optional<DType> dtype) {
   const Settings config = transformers::config_of(checkpoint);
-  const Settings settings = quantization_in(config);
+  const Settings settings = quantization_of(checkpoint, config);
   const bool is_declared = !settings.document().root.is_none();
   const int64_t decoded = reading(checkpoint.origin.path, [&] {
     return decode_weights(checkpoint, settings, dtype.value_or(computing_dtype(config)));
@@ -120,9 +134,13 @@ void dequantize(Checkpoint& checkpoint, std::optional<DType> dtype) {
   if (is_declared) remove_quantization_settings(checkpoint, config);
 }
 
+bool is_quantized(const Checkpoint& checkpoint) {
+  return !quantized_tensors(checkpoint.weights()).empty();
+}
+
 void require_unquantized(const Checkpoint& checkpoint, std::string_view job) {
   const std::vector<NamedTensor> weights = checkpoint.weights();
-  const Settings settings = quantization_in(transformers::config_of(checkpoint));
+  const Settings settings = quantization_of(checkpoint, transformers::config_of(checkpoint));
   const bool is_declared = !settings.document().root.is_none();
   const std::unordered_set<std::string> declared =
       is_declared ? undecoded_in(checkpoint) : std::unordered_set<std::string>();

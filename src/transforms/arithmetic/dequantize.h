@@ -18,6 +18,8 @@ inline bool dequantizes(std::optional<DType> dtype) {
   return dtype && is_floating(*dtype) && width_of(*dtype) > 1;
 }
 
+bool is_quantized(const Checkpoint& checkpoint);
+
 /// Throws if any weight is still quantized. `job` says what cannot be done with it.
 void require_unquantized(const Checkpoint& checkpoint, std::string_view job);
 

@@ -43,17 +43,16 @@ void require_shape(const Tensor& tensor, const Dims& shape) {
     throw Malformed("expected the shape {}, found {}", to_string(shape), tensor.describe());
 }
 
-template <typename Real>
-Tensor sum_in(DType dtype, std::span<const Tensor> tensors, std::vector<double> weights) {
+/// `Element` is the type of the operands, and `Real` that of the result.
+template <typename Element, typename Real>
+Tensor sum_in(DType dtype, std::vector<Tensor> tensors, std::vector<double> weights) {
   const auto kernel = [weights = std::move(weights)](std::span<const char* const> operands,
                                                      void* result, int64_t count) {
     const auto typed =
-        mapped(operands, [](const void* one) { return static_cast<const Real*>(one); });
+        mapped(operands, [](const void* one) { return static_cast<const Element*>(one); });
     weighted_sum(typed, weights, std::span(static_cast<Real*>(result), count));
   };
-  return Tensor::computed(
-      dtype, mapped(tensors, [&](const Tensor& one) { return one.unrounded().cast(dtype); }),
-      kernel);
+  return Tensor::computed(dtype, std::move(tensors), kernel);
 }
 
 }  // namespace
@@ -96,9 +95,17 @@ Tensor plus_product(const Tensor& matrix, const Tensor& left, const Tensor& righ
 }
 
 Tensor weighted_sum(std::span<const Tensor> tensors, std::vector<double> weights) {
-  return std::ranges::count(tensors, DType::kFloat64, &Tensor::dtype) > 0
-             ? sum_in<double>(DType::kFloat64, tensors, std::move(weights))
-             : sum_in<float>(DType::kFloat32, tensors, std::move(weights));
+  using enum DType;
+  const auto exact = mapped(tensors, &Tensor::unrounded);
+  const auto all_in = [&](DType dtype) {
+    return mapped(exact, [&](const Tensor& one) { return one.cast(dtype); });
+  };
+  if (std::ranges::count(exact, kFloat64, &Tensor::dtype) > 0)
+    return sum_in<double, double>(kFloat64, all_in(kFloat64), std::move(weights));
+  // The usual type needs no pass of its own to widen it.
+  if (std::ranges::count(exact, kBFloat16, &Tensor::dtype) == std::ssize(exact))
+    return sum_in<uint16_t, float>(kFloat32, exact, std::move(weights));
+  return sum_in<float, float>(kFloat32, all_in(kFloat32), std::move(weights));
 }
 
 Tensor by_blocks(BlockOperation operation, const Tensor& values, const Tensor& factors,

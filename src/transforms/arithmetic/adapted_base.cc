@@ -1,0 +1,193 @@
+#include "transforms/arithmetic/adapted_base.h"
+
+#include "base/text.h"
+#include "engine/read/replicas.h"
+#include "models/transformers/patterns.h"
+#include "models/transformers/table.h"
+#include "state/parameters.h"
+#include "state/tied_head.h"
+
+namespace reshard {
+namespace {
+
+bool has_row_for_each_token(std::string_view name) {
+  return may_be_tied(name) || contains(name, "embed_in") || contains(name, "embed_out") ||
+         ends_in_component(name, "shared.weight") || contains(name, "predictions.bias") ||
+         contains(name, "proj_out");
+}
+
+}  // namespace
+
+AdaptedBase::AdaptedBase(std::vector<Parameter> parameters, std::span<const Parameter> respelled,
+                         Settings config)
+    : parameters_(std::move(parameters)), config_(std::move(config)) {
+  old_tokens_ = config_.section("text_config").count("vocab_size");
+  if (!old_tokens_) old_tokens_ = config_.count("vocab_size");
+  for (const Parameter& one : parameters_) {
+    places_.emplace(one.name, &one - parameters_.data());
+    if (is_input_embedding(one.name) && shape_of(one).size() == 2 && !old_tokens_)
+      old_tokens_ = shape_of(one)[0];
+  }
+  for (const transformers::ClassFacts& facts :
+       transformers::classes_of(config_.text("model_type"))) {
+    if (!facts.base.empty()) prefixes_.insert(formatted("{}.", facts.base));
+  }
+  add_aliases(respelled);
+  find_ties();
+}
+
+/// A renaming keeps a tensor's identity, which shows the two names that belong together.
+void AdaptedBase::add_aliases(std::span<const Parameter> respelled) {
+  std::set<std::string_view> other_names;
+  for (const Parameter& one : respelled) other_names.insert(one.name);
+  std::unordered_multimap<const void*, std::string> renamed;
+  for (const Parameter& one : parameters_) {
+    if (!other_names.contains(one.name)) renamed.emplace(one.weight.value().identity(), one.name);
+  }
+  for (const Parameter& one : respelled) {
+    const auto [first, last] = renamed.equal_range(one.weight.value().identity());
+    for (auto own = first; own != last; ++own) {
+      const bool is_alike = is_input_embedding(own->second) == is_input_embedding(one.name);
+      if (is_alike || std::next(first) == last) aliases_.emplace(one.name, own->second);
+    }
+  }
+}
+
+void AdaptedBase::find_ties() {
+  // A sharded save has a copy of a tied head, where other files have one tensor.
+  const auto head = std::ranges::find_if(parameters_, is_head, &Parameter::name);
+  const auto embedding = std::ranges::find_if(parameters_, is_input_embedding, &Parameter::name);
+  if (head != parameters_.end() && embedding != parameters_.end() &&
+      ties_head(config_.document().root) &&
+      are_identical(weight(head->name), weight(embedding->name)))
+    head->weight = embedding->weight;
+  std::map<const void*, std::vector<std::string>> names;
+  for (const Parameter& one : parameters_) names[one.weight.value().identity()].push_back(one.name);
+  for (auto& [identity, group] : names) {
+    if (group.size() > 1) ties_.push_back(std::move(group));
+  }
+}
+
+std::optional<std::string> AdaptedBase::find(const std::string& name) const {
+  std::vector<std::string> forms{name};
+  for (const std::string& prefix : prefixes_) {
+    if (name.starts_with(prefix)) forms.push_back(name.substr(prefix.size()));
+    forms.push_back(prefix + name);
+  }
+  for (const std::string& form : forms) {
+    if (places_.contains(form)) return form;
+    if (aliases_.contains(form)) return aliases_.at(form);
+  }
+  return std::nullopt;
+}
+
+std::vector<std::string> AdaptedBase::twins_of(const std::string& name) const {
+  for (std::vector<std::string> group : ties_) {
+    if (std::erase(group, name) > 0) return group;
+  }
+  return {};
+}
+
+void AdaptedBase::replace(const std::string& name, const Tensor& tensor, bool may_resize) {
+  const Tensor old = weight(name);
+  if (old.shape() != tensor.shape()) {
+    const bool has_other_rows =
+        old.rank() > 0 && old.rank() == tensor.rank() &&
+        std::ranges::equal(std::span(old.shape()).subspan(1), std::span(tensor.shape()).subspan(1));
+    const bool are_tokens = has_other_rows && has_row_for_each_token(name) &&
+                            (old.shape()[0] == old_tokens_ || is_input_embedding(name));
+    if (!are_tokens && (!has_other_rows || !may_resize)) {
+      throw Malformed("its shape is {}, but the base has {}", to_string(tensor.shape()),
+                      to_string(old.shape()));
+    }
+    if (are_tokens) new_tokens_ = tensor.shape()[0];
+  }
+  const bool are_floats = is_floating(old.dtype()) && is_floating(tensor.dtype());
+  weight(name) = are_floats ? tensor.rounded(old.dtype(), name) : tensor;
+  trained_.insert(name);
+}
+
+void AdaptedBase::add(const std::string& name, const Tensor& tensor) {
+  places_.emplace(name, parameters_.size());
+  parameters_.push_back({.name = name, .weight = tensor});
+  trained_.insert(name);
+  new_head_.insert(name);
+}
+
+void AdaptedBase::drop_old_head(std::string_view prefix, Notes& notes) {
+  if (new_head_.empty()) return;
+  const auto has_prefix = [&](const Parameter& one) {
+    return one.name.starts_with(*prefixes_.begin());
+  };
+  if (prefix.empty() && prefixes_.size() == 1 && std::ranges::none_of(parameters_, has_prefix))
+    new_prefix_ = *prefixes_.begin();
+  std::vector<std::string> dropped;
+  std::erase_if(parameters_, [&](const Parameter& one) {
+    const bool is_outside =
+        prefix.empty() ? is_head(one.name) : !transformers::is_within(one.name, prefix);
+    if (!is_outside || trained_.contains(one.name)) return false;
+    dropped.push_back(one.name);
+    return true;
+  });
+  places_.clear();
+  for (const Parameter& one : parameters_) places_.emplace(one.name, &one - parameters_.data());
+  for (std::vector<std::string>& group : ties_)
+    std::erase_if(group, [&](const std::string& name) { return !places_.contains(name); });
+  notes.list("the adapter has a head of its own, so left out the base's", dropped);
+}
+
+bool AdaptedBase::restore_ties() {
+  bool are_all_tied = true;
+  for (const std::vector<std::string>& group : ties_) {
+    for (const std::string& name : group) {
+      if (are_identical(weight(group[0]), weight(name))) {
+        weight(name) = weight(group[0]);
+      } else {
+        are_all_tied = false;
+      }
+    }
+  }
+  return are_all_tied;
+}
+
+void AdaptedBase::finish(Checkpoint& model) && {
+  const Location& path = model.origin.path;
+  for (const Parameter& one : parameters_) {
+    if (new_tokens_ && has_row_for_each_token(one.name) && !shape_of(one).empty() &&
+        shape_of(one)[0] == old_tokens_ && old_tokens_ != new_tokens_)
+      throw usage_error("{}: the adapter has {} tokens, but lacks '{}' for them", path,
+                        *new_tokens_, one.name);
+  }
+  const bool are_all_tied = restore_ties();
+  for (Parameter& one : parameters_) {
+    if (!new_head_.contains(one.name)) one.name.insert(0, new_prefix_);
+  }
+  model.parameters = std::move(parameters_);
+  model.origin.has_restored_head = false;
+  if (!config_.document().root.is_mapping() || (are_all_tied && !new_tokens_)) return;
+
+  const auto arena = std::make_shared<Arena>();
+  Value root = arena->retain(config_.document());
+  const auto set = [&](std::string_view key, Value value, bool at_top) {
+    const Value text = root.get("text_config");
+    if (text.is_mapping()) root = arena->with(root, "text_config", arena->with(text, key, value));
+    if (at_top || !text.is_mapping() || root.find(key)) root = arena->with(root, key, value);
+  };
+  if (!are_all_tied) {
+    // T5 scales its last states only if it is tied, unless its config says so separately.
+    if (config_.has("relative_attention_num_buckets") && config_.has("d_kv") &&
+        !config_.has("scale_decoder_outputs") && ties_head(root))
+      throw unsupported("{}: the adapter unties the head, which would change what T5 computes",
+                        path);
+    set("tie_word_embeddings", Arena::boolean(false), /*at_top=*/true);
+    model.notes.add("the adapter changes the embedding and the head apart, so they are untied");
+  }
+  if (new_tokens_) {
+    set("vocab_size", arena->integer(*new_tokens_), /*at_top=*/false);
+    model.notes.add(
+        formatted("the adapter has {} tokens: set vocab_size in config.json", *new_tokens_));
+  }
+  model.config = {arena, root};
+}
+
+}  // namespace reshard
