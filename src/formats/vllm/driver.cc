@@ -34,7 +34,8 @@ Architecture model_beside(const Location& folder) {
   const Settings config = Settings::from_json(folder / "config.json");
   if (config.has("quantization_config"))
     throw cannot_join(folder, "vLLM repacks quantized weights for its kernels");
-  if (find_family(config.text("model_type")) == nullptr)
+  // Other types may fuse and cut their tensors otherwise, even where the names are the same.
+  if (!is_one_of(config.text("model_type"), {"llama", "mistral", "qwen2", "qwen3"}))
     throw cannot_join(folder,
                       formatted("its layout for '{}' is not known", config.text("model_type")));
   return architecture_in_config(config);

@@ -72,7 +72,7 @@ Tensor float32_literal(std::span<const float> values) {
 }
 
 Tensor plus_product(const Tensor& matrix, const Tensor& left, const Tensor& right, double scale) {
-  const Dims shape = matrix.shape();
+  const Dims& shape = matrix.shape();
   const int64_t columns = shape.at(1);
   const int64_t rank = right.shape().at(0);
   require_shape(left, {shape[0], rank});
