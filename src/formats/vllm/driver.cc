@@ -7,6 +7,7 @@
 #include "formats/vllm/join.h"
 #include "models/blocks/blocks.h"
 #include "models/families/config.h"
+#include "models/families/families.h"
 #include "state/parameters.h"
 #include "storage/input_file.h"
 
@@ -34,8 +35,7 @@ Architecture model_beside(const Location& folder) {
   const Settings config = Settings::from_json(folder / "config.json");
   if (config.has("quantization_config"))
     throw cannot_join(folder, "vLLM repacks quantized weights for its kernels");
-  // Other types may fuse and cut their tensors otherwise, even where the names are the same.
-  if (!is_one_of(config.text("model_type"), {"llama", "mistral", "qwen2", "qwen3"}))
+  if (!has_known_vllm_layout(config.text("model_type")))
     throw cannot_join(folder,
                       formatted("its layout for '{}' is not known", config.text("model_type")));
   return architecture_in_config(config);

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "base/text.h"
 #include "state/settings.h"
 
 namespace reshard {
@@ -725,6 +726,10 @@ std::span<const ModelFamily> all_families() {
 const ModelFamily* find_family(std::string_view model_type) {
   const auto family = std::ranges::find(all_families(), model_type, &ModelFamily::model_type);
   return family != all_families().end() ? &*family : nullptr;
+}
+
+bool has_known_vllm_layout(std::string_view model_type) {
+  return is_one_of(model_type, {"llama", "mistral", "qwen2", "qwen3"});
 }
 
 }  // namespace reshard

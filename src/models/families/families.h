@@ -36,4 +36,8 @@ std::span<const ModelFamily> all_families();
 /// Gives the family with this `model_type` in its config.json, or null.
 const ModelFamily* find_family(std::string_view model_type);
 
+/// Whether it is known how vLLM fuses and cuts the tensors of a type. Other types may do so
+/// otherwise, even where their names are the same.
+bool has_known_vllm_layout(std::string_view model_type);
+
 }  // namespace reshard

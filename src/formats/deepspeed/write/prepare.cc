@@ -49,7 +49,7 @@ std::optional<AdamForm> adam_of_job(const Checkpoint& source, const WriteOptions
 /// it refuses a wrong guess when it loads.
 bool looks_like_a_parameter(const Parameter& parameter) {
   return parameter.weight && is_floating(parameter.weight->dtype()) &&
-         (parameter.name.ends_with("weight") ||
+         (parameter.name.ends_with("weight") || contains(parameter.name, ".experts.") ||
           (parameter.name.ends_with("bias") && parameter.weight->rank() == 1));
 }
 
