@@ -106,8 +106,11 @@ FIXED_ADDRESSES = $(shell setarch -R true 2>/dev/null && echo setarch -R)
 
 sanitize: build/.configured-for-tests
 	cmake --build build --parallel $(JOBS) --target reshard_tests_asan reshard_tests_tsan
-	$(FIXED_ADDRESSES) build/reshard_tests_asan --gtest_brief=1
-	$(FIXED_ADDRESSES) build/reshard_tests_tsan --gtest_brief=1
+	$(MAKE) --jobs $(JOBS) --output-sync run-asan run-tsan
+
+.PHONY: run-asan run-tsan
+run-asan run-tsan: run-%:
+	$(FIXED_ADDRESSES) build/reshard_tests_$* --gtest_brief=1
 
 fuzz:
 	scripts/fuzz $(or $(FUZZ_SECONDS),600)
