@@ -187,3 +187,9 @@ def test_the_size_of_a_block_is_never_guessed(reshard, settings, words):
         {"a.weight": fp8_codes(192, 192), "a.weight_scale_inv": torch.ones(2, 4)}, settings
     )
     reshard.refuses(*CAST, saying=["a.weight", *words])
+
+
+def test_stacked_experts_start_as_parameters_under_zero(reshard):
+    build("qwen3_moe", **EXPERTS).save_pretrained("in")
+    result = reshard(*CAST, "--to", "deepspeed", "--zero-stage", 3, "--dp", 2, "--verify")
+    assert "as buffers" not in result.stderr
