@@ -11,11 +11,6 @@ ModelConfig::ModelConfig(Location path) : path_(std::move(path)) {
   original_ = root_ = arena_->retain(Settings::from_json(path_).document());
 }
 
-std::optional<int64_t> vocabulary_size_in(const Settings& config) {
-  const std::optional<int64_t> of_text = config.section("text_config").count("vocab_size");
-  return of_text ? of_text : config.count("vocab_size");
-}
-
 Value ModelConfig::with_setting(Value config, std::string_view path, Value value) {
   const size_t dot = path.find('.');
   if (dot == std::string_view::npos) return arena_->with(config, path, value);

@@ -47,7 +47,4 @@ class ModelConfig {
   Value root_;
 };
 
-/// The number of tokens that a config.json gives its language model.
-std::optional<int64_t> vocabulary_size_in(const Settings& config);
-
 }  // namespace reshard

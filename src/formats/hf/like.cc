@@ -80,7 +80,7 @@ std::optional<int64_t> added_tokens(const Dims& own, const Dims& base, int64_t t
 /// Tensors that are `unloaded` come from the base, and have no say.
 void follow_vocabulary(const Shapes& own, Shapes& base, const Settings& base_config,
                        const Excuse& unloaded, ModelConfig* config, Notes& notes) {
-  std::optional<int64_t> tokens = vocabulary_size_in(base_config);
+  std::optional<int64_t> tokens = transformers::vocabulary_size_in(base_config);
   for (const auto& [name, shape] : base) {
     if (!tokens && is_input_embedding(name) && !shape.empty()) tokens = shape[0];
   }

@@ -7,6 +7,7 @@
 #include "containers/weight_files.h"
 #include "formats/hf/like.h"
 #include "formats/hf/weights.h"
+#include "models/transformers/live_model.h"
 #include "state/adapter.h"
 #include "state/adapter_config.h"
 #include "state/parameters.h"
@@ -41,7 +42,7 @@ bool strip_module_prefix(std::vector<NamedTensor>& weights) {
 /// The size of the vocabulary that a config.json gives, if the file is there.
 std::optional<int64_t> vocabulary_at(const std::optional<Location>& path) {
   if (!path || !is_file(*path)) return std::nullopt;
-  return vocabulary_size_in(Settings::from_json(*path));
+  return transformers::vocabulary_size_in(Settings::from_json(*path));
 }
 
 class FolderWriter {
@@ -79,9 +80,9 @@ class FolderWriter {
       return write_for_diffusers(config);
     if (config && settings.has("pretrained_cfg")) return write_for_timm(*config);
 
-    Checkpoint run{.left_out = checkpoint_.left_out, .origin = checkpoint_.origin};
-    for (const auto& [name, tensor] : weights_)
-      run.parameters.push_back({.name = name, .weight = tensor});
+    const Checkpoint run{.parameters = parameters_of(weights_),
+                         .left_out = checkpoint_.left_out,
+                         .origin = checkpoint_.origin};
     weights_ = saved_weights(run, config ? &*config : nullptr, base_with_weights(), result_.notes);
     if (config) {
       config->restore_class_names();

@@ -121,6 +121,11 @@ Settings config_of(const Checkpoint& checkpoint, const Checkpoint* like) {
   return json_beside(takes_like ? *like : checkpoint, "config.json");
 }
 
+std::optional<int64_t> vocabulary_size_in(const Settings& config) {
+  const std::optional<int64_t> of_text = config.section("text_config").count("vocab_size");
+  return of_text ? of_text : config.count("vocab_size");
+}
+
 bool has_remote_code(const Settings& config) {
   return std::ranges::any_of(config.get("auto_map").fields(), [](const Pair& entry) {
     return entry.key.text().starts_with("AutoModel");

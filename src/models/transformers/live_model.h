@@ -25,6 +25,9 @@ struct LiveModel {
 /// `like`, which may be null. The settings are empty if there is none.
 Settings config_of(const Checkpoint& checkpoint, const Checkpoint* like = nullptr);
 
+/// The number of tokens that a config.json gives its language model.
+std::optional<int64_t> vocabulary_size_in(const Settings& config);
+
 /// Whether a config names a model class of its own, whose names follow no table.
 bool has_remote_code(const Settings& config);
 

@@ -2,6 +2,7 @@
 
 #include "base/text.h"
 #include "engine/read/replicas.h"
+#include "models/transformers/live_model.h"
 #include "models/transformers/patterns.h"
 #include "models/transformers/table.h"
 #include "state/parameters.h"
@@ -21,8 +22,7 @@ bool has_row_for_each_token(std::string_view name) {
 AdaptedBase::AdaptedBase(std::vector<Parameter> parameters, std::span<const Parameter> respelled,
                          Settings config)
     : parameters_(std::move(parameters)), config_(std::move(config)) {
-  old_tokens_ = config_.section("text_config").count("vocab_size");
-  if (!old_tokens_) old_tokens_ = config_.count("vocab_size");
+  old_tokens_ = transformers::vocabulary_size_in(config_);
   for (const Parameter& one : parameters_) {
     places_.emplace(one.name, &one - parameters_.data());
     if (is_input_embedding(one.name) && shape_of(one).size() == 2 && !old_tokens_)

@@ -1,6 +1,6 @@
 #include "transforms/arithmetic/average.h"
 
-#include <unordered_map>
+#include <map>
 
 #include "base/text.h"
 #include "containers/json.h"
