@@ -14,7 +14,7 @@ import torch
 from safetensors.torch import save_file
 
 from bench.check_output import read_merged
-from bench.inputs import HEADS, KV_HEADS
+from bench.inputs import BY_NAME, HEADS, KV_HEADS
 
 Tensors = dict[str, torch.Tensor]
 
@@ -61,8 +61,8 @@ def quantized_parts(kind: str, name: str, weight: torch.Tensor) -> Tensors:
     }
 
 
-def prepare(kind: str, folder: Path, rank: int) -> None:
-    base, source = read_merged(folder / "base"), folder / "source"
+def prepare(kind: str, folder: Path, base: Tensors, rank: int) -> None:
+    source = folder / "source"
     config = llama_config(base)
     (folder / "base/config.json").write_text(json.dumps(config))
     linear = {name: weight for name, weight in base.items() if is_linear(name)}
@@ -137,9 +137,16 @@ def main() -> None:
     parser.add_argument("action", choices=["prepare", "peft", "check"])
     parser.add_argument("--rank", type=int, default=16)
     parser.add_argument("--out", type=Path)
+    parser.add_argument(
+        "--shapes", choices=BY_NAME, help="take only this input's shapes as the base"
+    )
     args = parser.parse_args()
-    if args.action == "prepare":
-        prepare(args.kind, args.folder, args.rank)
+    if args.action == "prepare" and args.shapes:
+        shapes = BY_NAME[args.shapes].shapes.items()
+        base = {name: torch.empty(shape, device="meta") for name, shape in shapes}
+        prepare(args.kind, args.folder, base, args.rank)
+    elif args.action == "prepare":
+        prepare(args.kind, args.folder, read_merged(args.folder / "base"), args.rank)
     elif args.action == "peft":
         merge_with_peft(args.folder, args.out)
     elif name := next(wrong_weights(args.kind, args.folder, args.out), None):

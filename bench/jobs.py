@@ -171,7 +171,17 @@ class ArithmeticJob:
     min_speedup: float | None = None
 
 
-# The options for each format of those jobs.
+@dataclass(frozen=True)
+class LargeArithmeticJob:
+    """One run of a job that computes and then quantizes, for its peak memory."""
+
+    name: str
+    title: str
+    input: inputs.Input
+    kind: Literal["lora", "average"]
+
+
+# The options for each format of a RespellJob.
 LAYOUTS = {
     "megatron": ("--names", "te-grouped", "--tp", "4", "--etp", "1", "--ep", "4"),
     "megatron-dist": ("--names", "te-grouped"),
@@ -181,6 +191,7 @@ AnyJob = (
     Job
     | RespellJob
     | ArithmeticJob
+    | LargeArithmeticJob
     | ColdJob
     | LatencyJob
     | ReadJob
@@ -268,4 +279,8 @@ JOBS: tuple[AnyJob, ...] = (
     ColdJob("cold", "DCP, 4 to 3 ranks, cold and synced", inputs.LARGE, dp=3),
     Job("one-tensor", "one tensor, sparse input", inputs.ONE_TENSOR),
     Job("tenfold", "ten times the size, sparse input", inputs.TENFOLD),
+    LargeArithmeticJob(
+        "tenfold-lora", "the same: merge an adapter, to FP8", inputs.TENFOLD, "lora"
+    ),
+    LargeArithmeticJob("tenfold-average", "the same: average, to FP8", inputs.TENFOLD, "average"),
 )

@@ -1,5 +1,6 @@
 """Wall time, peak memory and bytes read of commands."""
 
+import mmap
 import random
 import shutil
 import statistics
@@ -13,6 +14,8 @@ from pathlib import Path
 from bench.errors import BenchError
 
 Command = Sequence[str | Path]
+
+_MADV_POPULATE_WRITE = 23
 
 
 @dataclass(frozen=True)
@@ -68,25 +71,34 @@ def bytes_read_by(command: Command) -> int:
     return _bytes_read_so_far() - before
 
 
-def alternate(commands: Sequence[Command], out: Path, runs: int) -> list[Series]:
-    """Times the commands in turn. Each may write the folder `out`.
+def size_below(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
-    Runs follow each other at once: a virtual machine may hand idle free pages back to its host,
-    which makes their next use several times slower. It does so on a timer, so each round has its
-    own order, or one command would always be the one to pay.
+
+def touch_free_memory(size_bytes: int) -> None:
+    """Uses this much memory and frees it again.
+
+    A virtual machine may hand idle free pages back to its host, which makes their next use several
+    times slower. A timed command would otherwise pay for that by chance.
     """
+    with mmap.mmap(-1, size_bytes + 1, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS) as memory:
+        memory.madvise(mmap.MADV_HUGEPAGE)
+        memory.madvise(_MADV_POPULATE_WRITE)
 
-    def run_and_delete(command: Command) -> Run:
-        run = run_once(command)
-        shutil.rmtree(out, ignore_errors=True)
-        return run
 
-    # Untimed: brings the input and the programs into the page cache.
+def alternate(commands: Sequence[Command], out: Path, runs: int) -> list[Series]:
+    """Times the commands in turn, in a new order for each round. Each may write the folder `out`."""
+    # These untimed runs bring the input and the programs into the page cache.
+    output_bytes = 0
     for command in commands:
-        run_and_delete(command)
+        run_once(command)
+        output_bytes = max(output_bytes, size_below(out))
+        shutil.rmtree(out, ignore_errors=True)
     orders = random.Random(0)
     columns: list[list[Run]] = [[] for _ in commands]
     for _ in range(runs):
         for index in orders.sample(range(len(commands)), len(commands)):
-            columns[index].append(run_and_delete(commands[index]))
+            touch_free_memory(output_bytes * 3 // 2)
+            columns[index].append(run_once(commands[index]))
+            shutil.rmtree(out, ignore_errors=True)
     return [Series.of(column) for column in columns]

@@ -22,6 +22,7 @@ from bench.jobs import (
     ArithmeticJob,
     ColdJob,
     Job,
+    LargeArithmeticJob,
     LatencyJob,
     LiveJob,
     MegatronJob,
@@ -29,7 +30,7 @@ from bench.jobs import (
     RespellJob,
     ZeroJob,
 )
-from bench.measure import Command, Run, Series, alternate, bytes_read_by, run_once
+from bench.measure import Command, Run, Series, alternate, bytes_read_by, run_once, size_below
 
 
 @dataclass(frozen=True)
@@ -117,7 +118,7 @@ def _measure_megatron(
 
     by_reshard = out / "reshard"
     read_bytes = bytes_read_by([reshard, "convert", checkpoint, by_reshard, "--quiet", *target])
-    input_bytes = sum(path.stat().st_size for path in checkpoint.rglob("*") if path.is_file())
+    input_bytes = size_below(checkpoint)
     subprocess.run(
         [sys.executable, "-m", "bench.check_megatron", by_script, by_reshard], check=True
     )
@@ -240,6 +241,25 @@ def _measure_arithmetic(
     return Result(job, ours, tuple(comparisons))
 
 
+def _measure_large_arithmetic(
+    job: LargeArithmeticJob, reshard: Path, work: Path, out: Path
+) -> Result:
+    folder = work / "other-layout"
+    base = folder / "base"
+    verbs: dict[str, Command] = {
+        "lora": ["convert", folder / "source", out, "--merge-adapter", "--like", base],
+        "average": ["average", base, base, base, base, out],
+    }
+    try:
+        shutil.copytree(inputs.cached(job.input, work), base, copy_function=os.link)
+        helper: Command = [sys.executable, "-m", "bench.arithmetic", "lora", folder]
+        run_once([*helper, "prepare", "--shapes", job.input.name])
+        run = run_once([reshard, *verbs[job.kind], "--to", "hf", "--quantize", "fp8", NO_SYNC])
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+    return Result(job, Series.of([run]))
+
+
 def _measure_live(job: LiveJob, checkpoint: Path, out: Path, runs: int) -> Result:
     arguments = [job.call, job.input.name, str(checkpoint), str(out)]
     options = [f"--runs={min(runs, job.max_runs)}", *(["--sync"] if job.sync_files else [])]
@@ -304,6 +324,8 @@ def run_job(job: AnyJob, reshard: Path, work: Path, runs: int) -> Result:
             return _measure_respelling(job, reshard, work, out, runs)
         if isinstance(job, ArithmeticJob):
             return _measure_arithmetic(job, reshard, work, out, runs)
+        if isinstance(job, LargeArithmeticJob):
+            return _measure_large_arithmetic(job, reshard, work, out)
         if isinstance(job, ReadJob):
             return _measure_reading(job, reshard, work, out, runs)
         if isinstance(job, MegatronJob):

@@ -11,8 +11,8 @@ namespace {
 constexpr std::chrono::milliseconds kTickInterval{50};
 constexpr int kMostUsualThreads = 8;
 constexpr int kMostWaitingThreads = 32;
-/// The memory for the buffers of all workers, once there are more than kMostUsualThreads.
-constexpr int64_t kWaitingBudget = int64_t{32} << 20;
+/// The memory for the buffers of all workers.
+constexpr int64_t kWorkersBudget = int64_t{40} << 20;
 
 /// Hands out the steps of some tasks. Two threads that write one file wait for each other, so each
 /// keeps to a task of its own. To let them do so until the end, the longest tasks go first.
@@ -118,9 +118,9 @@ WorkerPool::WorkerPool(const Context& context, std::function<void()> tick)
 void WorkerPool::run(std::span<const Task> tasks, int64_t bytes_per_worker) {
   int64_t steps = 0;
   for (const Task& task : tasks) steps += task.steps;
-  const int64_t affordable = kWaitingBudget / std::max<int64_t>(bytes_per_worker, 1);
-  const int64_t most_workers = std::min(
-      steps, std::clamp<int64_t>(affordable, std::min(threads_, kMostUsualThreads), most_threads_));
+  const int64_t affordable = kWorkersBudget / std::max<int64_t>(bytes_per_worker, 1);
+  const int64_t most_workers =
+      std::min(steps, std::clamp<int64_t>(affordable, std::min(threads_, 2), most_threads_));
 
   TaskQueue queue(tasks, threads_);
   std::mutex mutex;

@@ -57,6 +57,7 @@ struct Computation {
   Formula formula;
   /// Whether each element needs only the operands' elements in the same place.
   bool is_elementwise = false;
+  int64_t cached_bytes = 0;
   std::unique_ptr<OperandCache> cache = std::make_unique<OperandCache>();
 };
 

@@ -42,6 +42,8 @@ class Source : public std::enable_shared_from_this<Source> {
   virtual bool has_crc() const { return false; }
   /// Whether reading backwards means starting again, as in a compressed stream.
   virtual bool is_sequential() const { return false; }
+  /// The memory that a thread holds while it reads a computed source, beyond its usual buffers.
+  virtual int64_t cached_bytes() const { return 0; }
   /// Non-null if the bytes are computed from other tensors. Such a source cannot be opened.
   virtual const Computation* computation() const { return nullptr; }
 

@@ -45,7 +45,9 @@ class Tensor {
   /// must have one shape.
   static Tensor computed(DType dtype, std::vector<Tensor> operands, Kernel kernel);
   /// The same for a result whose elements need more, or other, elements of the operands.
-  static Tensor computed(DType dtype, Dims shape, std::vector<Tensor> operands, Formula formula);
+  /// `cached_bytes` is the most that one call of the formula takes from `Operands::cached`.
+  static Tensor computed(DType dtype, Dims shape, std::vector<Tensor> operands, Formula formula,
+                         int64_t cached_bytes = 0);
   /// A tensor that can be listed and left out, but throws `problem` when its elements are needed.
   static Tensor unreadable(DType dtype, Dims shape, Error problem);
 

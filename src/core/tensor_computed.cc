@@ -22,16 +22,20 @@ class ComputedSource final : public Source {
   int64_t size_bytes() const override { return numel_ * width_of(computation_.dtype); }
   const Computation* computation() const override { return &computation_; }
   bool is_sequential() const override { return is_sequential_; }
+  int64_t cached_bytes() const override { return computation_.cached_bytes + cached_by_operands_; }
   bool is_open() const { return is_open_; }
 
   /// Opens the operands, which shows whether any of them is a stream.
   void open_operands() const {
     if (is_open_) return;
+    int64_t cached_bytes = 0;
     for (const Tensor& operand : computation_.operands) {
       operand.visit_all([&](const Run& run) {
         if (run.source->is_sequential()) is_sequential_ = true;
+        cached_bytes = std::max(cached_bytes, run.source->cached_bytes());
       });
     }
+    cached_by_operands_ = cached_bytes;
     is_open_ = true;
   }
 
@@ -40,6 +44,7 @@ class ComputedSource final : public Source {
   int64_t numel_;
   mutable std::atomic<bool> is_open_ = false;
   mutable std::atomic<bool> is_sequential_ = false;
+  mutable std::atomic<int64_t> cached_by_operands_ = 0;
 };
 
 class Computed final : public Recipe {
@@ -106,9 +111,11 @@ std::shared_ptr<OperandCache::Entry> OperandCache::find_or_add(size_t operand, i
   return entry;
 }
 
-Tensor Tensor::computed(DType dtype, Dims shape, std::vector<Tensor> operands, Formula formula) {
+Tensor Tensor::computed(DType dtype, Dims shape, std::vector<Tensor> operands, Formula formula,
+                        int64_t cached_bytes) {
   return Tensor(std::make_shared<Computed>(
-      std::move(shape), Computation{dtype, std::move(operands), std::move(formula)}));
+      std::move(shape), Computation{dtype, std::move(operands), std::move(formula),
+                                    /*is_elementwise=*/false, cached_bytes}));
 }
 
 Tensor Tensor::computed(DType dtype, std::vector<Tensor> operands, Kernel kernel) {

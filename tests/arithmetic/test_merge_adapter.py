@@ -286,3 +286,16 @@ def test_a_pretrained_model_gives_the_logits_of_peft(reshard):
     reshard(*MERGE[:-1], folder)
     merged = AutoModelForCausalLM.from_pretrained("out")
     torch.testing.assert_close(logits_of(merged), logits_of(live), rtol=1e-4, atol=1e-3)
+
+
+def test_a_grown_bart_gets_a_bias_for_each_token(reshard):
+    sizes = {f"{side}coder_{key}": 2 for side in ("en", "de") for key in ("layers", "ffn_dim")}
+    sizes |= {"decoder_attention_heads": 4, "max_position_embeddings": 16}
+    base = build("bart", auto=transformers.AutoModelForSeq2SeqLM, **sizes | TIED)
+    base.final_logits_bias.normal_()
+    base.save_pretrained("base")
+    base.resize_token_embeddings(53)
+    live = adapted(base, **QUERY)
+    live.save_pretrained("adapter", save_embedding_layers=True)
+    reshard(*MERGE)
+    assert_computes_as(type(base).from_pretrained("out"), live)

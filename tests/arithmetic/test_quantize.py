@@ -13,6 +13,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 QUANTIZE = ("convert", "in", "out", "--quantize", "fp8")
 MOE = WIDE | EXPERTS | {"moe_intermediate_size": 128}
+SMALL_MAMBA = {"mamba_num_heads": 8, "mamba_head_dim": 16, "ssm_state_size": 16, "head_dim": 32}
 
 
 def test_each_block_has_its_own_scale(reshard):
@@ -38,6 +39,8 @@ def test_each_block_has_its_own_scale(reshard):
     [
         ("llama", WIDE | {"tie_word_embeddings": True}),
         ("qwen2_moe", MOE | {"shared_expert_intermediate_size": 128}),
+        ("gpt_neox", WIDE),
+        ("nemotron_h", WIDE | {"layers_block_type": ["mamba", "attention", "mlp"]} | SMALL_MAMBA),
         ("mixtral", WIDE | {"num_local_experts": 3}),
     ],
 )

@@ -21,6 +21,7 @@ Schedule::AccessPattern Schedule::access_pattern_of(const Entry& entry) {
     pattern.is_tiled = pattern.is_tiled || needs_tiles(run);
     pattern.interleaving = std::max(pattern.interleaving, interleaving_of(run));
     ++pattern.runs;
+    pattern.cached_bytes = std::max(pattern.cached_bytes, run.source->cached_bytes());
     const Source* file = run.source->file_position().file;
     if (file != nullptr && std::exchange(last_file, file) != file) ++changes_of_file;
   });
@@ -64,6 +65,7 @@ void Schedule::add(OutputFile& file, const BufferSizes& sizes,
   int64_t runs = 1;
   for (size_t i = 0; i < patterns.size(); ++i) {
     const Entry& entry = file.entries()[i];
+    cached_bytes_ = std::max(cached_bytes_, patterns[i].cached_bytes);
     if (!patterns[i].is_tiled) {
       mean_interleaving += static_cast<double>(patterns[i].interleaving) *
                            static_cast<double>(entry.tensor.size_bytes()) /
@@ -88,7 +90,9 @@ void Schedule::add(OutputFile& file, const BufferSizes& sizes,
 }
 
 /// Beside its buffer, a worker has scratch memory, a batch of small reads and a window's runs.
-int64_t Schedule::bytes_per_worker() const { return 2 * (largest_buffer_ + kWindowBytes); }
+int64_t Schedule::bytes_per_worker() const {
+  return 2 * (largest_buffer_ + kWindowBytes) + cached_bytes_;
+}
 
 std::vector<Task> Schedule::tasks(std::deque<Worker>& workers,
                                   std::atomic<int64_t>& done_bytes) const {

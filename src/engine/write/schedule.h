@@ -33,6 +33,7 @@ class Schedule {
     /// How many pieces a window must span to come back to the first one's source.
     int64_t interleaving = 1;
     int64_t runs = 0;
+    int64_t cached_bytes = 0;
   };
   struct Windows {
     OutputFile* file;
@@ -48,6 +49,7 @@ class Schedule {
 
   const WorkerPool& pool_;
   int64_t largest_buffer_ = kWindowBytes;
+  int64_t cached_bytes_ = 0;
   std::vector<Windows> windows_;
   std::vector<ColumnScatter> scatters_;
   std::vector<Tiling> tilings_;

@@ -1,7 +1,7 @@
 #include "formats/hf/config.h"
 
 #include "containers/json.h"
-#include "models/transformers/model.h"
+#include "models/transformers/config_edits.h"
 #include "storage/input_file.h"
 #include "transforms/side_files.h"
 
@@ -11,20 +11,9 @@ ModelConfig::ModelConfig(Location path) : path_(std::move(path)) {
   original_ = root_ = arena_->retain(Settings::from_json(path_).document());
 }
 
-Value ModelConfig::with_setting(Value config, std::string_view path, Value value) {
-  const size_t dot = path.find('.');
-  if (dot == std::string_view::npos) return arena_->with(config, path, value);
-  const std::string_view section = path.substr(0, dot);
-  return arena_->with(config, section,
-                      with_setting(config.get(section), path.substr(dot + 1), value));
-}
-
 void ModelConfig::untie(std::string_view section) {
-  root_ = with_setting(root_, formatted("{}tie_word_embeddings", section), Arena::boolean(false));
-  // Many multimodal models also tie their head if their language model's config says so.
-  const std::string of_text = formatted("{}text_config.tie_word_embeddings", section);
-  if (is_truthy(transformers::setting_at(root_, of_text)))
-    root_ = with_setting(root_, of_text, Arena::boolean(false));
+  root_ = transformers::with_untied_head(*arena_, root_, section,
+                                         path_.empty() ? name_ : path_.string());
 }
 
 void ModelConfig::set_class(std::string_view name) {
@@ -54,17 +43,7 @@ bool ModelConfig::set_labels(int64_t count) {
 
 bool ModelConfig::set_vocabulary(int64_t old_size, int64_t new_size) {
   const Value before = root_;
-  const std::string_view main =
-      root_.get("text_config").is_mapping() ? "text_config.vocab_size" : "vocab_size";
-  for (const std::string_view path :
-       {"vocab_size", "decoder_vocab_size", "text_config.vocab_size"}) {
-    const Value size = transformers::setting_at(root_, path);
-    const auto is = [&](int64_t number) {
-      return size.is(Value::Kind::kInteger) && size.integer() == number;
-    };
-    if (path == main ? !is(new_size) : is(old_size))
-      root_ = with_setting(root_, path, arena_->integer(new_size));
-  }
+  root_ = transformers::with_vocabulary(*arena_, root_, old_size, new_size);
   return root_.identity() != before.identity();
 }
 

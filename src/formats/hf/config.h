@@ -35,8 +35,6 @@ class ModelConfig {
   Output output() const;
 
  private:
-  /// A copy of `config` in which the setting at a dotted path has `value`.
-  Value with_setting(Value config, std::string_view path, Value value);
   Value with_dtype(Value config, std::string_view dtype, bool is_root);
 
   Location path_;

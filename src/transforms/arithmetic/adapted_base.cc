@@ -2,6 +2,7 @@
 
 #include "base/text.h"
 #include "engine/read/replicas.h"
+#include "models/transformers/config_edits.h"
 #include "models/transformers/live_model.h"
 #include "models/transformers/patterns.h"
 #include "models/transformers/table.h"
@@ -15,6 +16,16 @@ bool has_row_for_each_token(std::string_view name) {
   return may_be_tied(name) || contains(name, "embed_in") || contains(name, "embed_out") ||
          ends_in_component(name, "shared.weight") || contains(name, "predictions.bias") ||
          contains(name, "proj_out");
+}
+
+/// Resizes BART's row of biases as `resize_token_embeddings` does. peft does not save that buffer.
+Tensor with_columns(const Tensor& row, int64_t columns) {
+  if (row.rank() != 2) return row;
+  const int64_t kept = std::min(columns, row.shape()[1]);
+  return Tensor::concatenate(
+      std::array{row.narrow(1, 0, kept),
+                 Tensor::zeros(row.dtype(), {row.shape()[0], columns - kept})},
+      1);
 }
 
 }  // namespace
@@ -152,7 +163,9 @@ bool AdaptedBase::restore_ties() {
 
 void AdaptedBase::finish(Checkpoint& model) && {
   const Location& path = model.origin.path;
-  for (const Parameter& one : parameters_) {
+  for (Parameter& one : parameters_) {
+    if (new_tokens_ && ends_in_component(one.name, "final_logits_bias"))
+      one.weight = with_columns(one.weight.value(), *new_tokens_);
     if (new_tokens_ && has_row_for_each_token(one.name) && !shape_of(one).empty() &&
         shape_of(one)[0] == old_tokens_ && old_tokens_ != new_tokens_)
       throw usage_error("{}: the adapter has {} tokens, but lacks '{}' for them", path,
@@ -168,22 +181,12 @@ void AdaptedBase::finish(Checkpoint& model) && {
 
   const auto arena = std::make_shared<Arena>();
   Value root = arena->retain(config_.document());
-  const auto set = [&](std::string_view key, Value value, bool at_top) {
-    const Value text = root.get("text_config");
-    if (text.is_mapping()) root = arena->with(root, "text_config", arena->with(text, key, value));
-    if (at_top || !text.is_mapping() || root.find(key)) root = arena->with(root, key, value);
-  };
   if (!are_all_tied) {
-    // T5 scales its last states only if it is tied, unless its config says so separately.
-    if (config_.has("relative_attention_num_buckets") && config_.has("d_kv") &&
-        !config_.has("scale_decoder_outputs") && ties_head(root))
-      throw unsupported("{}: the adapter unties the head, which would change what T5 computes",
-                        path);
-    set("tie_word_embeddings", Arena::boolean(false), /*at_top=*/true);
+    root = transformers::with_untied_head(*arena, root, "", path.string());
     model.notes.add("the adapter changes the embedding and the head apart, so they are untied");
   }
   if (new_tokens_) {
-    set("vocab_size", arena->integer(*new_tokens_), /*at_top=*/false);
+    root = transformers::with_vocabulary(*arena, root, old_tokens_.value_or(0), *new_tokens_);
     model.notes.add(
         formatted("the adapter has {} tokens: set vocab_size in config.json", *new_tokens_));
   }

@@ -91,7 +91,8 @@ Tensor plus_product(const Tensor& matrix, const Tensor& left, const Tensor& righ
     }
   };
   return Tensor::computed(DType::kFloat32, shape,
-                          {as_float32(matrix), as_float32(left), as_float32(right)}, formula);
+                          {as_float32(matrix), as_float32(left), as_float32(right)}, formula,
+                          /*cached_bytes=*/4 * rank * columns);
 }
 
 Tensor weighted_sum(std::span<const Tensor> tensors, std::vector<double> weights) {
@@ -237,7 +238,8 @@ Tensor decoded_mxfp4(const Tensor& blocks, const Tensor& exponents) {
     });
   };
   return Tensor::computed(DType::kFloat32, {experts, height, width},
-                          {blocks.permute({0, 2, 1, 3}), exponents.permute({0, 2, 1})}, formula);
+                          {blocks.permute({0, 2, 1, 3}), exponents.permute({0, 2, 1})}, formula,
+                          /*cached_bytes=*/groups * width * (kGroupBytes + 1));
 }
 
 }  // namespace reshard

@@ -300,11 +300,10 @@ Checkpoint merge_adapter(const Checkpoint* like, Checkpoint run) {
   if (!is_whole) live = transformers::live_model_of(model, config);
   AdaptedBase base(live ? live->parameters : model.parameters, model.parameters, config);
   // Under transformers 4 each expert was a module, as it is in the files.
-  if (live) {
+  if (const int64_t absent = AdapterMerger(base, adapter, lora).count_absent();
+      live && absent > 0) {
     AdaptedBase in_files(model.parameters, live->parameters, config);
-    if (AdapterMerger(in_files, adapter, lora).count_absent() <
-        AdapterMerger(base, adapter, lora).count_absent())
-      base = std::move(in_files);
+    if (AdapterMerger(in_files, adapter, lora).count_absent() < absent) base = std::move(in_files);
   }
 
   AdapterMerger merger(base, adapter, lora);

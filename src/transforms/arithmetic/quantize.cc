@@ -22,14 +22,19 @@ bool is_linear_weight(const Parameter& one) {
     return false;
   const auto is_in_layer = [](const std::string& part) { return parse_count(part).has_value(); };
   const auto must_stay = [](const std::string& part) {
-    constexpr std::array kWords{"vis",   "audio", "embed", "router",    "head",
-                                "mixer", "mamba", "image", "projector", "multihead"};
+    constexpr std::array kWords{"vis",  "audio", "embed", "router",
+                                "head", "mamba", "image", "projector"};
     return std::ranges::any_of(kWords, [&](const char* word) { return contains(part, word); });
   };
   const std::string& layer = parts[parts.size() - 2];
-  const bool is_usual = layer.ends_with("_proj") ||
-                        is_one_of(layer, {"w1", "w2", "w3", "fc1", "fc2", "kv_a_proj_with_mqa",
-                                          "in_proj_qkv", "in_proj_qkvz", "in_proj_z"});
+  const bool is_usual =
+      layer.ends_with("_proj") ||
+      is_one_of(layer, {"w1", "w2", "w3", "fc1", "fc2", "kv_a_proj_with_mqa", "in_proj_qkv",
+                        "in_proj_qkvz", "in_proj_z", "query_key_value", "dense", "dense_h_to_4h",
+                        "dense_4h_to_h"});
+  // Mamba's kernels take these weights directly. Nemotron-H also calls its other blocks mixers.
+  if (contains(one.name, "mixer") && is_one_of(layer, {"in_proj", "out_proj", "x_proj", "dt_proj"}))
+    return false;
   // GPT-2's c_proj is transposed, and the other two steer much with few weights.
   return is_usual && !is_one_of(layer, {"c_proj", "eh_proj", "weights_proj"}) &&
          std::ranges::any_of(parts, is_in_layer) && std::ranges::none_of(parts, must_stay);
