@@ -9,7 +9,7 @@ namespace {
 
 constexpr std::align_val_t kPageAlignment{4096};
 /// Larger buffers come straight from the system, since the allocator would keep them once freed.
-constexpr int64_t kLargeBuffer = int64_t{2} << 20;
+constexpr int64_t kLargeBuffer = int64_t{256} << 10;
 
 void* allocate_pages(int64_t size_bytes) {
   if (size_bytes <= kLargeBuffer) return ::operator new(size_bytes, kPageAlignment);

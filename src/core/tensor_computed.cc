@@ -10,6 +10,9 @@
 namespace reshard {
 namespace {
 
+/// Each formula that another one reads has buffers and a small cache of its own.
+constexpr int64_t kEvaluatorBytes = 8 * kWindowBytes;
+
 class ComputedSource final : public Source {
  public:
   ComputedSource(Computation computation, int64_t numel)
@@ -22,7 +25,9 @@ class ComputedSource final : public Source {
   int64_t size_bytes() const override { return numel_ * width_of(computation_.dtype); }
   const Computation* computation() const override { return &computation_; }
   bool is_sequential() const override { return is_sequential_; }
-  int64_t cached_bytes() const override { return computation_.cached_bytes + cached_by_operands_; }
+  int64_t cached_bytes() const override {
+    return kEvaluatorBytes + computation_.cached_bytes + cached_by_operands_;
+  }
   bool is_open() const { return is_open_; }
 
   /// Opens the operands, which shows whether any of them is a stream.

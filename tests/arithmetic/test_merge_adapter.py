@@ -299,3 +299,51 @@ def test_a_grown_bart_gets_a_bias_for_each_token(reshard):
     live.save_pretrained("adapter", save_embedding_layers=True)
     reshard(*MERGE)
     assert_computes_as(type(base).from_pretrained("out"), live)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "fields"),
+    [
+        ("gpt2", {"target_modules": ["c_attn"], "modules_to_save": ["wte"]}),
+        ("gpt2", {"target_modules": ["wte"]}),
+        ("llama", {"target_modules": r".*\.(embed_tokens|q_proj)"}),
+        ("llama", {"target_modules": "embed_tokens|.*q_proj|.*embed_tokens"}),
+    ],
+)
+def test_only_what_peft_has_tied_stays_tied(reshard, model_type, fields):
+    live = save_pair(build(model_type, **TIED), ensure_weight_tying=True, **fields)
+    reshard(*MERGE)
+    assert_computes_as(load_model("out"), live)
+
+
+def save_new_head(model_type, old, new, task, target):
+    ids = {"cls_token_id": 1, "sep_token_id": 2}
+    build(
+        model_type, auto=getattr(transformers, f"AutoModelFor{old}"), **TIED | ids
+    ).save_pretrained("base")
+    start = getattr(transformers, f"AutoModelFor{new}").from_pretrained("base")
+    live = adapted(start, target_modules=[target], task_type=task)
+    live.save_pretrained("adapter")
+    return live
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        ("bert", "PreTraining", "TokenClassification", "TOKEN_CLS", "query"),
+        ("modernbert", "MaskedLM", "SequenceClassification", "SEQ_CLS", "Wqkv"),
+        ("bert", "MaskedLM", "QuestionAnswering", "QUESTION_ANS", "query"),
+    ],
+)
+def test_the_task_decides_the_class(reshard, case):
+    live = save_new_head(*case)
+    reshard(*MERGE)
+    own_class = type(live.get_base_model())
+    assert read_json("out/config.json")["architectures"] == [own_class.__name__]
+    merged = own_class.from_pretrained("out").state_dict()
+    torch.testing.assert_close(merged, live.merge_and_unload().state_dict())
+
+
+def test_a_pooler_that_nobody_saved_is_an_error(reshard):
+    save_new_head("bert", "MaskedLM", "SequenceClassification", "SEQ_CLS", "query")
+    reshard.refuses(*MERGE, saying=["bert.pooler", "neither"])

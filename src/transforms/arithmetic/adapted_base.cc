@@ -15,7 +15,9 @@ namespace {
 bool has_row_for_each_token(std::string_view name) {
   return may_be_tied(name) || contains(name, "embed_in") || contains(name, "embed_out") ||
          ends_in_component(name, "shared.weight") || contains(name, "predictions.bias") ||
-         contains(name, "proj_out");
+         contains(name, "proj_out") || ends_in_component(name, "embeddings.weight") ||
+         ends_in_component(name, "tok_embeddings.weight") ||
+         is_one_of(name, {"decoder.weight", "decoder.bias"});
 }
 
 /// Resizes BART's row of biases as `resize_token_embeddings` does. peft does not save that buffer.
@@ -82,8 +84,11 @@ void AdaptedBase::find_ties() {
 std::optional<std::string> AdaptedBase::find(const std::string& name) const {
   std::vector<std::string> forms{name};
   for (const std::string& prefix : prefixes_) {
-    if (name.starts_with(prefix)) forms.push_back(name.substr(prefix.size()));
     forms.push_back(prefix + name);
+    if (!name.starts_with(prefix)) continue;
+    const std::string inner = name.substr(prefix.size());
+    // The class for text alone loads the language model of a multimodal one.
+    forms.insert(forms.end(), {inner, formatted("{}language_model.{}", prefix, inner)});
   }
   for (const std::string& form : forms) {
     if (places_.contains(form)) return form;
@@ -125,18 +130,32 @@ void AdaptedBase::add(const std::string& name, const Tensor& tensor) {
   new_head_.insert(name);
 }
 
-void AdaptedBase::drop_old_head(std::string_view prefix, Notes& notes) {
+void AdaptedBase::change_head(std::string_view prefix, std::string_view ending, Notes& notes) {
   if (new_head_.empty()) return;
-  const auto has_prefix = [&](const Parameter& one) {
-    return one.name.starts_with(*prefixes_.begin());
+  const std::vector<transformers::ClassFacts> classes =
+      transformers::classes_of(config_.text("model_type"));
+  const auto wanted =
+      std::ranges::find_if(classes, [&](const auto& one) { return one.name.ends_with(ending); });
+  std::set<std::string_view> unfilled;
+  if (wanted != classes.end()) {
+    new_class_ = wanted->name;
+    unfilled.insert(wanted->outline.begin(), wanted->outline.end());
+  }
+  const auto has_place = [&](const std::string& name) {
+    if (wanted == classes.end()) return !is_head(name);
+    std::string moved = name;
+    if (!new_head_.contains(name) && (prefix.empty() || transformers::is_within(name, prefix))) {
+      moved.erase(0, prefix.empty() ? 0 : prefix.size() + 1);
+      if (!wanted->base.empty()) moved = formatted("{}.{}", wanted->base, moved);
+    }
+    new_names_[name] = moved;
+    const auto holds_it = std::bind_front(transformers::is_within, std::string_view(moved));
+    std::erase_if(unfilled, holds_it);
+    return std::ranges::any_of(wanted->outline, holds_it);
   };
-  if (prefix.empty() && prefixes_.size() == 1 && std::ranges::none_of(parameters_, has_prefix))
-    new_prefix_ = *prefixes_.begin();
   std::vector<std::string> dropped;
   std::erase_if(parameters_, [&](const Parameter& one) {
-    const bool is_outside =
-        prefix.empty() ? is_head(one.name) : !transformers::is_within(one.name, prefix);
-    if (!is_outside || trained_.contains(one.name)) return false;
+    if (has_place(one.name) || trained_.contains(one.name)) return false;
     dropped.push_back(one.name);
     return true;
   });
@@ -145,6 +164,12 @@ void AdaptedBase::drop_old_head(std::string_view prefix, Notes& notes) {
   for (std::vector<std::string>& group : ties_)
     std::erase_if(group, [&](const std::string& name) { return !places_.contains(name); });
   notes.list("the adapter has a head of its own, so left out the base's", dropped);
+  for (const std::string_view module : unfilled) {
+    if (!module.ends_with("pooler")) continue;
+    throw not_found("the run was a {}, whose '{}' is in neither the base nor the adapter",
+                    new_class_, module)
+        .with_hint("it had random weights, and peft saves those only for modules_to_save");
+  }
 }
 
 bool AdaptedBase::restore_ties() {
@@ -173,14 +198,17 @@ void AdaptedBase::finish(Checkpoint& model) && {
   }
   const bool are_all_tied = restore_ties();
   for (Parameter& one : parameters_) {
-    if (!new_head_.contains(one.name)) one.name.insert(0, new_prefix_);
+    if (new_names_.contains(one.name)) one.name = new_names_.at(one.name);
   }
   model.parameters = std::move(parameters_);
   model.origin.has_restored_head = false;
-  if (!config_.document().root.is_mapping() || (are_all_tied && !new_tokens_)) return;
+  if (!config_.document().root.is_mapping() || (are_all_tied && !new_tokens_ && new_class_.empty()))
+    return;
 
   const auto arena = std::make_shared<Arena>();
   Value root = arena->retain(config_.document());
+  if (!new_class_.empty())
+    root = arena->with(root, "architectures", arena->list({arena->string(new_class_)}));
   if (!are_all_tied) {
     root = transformers::with_untied_head(*arena, root, "", path.string());
     model.notes.add("the adapter changes the embedding and the head apart, so they are untied");

@@ -29,9 +29,9 @@ class AdaptedBase {
   /// unless it has other tokens, or `may_resize` allows it other rows.
   void replace(const std::string& name, const Tensor& tensor, bool may_resize);
   void add(const std::string& name, const Tensor& tensor);
-  /// Drops the base's own head, if tensors were added for a new one. `prefix` is the path of the
-  /// model below the head, and may be empty.
-  void drop_old_head(std::string_view prefix, Notes& notes);
+  /// If tensors were added for a new head, makes the model one of the class whose name has this
+  /// `ending`. `prefix` is the path of the model below its old head, and may be empty.
+  void change_head(std::string_view prefix, std::string_view ending, Notes& notes);
 
   /// Gives `model` the weights, and a config that agrees with their ties and their vocabulary.
   void finish(Checkpoint& model) &&;
@@ -51,8 +51,9 @@ class AdaptedBase {
   std::vector<std::vector<std::string>> ties_;
   std::set<std::string> trained_;
   std::set<std::string> new_head_;
-  /// What the names of a base without a head get, once it lies below a new one.
-  std::string new_prefix_;
+  /// The class for a new head, and the names that change with it.
+  std::string new_class_;
+  std::unordered_map<std::string, std::string> new_names_;
   /// The number of tokens in the base, and in the adapter if that differs.
   std::optional<int64_t> old_tokens_;
   std::optional<int64_t> new_tokens_;

@@ -56,6 +56,15 @@ bool matches_end(std::string_view pattern, const std::string& name) {
   }
 }
 
+/// peft ties modules only under these two names. `names` is a list, or a regular expression.
+bool names_tied_module(Value names) {
+  return std::ranges::any_of(std::array{"embed_tokens", "lm_head"}, [&](const char* tied) {
+    if (names.is(Value::Kind::kString)) return matches_end(names.text(), tied);
+    return std::ranges::any_of(
+        texts_in(names), [&](std::string_view name) { return ends_in_component(name, tied); });
+  });
+}
+
 }  // namespace
 
 LoraConfig::LoraConfig(Settings settings, std::span<const std::string> ignored, bool has_own_base)
@@ -129,6 +138,26 @@ bool LoraConfig::saves_whole(std::string_view name) const {
   return std::ranges::any_of(texts_in(settings_.get("modules_to_save")), [&](std::string_view end) {
     return contains(formatted("{}.", name), formatted("{}.", end));
   });
+}
+
+bool LoraConfig::ties_copies() const {
+  return settings_.is_set("ensure_weight_tying") &&
+         (settings_.is_set("modules_to_tie") ||
+          names_tied_module(settings_.get("modules_to_save")));
+}
+
+bool LoraConfig::ties_factors() const {
+  return settings_.is_set("ensure_weight_tying") && !ties_copies() &&
+         (settings_.is_set("target_modules_to_tie") || reading(settings_.where(), [&] {
+            return names_tied_module(settings_.get("target_modules"));
+          }));
+}
+
+std::string_view LoraConfig::class_ending() const {
+  const std::string_view task = settings_.text("task_type");
+  if (task == "SEQ_CLS") return "ForSequenceClassification";
+  if (task == "TOKEN_CLS") return "ForTokenClassification";
+  return task == "QUESTION_ANS" ? "ForQuestionAnswering" : "";
 }
 
 Dims LoraConfig::tokens_of(std::string_view module) const {

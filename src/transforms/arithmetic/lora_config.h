@@ -24,6 +24,11 @@ class LoraConfig {
   bool surely_targets(std::string_view module) const;
   /// Whether a tensor lies in one of the `modules_to_save`.
   bool saves_whole(std::string_view name) const;
+  /// Whether peft has given a copy, or the factors, of one tied module to its twins too.
+  bool ties_copies() const;
+  bool ties_factors() const;
+  /// How the name of transformers' class for the task ends, if that class has a head of its own.
+  std::string_view class_ending() const;
   /// The tokens that a module has trained, in the order of its rows for them.
   Dims tokens_of(std::string_view module) const;
 

@@ -61,7 +61,7 @@ class AdapterMerger {
         const std::string name = in_base(one.name);
         base_.replace(name, one.tensor, /*may_resize=*/is_copy);
         // A copy is trained apart from its twins, unless peft was told to tie them.
-        if (is_copy && !lora_.settings().is_set("ensure_weight_tying")) return;
+        if (is_copy && !lora_.ties_copies()) return;
         for (const std::string& twin : base_.twins_of(name)) {
           if (!named.contains(twin)) base_.replace(twin, one.tensor, /*may_resize=*/true);
         }
@@ -94,7 +94,7 @@ class AdapterMerger {
       noting_misfit(module,
                     [&] { add_to(target_of(entry.first, entry.second), module, entry.second); });
     }
-    if (!lora_.settings().is_set("ensure_weight_tying")) return;
+    if (!lora_.ties_factors()) return;
     for (const std::string& name : adapted_) {
       for (const std::string& twin : base_.twins_of(name)) {
         if (!adapted_.contains(twin)) base_.weight(twin) = base_.weight(name);
@@ -318,8 +318,8 @@ Checkpoint merge_adapter(const Checkpoint* like, Checkpoint run) {
         .with_details(merger.misfits())
         .with_hint("check that the base and adapter_config.json are those of this run");
   }
-  if (is_one_of(lora.settings().text("task_type"), {"SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS"}))
-    base.drop_old_head(live ? live->model.facts().base : "", model.notes);
+  if (!lora.class_ending().empty())
+    base.change_head(live ? live->model.facts().base : "", lora.class_ending(), model.notes);
   std::move(base).finish(model);
   model.notes.add("merged the adapter into " + counted(merger.adapted(), "weight"));
   return model;
