@@ -56,7 +56,12 @@ pytest_in = $(call python_in,$(1)) -m pytest -q --numprocesses $(JOBS) --maxproc
 		'from deepspeed.ops.op_builder import FusedAdamBuilder; FusedAdamBuilder().load(verbose=False)'
 	touch $@
 
-test: build-all $(VENV)/.compiled
+# MinIO, for the tests of buckets, and s5cmd, which the benchmark compares with.
+build/servers/.installed: scripts/install_servers.py | $(VENV)/.installed
+	$(BIN)/python $< $(@D)
+	touch $@
+
+test: build-all $(VENV)/.compiled build/servers/.installed
 	@scripts/require-tools zsh fish
 	build/reshard_tests --gtest_brief=1
 	$(call pytest_in,$(VENV))
@@ -134,7 +139,7 @@ format: $(VENV)/.installed
 	$(BIN)/ruff format
 	@$(BIN)/clang-format -i $(CXX_FILES)
 
-bench: build-all
+bench: build-all build/servers/.installed
 	@scripts/require-tools time
 	PYTHONPATH=python $(BIN)/python -m bench --reshard build/reshard --work build/bench \
 		--chart docs/speed.svg $(BENCH_FLAGS)

@@ -10,7 +10,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from bench import chart, inputs, report, scale
+from bench import buckets, chart, inputs, report, scale
 from bench.errors import BenchError
 from bench.jobs import JOBS
 from bench.measure import find_gnu_time
@@ -18,7 +18,7 @@ from bench.runner import run_job
 
 
 def parse_arguments() -> argparse.Namespace:
-    names = [job.name for job in JOBS] + [case.name for case in scale.CASES]
+    names = [job.name for job in JOBS] + [case.name for case in scale.CASES] + [buckets.NAME]
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("--reshard", type=Path, required=True, help="the command to measure")
     parser.add_argument("--work", type=Path, required=True, help="a folder for inputs and outputs")
@@ -78,9 +78,16 @@ def benchmark(args: argparse.Namespace) -> bool:
             sep="\n\n",
             end="",
         )
+    are_buckets_met = True
+    if buckets.NAME in args.only:
+        print(f"measuring {buckets.NAME}", file=sys.stderr)
+        rows, large = buckets.measure(*setting, args.small)
+        print(report.bucket_table(rows, large), end="\n\n")
+        is_bounded = not large or large.peak_bytes <= buckets.MAX_PEAK_BYTES
+        are_buckets_met = is_bounded and all(row.is_met for row in rows)
     print(f"Times are medians, with the range in brackets. {report.machine(args.work)}.")
     is_linear = all(one.is_met for one in growths) and all(one.is_met for one in openings)
-    return is_linear and not any(result.missed_targets for result in results)
+    return is_linear and are_buckets_met and not any(result.missed_targets for result in results)
 
 
 def main() -> int:

@@ -7,9 +7,9 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-from bench import scale
+from bench import buckets, scale
 from bench.jobs import MAX_PEAK_BYTES, MAX_READ_RATIO, RespellJob
-from bench.measure import Series
+from bench.measure import Run, Series
 from bench.runner import Comparison, Result
 
 _COLUMNS = (
@@ -133,6 +133,37 @@ def opening_table(opening: scale.Opening) -> str:
         _verdict(opening.is_met),
     ]
     return _table(columns, [cells])
+
+
+def bucket_table(rows: Sequence[buckets.Row], large: Run | None) -> str:
+    columns = (
+        "Job",
+        "reshard",
+        "s5cmd",
+        "Time ratio (< 1)",
+        f"Slowdown by the delay (≤ {buckets.MAX_SLOWDOWN})",
+        "Reads",
+        f"Peak memory (≤ {buckets.MAX_PEAK_BYTES // 2**20} MiB)",
+        "Result",
+    )
+    cells = [
+        [
+            one.title,
+            _time(one.direct),
+            _time(one.by_s5cmd),
+            f"{one.ratio:.2f}",
+            f"{one.slowdown:.2f}",
+            f"{one.reads} (≤ {one.most_reads})",
+            f"{one.peak_bytes / 2**20:.0f} MiB",
+            _verdict(one.is_met),
+        ]
+        for one in rows
+    ]
+    if large:
+        memory = f"{large.peak_bytes / 2**20:.0f} MiB"
+        verdict = _verdict(large.peak_bytes <= buckets.MAX_PEAK_BYTES)
+        cells.append(["ten times the size", f"{large.seconds:.1f} s", *[""] * 4, memory, verdict])
+    return _table(columns, cells)
 
 
 def ratios_to_cp(results: Sequence[Result]) -> list[tuple[str, float]]:

@@ -18,4 +18,8 @@ if(SKBUILD)
 else()
   # Beside the sources, so that the tests import the package from the checkout.
   set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${CMAKE_CURRENT_SOURCE_DIR}/reshard")
+  # The script to which the command hands a URL over. For a wheel, pip makes it.
+  file(GENERATE OUTPUT "${PROJECT_BINARY_DIR}/reshard-python"
+    CONTENT "#!/bin/sh\nWORLD_SIZE=1 PYTHONPATH=\"${CMAKE_CURRENT_SOURCE_DIR}\" exec \"${Python_EXECUTABLE}\" -P -m reshard \"$@\"\n"
+    FILE_PERMISSIONS OWNER_READ OWNER_WRITE OWNER_EXECUTE GROUP_READ GROUP_EXECUTE)
 endif()

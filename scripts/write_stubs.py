@@ -19,7 +19,7 @@ ANNOTATIONS = {
     OptionType.NUMBERS: "Iterable[float]",
     OptionType.SIZE: "int | str",
     OptionType.TEXT: "str",
-    OptionType.TEXTS: "str | Iterable[str]",
+    OptionType.TEXTS: "StrPath | Iterable[StrPath]",
     OptionType.PATH: "StrPath",
     OptionType.DTYPE: "object",
     OptionType.DTYPES: "Mapping[str, object]",

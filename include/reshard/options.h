@@ -58,6 +58,8 @@ struct SourceOptions {
   OptimizerOrder optimizer_order = OptimizerOrder::kUnknown;
   /// Settings of the run that would stop a job, and that the caller knows to do no harm.
   std::vector<std::string> ignored_settings;
+  /// Further folders that hold files of the same checkpoint, such as those of other nodes.
+  std::vector<std::string> with_folders;
 };
 
 /// The type for the tensors whose names match a glob.
@@ -176,7 +178,8 @@ struct DiffOptions {
   std::optional<int64_t> vocab_size;
 };
 
-/// How any job runs. A job that only reads uses `threads`, `on_progress`, `stop` and `stores`.
+/// How any job runs. A job that only reads uses `threads`, `on_progress`, `stop`, `stores` and
+/// `memory_bytes`.
 struct JobSettings {
   /// The number of worker threads. Zero picks a number for this machine.
   int threads = 0;
@@ -199,6 +202,8 @@ struct JobSettings {
   std::stop_token stop;
   /// Stores by their schemes. With the key "mem", the path "mem://run/step" lies in that store.
   std::map<std::string, std::shared_ptr<Store>> stores;
+  /// The memory for a job with a remote store. It is 512 MiB by default, and at least 192 MiB.
+  std::optional<int64_t> memory_bytes;
 };
 
 struct JobReport {

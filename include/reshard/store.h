@@ -42,8 +42,11 @@ class RESHARD_API Store {
     /// Whether it writes at any offset. If not, each file is written once from front to back.
     bool writes_anywhere = true;
     /// Whether it can rename files. If not, files are written under their final names with indexes
-    /// last, and a job refuses to replace any file. A store that renames must also write anywhere.
+    /// last, and what is in their way is removed first. A store that renames must also write
+    /// anywhere.
     bool renames = true;
+    /// Whether each request is slow. A job then joins its reads, and keeps many in flight.
+    bool is_remote = false;
   };
 
   enum class Mode : uint8_t {
@@ -70,7 +73,7 @@ class RESHARD_API Store {
     /// A store that cannot rename must then discard it.
     virtual void close() {}
 
-    /// Gives a new file its final size, and claims the room for it if that is possible.
+    /// Tells a new file its final size before the first write. It may claim the room for that.
     virtual void allocate(int64_t /*size_bytes*/) {}
     /// Starts flushing what was written so far, so that a later `sync` is short.
     virtual void start_writeback() {}
@@ -102,6 +105,8 @@ class RESHARD_API Store {
   virtual void rename(const std::string& from, const std::string& /*to*/) {
     throw Error(ErrorKind::kUnsupported, from + ": its store claims to rename files, but cannot");
   }
+  /// Forgets what the store remembers of its files, so that `status` and `list` ask again.
+  virtual void refresh() {}
   /// Makes a folder and those above it, unless they are there.
   virtual void make_folder(const std::string& /*folder*/) {}
   /// Removes a folder if it is empty, and returns whether it was removed.

@@ -37,6 +37,14 @@ Location locate_for_call(const Path& path, int threads = 0);
 /// Converts text to a Python string. Bytes that are not UTF-8 become surrogates, as in os.fsdecode.
 nb::str to_str(std::string_view text);
 
+/// A view of memory that Python must not keep beyond the call that gets it.
+nb::object memory_view(Bytes bytes);
+/// Makes a call with the GIL, from any thread. An exception in Python becomes an Error.
+void call_python(const std::function<void()>& call);
+/// The StoreOpener for s3://, gs://, az:// and hf://.
+std::shared_ptr<Store> open_python_store(const std::string& url, std::shared_ptr<Store> known,
+                                         const RemoteBudget& budget);
+
 DType dtype_called(std::string_view name);
 
 }  // namespace reshard::python

@@ -14,25 +14,28 @@
 namespace reshard::python {
 namespace {
 
+/// Anything that reads must run so, since a remote store needs the GIL on other threads.
+template <typename Work>
+decltype(auto) without_gil(const Work& work) {
+  const nb::gil_scoped_release released;
+  return work();
+}
+
 /// A leaf that is no tensor.
 struct SavedValue {
   ValueLoader load;
 
   /// The value as the bytes of a torch.save file.
   nb::bytes bytes() const {
-    const Document value = load();
-    const Layout layout = TorchSaver().lay_out(value.root);
     std::string file;
-    for (const Entry& entry : layout.entries()) file += read_bytes(entry.tensor);
+    without_gil([&] {
+      const Document value = load();
+      const Layout layout = TorchSaver().lay_out(value.root);
+      for (const Entry& entry : layout.entries()) file += read_bytes(entry.tensor);
+    });
     return nb::bytes(file.data(), file.size());
   }
 };
-
-template <typename Work>
-decltype(auto) without_gil(const Work& work) {
-  const nb::gil_scoped_release released;
-  return work();
-}
 
 nb::tuple to_tuple(const KeyPath& path) {
   nb::list keys;
@@ -74,9 +77,11 @@ nb::dict masters_by_name(const Checkpoint& checkpoint) {
 }
 
 nb::tuple spelled_trees(const Checkpoint& checkpoint) {
-  return nb::make_tuple(
-      to_list(model_tree(checkpoint, {})), masters_by_name(checkpoint),
-      to_list(checkpoint.optimizer ? optimizer_tree(checkpoint, {}) : StateDict()));
+  const auto [model, optimizer] = without_gil([&] {
+    return std::pair(model_tree(checkpoint, {}),
+                     checkpoint.optimizer ? optimizer_tree(checkpoint, {}) : StateDict());
+  });
+  return nb::make_tuple(to_list(model), masters_by_name(checkpoint), to_list(optimizer));
 }
 
 nb::dict trees(const LazyCheckpoint& self, bool with_optimizer) {
@@ -96,7 +101,8 @@ nb::dict trees(const LazyCheckpoint& self, bool with_optimizer) {
           without_gil([&] { return with_live_names(checkpoint); }))
     spellings.append(spelled_trees(*live));
   parts["spellings"] = spellings;
-  parts["others"] = to_list(with_plain_containers_whole(other_state(checkpoint)));
+  parts["others"] =
+      to_list(without_gil([&] { return with_plain_containers_whole(other_state(checkpoint)); }));
   return parts;
 }
 
@@ -112,7 +118,8 @@ void bind_checkpoint(nb::module_& module) {
             new (self) LazyCheckpoint(locate_for_call(path), request.get<SourceOptions>());
           },
           WithoutGil())
-      .def_prop_ro("path", [](const LazyCheckpoint& self) { return self.origin().path.path(); })
+      .def_prop_ro("path",
+                   [](const LazyCheckpoint& self) { return to_str(self.origin().path.string()); })
       .def_prop_ro("format", [](const LazyCheckpoint& self) { return self.origin().format.name; })
       .def_prop_ro("warnings",
                    [](const LazyCheckpoint& self) {

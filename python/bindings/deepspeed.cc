@@ -128,7 +128,7 @@ void bind_deepspeed(nb::module_& module) {
       [](const Path& checkpoint) {
         const ZeroFiles files = zero_files(locate_for_call(checkpoint));
         std::vector<Path> paths(files.paths.size());
-        std::ranges::transform(files.paths, paths.begin(), &Location::path);
+        std::ranges::transform(files.paths, paths.begin(), &Location::string);
         return std::tuple(files.pp, files.tp, files.dp, std::move(paths));
       },
       WithoutGil());

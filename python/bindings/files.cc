@@ -2,6 +2,7 @@
 #include "containers/dcp/write.h"
 #include "containers/torch/save.h"
 #include "engine/read/gather.h"
+#include "storage/local_store.h"
 
 namespace reshard::python {
 namespace {
@@ -10,6 +11,10 @@ namespace {
 void write_file(const Location& path, Layout layout, bool sync) {
   if (is_folder(path)) throw already_exists("{}: a folder is in the way", path);
   const Plan plan{{Output::of(path.filename(), std::move(layout))}};
+  if (!path.store().abilities().renames) {
+    execute(plan, [&](const Output& /*output*/) { return path; }, {}, path.context());
+    return;
+  }
   Staging staging(parent_of(path));
   execute(
       plan, [&](const Output& output) { return staging.path_for(output); }, {.sync = sync},
@@ -48,7 +53,8 @@ void write_torch_file(const Path& path, const Tensor& pickled, const std::vector
 }  // namespace
 
 void bind_files(nb::module_& module) {
-  module.def("refuse_url", [](const Path& path) { locate_for_call(path); });
+  module.def("refuse_url", [](const Path& path) { make_context()->locate(path); });
+  module.def("scheme_of", [](const Path& path) { return scheme_of(path.native()); });
   module.def("write_distcp", write_distcp, WithoutGil());
   module.def("write_torch_file", write_torch_file, WithoutGil());
 }

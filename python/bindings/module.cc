@@ -51,7 +51,7 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
 
 }  // namespace
 
-Frontend frontend() { return {spell_as_keyword, check_signals}; }
+Frontend frontend() { return {spell_as_keyword, check_signals, open_python_store}; }
 
 Location locate_for_call(const Path& path, int threads) {
   return make_context({.threads = threads}, frontend())->locate(path);

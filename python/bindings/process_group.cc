@@ -28,6 +28,15 @@ ProcessGroup::AllGather all_gather_by(nb::handle function) {
   };
 }
 
+ProcessGroup::ShareFiles share_files_by(nb::handle exchange) {
+  return [exchange]() -> ProcessGroup::ReadFromRank {
+    call_python([&] { exchange.attr("start")(); });
+    return [exchange](int rank, const std::string& path, int64_t offset, Bytes into) {
+      call_python([&] { exchange.attr("read")(rank, to_str(path), offset, memory_view(into)); });
+    };
+  };
+}
+
 }  // namespace
 
 void bind_process_group(nb::module_& module) {
@@ -35,10 +44,12 @@ void bind_process_group(nb::module_& module) {
       .def(nb::init<>())
       .def(
           "__init__",
-          [](ProcessGroup* self, int rank, int size, const nb::object& all_gather) {
-            new (self) ProcessGroup(rank, size, all_gather_by(all_gather));
+          [](ProcessGroup* self, int rank, int size, const nb::object& all_gather,
+             const nb::object& files) {
+            new (self) ProcessGroup(rank, size, all_gather_by(all_gather), share_files_by(files));
           },
-          "rank"_a, "size"_a, "all_gather"_a, nb::keep_alive<1, 4>())
+          "rank"_a, "size"_a, "all_gather"_a, "files"_a, nb::keep_alive<1, 4>(),
+          nb::keep_alive<1, 5>())
       .def("give_up", [](const ProcessGroup& processes, const std::string& reason) {
         processes.give_up({ErrorKind::kUsage, reason});
       });
@@ -47,7 +58,8 @@ void bind_process_group(nb::module_& module) {
     argv.reserve(words.size());
     for (const nb::bytes& word : words) argv.push_back(word.c_str());
     const nb::gil_scoped_release released;
-    return cli::run_command(static_cast<int>(argv.size()), argv.data(), processes);
+    return cli::run_command(static_cast<int>(argv.size()), argv.data(), processes,
+                            open_python_store);
   });
 }
 

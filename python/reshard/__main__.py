@@ -16,12 +16,17 @@ def _is_one_of_several() -> bool:
     return os.environ.get("WORLD_SIZE", "1") != "1" and {"RANK", "MASTER_ADDR"} <= os.environ.keys()
 
 
-def main() -> int:
+def main_alone() -> int:
+    """The script `reshard-python`. Like the native command, it never joins other ranks."""
+    return main(may_share=False)
+
+
+def main(may_share: bool = True) -> int:
     # Python's handler would only run once the job is over.
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     words = [b"reshard", *map(os.fsencode, sys.argv[1:])]
-    if not _is_one_of_several():
+    if not (may_share and _is_one_of_several()):
         return _core.run_command(words, _core.ProcessGroup())
 
     # A process that a training job starts inherits these variables, and would wait in vain.

@@ -72,8 +72,10 @@ class Checkpoint:
         self._framework = framework
 
     @property
-    def path(self) -> Path:
-        return self._native.path
+    def path(self) -> Path | str:
+        """A URL stays a string, since a Path would drop one of its slashes."""
+        path = self._native.path
+        return path if _core.scheme_of(path) else Path(path)
 
     @property
     def format(self) -> str:

@@ -44,9 +44,10 @@ class ExistsError(ReshardError):
 
 
 class FileSystemError(ReshardError):
-    """A system call failed, or the disk has no room."""
+    """A system call or a request to a store failed, or the disk has no room."""
 
 
+#: These are in the order of the library's ErrorKind.
 _BY_KIND: dict[str, type[ReshardError]] = {
     "usage": UsageError,
     "not_found": NotFoundError,
@@ -64,3 +65,15 @@ def from_native(text: str, as_json: str) -> ReshardError:
     for name in ("details", "hint", "cause", "file", "tensor", "options"):
         setattr(error, name, fields[name])
     return error
+
+
+def to_native(error: Exception) -> tuple[int, str, str, str]:
+    """The number of an error's kind, its file, its text and its hint."""
+    if not isinstance(error, ReshardError):
+        error = FileSystemError(f"a store failed with a {type(error).__name__}")
+    kind = next(at for at, one in enumerate(_BY_KIND.values()) if isinstance(error, one))
+    file, text, hint = (
+        one.encode(errors="backslashreplace").decode()
+        for one in (error.file or "", str(error), error.hint or "")
+    )
+    return kind, file, text, hint

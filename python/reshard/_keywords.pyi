@@ -11,9 +11,9 @@ class Merge(TypedDict, total=False):
     max_shard_size: int | str | None
     dtype: object | None
     dtype_of: Mapping[str, object] | None
-    include: str | Iterable[str] | None
-    exclude: str | Iterable[str] | None
-    strip_prefix: str | Iterable[str] | None
+    include: StrPath | Iterable[StrPath] | None
+    exclude: StrPath | Iterable[StrPath] | None
+    strip_prefix: StrPath | Iterable[StrPath] | None
     rename: Mapping[str, str] | None
     keep_wrappers: bool | None
     tag: str | None
@@ -22,8 +22,9 @@ class Merge(TypedDict, total=False):
     shapes: StrPath | None
     source_ranks: int | None
     optimizer_order: Literal["model"] | None
+    with_folders: StrPath | Iterable[StrPath] | None
     rules: StrPath | None
-    ignore_setting: str | Iterable[str] | None
+    ignore_setting: StrPath | Iterable[StrPath] | None
     force: bool | None
     verify: bool | None
     resume: bool | None
@@ -31,6 +32,7 @@ class Merge(TypedDict, total=False):
     replicas: Literal["equal", "first"] | None
     sync: bool | None
     dry_run: bool | None
+    memory: int | str | None
     threads: int | None
 
 class Convert(TypedDict, total=False):
@@ -71,9 +73,9 @@ class Convert(TypedDict, total=False):
     quantize: Literal["fp8"] | None
     dtype: object | None
     dtype_of: Mapping[str, object] | None
-    include: str | Iterable[str] | None
-    exclude: str | Iterable[str] | None
-    strip_prefix: str | Iterable[str] | None
+    include: StrPath | Iterable[StrPath] | None
+    exclude: StrPath | Iterable[StrPath] | None
+    strip_prefix: StrPath | Iterable[StrPath] | None
     rename: Mapping[str, str] | None
     keep_wrappers: bool | None
     tag: str | None
@@ -82,8 +84,9 @@ class Convert(TypedDict, total=False):
     shapes: StrPath | None
     source_ranks: int | None
     optimizer_order: Literal["model"] | None
+    with_folders: StrPath | Iterable[StrPath] | None
     rules: StrPath | None
-    ignore_setting: str | Iterable[str] | None
+    ignore_setting: StrPath | Iterable[StrPath] | None
     force: bool | None
     verify: bool | None
     resume: bool | None
@@ -91,6 +94,7 @@ class Convert(TypedDict, total=False):
     replicas: Literal["equal", "first"] | None
     sync: bool | None
     dry_run: bool | None
+    memory: int | str | None
     threads: int | None
 
 class Average(TypedDict, total=False):
@@ -130,9 +134,9 @@ class Average(TypedDict, total=False):
     quantize: Literal["fp8"] | None
     dtype: object | None
     dtype_of: Mapping[str, object] | None
-    include: str | Iterable[str] | None
-    exclude: str | Iterable[str] | None
-    strip_prefix: str | Iterable[str] | None
+    include: StrPath | Iterable[StrPath] | None
+    exclude: StrPath | Iterable[StrPath] | None
+    strip_prefix: StrPath | Iterable[StrPath] | None
     rename: Mapping[str, str] | None
     keep_wrappers: bool | None
     tag: str | None
@@ -142,7 +146,7 @@ class Average(TypedDict, total=False):
     source_ranks: int | None
     optimizer_order: Literal["model"] | None
     rules: StrPath | None
-    ignore_setting: str | Iterable[str] | None
+    ignore_setting: StrPath | Iterable[StrPath] | None
     force: bool | None
     verify: bool | None
     resume: bool | None
@@ -150,6 +154,7 @@ class Average(TypedDict, total=False):
     replicas: Literal["equal", "first"] | None
     sync: bool | None
     dry_run: bool | None
+    memory: int | str | None
     threads: int | None
 
 class Inspect(TypedDict, total=False):
@@ -163,8 +168,10 @@ class Inspect(TypedDict, total=False):
     shapes: StrPath | None
     source_ranks: int | None
     optimizer_order: Literal["model"] | None
+    with_folders: StrPath | Iterable[StrPath] | None
     rules: StrPath | None
-    ignore_setting: str | Iterable[str] | None
+    ignore_setting: StrPath | Iterable[StrPath] | None
+    memory: int | str | None
     threads: int | None
 
 class Verify(TypedDict, total=False):
@@ -175,8 +182,10 @@ class Verify(TypedDict, total=False):
     shapes: StrPath | None
     source_ranks: int | None
     optimizer_order: Literal["model"] | None
+    with_folders: StrPath | Iterable[StrPath] | None
     rules: StrPath | None
-    ignore_setting: str | Iterable[str] | None
+    ignore_setting: StrPath | Iterable[StrPath] | None
+    memory: int | str | None
     threads: int | None
 
 class Diff(TypedDict, total=False):
@@ -186,9 +195,9 @@ class Diff(TypedDict, total=False):
     vocab_size: int | None
     dtype: object | None
     dtype_of: Mapping[str, object] | None
-    include: str | Iterable[str] | None
-    exclude: str | Iterable[str] | None
-    strip_prefix: str | Iterable[str] | None
+    include: StrPath | Iterable[StrPath] | None
+    exclude: StrPath | Iterable[StrPath] | None
+    strip_prefix: StrPath | Iterable[StrPath] | None
     rename: Mapping[str, str] | None
     keep_wrappers: bool | None
     tag: str | None
@@ -203,8 +212,11 @@ class Diff(TypedDict, total=False):
     source_ranks_b: int | None
     optimizer_order: Literal["model"] | None
     optimizer_order_b: Literal["model"] | None
+    with_folders: StrPath | Iterable[StrPath] | None
+    with_folders_b: StrPath | Iterable[StrPath] | None
     rules: StrPath | None
-    ignore_setting: str | Iterable[str] | None
+    ignore_setting: StrPath | Iterable[StrPath] | None
+    memory: int | str | None
     threads: int | None
 
 class Open(TypedDict, total=False):
@@ -214,5 +226,6 @@ class Open(TypedDict, total=False):
     shapes: StrPath | None
     source_ranks: int | None
     optimizer_order: Literal["model"] | None
+    with_folders: StrPath | Iterable[StrPath] | None
     rules: StrPath | None
-    ignore_setting: str | Iterable[str] | None
+    ignore_setting: StrPath | Iterable[StrPath] | None

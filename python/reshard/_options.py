@@ -63,7 +63,8 @@ def _texts_of(value: Any, option_type: OptionType) -> list[str]:
         case OptionType.PATH:
             return [os.fspath(value)]
         case OptionType.TEXTS:
-            return [value] if isinstance(value, str) else list(value)
+            several = [value] if isinstance(value, str | os.PathLike) else value
+            return [os.fspath(one) for one in several]
         case OptionType.DTYPE:
             return [_dtype_name(value)]
         case OptionType.DTYPES:

@@ -30,11 +30,15 @@ def process_group(distributed: bool) -> Iterator[_core.ProcessGroup]:
         dist.all_gather_object(messages, message, group=group)
         return messages
 
-    ranks = _core.ProcessGroup(dist.get_rank(), dist.get_world_size(), all_gather)
+    from reshard._file_exchange import FileExchange
+
+    files = FileExchange(LONGEST_WAIT)
+    ranks = _core.ProcessGroup(dist.get_rank(), dist.get_world_size(), all_gather, files)
     try:
         yield ranks
     except BaseException as error:
         ranks.give_up(ascii(error))
         raise
     finally:
+        files.stop()
         dist.destroy_process_group(group)

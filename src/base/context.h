@@ -2,6 +2,7 @@
 // process have nothing in common.
 #pragma once
 
+#include <atomic>
 #include <thread>
 
 #include "base/error.h"
@@ -11,11 +12,29 @@
 
 namespace reshard {
 
+/// How a job with a remote store divides its memory.
+struct RemoteBudget {
+  /// The input that is fetched at a time. One such stretch is in use while the next one arrives.
+  int64_t stretch_bytes = 0;
+  /// The parts of uploads that are being filled or sent.
+  int64_t upload_bytes = 0;
+  int requests_in_flight = 0;
+};
+
+/// Checks a URL, and returns a store for its scheme, or null if it knows none. The store that is
+/// passed in is the one that an earlier call returned for that scheme, or null.
+using StoreOpener = std::function<std::shared_ptr<Store>(
+    const std::string& url, std::shared_ptr<Store> known, const RemoteBudget& budget)>;
+
+/// The scheme of a URL, or "" for a path. One slash is enough, as Python's pathlib drops the other.
+std::string scheme_of(std::string_view path);
+
 /// What the command or the Python package adds to the settings of a job.
 struct Frontend {
   Speller speller = spell_as_field;
   /// Throws if the user has interrupted the job. It is called only on the job's own thread.
   std::function<void()> check_signals;
+  StoreOpener open_store;
 };
 
 /// A job's settings, stores and open files. Every Location that it makes keeps it alive.
@@ -28,10 +47,18 @@ class Context : public std::enable_shared_from_this<Context> {
   Speller speller() const { return frontend_.speller; }
   /// The memory that all threads together may use for blocks of tensors.
   int64_t buffer_budget() const { return buffer_budget_; }
+  const RemoteBudget& remote_budget() const { return remote_budget_; }
+  /// A random name that no other job has.
+  const std::string& id() const { return id_; }
   OpenFiles& open_files() { return open_files_; }
 
   /// Finds the store for a user's path. Throws for a URL whose scheme has no store.
   Location locate(const Path& path);
+  /// A location with the same name as `path`, whose files come from `store` instead.
+  Location remount(const Location& path, std::shared_ptr<Store> store);
+  /// Whether any location so far lies in a remote store.
+  bool has_remote_store() const { return has_remote_store_; }
+  void refresh_stores();
 
   void throw_if_cancelled() const;
   /// Reports progress, and throws if the job is cancelled. Call it only on the job's own thread.
@@ -46,6 +73,9 @@ class Context : public std::enable_shared_from_this<Context> {
   Frontend frontend_;
   std::thread::id thread_ = std::this_thread::get_id();
   int64_t buffer_budget_ = int64_t{16} << 20;
+  RemoteBudget remote_budget_;
+  std::string id_;
+  std::atomic<bool> has_remote_store_ = false;
   /// The stores by their URL schemes. Local files have the empty scheme.
   std::map<std::string, Location::Mount> mounts_;
   OpenFiles open_files_;

@@ -39,6 +39,8 @@ class Location {
   Store& store() const { return *mount_->store; }
   /// The path within the store.
   const Path& path() const { return path_; }
+  /// What users write before that path, such as "s3:/". It is empty for a local file.
+  std::string_view prefix() const;
   /// The path as users write it.
   std::string string() const;
 
@@ -56,8 +58,6 @@ class Location {
   std::strong_ordering operator<=>(const Location& other) const;
 
  private:
-  std::string_view prefix() const;
-
   std::shared_ptr<const Mount> mount_;
   Path path_;
 };

@@ -12,7 +12,7 @@ constexpr std::chrono::milliseconds kTickInterval{50};
 constexpr int kMostUsualThreads = 8;
 constexpr int kMostWaitingThreads = 32;
 /// The memory for the buffers of all workers.
-constexpr int64_t kWorkersBudget = int64_t{40} << 20;
+constexpr int64_t kWorkersBudget = int64_t{32} << 20;
 
 /// Hands out the steps of some tasks. Two threads that write one file wait for each other, so each
 /// keeps to a task of its own. To let them do so until the end, the longest tasks go first.

@@ -20,6 +20,7 @@ class WorkerPool {
   /// run, `tick` is called now and then on the caller's thread, and may throw to stop them.
   explicit WorkerPool(const Context& context, std::function<void()> tick = [] {});
 
+  const Context& context() const { return context_; }
   /// The number of threads that the pool starts with.
   int threads() const { return threads_; }
   /// The number of threads that the pool may grow to. Every `worker` index is below it.

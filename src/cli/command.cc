@@ -59,7 +59,7 @@ void print_warnings(std::span<const std::string> warnings) {
 }
 
 /// Runs the job with notes and progress on standard error. The bar is gone when this returns.
-Result run_with_progress(Request request, const ProcessGroup& processes) {
+Result run_with_progress(Request request, const Frontend& frontend, const ProcessGroup& processes) {
   Progress progress(request.get<OtherOptions>().is_quiet || !processes.is_leader());
   // Only a job that writes has something to clean up. In a process group, a rank that dies at once
   // keeps no other waiting.
@@ -71,7 +71,7 @@ Result run_with_progress(Request request, const ProcessGroup& processes) {
     if (cleans_up) throw_if_interrupted();
     progress.update(done_bytes, total_bytes);
   };
-  return request.run({spell_as_flag}, processes);
+  return request.run(frontend, processes);
 }
 
 /// A job that writes has shown its notes while it ran.
@@ -92,17 +92,18 @@ bool has_findings(const Result& result) {
          (comparison != nullptr && !comparison->mismatches.empty());
 }
 
-int run(const Request& request, const ProcessGroup& processes) {
+int run(const Request& request, const Frontend& frontend, const ProcessGroup& processes) {
   const Verb verb = request.verb;
   const bool is_shared = verb == Verb::kMerge || verb == Verb::kConvert || verb == Verb::kAverage ||
                          verb == Verb::kVerify;
   if (!is_shared && !processes.is_leader()) return 0;
   if (request.get<InspectOptions>().with_rules) {
-    print_result(
-        inspect_rules(make_context()->locate(request.paths[0]), request.get<SourceOptions>()));
+    print_result(inspect_rules(make_context({}, frontend)->locate(request.paths[0]),
+                               request.get<SourceOptions>()));
     return 0;
   }
-  const Result result = run_with_progress(request, is_shared ? processes : ProcessGroup());
+  const Result result =
+      run_with_progress(request, frontend, is_shared ? processes : ProcessGroup());
   const int status = has_findings(result) ? kFindingStatus : 0;
   if (!processes.is_leader()) return status;
   const auto& output = request.get<OtherOptions>();
@@ -117,7 +118,8 @@ int run(const Request& request, const ProcessGroup& processes) {
 
 }  // namespace
 
-int run_command(int argc, const char* const* argv, const ProcessGroup& processes) {
+int run_command(int argc, const char* const* argv, const ProcessGroup& processes,
+                const StoreOpener& open_store) {
   // A closed pipe or a file size limit then makes the write fail, and does not kill the process.
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);
@@ -137,7 +139,9 @@ int run_command(int argc, const char* const* argv, const ProcessGroup& processes
   try {
     const std::optional<std::string> text = parse_arguments(argc, argv, request);
     if (text && processes.is_leader()) print_result(*text);
-    const int status = text ? 0 : run(request, processes);
+    if (!text && !open_store) hand_over_for_urls(request, argv);
+    const int status =
+        text ? 0 : run(request, {.speller = spell_as_flag, .open_store = open_store}, processes);
     processes.finish();
     return status;
   } catch (const Error& error) {

@@ -14,7 +14,7 @@ std::string flag_of(const std::string& name, bool is_true) {
       }
     }
   }
-  return name;
+  return "--" + join(split(name, '_'), "-");
 }
 
 }  // namespace
@@ -102,7 +102,7 @@ std::vector<OptionRow> Command::options() const {
 std::string spell_as_flag(const Option& option) {
   const Option::Value& value = option.value;
   if (const auto* is_true = std::get_if<bool>(&value)) return flag_of(option.name, *is_true);
-  std::string flag = "--" + join(split(option.name, '_'), "-");
+  std::string flag = flag_of(option.name, true);
   if (const auto* count = std::get_if<int64_t>(&value)) return formatted("{} {}", flag, *count);
   std::vector<std::string> texts;
   if (const auto* text = std::get_if<std::string>(&value)) texts = {*text};

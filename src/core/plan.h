@@ -11,7 +11,7 @@ struct Entry {
   int64_t offset = 0;
   Tensor tensor;
   std::string name;  ///< For messages; empty for headers.
-  /// Places in the file that receive the CRC-32 of these bytes once they are written.
+  /// Places later in the file that receive the CRC-32 of these bytes.
   std::vector<int64_t> crc_fields;
 
   int64_t end() const { return offset + tensor.size_bytes(); }

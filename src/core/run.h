@@ -23,6 +23,8 @@ class Recipe;
 struct Unopened {
   Extent item;
   const Recipe* recipe = nullptr;
+  /// How much of it is wanted. It is zero if the header is needed before the data are due.
+  int64_t wanted_bytes = 0;
 };
 
 /// Where the elements of a box go: element `i` of the box lands at `offset + dot(i, strides)`,

@@ -39,6 +39,8 @@ class Source : public std::enable_shared_from_this<Source> {
   virtual std::string name() const = 0;
   virtual int64_t size_bytes() const = 0;
   virtual FilePosition file_position() const { return {}; }
+  /// Whether this is a file for which each read is a slow request.
+  virtual bool is_remote() const { return false; }
   virtual bool has_crc() const { return false; }
   /// Whether reading backwards means starting again, as in a compressed stream.
   virtual bool is_sequential() const { return false; }
@@ -74,6 +76,9 @@ struct Extent {
   const Source* file = nullptr;  ///< Null if they lie in none.
   int64_t begin = 0;
   int64_t end = 0;
+
+  int64_t size_bytes() const { return end - begin; }
+  bool is_remote() const { return file != nullptr && file->is_remote(); }
   auto operator<=>(const Extent&) const = default;
 };
 

@@ -61,7 +61,7 @@ class Deferred final : public Recipe {
   void visit_runs(const Box& box, const Placement& placement,
                   const RunVisitor& visit) const override {
     if (placement.unopened != nullptr && item_.file != nullptr && !is_open()) {
-      placement.unopened->push_back({item_, this});
+      placement.unopened->push_back({item_, this, box.numel() * width_of(dtype())});
     } else {
       opened().visit_runs(box, placement, visit);
     }
@@ -176,10 +176,11 @@ void Tensor::visit_runs(const Box& box, const Placement& placement, const RunVis
   if (!box.is_empty()) recipe_->visit_runs(box, placement, visit);
 }
 
-void Tensor::visit_range(int64_t begin, int64_t end, int64_t target_offset,
-                         const RunVisitor& visit) const {
+void Tensor::visit_range(int64_t begin, int64_t end, int64_t target_offset, const RunVisitor& visit,
+                         std::vector<Unopened>* unopened) const {
   const int64_t width = width_of(dtype());
-  Placement placement{.offset = target_offset, .strides = dense_strides(shape(), width)};
+  Placement placement{
+      .offset = target_offset, .strides = dense_strides(shape(), width), .unopened = unopened};
   for (const Box& box : boxes_of_range(shape(), begin, end)) {
     visit_runs(box, placement, visit);
     placement.offset += box.numel() * width;

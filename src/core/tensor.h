@@ -88,8 +88,9 @@ class Tensor {
   /// Reports the runs that fill `box`, each element exactly once.
   void visit_runs(const Box& box, const Placement& placement, const RunVisitor& visit) const;
   /// Reports the runs for the row-major elements `begin` to `end`, packed from `target_offset` on.
-  void visit_range(int64_t begin, int64_t end, int64_t target_offset,
-                   const RunVisitor& visit) const;
+  /// If `unopened` is given, deferred tensors that are still closed go there, and give no runs.
+  void visit_range(int64_t begin, int64_t end, int64_t target_offset, const RunVisitor& visit,
+                   std::vector<Unopened>* unopened = nullptr) const;
   void visit_all(const RunVisitor& visit) const { visit_range(0, numel(), 0, visit); }
   /// Reports the stored runs behind all elements, even computed ones. Ignore the runs' targets.
   void visit_all_stored(const std::function<void(const Run&)>& visit) const;

@@ -63,23 +63,24 @@ class Computed final : public Recipe {
 
   void visit_runs(const Box& box, const Placement& placement,
                   const RunVisitor& visit) const override {
-    if (placement.unopened == nullptr) {
-      source_->open_operands();
-      elements_.visit_runs(box, placement, visit);
-    } else if (!source_->is_open()) {
-      const bool is_elementwise = source_->computation()->is_elementwise;
-      for (const Tensor& operand : inputs()) {
-        operand.visit_runs(
-            is_elementwise ? box : Box::whole(operand.shape()),
-            {.strides = dense_strides(operand.shape()), .unopened = placement.unopened},
-            [](const Run&) {});
-      }
-    }
+    if (placement.unopened != nullptr && !source_->is_open() && lists_closed(*placement.unopened))
+      return;
+    source_->open_operands();
+    elements_.visit_runs(box, placement, visit);
   }
 
   std::span<const Tensor> inputs() const override { return source_->computation()->operands; }
 
  private:
+  /// Lists the closed items among the operands, and returns whether there are any.
+  bool lists_closed(std::vector<Unopened>& unopened) const {
+    const size_t before = unopened.size();
+    for (const Tensor& operand : inputs())
+      operand.visit_range(0, operand.numel(), 0, [](const Run&) {}, &unopened);
+    for (Unopened& one : std::span(unopened).subspan(before)) one.wanted_bytes = 0;
+    return unopened.size() > before;
+  }
+
   std::shared_ptr<const ComputedSource> source_;
   Tensor elements_;
 };

@@ -5,6 +5,7 @@
 #include "jobs/convert/merge.h"
 #include "jobs/diff/diff.h"
 #include "jobs/inspect/inspect.h"
+#include "jobs/locate/several_folders.h"
 #include "jobs/verify/verify.h"
 #include "storage/local_store.h"
 
@@ -31,16 +32,31 @@ void Request::set_paths(std::span<const std::string> all) {
   further_paths.assign(all.begin() + 1, all.end() - 1);
 }
 
+std::vector<std::string> Request::all_paths() const {
+  std::vector<std::string> all{paths[0], paths[1], get<ConvertOptions>().like};
+  append(all, std::vector(further_paths));
+  for (const SourceOptions& source : {get<SourceOptions>(), get<OtherOptions>().source_b}) {
+    all.insert(all.end(), {source.rules, source.shapes});
+    append(all, std::vector(source.with_folders));
+  }
+  return all;
+}
+
 Result Request::run(const Frontend& frontend, const ProcessGroup& processes) const {
   const std::shared_ptr<Context> context = make_context(get<JobSettings>(), frontend);
-  const Location first = context->locate(paths[0]);
+  // A bad URL is refused before any work is done.
+  for (const std::string& path : all_paths()) context->locate(path);
+  const auto locate_input = [&](const std::string& path) {
+    return with_files_of_all_ranks(context->locate(path), processes);
+  };
+  const Location first = locate_input(paths[0]);
   const Location second = context->locate(paths[1]);
   switch (verb) {
     case Verb::kMerge: return merge(first, second, assembled<MergeOptions>(), processes);
     case Verb::kConvert: return convert(first, second, assembled<ConvertOptions>(), processes);
     case Verb::kAverage: {
       std::vector<Location> all{first};
-      for (const std::string& path : further_paths) all.push_back(context->locate(path));
+      for (const std::string& path : further_paths) all.push_back(locate_input(path));
       return average(all, second, {get<AverageOptions>().weights, assembled<ConvertOptions>()},
                      processes);
     }

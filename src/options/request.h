@@ -42,6 +42,9 @@ class Request {
   /// Sets the paths from a list whose last one is the output, or the second checkpoint.
   void set_paths(std::span<const std::string> all);
 
+  /// Every file and folder that the request names.
+  std::vector<std::string> all_paths() const;
+
   /// One struct of options. The table sets each option in the struct that declares its field.
   template <typename Options>
   Options& get() {

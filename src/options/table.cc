@@ -163,6 +163,9 @@ std::vector<OptionRow> all_options() {
       {"optimizer_order", kReaders | kEachSide,
        choice<OptimizerOrder>(&SourceOptions::optimizer_order, {"model"}, 1),
        "Say that an optimizer without names was given model.parameters()"},
+      {"with_folders", (kReaders & ~kAverage) | kEachSide,
+       texts(&SourceOptions::with_folders, "FOLDER"),
+       "Another folder or URL with files of this checkpoint", "--with"},
       {"rules", kReaders, text(&SourceOptions::rules, "FILE"),
        "JSON that says how tensor parallelism cuts tensors"},
       {"ignore_setting", kReaders, texts(&SourceOptions::ignored_settings, "NAME"),
@@ -181,12 +184,14 @@ std::vector<OptionRow> all_options() {
        "Wait until the output is on the disk (the default), or do not", "--sync,!--no-sync"},
       {"dry_run", kWriters | kMergeWeights, flag(&JobSettings::dry_run),
        "Check the headers and list the output; write nothing"},
+      {"memory", kJobs, size(&JobSettings::memory_bytes), "For a job with a URL (default 512MiB)"},
       {"threads", kJobs, threads(), "Default: one for each core, from 2 to 8"},
   };
 }
 
 OptionRow for_second_side(OptionRow row) {
   row.name += "_b";
+  if (!row.own_flags.empty()) row.own_flags += "-b";
   row.help = "The same for B";
   row.value.set = [set = row.value.set](Request& request, const std::string& text) {
     std::swap(request.get<SourceOptions>(), request.get<OtherOptions>().source_b);

@@ -76,6 +76,15 @@ std::string own_name(const Location& path) {
   return (ends_in_dots(path) ? canonical(path) : path).filename();
 }
 
+bool looks_like_model_id(std::string_view name) {
+  const std::vector<std::string> parts = split(lowercase(name), '/');
+  return parts.size() == 2 && std::ranges::all_of(parts, [](const std::string& part) {
+           return !part.empty() && part[0] != '.' &&
+                  part.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789-_.") ==
+                      std::string::npos;
+         });
+}
+
 Ancestors::Ancestors(std::span<const Location> files) {
   std::set<Location> seen;
   for (const Location& file : files) {

@@ -40,6 +40,9 @@ Location parent_of(const Location& path);
 /// The last part of the path, with "." and ".." resolved.
 std::string own_name(const Location& path);
 
+/// Whether a name has the form "org/name" of a model on the Hugging Face Hub.
+bool looks_like_model_id(std::string_view name);
+
 /// A set of files and all folders above them. It knows each of those under any of its names.
 class Ancestors {
  public:

@@ -8,19 +8,64 @@
 namespace reshard {
 namespace {
 
+/// Serves reads that no plan has foreseen from a remote file. While they follow each other, it
+/// fetches as much ahead as they have covered so far.
+class SequentialReader {
+ public:
+  void read(const Source& file, int64_t offset, Bytes into) {
+    constexpr int64_t kLargestStep = 8192;
+    const int64_t size = std::ssize(into);
+    const bool follows = offset >= block_begin_ && offset <= last_end_ + kLargestStep;
+    covered_bytes_ =
+        follows ? covered_bytes_ + std::max<int64_t>(offset + size - last_end_, 0) : size;
+    last_end_ = offset + size;
+    if (offset >= block_begin_ && offset < block_begin_ + std::ssize(block_)) {
+      const auto held = block_.subspan(offset - block_begin_);
+      const size_t count = std::min(held.size(), into.size());
+      std::ranges::copy(held.first(count), into.begin());
+      offset += static_cast<int64_t>(count);
+      into = into.subspan(count);
+    }
+    if (into.empty()) return;
+    const int64_t end =
+        std::min(file.size_bytes(), offset + std::min(covered_bytes_, kRequestBytes / 2));
+    block_begin_ = offset;
+    block_ = {};
+    if (end <= last_end_ || covered_bytes_ == size) return fetch({&file, offset, last_end_}, into);
+    const Bytes block = buffer_.take(end - offset);
+    fetch({&file, offset, end}, block);
+    block_ = block;
+    std::ranges::copy(block_.first(into.size()), into.begin());
+  }
+
+ private:
+  Buffer buffer_;
+  Bytes block_;
+  int64_t block_begin_ = 0;
+  int64_t last_end_ = 0;
+  int64_t covered_bytes_ = 0;
+};
+
 class InputFile final : public Source {
  public:
-  explicit InputFile(Location path) : path_(std::move(path)), stamp_(stamp_of(path_)) {}
+  explicit InputFile(Location path)
+      : path_(std::move(path)),
+        stamp_(stamp_of(path_)),
+        is_remote_(path_.store().abilities().is_remote) {}
   ~InputFile() override { path_.context().open_files().forget(this); }
 
   std::unique_ptr<Reader> open() const override {
     const auto file = std::static_pointer_cast<const InputFile>(shared_from_this());
-    return make_reader([file, opened = OpenFiles::Handle()](int64_t offset, Bytes into) mutable {
-      if (file->copy_from_read_ahead(offset, into)) return;
+    return make_reader([file, opened = OpenFiles::Handle(), remote = SequentialReader()](
+                           int64_t offset, Bytes into) mutable {
+      const int64_t copied = file->copy_from_read_aheads(offset, into);
+      if (copied == std::ssize(into)) return;
+      if (file->is_remote()) return remote.read(*file, offset + copied, into.subspan(copied));
       if (!opened) opened = file->handle();
-      opened->read(offset, into);
+      opened->read(offset + copied, into.subspan(copied));
     });
   }
+  bool is_remote() const override { return is_remote_; }
   std::string name() const override { return path_.string(); }
   int64_t size_bytes() const override { return stamp_.size_bytes; }
   FilePosition file_position() const override { return {this, 0}; }
@@ -28,17 +73,16 @@ class InputFile final : public Source {
     reshard::require_unchanged(path_, stamp_, stamp_of(path_));
   }
 
-  void add(const ReadAhead& read_ahead) const {
+  void add(int64_t offset, const ReadAhead& read_ahead) const {
     const std::scoped_lock lock(mutex_);
-    read_aheads_.push_back(&read_ahead);
+    read_aheads_.emplace(offset, &read_ahead);
   }
 
-  void remove(const ReadAhead& read_ahead) const {
+  void remove(int64_t offset, const ReadAhead& read_ahead) const {
     const std::scoped_lock lock(mutex_);
-    std::erase(read_aheads_, &read_ahead);
+    read_aheads_.erase({offset, &read_ahead});
   }
 
- private:
   OpenFiles::Handle handle() const {
     OpenFiles& open_files = path_.context().open_files();
     if (OpenFiles::Handle file = open_files.find(this)) return file;
@@ -49,16 +93,23 @@ class InputFile final : public Source {
     return file;
   }
 
-  bool copy_from_read_ahead(int64_t offset, Bytes into) const {
+ private:
+  /// Fills the front of `into` as far as it is in memory, and returns the number of bytes.
+  int64_t copy_from_read_aheads(int64_t offset, Bytes into) const {
     const std::shared_lock lock(mutex_);
-    return std::ranges::any_of(read_aheads_,
-                               [&](const ReadAhead* one) { return one->copy(offset, into); });
+    int64_t done = 0;
+    for (auto one = read_aheads_.lower_bound({offset - kRequestBytes, nullptr});
+         done < std::ssize(into) && one != read_aheads_.end() && one->first <= offset + done; ++one)
+      done += one->second->copy(offset + done, into.subspan(done));
+    return done;
   }
 
   Location path_;
   FileStamp stamp_;
+  bool is_remote_;
   mutable std::shared_mutex mutex_;
-  mutable std::vector<const ReadAhead*> read_aheads_;
+  /// Each is listed with its offset.
+  mutable std::set<std::pair<int64_t, const ReadAhead*>> read_aheads_;
 };
 
 bool is_lfs_pointer(const Source& file) {
@@ -120,7 +171,9 @@ void require_files(std::span<const Location> files, std::string_view needed_by) 
   throw not_found("{}: {} missing:", needed_by,
                   missing.size() == 1 ? "a file is" : formatted("{} files are", missing.size()))
       .with_details(missing)
-      .with_hint("a run on several machines may have left files on each of them");
+      .with_hint(message(
+          "a run on several machines may have left files on each of them; {} adds another folder",
+          option::kWith));
 }
 
 void require_unchanged(const Location& file, const FileStamp& before, const FileStamp& now) {
@@ -148,9 +201,14 @@ void InputWatch::add(std::span<const Location> files) {
 }
 
 void InputWatch::require_unchanged() const {
+  if (!files_.empty()) files_[0].context().refresh_stores();
   const std::vector<FileStamp> now = stamps_of(files_);
   for (size_t i = 0; i < files_.size(); ++i)
     reshard::require_unchanged(files_[i], stamps_[i], now[i]);
+}
+
+void fetch(const Extent& extent, Bytes into) {
+  dynamic_cast<const InputFile&>(*extent.file).handle()->read(extent.begin, into);
 }
 
 ReadAhead::ReadAhead(const Extent& extent, Bytes memory) : offset_(extent.begin) {
@@ -159,18 +217,26 @@ ReadAhead::ReadAhead(const Extent& extent, Bytes memory) : offset_(extent.begin)
   if (file == nullptr || extent.begin >= end) return;
   memory_ = memory.first(end - extent.begin);
   file->open()->read(extent.begin, memory_);
-  file->add(*this);
+  file->add(offset_, *this);
   file_ = file;
 }
 
-ReadAhead::~ReadAhead() {
-  if (file_ != nullptr) static_cast<const InputFile*>(file_)->remove(*this);
+ReadAhead::ReadAhead(const Extent& extent, Bytes memory, std::shared_future<void> filled)
+    : file_(extent.file), offset_(extent.begin), memory_(memory), filled_(std::move(filled)) {
+  dynamic_cast<const InputFile&>(*file_).add(offset_, *this);
 }
 
-bool ReadAhead::copy(int64_t offset, Bytes into) const {
-  if (offset < offset_ || std::ssize(into) > offset_ + std::ssize(memory_) - offset) return false;
-  std::ranges::copy(memory_.subspan(offset - offset_, into.size()), into.begin());
-  return true;
+ReadAhead::~ReadAhead() {
+  if (file_ != nullptr) static_cast<const InputFile*>(file_)->remove(offset_, *this);
+}
+
+int64_t ReadAhead::copy(int64_t offset, Bytes into) const {
+  const int64_t count = std::min(std::ssize(into), offset_ + std::ssize(memory_) - offset);
+  if (offset < offset_ || count <= 0) return 0;
+  // Each thread needs a copy of its own to wait on.
+  if (filled_.valid()) std::shared_future(filled_).get();
+  std::ranges::copy(memory_.subspan(offset - offset_, count), into.begin());
+  return count;
 }
 
 }  // namespace reshard

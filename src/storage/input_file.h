@@ -1,10 +1,15 @@
 // Reads input files, and notices when they are missing or change.
 #pragma once
 
+#include <future>
+
 #include "core/source.h"
 #include "storage/files.h"
 
 namespace reshard {
+
+/// The size of a request to a remote store. No ReadAhead is larger.
+inline constexpr int64_t kRequestBytes = int64_t{8} << 20;
 
 /// Opens a file as a source, and refuses a Git LFS pointer. The source holds no descriptor of its
 /// own, since a run can have more rank files than a process may open.
@@ -39,21 +44,28 @@ class InputWatch {
   std::vector<FileStamp> stamps_;
 };
 
-/// Reads `extent` into `memory` at once, and serves all reads within it for as long as it lives.
+/// Reads an extent of a file from its store, whatever is in memory.
+void fetch(const Extent& extent, Bytes into);
+
+/// Serves all reads within `extent` from `memory`, for as long as it lives.
 class ReadAhead {
  public:
+  /// Fills the memory now.
   ReadAhead(const Extent& extent, Bytes memory);
+  /// Leaves that to another thread. Reads wait for `filled`, and throw what it throws.
+  ReadAhead(const Extent& extent, Bytes memory, std::shared_future<void> filled);
   ReadAhead(const ReadAhead&) = delete;
   ReadAhead& operator=(const ReadAhead&) = delete;
   ~ReadAhead();
 
-  /// Fills `into` from memory, or returns false if those bytes are not all in the extent.
-  bool copy(int64_t offset, Bytes into) const;
+  /// Fills the front of `into` as far as the extent reaches. Returns the number of bytes.
+  int64_t copy(int64_t offset, Bytes into) const;
 
  private:
   const Source* file_ = nullptr;
   int64_t offset_;
   Bytes memory_;
+  std::shared_future<void> filled_;
 };
 
 }  // namespace reshard

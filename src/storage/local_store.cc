@@ -7,6 +7,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <random>
+
 #include "base/text.h"
 #include "storage/files.h"
 
@@ -217,6 +219,17 @@ class LocalStore final : public Store {
 };
 
 }  // namespace
+
+std::unique_ptr<Store::File> open_temporary_file() {
+  std::error_code code;
+  const fs::path folder = fs::temp_directory_path(code);
+  if (code) throw cannot("$TMPDIR", "use it", code);
+  std::random_device random;
+  const std::string path = folder / formatted("reshard-{:08x}{:08x}", random(), random());
+  auto file = std::make_unique<LocalFile>(path, O_RDWR | O_CREAT | O_EXCL, S_IRUSR | S_IWUSR);
+  ::unlink(path.c_str());
+  return file;
+}
 
 std::shared_ptr<Context> make_context(JobSettings settings, Frontend frontend) {
   return std::make_shared<Context>(std::move(settings), std::move(frontend),

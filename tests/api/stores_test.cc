@@ -97,15 +97,40 @@ TEST(Bucket, GetsTheIndexLast) {
   EXPECT_EQ(last, "/out/.metadata");
 }
 
-TEST(Bucket, KeepsAnEarlierOutputThatItCouldNotReplaceSafely) {
+TEST(Bucket, AnEarlierOutputIsReplacedOnlyOnRequestAndLosesItsIndexFirst) {
   const TinyLlama bucket(MemoryStore::kBucket);
   JobSettings settings = bucket.settings();
-  merge(TinyLlama::kPath, "mem://out", {}, settings);
+  convert(TinyLlama::kPath, "mem://out", sharded_as(Format::kDcp), settings);
   const auto before = bucket.store().files();
+  const auto again = [&] {
+    convert(TinyLlama::kPath, "mem://out", sharded_as(Format::kDcp), settings);
+  };
+  EXPECT_TRUE(fails(ErrorKind::kExists, "already exists", again));
+  std::mutex mutex;
+  std::vector<std::string> removed;
+  bucket.store().before_call = [&](std::string_view call, const std::string& path) {
+    const std::scoped_lock lock(mutex);
+    if (call == "remove") removed.push_back(path);
+  };
   settings.force = true;
-  EXPECT_TRUE(fails(ErrorKind::kExists, "cannot rename",
-                    [&] { merge(TinyLlama::kPath, "mem://out", {}, settings); }));
+  again();
+  EXPECT_EQ(removed.at(0), "/out/.metadata");
   EXPECT_TRUE(bucket.store().files() == before);
+}
+
+TEST(Bucket, AJobThatIsTakenOverStopsAndRemovesNothing) {
+  const TinyLlama bucket(MemoryStore::kBucket);
+  const JobSettings other{.force = true, .stores = bucket.settings().stores};
+  std::atomic<bool> has_come = false;
+  std::map<std::string, std::string> theirs;
+  bucket.store().before_call = [&](std::string_view call, const std::string& path) {
+    if (call != "write" || path != "/out/model.safetensors" || has_come.exchange(true)) return;
+    merge(TinyLlama::kPath, "mem://out", {.selection = {.dtype = DType::kFloat16}}, other);
+    theirs = bucket.store().files();
+  };
+  EXPECT_TRUE(fails(ErrorKind::kExists, "taken this output over",
+                    [&] { merge(TinyLlama::kPath, "mem://out", {}, bucket.settings()); }));
+  EXPECT_TRUE(bucket.store().files() == theirs);
 }
 
 TEST(Bucket, KeepsTheFilesOfAJobThatCameFirst) {

@@ -57,7 +57,7 @@ Layout small_zip(const std::string& prefix = "") {
   return layout;
 }
 
-TEST(ZipWriter, RecordsAreAlignedAndHaveTheirSumInBothHeaders) {
+TEST(ZipWriter, RecordsAreAlignedAndHaveTheirSumInTwoPlaces) {
   const std::string bytes = written(small_zip(), {.window_bytes = 3});
   const ZipReader archive(memory_source(bytes));
   Files contents;
@@ -65,7 +65,10 @@ TEST(ZipWriter, RecordsAreAlignedAndHaveTheirSumInBothHeaders) {
     const std::string local = bytes.substr(record.header_offset);
     contents[record.name] = archive.read(record, 100);
     EXPECT_EQ(record.crc, crc_of(contents[record.name]));
-    EXPECT_EQ(field_at<uint32_t>(local, zip::kLocalCrcAt), record.crc);
+    // A tensor's is in the descriptor behind it.
+    const int64_t at =
+        record.name == "text" ? 14 : local_header_bytes(local) + record.size_bytes + 4;
+    EXPECT_EQ(field_at<uint32_t>(local, at), record.crc);
     EXPECT_EQ((record.header_offset + local_header_bytes(local)) % 64, 0);
   }
   EXPECT_EQ(contents, (Files{{"text", "hello"}, {"tensor", "aaccbbdd"}, {"empty", ""}}));

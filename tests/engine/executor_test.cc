@@ -113,6 +113,9 @@ TEST(Executor, LargeTransposesGoThroughTiles) {
     file.add_header("odd");
     file.add_with_crc({tensor, strided_elements(bytes, 16, shape, 0, strides)});
     for (const int64_t window_bytes : {0, 5000}) {
+      EXPECT_TRUE(written(file.layout, {.threads = 3,
+                                        .window_bytes = window_bytes,
+                                        .abilities = MemoryStore::kBucket}) == file.bytes);
       EXPECT_TRUE(written(file.layout, {.threads = 3, .window_bytes = window_bytes}) == file.bytes)
           << to_string(shape) << " " << window_bytes;
     }
@@ -216,7 +219,7 @@ TEST(Executor, AFileThatIsThereIsMendedAndCountsAsKeptOnlyIfItWasRight) {
   const auto resume = [&](const std::string& found) {
     put_file(folder / "a", found);
     const Plan plan{{Output::of("a", model.layout)}};
-    const int64_t kept = folder.execute(plan, {.window_bytes = 3}).kept_files;
+    const int64_t kept = std::ssize(folder.execute(plan, {.window_bytes = 3}).kept_files);
     EXPECT_EQ(contents_of(folder / "a"), model.bytes);
     return kept;
   };

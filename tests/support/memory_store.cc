@@ -48,7 +48,7 @@ class MemoryStore::OpenFile final : public File {
 
   void allocate(int64_t size_bytes) override {
     const std::scoped_lock lock(store_.mutex_);
-    node_->bytes.resize(size_bytes);
+    if (store_.abilities_.writes_anywhere) node_->bytes.resize(size_bytes);
   }
 
   /// An object appears in a bucket only once it is whole.

@@ -12,7 +12,7 @@ namespace reshard {
 class MemoryStore : public Store {
  public:
   /// The limits of a bucket, which this store then enforces.
-  static constexpr Abilities kBucket{.writes_anywhere = false, .renames = false};
+  static constexpr Abilities kBucket{.writes_anywhere = false, .renames = false, .is_remote = true};
 
   explicit MemoryStore(Abilities abilities = {}) : abilities_(abilities) {}
 

@@ -65,7 +65,7 @@ class Reader(StorageReader):
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: StrPath) -> bool:
-        return os.path.exists(checkpoint_id)
+        return bool(_core.scheme_of(checkpoint_id)) or os.path.exists(checkpoint_id)
 
     def reset(self, checkpoint_id: StrPath | None = None) -> None:
         if checkpoint_id:

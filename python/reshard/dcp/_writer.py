@@ -1,9 +1,11 @@
+import fnmatch
 import io
 import itertools
+import os
 from pathlib import Path
 
 import torch
-from torch.distributed.checkpoint.filesystem import FileSystemWriter, _StorageInfo
+from torch.distributed.checkpoint.filesystem import FileSystem, FileSystemWriter, _StorageInfo
 from torch.distributed.checkpoint.metadata import Metadata
 from torch.distributed.checkpoint.planner import SavePlan, SavePlanner
 from torch.distributed.checkpoint.storage import WriteResult
@@ -11,6 +13,7 @@ from torch.futures import Future
 
 from reshard import _core, _live
 from reshard._options import StrPath
+from reshard.dcp._bucket_files import BucketFiles
 
 
 class Writer(FileSystemWriter):
@@ -24,19 +27,23 @@ class Writer(FileSystemWriter):
         overwrite: bool = True,
         threads: int | None = None,
     ) -> None:
-        _core.refuse_url(path)
         super().__init__(path, sync_files=sync_files, overwrite=overwrite)
         self._threads = threads or 0
+        self._syncs_local_files = sync_files
+        self.reset(path)
 
     def reset(self, checkpoint_id: StrPath | None = None) -> None:
-        _core.refuse_url(checkpoint_id or "")
+        if checkpoint_id:
+            is_url = bool(_core.scheme_of(checkpoint_id))
+            self.fs = BucketFiles(checkpoint_id) if is_url else FileSystem()  # type: ignore[assignment]
+            self.sync_files = self._syncs_local_files and not is_url
         super().reset(checkpoint_id)
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
         contents = [_plain(planner.resolve_data(item)) for item in plan.items]
         items = [(_live.view_of(tensor), is_saved) for tensor, is_saved in contents]
         name = self._unused_name(plan.storage_data.prefix)
-        path = Path(self.path) / name
+        path = self.fs.concat_path(self.path, name)
         ends = _core.write_distcp(path, items, self.sync_files, self._threads) if items else []
 
         results = [
@@ -49,20 +56,26 @@ class Writer(FileSystemWriter):
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
         super().finish(metadata, results)
-        folder = Path(self.path)
         if self.use_collectives:
-            stale = [*folder.glob("__*.metadata"), *folder.glob("__*.distcp")]
+            stale = ["__*.metadata", "__*.distcp"]
         else:
-            stale = [folder / ".metadata", *folder.glob(f"__{self.rank}_*.distcp")]
+            stale = [".metadata", f"__{self.rank}_*.distcp"]
         in_use = {result.storage_data.relative_path for of_rank in results for result in of_rank}
-        for file in stale:
-            if file.name not in in_use:
-                file.unlink(missing_ok=True)
+        names = self._names() - in_use
+        for name in (name for pattern in stale for name in fnmatch.filter(names, pattern)):
+            if isinstance(self.fs, BucketFiles):
+                self.fs.remove(self.fs.concat_path(self.path, name))
+            else:
+                Path(self.path, name).unlink(missing_ok=True)
+
+    def _names(self) -> set[str]:
+        return set(self.fs.names() if isinstance(self.fs, BucketFiles) else os.listdir(self.path))
 
     def _unused_name(self, prefix: str) -> str:
         """An earlier save stays whole until the new metadata replace its own."""
+        taken = self._names()
         names = (f"{prefix}{number}.distcp" for number in itertools.count())
-        return next(name for name in names if not (Path(self.path) / name).exists())
+        return next(name for name in names if name not in taken)
 
 
 def _plain(content: torch.Tensor | io.BytesIO) -> tuple[torch.Tensor, bool]:

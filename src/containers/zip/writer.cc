@@ -13,6 +13,7 @@ using namespace zip;
 
 constexpr int64_t kAlignment = 64;
 constexpr uint16_t kVersion = 45;  // The first with zip64.
+constexpr uint16_t kHasDescriptor = 0x8;
 constexpr uint16_t kUtf8Names = 0x800;
 constexpr uint16_t kFirstDate = 0x21;  // 1 January 1980: the same input gives the same file.
 constexpr size_t kExtraHeaderBytes = 4;
@@ -35,20 +36,30 @@ std::string zip64_extra(std::initializer_list<int64_t> values) {
 }  // namespace
 
 void ZipWriter::add(std::string name, std::string_view bytes) {
-  add_header(std::move(name), std::ssize(bytes), crc_of(bytes));
+  records_.push_back({std::move(name), std::ssize(bytes), position(), crc_of(bytes)});
+  add_header(records_.back());
   pending_ += bytes;
 }
 
+/// The CRC goes into a descriptor behind the data, so that the file can be written in one pass.
 void ZipWriter::add(std::string name, const Tensor& tensor, std::string label) {
-  Record& record = add_header(std::move(name), tensor.size_bytes(), 0);
+  const int64_t size_bytes = tensor.size_bytes();
+  Record& record =
+      records_.emplace_back(Record{std::move(name), size_bytes, position(), 0, /*entry=*/0});
+  add_header(record);
   layout_.append(std::exchange(pending_, {}));
   record.entry = layout_.append(tensor, std::move(label));
-  layout_.add_crc_field(*record.entry, start_ + record.header_offset + kLocalCrcAt);
+  pending_ += kDescriptorMagic;
+  layout_.add_crc_field(*record.entry, start_ + position());
+  append_field<uint32_t>(pending_, 0);
+  for (int i = 0; i < 2; ++i) {
+    size_bytes >= kSeeZip64 ? append_field<int64_t>(pending_, size_bytes)
+                            : append_field<uint32_t>(pending_, size_bytes);
+  }
 }
 
-ZipWriter::Record& ZipWriter::add_header(std::string name, int64_t size_bytes, uint32_t crc) {
-  Record& record = records_.emplace_back(Record{std::move(name), size_bytes, position(), crc, {}});
-  std::string extra = zip64_extra({size_bytes, size_bytes});
+void ZipWriter::add_header(const Record& record) {
+  std::string extra = zip64_extra({record.size_bytes, record.size_bytes});
   const int64_t unpadded =
       position() + kLocalBytes +
       static_cast<int64_t>(record.name.size() + extra.size() + kExtraHeaderBytes);
@@ -60,11 +71,11 @@ ZipWriter::Record& ZipWriter::add_header(std::string name, int64_t size_bytes, u
   pending_ += kLocalMagic;
   add_common_fields(record, extra.size());
   pending_ += record.name + extra;
-  return record;
 }
 
 void ZipWriter::add_common_fields(const Record& record, size_t extra_bytes) {
-  for (const uint16_t field : {kVersion, kUtf8Names, kStored, uint16_t{0}, kFirstDate}) {
+  const uint16_t flags = record.entry ? kUtf8Names | kHasDescriptor : kUtf8Names;
+  for (const uint16_t field : {kVersion, flags, kStored, uint16_t{0}, kFirstDate}) {
     append_field<uint16_t>(pending_, field);
   }
   append_field<uint32_t>(pending_, record.crc);

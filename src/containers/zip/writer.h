@@ -26,7 +26,7 @@ class ZipWriter {
   };
 
   int64_t position() const { return layout_.size_bytes() - start_ + std::ssize(pending_); }
-  Record& add_header(std::string name, int64_t size_bytes, uint32_t crc);
+  void add_header(const Record& record);
   void add_common_fields(const Record& record, size_t extra_bytes);
   void add_directory_entry(const Record& record);
   void add_end(int64_t directory_offset);

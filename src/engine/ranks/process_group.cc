@@ -20,8 +20,10 @@ Error disagreement(std::string_view what, std::span<const std::string> ranks) {
 
 }  // namespace
 
-ProcessGroup::ProcessGroup(int rank, int size, AllGather all_gather)
-    : rank_(rank), size_(size), link_(std::make_shared<Link>(Link{std::move(all_gather)})) {}
+ProcessGroup::ProcessGroup(int rank, int size, AllGather all_gather, ShareFiles share_files)
+    : rank_(rank),
+      size_(size),
+      link_(std::make_shared<Link>(Link{std::move(all_gather), std::move(share_files)})) {}
 
 std::vector<Packet> ProcessGroup::exchange(std::string_view topic, const Packet& packet) const {
   if (is_alone()) return {packet};

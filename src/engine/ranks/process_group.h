@@ -1,4 +1,4 @@
-// The processes that share one job. The caller supplies the one collective call that they need, so
+// The processes that share one job. The caller supplies the calls that they need, so
 // there is no network code here. Every rank makes the same calls in the same order.
 #pragma once
 
@@ -14,13 +14,21 @@ class ProcessGroup {
   /// Waits for all ranks, and returns what each of them gave.
   using AllGather = std::function<std::vector<std::string>(const std::string&)>;
 
+  /// Fills `into` from a file that another rank has. Many threads may call it at once.
+  using ReadFromRank =
+      std::function<void(int rank, const std::string& path, int64_t offset, std::span<char> into)>;
+  /// Makes this rank answer such reads from now on. All ranks call it together.
+  using ShareFiles = std::function<ReadFromRank()>;
+
   /// Makes a group of this process alone.
   ProcessGroup() = default;
-  ProcessGroup(int rank, int size, AllGather all_gather);
+  ProcessGroup(int rank, int size, AllGather all_gather, ShareFiles share_files = {});
 
   int rank() const { return rank_; }
   bool is_alone() const { return size_ == 1; }
   bool is_leader() const { return rank_ == 0; }
+  bool can_share_files() const { return !is_alone() && link_->share_files; }
+  ReadFromRank start_sharing_files() const { return link_->share_files(); }
 
   /// Sends `packet`, and returns every rank's. Throws if a rank has failed or has another `topic`.
   std::vector<Packet> exchange(std::string_view topic, const Packet& packet = {}) const;
@@ -52,6 +60,7 @@ class ProcessGroup {
  private:
   struct Link {
     AllGather all_gather;
+    ShareFiles share_files;
     /// Set once the group has failed. The other ranks then make no further exchange.
     bool is_broken = false;
     bool has_lost_rank = false;

@@ -11,8 +11,6 @@
 namespace reshard {
 namespace {
 
-/// A zip record's position is that of its header, which is seldom longer than this.
-constexpr int64_t kUsualHeaderBytes = 256;
 /// Rows of this size are read straight into the target, since a call for each beats a copy.
 constexpr int64_t kShortestDirectRow = 32768;
 
@@ -50,16 +48,6 @@ bool try_to_append(Run& run, const Run& next) {
                          is_plain_copy(run) && is_plain_copy(next);
   if (continues) run.axes[0].count += next.axes[0].count;
   return continues;
-}
-
-/// Estimates the part of its file that a run reads. It is empty for a compressed stream.
-Extent extent_of(const Run& run) {
-  if (run.source->is_sequential()) return {};
-  const auto [file, offset] = run.source->file_position();
-  Extent extent{file, offset + run.source_offset, offset + run.source_offset};
-  extent.end += kUsualHeaderBytes + run.source_width();
-  for (const Run::Axis& axis : run.axes) extent.end += (axis.count - 1) * axis.source_stride;
-  return extent;
 }
 
 }  // namespace

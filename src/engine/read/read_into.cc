@@ -9,14 +9,17 @@
 namespace reshard {
 namespace {
 
-/// A caller may keep its tensors for hours, and their offsets mean nothing in a file saved anew.
-void require_unchanged_files(std::span<const Tiling> tilings, WorkerPool& pool) {
+std::vector<const Source*> files_behind(std::span<const Tiling> tilings) {
   std::set<const Source*> seen;
   for (const Tiling& tiling : tilings)
     visit_stored(tiling.run(),
                  [&](const Run& run) { seen.insert(run.source->file_position().file); });
   seen.erase(nullptr);
-  const std::vector<const Source*> files(seen.begin(), seen.end());
+  return {seen.begin(), seen.end()};
+}
+
+/// A caller may keep its tensors for hours, and their offsets mean nothing in a file saved anew.
+void require_unchanged_files(std::span<const Source* const> files, WorkerPool& pool) {
   if (files.size() == 1) {
     files[0]->require_unchanged();
   } else {
@@ -56,15 +59,18 @@ void read_into(std::span<const ReadRequest> requests, const Context& context,
   for (int worker = 0; worker < pool.most_threads(); ++worker) gatherers.emplace_back(&tracker);
   const bool has_streams = std::ranges::any_of(
       tilings, [](const Tiling& tiling) { return tiling.run().source->is_sequential(); });
-  pool.run(tile_tasks(tilings, pool,
-                      [&](size_t position, Run tile, int worker) {
-                        gatherers[worker].gather(std::move(tile), targets[position]);
-                      }),
-           has_streams ? 2 * kDecompressorBytes : kWindowBytes);
+  const std::vector<const Source*> files = files_behind(tilings);
+  run_reads(tile_tasks(tilings, pool,
+                       [&](size_t position, Run tile, int worker) {
+                         gatherers[worker].gather(std::move(tile), targets[position]);
+                       }),
+            pool,
+            {.is_remote = std::ranges::any_of(files, &Source::is_remote),
+             .bytes_per_worker = has_streams ? 2 * kDecompressorBytes : kWindowBytes});
   if (finishes_records) {
     finish_checksums(tracker, pool, [&](int worker) -> Gatherer& { return gatherers[worker]; });
   }
-  require_unchanged_files(tilings, pool);
+  require_unchanged_files(files, pool);
 }
 
 void finish_checksums(ChecksumTracker& tracker, WorkerPool& pool,

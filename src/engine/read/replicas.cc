@@ -3,6 +3,7 @@
 #include <unordered_set>
 
 #include "base/text.h"
+#include "engine/read/fetch.h"
 
 namespace reshard {
 namespace {
@@ -116,7 +117,12 @@ std::vector<std::string> ReplicaChecks::run(WorkerPool& pool,
     differences[i] = compare_tensors(checks[i].replica->kept, checks[i].replica->copy,
                                      /*rounds_left=*/false, gatherer_of(worker), &pool);
   };
-  pool.run({std::ssize(checks), compare_one}, 2 * kDecompressorBytes);
+  const auto foresee = [&](int64_t i, Reads& reads) {
+    for (const Tensor& one : {checks[i].replica->kept, checks[i].replica->copy})
+      reads.add(one, 0, one.numel());
+  };
+  run_reads({{{std::ssize(checks), compare_one}, foresee}}, pool,
+            {pool.context().has_remote_store(), 2 * kDecompressorBytes});
 
   std::vector<std::string> notes;
   std::unordered_set<std::string_view> noted;

@@ -43,7 +43,7 @@ Scanner::ReadPattern Scanner::pattern_of(const Item& item) const {
   for (const Tensor& tensor : item) {
     if (const Error* problem = tensor.problem()) throw Error(*problem);
     width = std::max(width, width_of(tensor.dtype()));
-    tensor.visit_all([&](const Run& run) {
+    const auto add_run = [&](const Run& run) {
       const int64_t pieces = std::min(interleaving_of(run), context_.buffer_budget());
       const bool is_one_stream = run.source->is_sequential() && pieces == 1;
       // Streams that lie side by side start again for each block, and a transposed view is read
@@ -53,7 +53,11 @@ Scanner::ReadPattern Scanner::pattern_of(const Item& item) const {
                                                                    : pieces * kEfficientReadBytes);
       pattern.is_sequential = pattern.is_sequential || run.source->is_sequential();
       ++runs;
-    });
+    };
+    // The items of a remote file that are still closed are plain, and will come from memory.
+    std::vector<Unopened> closed;
+    tensor.visit_range(0, tensor.numel(), 0, add_run,
+                       context_.has_remote_store() ? &closed : nullptr);
   }
   const int64_t block_bytes = std::min(ideal_bytes, largest_block_bytes());
   pattern.block_elements = std::max<int64_t>(1, block_bytes / width / kScanUnit) * kScanUnit;
@@ -118,7 +122,7 @@ void Scanner::scan(std::span<const Item> items, const Visitor& visit) {
   for (const Item& item : items) tensors.insert(tensors.end(), item.begin(), item.end());
   for (const Tensor& tensor : tensors)
     total_bytes_ = checked_add(total_bytes_, tensor.size_bytes());
-  open(tensors);
+  open_large_items(tensors, pool_, on_error_);
   std::vector<ReadPattern> patterns(items.size());
   pool_.run({std::ssize(items), [&](int64_t i, int /*worker*/) {
                attempt([&] { patterns[i] = pattern_of(items[i]); });
@@ -126,7 +130,7 @@ void Scanner::scan(std::span<const Item> items, const Visitor& visit) {
 
   std::deque<WorkerState> workers;
   while (std::ssize(workers) < pool_.most_threads()) workers.push_back({Gatherer(&tracker_)});
-  std::vector<Task> tasks;
+  std::vector<ReadTask> tasks;
   std::vector<std::vector<Block>> batches;
   int64_t batch_bytes = 0;
   int64_t buffer_bytes = 0;
@@ -143,12 +147,16 @@ void Scanner::scan(std::span<const Item> items, const Visitor& visit) {
       buffer_bytes = std::max(buffer_bytes, 2 * batch_bytes);
     } else if (pattern.block_elements > 0) {
       buffer_bytes = std::max(buffer_bytes, pattern.buffer_bytes);
-      tasks.push_back({pattern.is_sequential ? 1 : divide_up(whole.end, pattern.block_elements),
-                       [&, whole](int64_t step, int worker) {
-                         attempt([&] {
-                           read_blocks(whole, patterns[whole.item], step, workers[worker], visit);
-                         });
-                       }});
+      const auto read_step = [&, whole](int64_t step, int worker) {
+        attempt([&] { read_blocks(whole, patterns[whole.item], step, workers[worker], visit); });
+      };
+      const auto foresee = [whole, count = pattern.block_elements](int64_t step, Reads& reads) {
+        for (const Tensor& tensor : whole.tensors)
+          reads.add(tensor, step * count, std::min((step + 1) * count, whole.end));
+      };
+      const int64_t steps =
+          pattern.is_sequential ? 1 : divide_up(whole.end, pattern.block_elements);
+      tasks.push_back({{steps, read_step}, foresee});
     }
   }
   const auto read_batch = [&](int64_t i, int worker) {
@@ -156,8 +164,14 @@ void Scanner::scan(std::span<const Item> items, const Visitor& visit) {
     // A fault in one item must not keep the others from being seen.
     for (const Block& one : batches[i]) attempt([&] { read({&one, 1}, workers[worker], visit); });
   };
-  tasks.push_back({std::ssize(batches), read_batch});
-  pool_.run(tasks, buffer_bytes + (2 * kWindowBytes));
+  const auto foresee_batch = [&](int64_t i, Reads& reads) {
+    for (const Block& block : batches[i]) {
+      for (const Tensor& tensor : block.tensors) reads.add(tensor, block.begin, block.end);
+    }
+  };
+  tasks.push_back({{std::ssize(batches), read_batch}, foresee_batch});
+  run_reads(std::move(tasks), pool_,
+            {context_.has_remote_store(), buffer_bytes + (2 * kWindowBytes)});
 }
 
 std::vector<Difference> Scanner::compare(std::span<const Item> items,

@@ -82,34 +82,37 @@ Run Tiling::tile(int64_t index) const {
   return tile;
 }
 
-std::vector<Task> tile_tasks(std::span<const Tiling> tilings, const WorkerPool& pool,
-                             const TileAction& act) {
+std::vector<ReadTask> tile_tasks(std::span<const Tiling> tilings, const WorkerPool& pool,
+                                 const TileAction& act) {
   std::vector<size_t> order(tilings.size());
   std::iota(order.begin(), order.end(), 0);
   std::ranges::sort(order, lies_before, [&](size_t i) -> const Run& { return tilings[i].run(); });
 
-  std::vector<Task> tasks;
+  std::vector<ReadTask> tasks;
   for (auto first = order.begin(); first != order.end();) {
     const Source* source = tilings[*first].run().source;
     if (!source->is_sequential()) {
       const size_t position = *first++;
-      tasks.push_back({tilings[position].size(), [=](int64_t i, int worker) {
-                         act(position, tilings[position].tile(i), worker);
-                       }});
+      tasks.push_back(
+          {{tilings[position].size(),
+            [=](int64_t i, int worker) { act(position, tilings[position].tile(i), worker); }},
+           [=](int64_t i, Reads& reads) { reads.add(tilings[position].tile(i)); }});
       continue;
     }
     const std::vector stream(first, std::find_if(first, order.end(), [&](size_t position) {
                                return tilings[position].run().source != source;
                              }));
     first += std::ssize(stream);
-    tasks.push_back({1, [=, &pool](int64_t /*step*/, int worker) {
-                       for (const size_t position : stream) {
-                         for (int64_t i = 0; i < tilings[position].size(); ++i) {
-                           pool.throw_if_stopping();
-                           act(position, tilings[position].tile(i), worker);
-                         }
-                       }
-                     }});
+    const auto pass_through = [=, &pool](int64_t /*step*/, int worker) {
+      for (const size_t position : stream) {
+        for (int64_t i = 0; i < tilings[position].size(); ++i) {
+          pool.throw_if_stopping();
+          act(position, tilings[position].tile(i), worker);
+        }
+      }
+    };
+    // Nothing tells how far a stream reaches in its file, so its reader fetches ahead by itself.
+    tasks.push_back({{1, pass_through}, [](int64_t /*step*/, Reads& /*reads*/) {}});
   }
   return tasks;
 }

@@ -2,8 +2,7 @@
 // view is not: its runs are cut into tiles that suit the source, and each tile is scattered.
 #pragma once
 
-#include "base/worker_pool.h"
-#include "core/run.h"
+#include "engine/read/fetch.h"
 
 namespace reshard {
 
@@ -34,8 +33,8 @@ using TileAction = std::function<void(size_t position, Run tile, int worker)>;
 
 /// Makes tasks that call `act` for every tile, in the order of the sources. All tiles of one
 /// compressed stream form one step, so that one thread passes through the stream once.
-std::vector<Task> tile_tasks(std::span<const Tiling> tilings, const WorkerPool& pool,
-                             const TileAction& act);
+std::vector<ReadTask> tile_tasks(std::span<const Tiling> tilings, const WorkerPool& pool,
+                                 const TileAction& act);
 
 /// A tile that is first gathered into a packed buffer, and then scattered to its places.
 class PackedTile {

@@ -7,6 +7,7 @@
 #include "engine/read/replicas.h"
 #include "engine/write/output_file.h"
 #include "engine/write/schedule.h"
+#include "engine/write/stream_schedule.h"
 
 namespace reshard {
 namespace {
@@ -33,25 +34,35 @@ class Execution {
   }
 
   ExecutionReport run(const Placer& place) {
-    const auto gatherer_of = [&](int worker) -> Gatherer& { return workers_[worker].gatherer(); };
     for_each_wave(place, [&](std::deque<OutputFile>& wave) {
-      const Schedule schedule(wave, sizes_, pool_);
-      reset_workers();
-      for (const OutputFile& file : wave) {
-        for (const Entry& entry : file.entries()) replicas_.add(entry.tensor, entry.name);
+      if (context_.has_remote_store() || !writes_anywhere(wave)) {
+        StreamSchedule schedule(wave, sizes_, pool_, options_.on_created);
+        write(wave, [&] { schedule.run(workers_, done_bytes_); });
+      } else {
+        const Schedule schedule(wave, sizes_, pool_);
+        write(wave, [&] {
+          run_reads(schedule.tasks(workers_, done_bytes_), pool_,
+                    {.bytes_per_worker = schedule.bytes_per_worker()});
+        });
       }
-      append(report_.notes, replicas_.run(pool_, gatherer_of, context_.settings().first_replica));
-      write(wave, schedule);
     });
     reset_workers();
     tracker_.share_among(options_.processes);
-    finish_checksums(tracker_, pool_, gatherer_of);
+    finish_checksums(tracker_, pool_, gatherers());
     report_.checked_bytes = tracker_.checked_bytes();
     report_.unchecked_bytes = tracker_.unchecked_bytes();
     return std::move(report_);
   }
 
  private:
+  static bool writes_anywhere(const std::deque<OutputFile>& wave) {
+    return wave[0].path().store().abilities().writes_anywhere;
+  }
+
+  std::function<Gatherer&(int)> gatherers() {
+    return [this](int worker) -> Gatherer& { return workers_[worker].gatherer(); };
+  }
+
   void for_each_wave(const Placer& place, const std::function<void(std::deque<OutputFile>&)>& act) {
     for (auto output = plan_.outputs.begin(); output != plan_.outputs.end();) {
       std::deque<OutputFile> wave;
@@ -87,32 +98,35 @@ class Execution {
     }
   }
 
-  void write(std::deque<OutputFile>& wave, const Schedule& schedule) {
+  /// Does all that comes before and after `move_bytes`.
+  void write(std::deque<OutputFile>& wave, const std::function<void()>& move_bytes) {
+    reset_workers();
+    for (const OutputFile& file : wave) {
+      for (const Entry& entry : file.entries()) replicas_.add(entry.tensor, entry.name);
+    }
+    append(report_.notes, replicas_.run(pool_, gatherers(), context_.settings().first_replica));
+
     const auto for_each_file = [&](const std::function<void(OutputFile&, Worker&)>& act) {
       pool_.run({std::ssize(wave), [&](int64_t i, int worker) { act(wave[i], workers_[worker]); }});
     };
-    const auto on_written = [&](int64_t size_bytes) {
-      done_bytes_ += size_bytes;
-      pool_.throw_if_stopping();
-    };
-    if (options_.only_compares || wave[0].path().store().abilities().writes_anywhere) {
+    if (writes_anywhere(wave)) {
       for_each_file([&](OutputFile& file, Worker& /*worker*/) {
         if (file.create()) options_.on_created(file.path());
       });
-      pool_.run(schedule.tasks(workers_, done_bytes_), schedule.bytes_per_worker());
+      move_bytes();
       for (Worker& worker : workers_) worker.close_files();
       for_each_file([](OutputFile& file, Worker& /*worker*/) { file.finish(); });
     } else {
+      move_bytes();
+    }
+    if (options_.read_back) {
       for_each_file([&](OutputFile& file, Worker& worker) {
-        file.write_in_order(worker, on_written);
-        options_.on_created(file.path());
+        file.read_back(worker, [&] { pool_.throw_if_stopping(); });
       });
     }
-    if (options_.read_back)
-      for_each_file([&](OutputFile& file, Worker& worker) {
-        file.read_back(worker, [&] { on_written(0); });
-      });
-    report_.kept_files += std::ranges::count_if(wave, &OutputFile::was_kept);
+    for (const OutputFile& file : wave) {
+      if (file.was_kept()) report_.kept_files.push_back(file.path().string());
+    }
   }
 
   const Plan& plan_;

@@ -12,12 +12,14 @@ struct ExecutionOptions {
   /// Whether to sync each file, read it from the disk again and check it.
   bool read_back = false;
   /// Whether to only compare existing files, which must have the right sizes, with the plan.
-  /// `kept_files` then counts those that match.
+  /// `kept_files` then lists those that match.
   bool only_compares = false;
   /// The size of a window, or zero to pick one for each file. The output never depends on it.
   int64_t window_bytes = 0;
 
-  /// Called with each file once this job has created it. Several threads may call it at once.
+  /// Called with each file once this job has created it. In a store that writes only from front to
+  /// back, that is just before the file appears, which a throw prevents. Several threads may call
+  /// it at once.
   std::function<void(const Location&)> on_created = [](const Location&) {};
 
   /// The ranks that carry out the other parts of the plan, with which checksums are pooled.
@@ -29,8 +31,8 @@ struct ExecutionReport {
   int64_t checked_bytes = 0;
   int64_t unchecked_bytes = 0;
 
-  /// How many files were already there with the right data.
-  int64_t kept_files = 0;
+  /// The files that were already there with the right data.
+  std::vector<std::string> kept_files;
   std::vector<std::string> notes;
 };
 

@@ -5,24 +5,13 @@
 #include "engine/read/batches.h"
 #include "engine/read/tiling.h"
 #include "kernels/crc.h"
+#include "storage/input_file.h"
 
 namespace reshard {
 namespace {
 
 /// A flush is started each time that this much more has been written to a file.
 constexpr int64_t kWritebackBytes = int64_t{8} << 20;
-
-/// Copies the CRC fields, or the parts of them, that fall within `bytes`, which lie at `offset`.
-void apply_patches(const Patches& patches, int64_t offset, Bytes bytes) {
-  const int64_t end = offset + std::ssize(bytes);
-  auto patch = std::ranges::upper_bound(patches, offset - std::ssize(CrcField()), {},
-                                        &Patches::value_type::first);
-  for (; patch != patches.end() && patch->first < end; ++patch) {
-    const auto& [start, crc] = *patch;
-    for (int64_t at = std::max(start, offset); at < std::min(start + std::ssize(crc), end); ++at)
-      bytes[at - offset] = crc[at - start];
-  }
-}
 
 bool holds_fields(const Patches& patches, Store::File& file) {
   return std::ranges::all_of(patches, [&](const auto& patch) {
@@ -49,6 +38,17 @@ void write_fields(const Patches& patches, Store::File& file) {
 }
 
 }  // namespace
+
+void apply_patches(const Patches& patches, int64_t offset, Bytes bytes) {
+  const int64_t end = offset + std::ssize(bytes);
+  auto patch = std::ranges::upper_bound(patches, offset - std::ssize(CrcField()), {},
+                                        &Patches::value_type::first);
+  for (; patch != patches.end() && patch->first < end; ++patch) {
+    const auto& [start, crc] = *patch;
+    for (int64_t at = std::max(start, offset); at < std::min(start + std::ssize(crc), end); ++at)
+      bytes[at - offset] = crc[at - start];
+  }
+}
 
 Store::File& Worker::file(const Location& path, Store::Mode mode) {
   const auto open = std::ranges::find_if(
@@ -120,17 +120,14 @@ int64_t OutputFile::write_window(int64_t begin, int64_t end, Worker& worker) {
 
 int64_t OutputFile::write_range(int64_t begin, int64_t end, Worker& worker) {
   if (begin >= end || (options_.only_compares && had_wrong_bytes_)) return 0;
-  const Bytes buffer = gather(begin, end, worker);
-  const std::string_view bytes(buffer.data(), buffer.size());
-  for (size_t i = entry_at(begin); i < entries().size() && entries()[i].offset < end; ++i) {
-    const int64_t from = std::max(begin, entries()[i].offset);
-    add_to_sum(i, from, bytes.substr(from - begin, entries()[i].end() - from), &worker.gatherer());
-  }
-  put(begin, bytes, worker);
+  const Bytes buffer = worker.buffer(end - begin);
+  fill(begin, buffer, worker);
+  put(begin, {buffer.data(), buffer.size()}, worker);
   return end - begin;
 }
 
-Bytes OutputFile::gather(int64_t begin, int64_t end, Worker& worker) {
+void OutputFile::fill(int64_t begin, Bytes into, Worker& worker) {
+  const int64_t end = begin + std::ssize(into);
   std::vector<Run> runs;
   for (size_t i = entry_at(begin), last = entry_at(end - 1); i <= last; ++i) {
     const Entry& entry = entries()[i];
@@ -140,38 +137,13 @@ Bytes OutputFile::gather(int64_t begin, int64_t end, Worker& worker) {
                              (std::min(end, entry.end()) - entry.offset) / width, from - begin,
                              [&](Run run) { runs.push_back(std::move(run)); });
   }
+  worker.gatherer().gather_all(std::move(runs), into.data());
 
-  const Bytes buffer = worker.buffer(end - begin);
-  worker.gatherer().gather_all(std::move(runs), buffer.data());
-  return buffer;
-}
-
-void OutputFile::write_in_order(Worker& worker, const std::function<void(int64_t)>& on_written) {
-  const auto for_each_window = [&](int64_t begin, int64_t end, const auto& act) {
-    while (begin < end) {
-      const int64_t next = element_start(std::min(begin + kWindowBytes, end));
-      act(begin, gather(begin, next, worker));
-      begin = next;
-    }
-  };
-  // A zip has a record's CRC before its data, so such records are read twice.
-  for (size_t i = 0; i < entries().size(); ++i) {
-    if (!options_.sums_everything && entries()[i].crc_fields.empty()) continue;
-    for_each_window(entries()[i].offset, entries()[i].end(), [&](int64_t offset, Bytes bytes) {
-      add_to_sum(i, offset, {bytes.data(), bytes.size()});
-      on_written(0);
-    });
+  const std::string_view bytes(into.data(), into.size());
+  for (size_t i = entry_at(begin); i < entries().size() && entries()[i].offset < end; ++i) {
+    const int64_t from = std::max(begin, entries()[i].offset);
+    add_to_sum(i, from, bytes.substr(from - begin, entries()[i].end() - from), &worker.gatherer());
   }
-  const Patches fields = patches();
-  const FileHandle file = create_empty();
-  for_each_window(0, size_bytes(), [&](int64_t offset, Bytes bytes) {
-    apply_patches(fields, offset, bytes);
-    file->write(offset, {bytes.data(), bytes.size()});
-    on_written(std::ssize(bytes));
-  });
-  if (options_.most_permissions) file->restrict_to(*options_.most_permissions);
-  if (options_.syncs) file->sync();
-  file->close();
 }
 
 int64_t OutputFile::write_tile(size_t entry, Run tile, Worker& worker) {
@@ -228,10 +200,14 @@ void OutputFile::add_to_sum(size_t entry, int64_t offset, std::string_view bytes
   states_[entry].crc ^= crc_share(crc, entries()[entry].end() - offset - std::ssize(bytes));
 }
 
+CrcField OutputFile::crc_of_entry(size_t entry) const {
+  return std::bit_cast<CrcField>(states_[entry].crc.load());
+}
+
 Patches OutputFile::patches() const {
   Patches patches;
   for (size_t i = 0; i < entries().size(); ++i) {
-    const auto crc = std::bit_cast<CrcField>(states_[i].crc.load());
+    const auto crc = crc_of_entry(i);
     if (crc == CrcField() && !is_reused_) continue;
     for (const int64_t field : entries()[i].crc_fields) patches.emplace_back(field, crc);
   }
@@ -257,7 +233,7 @@ void OutputFile::read_back(Worker& worker, const std::function<void()>& between_
   std::vector<uint32_t> expected(entries().size());
   for (size_t i = 0; i < entries().size(); ++i) {
     expected[i] ^= states_[i].crc;
-    const auto crc = std::bit_cast<CrcField>(states_[i].crc.load());
+    const auto crc = crc_of_entry(i);
     for (const int64_t field : entries()[i].crc_fields) {
       const size_t header = entry_at(field);
       const int64_t after = entries()[header].end() - field - std::ssize(crc);
@@ -266,8 +242,8 @@ void OutputFile::read_back(Worker& worker, const std::function<void()>& between_
     }
   }
 
-  const FileHandle file = open_handle(path_, Store::Mode::kRead);
-  file->drop_cache();
+  open_handle(path_, Store::Mode::kRead)->drop_cache();
+  const std::unique_ptr<Source::Reader> file = open_file(path_)->open();
   for (size_t i = 0; i < entries().size(); ++i) {
     const Entry& entry = entries()[i];
     uint32_t crc = 0;

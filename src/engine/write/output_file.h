@@ -37,6 +37,9 @@ using CrcField = std::array<char, sizeof(uint32_t)>;
 /// The offset and the bytes of each CRC field of a file, in order.
 using Patches = std::vector<std::pair<int64_t, CrcField>>;
 
+/// Copies the CRC fields, or the parts of them, that fall within `bytes`, which lie at `offset`.
+void apply_patches(const Patches& patches, int64_t offset, Bytes bytes);
+
 /// Writes a layout to a file. Many threads may call `write_window`, `write_tile` and `write_part`
 /// at once. The first two return the number of bytes written.
 class OutputFile {
@@ -73,11 +76,28 @@ class OutputFile {
   void write_part(size_t entry, int64_t offset, std::string_view bytes, Worker& worker);
   /// Fills in the CRC fields, once all else is written.
   void finish();
-  /// Does the work of `create`, the `write_` functions and `finish` on one thread, for a store that
-  /// takes a file only from front to back. `on_written` is told of each block.
-  void write_in_order(Worker& worker, const std::function<void(int64_t size_bytes)>& on_written);
   /// Checks that the disk holds what was written.
   void read_back(Worker& worker, const std::function<void()>& between_reads) const;
+
+  // The parts of the above, for a writer that places the bytes by itself.
+
+  const Options& options() const { return options_; }
+  bool is_tiled(size_t entry) const { return states_[entry].is_tiled; }
+  size_t entry_at(int64_t offset) const;
+  /// The start of the element that has the byte at `offset`.
+  int64_t element_start(int64_t offset) const;
+  FileHandle create_empty() const;
+  /// Gathers the bytes from `begin` on, with zeros in the CRC fields, and adds them to the CRCs.
+  void fill(int64_t begin, Bytes into, Worker& worker);
+  /// Adds bytes to their entry's CRC. Pass the `gatherer` that has just filled them, if any.
+  void add_to_sum(size_t entry, int64_t offset, std::string_view bytes,
+                  const Gatherer* gatherer = nullptr);
+  /// The CRC of an entry, once all its bytes have been added.
+  CrcField crc_of_entry(size_t entry) const;
+  void set_kept(bool is_kept) {
+    is_reused_ = true;
+    had_wrong_bytes_ = !is_kept;
+  }
 
  private:
   struct State {
@@ -86,18 +106,10 @@ class OutputFile {
   };
 
   Patches patches() const;
-  size_t entry_at(int64_t offset) const;
-  int64_t element_start(int64_t offset) const;
-  FileHandle create_empty() const;
-  /// Gathers a range of the file into the worker's buffer, with zeros in the CRC fields.
-  Bytes gather(int64_t begin, int64_t end, Worker& worker);
   int64_t write_range(int64_t begin, int64_t end, Worker& worker);
   void put(int64_t offset, std::string_view bytes, Worker& worker);
   Store::Mode mode() const;
   bool holds(int64_t offset, std::string_view bytes, Worker& worker) const;
-  /// Adds bytes to their entry's CRC. Pass the `gatherer` that has just filled them, if any.
-  void add_to_sum(size_t entry, int64_t offset, std::string_view bytes,
-                  const Gatherer* gatherer = nullptr);
 
   Location path_;
   Layout layout_;

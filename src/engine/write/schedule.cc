@@ -94,24 +94,25 @@ int64_t Schedule::bytes_per_worker() const {
   return 2 * (largest_buffer_ + kWindowBytes) + cached_bytes_;
 }
 
-std::vector<Task> Schedule::tasks(std::deque<Worker>& workers,
-                                  std::atomic<int64_t>& done_bytes) const {
-  std::vector<Task> tasks = tile_tasks(tilings_, pool_, [&](size_t position, Run tile, int worker) {
-    const auto [file, entry] = tiled_entries_[position];
-    done_bytes += file->write_tile(entry, std::move(tile), workers[worker]);
-  });
+std::vector<ReadTask> Schedule::tasks(std::deque<Worker>& workers,
+                                      std::atomic<int64_t>& done_bytes) const {
+  std::vector<ReadTask> tasks =
+      tile_tasks(tilings_, pool_, [&](size_t position, Run tile, int worker) {
+        const auto [file, entry] = tiled_entries_[position];
+        done_bytes += file->write_tile(entry, std::move(tile), workers[worker]);
+      });
   for (const ColumnScatter& scatter : scatters_) {
-    tasks.push_back({scatter.steps(), [&](int64_t step, int worker) {
-                       done_bytes += scatter.write(step, workers[worker]);
-                     }});
+    tasks.push_back({{scatter.steps(), [&](int64_t step, int worker) {
+                        done_bytes += scatter.write(step, workers[worker]);
+                      }}});
   }
   for (const Windows& windows : windows_) {
-    tasks.push_back({divide_up(windows.file->size_bytes(), windows.window_bytes),
-                     [&](int64_t index, int worker) {
-                       const int64_t begin = index * windows.window_bytes;
-                       done_bytes += windows.file->write_window(begin, begin + windows.window_bytes,
-                                                                workers[worker]);
-                     }});
+    tasks.push_back({{divide_up(windows.file->size_bytes(), windows.window_bytes),
+                      [&](int64_t index, int worker) {
+                        const int64_t begin = index * windows.window_bytes;
+                        done_bytes += windows.file->write_window(
+                            begin, begin + windows.window_bytes, workers[worker]);
+                      }}});
   }
   return tasks;
 }

@@ -22,7 +22,7 @@ class Schedule {
   /// Resolves every entry once, so a damaged header is found before anything is written.
   Schedule(std::deque<OutputFile>& files, const BufferSizes& sizes, WorkerPool& pool);
 
-  std::vector<Task> tasks(std::deque<Worker>& workers, std::atomic<int64_t>& done_bytes) const;
+  std::vector<ReadTask> tasks(std::deque<Worker>& workers, std::atomic<int64_t>& done_bytes) const;
   /// About the most memory that one worker will use.
   int64_t bytes_per_worker() const;
 

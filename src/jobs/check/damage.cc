@@ -4,6 +4,7 @@
 
 #include "base/text.h"
 #include "containers/stored_files.h"
+#include "engine/read/fetch.h"
 #include "jobs/check/steps.h"
 #include "state/adapter.h"
 #include "state/names.h"
@@ -35,15 +36,21 @@ std::optional<Error> rank_count_error(const Checkpoint& checkpoint,
           message("if that is how many saved it, pass {}", option::kSourceRanks(origin.ranks)));
 }
 
-std::optional<Error> mixed_steps_in(std::span<const Tensor> counters) {
+std::optional<Error> mixed_steps_in(std::span<const Tensor> counters, const Context& context) {
   StepCounts counts;
-  for (const Tensor& counter : counters) {
+  const auto count = [&](int64_t i, int /*worker*/) {
     try {
-      counts.add(counter);
-    } catch (const Error&) {
-      continue;  // Whole weights can still be taken from beside a damaged optimizer.
+      counts.add(counters[i]);
+    } catch (const Error& error) {
+      // Whole weights can still be taken from beside a damaged optimizer.
+      if (error.kind() == ErrorKind::kSystem) throw;
     }
-  }
+  };
+  const auto foresee = [&](int64_t i, Reads& reads) {
+    if (counters[i].numel() == 1) reads.add(counters[i], 0, 1);
+  };
+  WorkerPool pool(context);
+  run_reads({{{std::ssize(counters), count}, foresee}}, pool, {context.has_remote_store()});
   const std::optional<StepCounts::Mixture> mixture = counts.mixture("step");
   return mixture && !mixture->may_be_chance ? std::optional(mixture->error) : std::nullopt;
 }
@@ -113,7 +120,7 @@ std::vector<Error> find_damage(const Checkpoint& checkpoint, std::optional<int64
     std::ranges::for_each(find_misplaced_ranks(checkpoint, may_be_equal), add);
     if (checkpoint.origin.files.size() > 1) {
       for (const std::vector<Tensor>& counters : checkpoint.step_counters)
-        add(mixed_steps_in(counters));
+        add(mixed_steps_in(counters, checkpoint.origin.path.context()));
     }
     add(rank_count_error(checkpoint, source_ranks));
   });

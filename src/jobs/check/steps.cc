@@ -9,6 +9,7 @@
 namespace reshard {
 
 void StepCounts::add(const std::string& file, double step) {
+  const std::scoped_lock lock(mutex_);
   if (std::isfinite(step)) steps_[file].insert(step);
 }
 

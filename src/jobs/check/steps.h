@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <mutex>
 #include <set>
 
 #include "core/tensor.h"
@@ -29,6 +30,7 @@ class StepCounts {
   std::optional<Mixture> mixture(std::string_view counter) const;
 
  private:
+  std::mutex mutex_;
   std::map<std::string, std::multiset<double>> steps_;
 };
 

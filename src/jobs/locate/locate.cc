@@ -7,7 +7,9 @@
 #include "formats/driver.h"
 #include "formats/registry.h"
 #include "jobs/locate/choose.h"
+#include "jobs/locate/several_folders.h"
 #include "storage/staging.h"
+#include "storage/unfinished_mark.h"
 #include "transforms/side_files.h"
 
 namespace reshard {
@@ -24,6 +26,15 @@ std::optional<Folder> try_listing(const Location& path) {
     return Folder::list(path);
   } catch (const Error&) {
     return std::nullopt;  // A folder that the user did not name may well be closed to them.
+  }
+}
+
+void require_file(const Location& path) {
+  try {
+    stamp_of(path);
+  } catch (const Error& error) {
+    if (!looks_like_model_id(path.string()) || is_present(path.parent_path())) throw;
+    throw error.with_hint(formatted("for a model on the Hugging Face Hub, give hf://{}", path));
   }
 }
 
@@ -158,9 +169,10 @@ std::vector<Location> side_files_in(const Location& path) {
 
 Located locate(const Location& path, const SourceOptions& choice) {
   if (path.empty()) throw usage_error("the checkpoint's path is empty");
-  const Location given =
-      path.path().has_filename() || !path.path().has_relative_path() ? path : path.parent_path();
-  if (!is_folder(given)) stamp_of(given);  // This throws if it is not a file either.
+  const Location given = with_folders(
+      path.path().has_filename() || !path.path().has_relative_path() ? path : path.parent_path(),
+      choice.with_folders);
+  if (!is_folder(given)) require_file(given);
 
   std::optional<Found> part = find_around(given);
   if (!part && !is_folder(given)) part = Found{lone_file(given), parent_of(given)};
@@ -198,6 +210,9 @@ std::vector<Location> files_of(const Located& located) {
 }
 
 std::optional<Error> unfinished_commit_in(const Located& located) {
+  const std::vector<std::string>& members = located.candidate.members;
+  if (auto upload = unfinished_upload_of(located.folder, {members.begin(), members.end()}))
+    return upload;
   if (located.candidate.priority == Priority::kLooseFile) return std::nullopt;
   const std::optional<Error> unfinished = Staging::unfinished_commit_in(located.folder);
   return unfinished ? unfinished : Staging::unfinished_commit_in(located.candidate.home);

@@ -1,10 +1,10 @@
 #include "jobs/output/job.h"
 
 #include <algorithm>
-#include <ranges>
 
 #include "base/text.h"
 #include "engine/write/executor.h"
+#include "storage/unfinished_mark.h"
 #include "transforms/side_files.h"
 
 namespace reshard {
@@ -27,7 +27,8 @@ Job::Job(const Location& folder, ProcessGroup processes)
     : folder_(folder), processes_(std::move(processes)) {
   report_.folder = folder_.string();
   report_.is_dry_run = settings_.dry_run;
-  if (!settings_.dry_run && processes_.is_leader()) Staging::undo_abandoned_commits(folder_);
+  if (!settings_.dry_run && processes_.is_leader() && folder_.store().abilities().renames)
+    Staging::undo_abandoned_commits(folder_);
 }
 
 void Job::add_source(const Checkpoint& source, const SourceOptions& options) {
@@ -38,6 +39,10 @@ void Job::add_source(const Checkpoint& source, const SourceOptions& options) {
   protect(source);
   protect(context_.locate(options.rules));
   protect(context_.locate(options.shapes));
+  for (const std::string& text : options.with_folders) {
+    const Location folder = context_.locate(text);
+    for (const std::string& name : files_below(folder)) protect(folder / name);
+  }
   std::vector<Location> watched = origin.files;
   // Logs and the like are not watched, since a live run keeps writing them.
   std::ranges::copy_if(source.side_files, std::back_inserter(watched), [](const Location& file) {
@@ -71,7 +76,9 @@ void Job::report(const Notes& notes) {
 void Job::execute(const Plan& plan, DestinationFinder find_destination, const OutputCheck& check) {
   require_same_plan(plan);
   find_destination_ = std::move(find_destination);
-  const Destination destination = find_destination_();
+  Destination destination = find_destination_();
+  const bool renames = folder_.store().abilities().renames;
+  if (!renames) take_over_upload(plan, destination);
   for (const Output& output : plan.outputs)
     report_.files.push_back({shown_path(folder_, output.name), output.size_bytes});
   report_.size_bytes = plan.size_bytes();
@@ -80,7 +87,7 @@ void Job::execute(const Plan& plan, DestinationFinder find_destination, const Ou
   // The old files are gone once the new ones are in place, so those must survive a crash.
   execution_.sync = settings_.sync || execution_.read_back || !destination.displaced.empty();
   execution_.processes = processes_;
-  if (settings_.resume && is_already_written(plan, destination)) {
+  if (settings_.resume && other_marks_.empty() && is_already_written(plan, destination)) {
     run_check(check, folder_);
     if (!settings_.dry_run && processes_.is_leader()) Staging::remove_abandoned(folder_);
     return;
@@ -97,7 +104,7 @@ void Job::execute(const Plan& plan, DestinationFinder find_destination, const Ou
     return;
   }
   context_.report_progress(0, share.size_bytes());
-  folder_.store().abilities().renames ? write_staged(plan, check) : write_in_place(plan, check);
+  renames ? write_staged(plan, check) : write_in_place(plan, destination, check);
 }
 
 JobReport Job::commit(int64_t tensors) {
@@ -112,6 +119,7 @@ JobReport Job::commit(int64_t tensors) {
     staging_->commit(find_displaced, execution_.sync);
     staging_.reset();
   }
+  if (upload_ && processes_.is_leader()) upload_->commit();
   report_.tensors = tensors;
   report_.notes = note_texts(notes_.all(), context_.speller());
   report_.warnings = warning_texts(notes_.all(), context_.speller());
@@ -135,7 +143,8 @@ void Job::accept_destination(const Destination& destination) {
     }
     if (is_folder(path) && !is_link(path)) throw already_exists("{}: a folder is in the way", path);
   }
-  if (!destination.displaced.empty() && !folder_.store().abilities().renames) {
+  if (!settings_.force && destination.is_forced && !destination.displaced.empty() &&
+      !folder_.store().abilities().renames) {
     throw already_exists("{}: it cannot rename files, so these could not be replaced safely:",
                          folder_)
         .with_details(destination.displaced)
@@ -180,7 +189,7 @@ bool Job::is_already_written(const Plan& plan, const Destination& destination) {
   const ExecutionReport compared =
       write_share(plan.outputs, place,
                   {.sync = execution_.sync, .only_compares = true, .processes = processes_});
-  if (compared.kept_files < std::ssize(plan.outputs)) return false;
+  if (compared.kept_files.size() < plan.outputs.size()) return false;
   record(compared);
   return true;
 }
@@ -209,31 +218,80 @@ void Job::write_staged(const Plan& plan, const OutputCheck& check) {
   run_check(check, staging.seal(plan.outputs));
 }
 
-/// Without renames, only the order of the files keeps an unfinished output from looking whole.
-void Job::write_in_place(const Plan& plan, const OutputCheck& check) {
+void Job::take_over_upload(const Plan& plan, Destination& destination) {
+  std::set<std::string> own = top_level_names(plan);
+  other_marks_ = marks_over(folder_, own);
+  if (!other_marks_.empty() && !settings_.resume && !settings_.force) {
+    throw already_exists("{}: another job is writing here, or was killed while it did",
+                         other_marks_[0])
+        .with_hint(
+            message("if that job is dead, pass {} to keep what it wrote, or {} to start again",
+                    option::kResume(true), option::kForce(true)));
+  }
+  if (other_marks_.empty() || !settings_.resume) return;
+  for (const Output& output : plan.outputs) own.insert(output.name);
+  for (std::vector<std::string>* names : {&destination.displaced, &destination.kept})
+    std::erase_if(*names, [&](const std::string& name) { return own.contains(name); });
+}
+
+std::vector<Output> Job::outputs_left(const Plan& plan) {
+  if (!settings_.resume || other_marks_.empty()) return plan.outputs;
+  const auto place = [&](const Output& output) { return folder_ / output.name; };
+  std::vector<Output> there = plan.outputs;
+  // An index is always written again, so that it still comes last.
+  std::erase_if(there, [&](const Output& output) {
+    return is_index_file(output.name) || !is_file(place(output)) ||
+           stamp_of(place(output)).size_bytes != output.size_bytes;
+  });
+  const ExecutionReport compared =
+      write_share(there, place, {.only_compares = true, .processes = processes_});
+  record(compared);
+  const std::set kept(compared.kept_files.begin(), compared.kept_files.end());
+  std::vector<Output> left = plan.outputs;
+  std::erase_if(left, [&](const Output& output) { return kept.contains(place(output).string()); });
+  return left;
+}
+
+/// Without renames, a mark and the order of the files keep an unfinished output from looking whole.
+void Job::write_in_place(const Plan& plan, const Destination& destination,
+                         const OutputCheck& check) {
+  const auto place = [&](const Output& output) { return folder_ / output.name; };
+  // Each rank looks at the folder only while no other changes it.
+  const auto in_turn = [&](std::string_view topic, const std::function<Packet()>& by_leader) {
+    processes_.exchange(topic);
+    Packet result = processes_.exchange(topic, processes_.is_leader() ? by_leader() : Packet())[0];
+    if (!processes_.is_leader()) folder_.store().refresh();
+    return result;
+  };
+  Packet mark = in_turn("the mark", [&] {
+    return Packet().put_text(set_mark(folder_, top_level_names(plan), other_marks_).filename());
+  });
+  // Other ranks may still be writing when this one fails.
+  upload_.emplace(folder_ / mark.take_text(),
+                  /*is_kept=*/settings_.resume || !processes_.is_alone() || !other_marks_.empty() ||
+                      !destination.displaced.empty());
+  const std::vector<Output> outputs = outputs_left(plan);
+  in_turn("the start", [&] {
+    std::set<Location> old;
+    for (const std::string& name : destination.displaced) old.insert(folder_ / name);
+    for (const Output& output : other_marks_.empty() ? std::vector<Output>() : outputs) {
+      if (is_file(place(output))) old.insert(place(output));
+    }
+    remove_files({old.begin(), old.end()});
+    return Packet();
+  });
+
   std::vector<Output> data;
   std::vector<Output> indexes;
-  for (const Output& output : plan.outputs)
+  for (const Output& output : outputs)
     (is_index_file(output.name) ? indexes : data).push_back(output);
-  const auto place = [&](const Output& output) { return folder_ / output.name; };
-  // Another job may have begun to write here too, so a failure removes only this job's own files.
-  std::mutex mutex;
-  std::vector<Location> created;
   ExecutionOptions options = execution_;
-  options.on_created = [&](const Location& file) {
-    const std::scoped_lock lock(mutex);
-    created.push_back(file);
-  };
-  processes_.exchange("the start");  // No rank may write while another still looks at the folder.
-  try {
-    record(write_share(data, place, options));
-    watch_.require_unchanged();
-    for (const Output& index : indexes) record(write_share({index}, place, options));
-    run_check(check, folder_);
-  } catch (...) {
-    std::ranges::for_each(std::views::reverse(created), remove_tree);
-    throw;
-  }
+  options.on_created = std::bind_front(&Upload::add, &*upload_);
+  record(write_share(data, place, options));
+  watch_.require_unchanged();
+  for (const Output& index : indexes) record(write_share({index}, place, options));
+  if (report_.is_verified) folder_.store().refresh();
+  run_check(check, folder_);
 }
 
 ExecutionReport Job::write_share(const std::vector<Output>& outputs, const Placer& place,
@@ -241,12 +299,12 @@ ExecutionReport Job::write_share(const std::vector<Output>& outputs, const Place
   const ExecutionReport own = reshard::execute({processes_.share_of(outputs, &Output::size_bytes)},
                                                place, options, context_);
   Packet packet;
-  packet.put_number(own.checked_bytes).put_number(own.unchecked_bytes).put_number(own.kept_files);
+  packet.put_number(own.checked_bytes).put_number(own.unchecked_bytes).put_texts(own.kept_files);
   ExecutionReport total;
   for (Packet& one : processes_.exchange("the report", packet.put_texts(own.notes))) {
     total.checked_bytes += one.take_number();
     total.unchecked_bytes += one.take_number();
-    total.kept_files += one.take_number();
+    append(total.kept_files, one.take_texts());
     append(total.notes, one.take_texts());
   }
   return total;
@@ -263,7 +321,7 @@ void Job::run_check(const OutputCheck& check, const Location& folder) const {
 void Job::record(const ExecutionReport& execution) {
   report_.checked_bytes += execution.checked_bytes;
   report_.unchecked_bytes += execution.unchecked_bytes;
-  report_.kept_files += execution.kept_files;
+  report_.kept_files += std::ssize(execution.kept_files);
   for (const std::string& text : execution.notes) warn(text);
 }
 

@@ -3,6 +3,7 @@
 
 #include "engine/write/executor.h"
 #include "jobs/output/destination.h"
+#include "jobs/output/upload.h"
 #include "storage/input_file.h"
 #include "storage/staging.h"
 
@@ -44,7 +45,11 @@ class Job {
   void require_same_plan(const Plan& plan) const;
   bool is_already_written(const Plan& plan, const Destination& destination);
   void write_staged(const Plan& plan, const OutputCheck& check);
-  void write_in_place(const Plan& plan, const OutputCheck& check);
+  /// Finds the marks of other jobs. With `resume`, their files are no longer in the way.
+  void take_over_upload(const Plan& plan, Destination& destination);
+  /// The outputs that the job which is resumed has not written, or not with the same bytes.
+  std::vector<Output> outputs_left(const Plan& plan);
+  void write_in_place(const Plan& plan, const Destination& destination, const OutputCheck& check);
   /// Writes this rank's share of `outputs`, waits for the other ranks, and adds up all reports.
   ExecutionReport write_share(const std::vector<Output>& outputs, const Placer& place,
                               const ExecutionOptions& options) const;
@@ -64,6 +69,8 @@ class Job {
   DestinationFinder find_destination_;
   ExecutionOptions execution_;
   std::optional<Staging> staging_;
+  std::vector<Location> other_marks_;
+  std::optional<Upload> upload_;
 };
 
 }  // namespace reshard

@@ -85,7 +85,9 @@ void find_rank_gaps(std::span<const StoredFile> stored, int64_t least_ranks, Fin
     std::vector<std::string> missing;
     for (int64_t rank = 0; rank < count; ++rank) {
       std::string path = formatted("{}{}{}", ends.first, rank, ends.second);
-      if (!is_present(stored[0].path.context().locate(path))) missing.push_back(std::move(path));
+      const Location& any = stored[0].path;
+      if (!is_present(any.with_path(path.substr(any.prefix().size()))))
+        missing.push_back(std::move(path));
     }
     if (missing.empty() || findings.has_one_naming(Problem::Kind::kMissing, missing)) continue;
     findings.add(

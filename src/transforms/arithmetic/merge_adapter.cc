@@ -244,9 +244,11 @@ class AdapterMerger {
 Checkpoint base_for(const Checkpoint& run, const Checkpoint* like, const Settings& settings) {
   if (like == nullptr || like->parameters.empty() || is_adapter(like->weights())) {
     const std::string_view named = settings.text("base_model_name_or_path");
-    throw usage_error("{}: it holds an adapter without its base", run.origin.path)
-        .with_hint(message("pass {} with the folder of {}", option::kLike,
-                           named.empty() ? "the base model" : named));
+    Message hint = message("pass {} with the folder of {}", option::kLike,
+                           named.empty() ? "the base model" : named);
+    if (looks_like_model_id(named))
+      hint += message(", or {}", option::kLike(formatted("hf://{}", named)));
+    throw usage_error("{}: it holds an adapter without its base", run.origin.path).with_hint(hint);
   }
   require_unquantized(*like, "merged with an adapter");
   std::vector<NamedTensor> weights = like->weights();

@@ -26,7 +26,7 @@ def merge_fsdp_weights(
     with _ranks.together():
         # A slower rank could find the folder already removed, so only rank 0 looks.
         if _ranks.rank() == 0:
-            if not os.path.exists(checkpoint_dir):
+            if not (_core.scheme_of(checkpoint_dir) or os.path.exists(checkpoint_dir)):
                 raise UsageError(f"{checkpoint_dir}: there is no such checkpoint to merge")
             options = {
                 "safe_serialization": bool(safe_serialization),
