@@ -62,9 +62,11 @@ void print_warnings(std::span<const std::string> warnings) {
 Result run_with_progress(Request request, const Frontend& frontend, const ProcessGroup& processes) {
   Progress progress(request.get<OtherOptions>().is_quiet || !processes.is_leader());
   // Only a job that writes has something to clean up. In a process group, a rank that dies at once
-  // keeps no other waiting.
+  // keeps no other waiting, but it must still abort its uploads.
+  const bool has_url = std::ranges::any_of(
+      request.paths, [](const Path& path) { return !scheme_of(path.native()).empty(); });
   const bool cleans_up =
-      processes.is_alone() && request.verb != Verb::kDiff && !request.paths[1].empty();
+      (processes.is_alone() || has_url) && request.verb != Verb::kDiff && !request.paths[1].empty();
   auto& settings = request.get<JobSettings>();
   settings.on_note = [&](const std::string& note) { progress.note(note); };
   settings.on_progress = [&](int64_t done_bytes, int64_t total_bytes) {

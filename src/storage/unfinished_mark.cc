@@ -23,12 +23,22 @@ std::set<std::string> top_level_names(const Plan& plan) {
   return names;
 }
 
+std::set<std::string> names_covered_by(const Location& mark) {
+  try {
+    const std::vector<std::string> names = split(read_file(mark, kLargestMark), '\n');
+    return {names.begin(), names.end()};
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::kNotFound) throw;
+    return {};  // Its job has just finished.
+  }
+}
+
 std::vector<Location> marks_over(const Location& folder, const std::set<std::string>& names) {
   std::vector<Location> marks;
   if (!is_folder(folder)) return marks;
   for (const std::string& name : list_folder(folder)) {
     if (!name.starts_with(kMarkPrefix) || name == own_mark_name(folder)) continue;
-    if (std::ranges::any_of(split(read_file(folder / name, kLargestMark), '\n'),
+    if (std::ranges::any_of(names_covered_by(folder / name),
                             [&](const std::string& covered) { return names.contains(covered); }))
       marks.push_back(folder / name);
   }
@@ -36,14 +46,16 @@ std::vector<Location> marks_over(const Location& folder, const std::set<std::str
 }
 
 std::optional<Error> unfinished_upload_of(const Location& folder, std::set<std::string> names) {
-  if (folder.store().abilities().renames) return std::nullopt;
+  // A local folder has a mark only if it was copied from a bucket.
+  const bool is_local = folder.store().abilities().renames;
   Location at = folder;
-  for (int depth = 0; depth < kDeepestOutput && at.path().has_relative_path(); ++depth) {
+  for (int depth = 0; depth < (is_local ? 1 : kDeepestOutput) && at.path().has_relative_path();
+       ++depth) {
     std::vector<Location> marks;
     try {
       marks = marks_over(at, names);
     } catch (const Error&) {
-      if (depth == 0) throw;
+      if (depth == 0 && !is_local) throw;
       break;  // A folder above the checkpoint may well be closed to the user.
     }
     if (!marks.empty()) {

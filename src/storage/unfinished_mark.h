@@ -10,6 +10,9 @@ namespace reshard {
 /// The files and folders that a plan puts directly into its output folder.
 std::set<std::string> top_level_names(const Plan& plan);
 
+/// The names that a mark lists. A mark that is gone has none.
+std::set<std::string> names_covered_by(const Location& mark);
+
 /// The marks of other jobs in `folder` that cover any of `names`.
 std::vector<Location> marks_over(const Location& folder, const std::set<std::string>& names);
 

@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from pathlib import Path
 
 import pytest
 import torch.distributed as dist
@@ -21,3 +22,8 @@ def convert_on_own_node(folder, environment, outputs):
         os.truncate("run/optimizer_0/__1_0.distcp", 100)
     with pytest.raises(reshard.DamagedError, match="__1_0.distcp"):
         reshard.convert("run", folder / "bad", dp=5, distributed=True)
+    for name, words in {"trainer_state.json": "has step 1", "latest": "another file"}.items():
+        Path("run", name).write_text(f'{{"global_step": {1 + dist.get_rank()}}}')
+        with pytest.raises(reshard.DamagedError, match=words):
+            reshard.merge("run", folder / "bad", distributed=True)
+        Path("run", name).unlink()

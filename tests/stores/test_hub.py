@@ -55,8 +55,8 @@ def test_like_fetches_only_side_files_and_headers(reshard, hub):
     reshard("convert", "run", "out", "--to", "hf", "--like", f"{MODEL}@refs%2Fpr%2F1")
     assert files_in("out") == files_in("local")
     assert hub.bytes_sent_of("/cdn/org/model/model.safetensors") < 20_000
-    assert sum("/revision/" in one.path for one in hub.requests) == 1
-    assert hub.requests[0].headers["authorization"] == "Bearer dummy-secret"
+    (lookup,) = [one for one in hub.requests if "/revision/" in one.path]
+    assert lookup.headers["authorization"] == "Bearer dummy-secret"
 
 
 def test_an_adapters_base_is_suggested_and_not_followed(reshard, hub):
@@ -72,12 +72,14 @@ def test_an_adapters_base_is_suggested_and_not_followed(reshard, hub):
     assert files_in("out") == files_in("local")
 
 
-def test_a_cut_body_and_a_busy_server_are_retried(reshard, hub):
+def test_a_cut_body_and_a_busy_server_are_retried(reshard, hub, monkeypatch):
+    monkeypatch.setenv("HF_ENDPOINT", hub.endpoint.replace("://", "://user:dummy-secret@"))
     faults = itertools.chain(
         ["cut", Response(503, headers={"Retry-After": 0})], itertools.repeat(None)
     )
     hub.fault = lambda one: next(faults) if "/cdn/" in one.path else None
-    reshard("diff", MODEL, "base")
+    done = reshard.run("diff", MODEL, "base")
+    assert done.returncode == 0 and "503" in done.stderr and "secret" not in done.stderr
 
 
 @pytest.mark.parametrize(

@@ -81,7 +81,8 @@ def test_after_any_failed_request_the_output_is_right_or_absent(mock, monkeypatc
             assert mock.below("/bucket/out") == files_in("out"), number
         except api.ReshardError as problem:
             assert "s3://bucket" in str(problem) and "secret" not in str(problem), number
-            assert not mock.below("/bucket/out"), (number, problem)
+            # If only the answer to the last request is lost, the output is whole.
+            assert mock.below("/bucket/out") in ({}, files_in("out")), (number, problem)
         assert mock.below("/bucket/in") == files_in("in")
         if number >= len(mock.requests):
             break
@@ -171,6 +172,53 @@ def test_an_unfinished_output_is_refused_and_resumed(mock):
     assert sum(one.method == "PUT" for one in mock.requests) == 1 + 3
     assert mock.below("/bucket/out") == files_in("out")
     assert api.convert(IN, OUT, dp=3, resume=True)["kept_files"] == len(files_in("out"))
+
+
+def test_resume_replaces_only_what_the_mark_covers(mock):
+    mock.put_folder(LLAMA / "checkpoint-3", "/bucket/in")
+    for folder in ("in", "out"):
+        mock.objects[f"/bucket/{folder}/.reshard-unfinished-0"] = b"model.safetensors\n"
+    mock.objects["/bucket/out/config.json"] = b"{}"
+    before = dict(mock.objects)
+    with pytest.raises(api.ExistsError, match="config.json"):
+        api.convert(IN, OUT, to="hf", resume=True)
+    with pytest.raises(api.ExistsError, match="never changed"):
+        api.convert(IN, IN, to="hf", dtype="bf16", resume=True, force=True)
+    assert mock.objects == before
+
+
+def test_a_lone_file_of_weights_does_not_outlive_a_changed_input(mock):
+    mock.put_folder(LLAMA, "/bucket/in")
+    shard = "/bucket/in/checkpoint-3/pytorch_model_fsdp_0/__1_0.distcp"
+
+    def change(request):
+        if request.path == "/bucket/out/model.safetensors":
+            mock.objects[shard] = bytes(len(mock.objects[shard]))
+
+    mock.fault = change
+    with pytest.raises(api.DamagedError, match="it changed"):
+        api.convert(IN, OUT, to="hf", resume=True)
+    assert "config.json" in mock.below("/bucket/out")
+    assert "model.safetensors" not in mock.below("/bucket/out")
+
+
+def test_a_mark_counts_in_a_copy_and_in_a_further_folder(mock):
+    api.convert(LLAMA, "copy", dp=2)
+    mock.put_folder(Path("copy"), "/bucket/in")
+    mock.objects["/bucket/.reshard-unfinished-0"] = b"in\n"
+    with pytest.raises(api.DamagedError, match="not finished"):
+        api.merge("copy", "out", with_folders=[IN])
+    Path("copy/.reshard-unfinished-0").write_text("pytorch_model_fsdp_0\n")
+    with pytest.raises(api.DamagedError, match="not finished"):
+        api.merge("copy", "out")
+
+
+@pytest.mark.parametrize("key", ["runs//x", "runs/.reshard-unfinished-0"])
+def test_what_others_keep_in_the_folder_above_does_no_harm(mock, key):
+    mock.put_folder(LLAMA, "/bucket/runs/in")
+    mock.objects[f"/bucket/{key}"] = b"other\n"
+    mock.fault = lambda one: error(404, "NoSuchKey") if one.path == f"/bucket/{key}" else None
+    assert api.merge("s3://bucket/runs/in", "out")["tensors"] > 0
 
 
 def test_force_replaces_an_output_but_never_the_input(mock):

@@ -64,6 +64,11 @@ def test_files_of_different_saves_are_refused(reshard):
     copy.unlink()
     later = second.rename(second.with_name("checkpoint-4"))
     reshard.refuses("merge", first, "out", "--with", later, saying=["step 3", "step 4"])
+    inner, saying = "pytorch_model_fsdp_0", ["step 3", "step 4"]
+    reshard.refuses("merge", first / inner, "out", "--with", later / inner, saying=saying)
+    later.rename(second)
+    (second / "trainer_state.json").write_text('{"global_step": 4}')
+    reshard.refuses("merge", first.parent, "out", "--with", second.parent, saying=saying)
 
 
 def test_ranks_that_share_no_disk_share_a_job(bucket, tmp_path):

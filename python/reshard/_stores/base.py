@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
-from reshard._errors import FileSystemError, ReshardError, UnsupportedError
+from reshard._errors import FileSystemError, NotFoundError, ReshardError, UnsupportedError
 from reshard._stores.small_reads import LARGEST_READ, SmallReads
 
 MOST_NAMES = 1_000_000
@@ -42,7 +42,7 @@ class ObjectStore(abc.ABC):
     def __init__(self, scheme: str, upload_bytes: int) -> None:
         self.scheme = scheme
         self._lock = threading.RLock()
-        #: A folder that the user may not list has None.
+        #: A folder above a named path has None if it cannot be listed.
         self._listings: dict[str, Listing | None] = {}
         self._small_reads = SmallReads()
         self._named: list[str] = []
@@ -87,7 +87,7 @@ class ObjectStore(abc.ABC):
         fetch = functools.partial(self._read, path, tag)
         with into, self._request(path, "read it"):
             # A job reads its own mark to learn whether that is still there.
-            if len(into) > LARGEST_READ or posixpath.basename(path).startswith(".reshard-"):
+            if len(into) > LARGEST_READ or _is_mark(path):
                 fetch(offset, into)
             elif into:
                 size_bytes = entry.size_bytes if (entry := self.find(path)) else 0
@@ -131,15 +131,16 @@ class ObjectStore(abc.ABC):
         try:
             with self._request(folder, "list it"):
                 listing = self._list(folder)
-        except DeniedError:
+                if len(listing) > MOST_NAMES:
+                    reason = f"it has more than {MOST_NAMES:,} names"
+                    raise self.error(UnsupportedError, folder, reason)
+        except (DeniedError, UnsupportedError):
             if folder in self._named or not any(
                 one.startswith(f"{folder}/") for one in self._named
             ):
                 raise
             self._failure = earlier
             return None
-        if len(listing) > MOST_NAMES:
-            raise self.error(UnsupportedError, folder, f"it has more than {MOST_NAMES:,} names")
         return listing
 
     def _record(self, path: str, entry: Entry | None) -> None:
@@ -162,12 +163,18 @@ class ObjectStore(abc.ABC):
             own = error if isinstance(error, ReshardError) else self._explain(error, path, action)
         else:
             return
-        self._failure = self._failure or own
+        # Another job's mark may vanish at any time, and need not be open to this user.
+        if not (_is_mark(path) and isinstance(own, NotFoundError | DeniedError)):
+            self._failure = self._failure or own
         raise own from None
 
 
 def normal_path(path: str) -> str:
     return posixpath.normpath("/" + path.lstrip("/"))
+
+
+def _is_mark(path: str) -> bool:
+    return posixpath.basename(path).startswith(".reshard-")
 
 
 def _depth(path: str) -> int:

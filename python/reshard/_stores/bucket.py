@@ -136,6 +136,11 @@ class Buckets(ObjectStore):
             return self.error(DamagedError, path, "it changed while being read", hint)
         if isinstance(error, FileNotFoundError) and action == "read it":
             return self.error(NotFoundError, path, "it was removed while being read")
+        if isinstance(error, exceptions.InvalidPathError):
+            reason = (
+                f"cannot {action}: a key has an empty part, a dot as a part, or a control character"
+            )
+            return self.error(UnsupportedError, path, reason)
         denials = exceptions.PermissionDeniedError | exceptions.UnauthenticatedError
         if isinstance(error, denials) or status in (401, 403):
             reason = f"cannot {action}: access is denied{answer}"

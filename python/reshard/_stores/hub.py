@@ -1,6 +1,8 @@
 """Models on the Hugging Face Hub, as hf://org/name[@revision]/path. They can only be read."""
 
+import logging
 import posixpath
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,6 +22,16 @@ from reshard._stores.base import FOLDER, DeniedError, Entry, Listing, ObjectStor
 #: How often a body is asked for if it keeps breaking off. The client retries all else by itself.
 _ATTEMPTS = 4
 _TOKEN_HINT = "a private or gated model needs a token: run `hf auth login`, or set HF_TOKEN"
+
+
+def _hide_secrets(record: logging.LogRecord) -> bool:
+    """The client logs the URL of a request that it retries, with any password or signature."""
+    record.msg = re.sub(r"(?<=://)[^/\s]*@|\?\S+=\S+", "", record.getMessage())
+    record.args = ()
+    return True
+
+
+logging.getLogger("huggingface_hub.utils._http").addFilter(_hide_secrets)
 
 
 @dataclass(frozen=True)

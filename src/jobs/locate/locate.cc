@@ -169,9 +169,9 @@ std::vector<Location> side_files_in(const Location& path) {
 
 Located locate(const Location& path, const SourceOptions& choice) {
   if (path.empty()) throw usage_error("the checkpoint's path is empty");
-  const Location given = with_folders(
-      path.path().has_filename() || !path.path().has_relative_path() ? path : path.parent_path(),
-      choice.with_folders);
+  const Location first =
+      path.path().has_filename() || !path.path().has_relative_path() ? path : path.parent_path();
+  const Location given = with_folders(first, choice.with_folders);
   if (!is_folder(given)) require_file(given);
 
   std::optional<Found> part = find_around(given);
@@ -188,6 +188,8 @@ Located locate(const Location& path, const SourceOptions& choice) {
 
   Chosen chosen = choose(given, find_below(given), choice);
   Located located = located_at(std::move(chosen.found), given);
+  require_one_step(first, choice.with_folders,
+                   located.folder.path().lexically_relative(given.path()));
   if (chosen.previous) require_all_parts(located, located_at(std::move(*chosen.previous), given));
   located.notes.list(message("left out other weights here ({} picks them)", option::kTag),
                      std::move(chosen.passed_over));

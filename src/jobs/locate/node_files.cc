@@ -1,8 +1,11 @@
 // Lets the ranks of a job read each other's files, where each sees only those of its own node.
 #include "base/text.h"
+#include "containers/pickle/pickle.h"
 #include "jobs/locate/several_folders.h"
 #include "kernels/crc.h"
+#include "storage/input_file.h"
 #include "storage/overlay_store.h"
+#include "storage/staging.h"
 #include "transforms/side_files.h"
 
 namespace reshard {
@@ -17,7 +20,20 @@ struct RankFile {
   /// The absolute path on that rank.
   std::string path;
   FileStamp stamp;
+  /// A number that must be the same for all copies.
+  int64_t identity = 0;
 };
+
+/// An index is compared by its CRC, and the Trainer's state by its step. Reading all copies of
+/// tensor files would cost as much as the job, so those have only their size.
+int64_t identity_of(const Location& file) {
+  const std::string name = file.filename();
+  if (name == "trainer_state.json") return stated_step(parent_of(file)).value_or(-1);
+  if (!must_be_equal_everywhere(name)) return 0;
+  if (!is_index_file(name) || name.ends_with(".bin")) return stamp_of(file).size_bytes;
+  Buffer buffer;
+  return crc_of(read_file(file, kLargestPickle, buffer));
+}
 
 /// Logs are left out, since a live run keeps adding them.
 void add_shared_files(const Location& root, const Path& inner, int depth,
@@ -108,15 +124,27 @@ class FilesOfAllRanks final : public OverlayStore {
 /// Picks the copy that this rank reads. Side files must be the same for all, so they are the lowest
 /// rank's. Other files are its own, or else spread over the ranks that have them.
 RankFile copy_to_read(const Path& name, std::span<const RankFile> copies, int rank) {
-  if (!must_be_equal_everywhere(name)) return copies[0];
   for (const RankFile& copy : copies) {
-    if (copy.stamp.size_bytes == copies[0].stamp.size_bytes) continue;
+    if (copy.identity == copies[0].identity) continue;
     throw damaged("{}: rank {} has another file of this name than rank {}", copy.path, copy.rank,
                   copies[0].rank)
         .with_cause(Cause::kMixedSaves);
   }
+  if (!must_be_equal_everywhere(name)) return copies[0];
   const auto own = std::ranges::find(copies, rank, &RankFile::rank);
   return own != copies.end() ? *own : copies[rank % copies.size()];
+}
+
+void require_same_step(const Location& folder, const ProcessGroup& processes) {
+  std::set<int64_t> steps;
+  for (Packet& packet :
+       processes.exchange("the step", Packet().put_number(stated_step(folder).value_or(-1))))
+    steps.insert(packet.take_number());
+  steps.erase(-1);
+  if (steps.size() < 2) return;
+  throw damaged("{}: one rank has step {} there, and another has step {}", folder, *steps.begin(),
+                *steps.rbegin())
+      .with_cause(Cause::kMixedSaves);
 }
 
 }  // namespace
@@ -131,18 +159,24 @@ Location with_files_of_all_ranks(const Location& folder, const ProcessGroup& pro
       }))
     return folder;
 
+  require_same_step(folder, processes);
   Packet own;
   for (const std::string& name : names) {
     const FileStamp stamp = stamp_of(folder / name);
     own.put_text(name).put_text(absolute(folder / name).string());
-    own.put_number(stamp.size_bytes).put_number(stamp.version);
+    own.put_number(stamp.size_bytes)
+        .put_number(stamp.version)
+        .put_number(identity_of(folder / name));
   }
   std::map<Path, std::vector<RankFile>> copies;
   std::vector<Packet> packets = processes.exchange("the files", own);
   for (int rank = 0; rank < std::ssize(packets); ++rank) {
     for (Packet& packet = packets[rank]; packet.has_more();) {
       std::vector<RankFile>& of_name = copies[packet.take_text()];
-      of_name.push_back({rank, packet.take_text(), {packet.take_number(), packet.take_number()}});
+      of_name.push_back({rank,
+                         packet.take_text(),
+                         {packet.take_number(), packet.take_number()},
+                         packet.take_number()});
     }
   }
   std::map<Path, RankFile> files;

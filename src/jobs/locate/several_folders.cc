@@ -5,6 +5,7 @@
 #include "state/settings.h"
 #include "storage/overlay_store.h"
 #include "storage/staging.h"
+#include "storage/unfinished_mark.h"
 #include "transforms/side_files.h"
 
 namespace reshard {
@@ -95,22 +96,35 @@ class JoinedFolders final : public OverlayStore {
   std::vector<Location> folders_;
 };
 
-/// The step that a folder's name or the Trainer's state gives. The data of a DCP record none.
+std::vector<Location> all_folders(const Location& folder, std::span<const std::string> others) {
+  std::vector<Location> folders{folder};
+  for (const std::string& other : others)
+    folders.push_back(absolute(folder.context().locate(other)));
+  return folders;
+}
+
+}  // namespace
+
 std::optional<int64_t> stated_step(const Location& folder) {
-  if (const Location state = folder / "trainer_state.json"; is_file(state))
-    return Settings::from_json(state).count("global_step");
-  for (const char* pattern :
-       {"checkpoint-#", "global_step#", "global_step_#", "step-#", "step_#", "iter_#"}) {
-    if (const auto numbers = match_numbered(pattern, own_name(folder))) return numbers->front();
+  for (const Location& one : {folder, absolute(folder).lexically_normal().parent_path()}) {
+    if (const Location state = one / "trainer_state.json"; is_file(state))
+      return Settings::from_json(state).count("global_step");
+    for (const char* pattern :
+         {"checkpoint-#", "global_step#", "global_step_#", "step-#", "step_#", "iter_#"}) {
+      if (const auto numbers = match_numbered(pattern, own_name(one))) return numbers->front();
+    }
   }
   return std::nullopt;
 }
 
-void require_one_step(std::span<const Location> folders) {
+void require_one_step(const Location& folder, std::span<const std::string> others,
+                      const Path& inner) {
+  if (others.empty()) return;
   std::map<int64_t, std::string> by_step;
-  for (const Location& folder : folders) {
-    if (const std::optional<int64_t> step = stated_step(folder))
-      by_step.emplace(*step, formatted("step {}: {}", *step, folder));
+  for (const Location& root : all_folders(folder, others)) {
+    const Location one = path_within(root, inner);
+    if (const std::optional<int64_t> step = stated_step(one))
+      by_step.emplace(*step, formatted("step {}: {}", *step, one));
   }
   if (by_step.size() < 2) return;
   throw damaged("the folders are of different saves:")
@@ -118,8 +132,6 @@ void require_one_step(std::span<const Location> folders) {
       .with_cause(Cause::kMixedSaves)
       .with_hint("");
 }
-
-}  // namespace
 
 bool must_be_equal_everywhere(const Path& file) {
   const std::string name = file.filename();
@@ -130,14 +142,13 @@ bool must_be_equal_everywhere(const Path& file) {
 
 Location with_folders(const Location& folder, std::span<const std::string> others) {
   if (others.empty()) return folder;
-  std::vector<Location> folders{folder};
-  for (const std::string& other : others)
-    folders.push_back(absolute(folder.context().locate(other)));
+  std::vector<Location> folders = all_folders(folder, others);
   for (const Location& one : folders) {
     if (!is_folder(one))
       throw not_found("{}: it is no folder, and {} joins folders", one, option::kWith);
+    if (const auto unfinished = unfinished_upload_of(one, {})) throw Error(*unfinished);
   }
-  require_one_step(folders);
+  require_one_step(folder, others, "");
   return folder.context().remount(folder, std::make_shared<JoinedFolders>(std::move(folders)));
 }
 

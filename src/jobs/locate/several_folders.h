@@ -9,6 +9,14 @@ namespace reshard {
 /// Whether a file is a checkpoint's tensors or its index, so that all copies of it must be equal.
 bool must_be_equal_everywhere(const Path& file);
 
+/// The step that the name or the Trainer's state of a folder gives, or else those of its parent.
+/// The data of a DCP record none.
+std::optional<int64_t> stated_step(const Location& folder);
+
+/// Throws if the folder `inner` states different steps within `folder` and `others`.
+void require_one_step(const Location& folder, std::span<const std::string> others,
+                      const Path& inner);
+
 /// Shows the files of `others` in `folder`. Of a side file, the first folder that has it counts.
 Location with_folders(const Location& folder, std::span<const std::string> others);
 

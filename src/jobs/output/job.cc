@@ -219,8 +219,7 @@ void Job::write_staged(const Plan& plan, const OutputCheck& check) {
 }
 
 void Job::take_over_upload(const Plan& plan, Destination& destination) {
-  std::set<std::string> own = top_level_names(plan);
-  other_marks_ = marks_over(folder_, own);
+  other_marks_ = marks_over(folder_, top_level_names(plan));
   if (!other_marks_.empty() && !settings_.resume && !settings_.force) {
     throw already_exists("{}: another job is writing here, or was killed while it did",
                          other_marks_[0])
@@ -229,19 +228,29 @@ void Job::take_over_upload(const Plan& plan, Destination& destination) {
                     option::kResume(true), option::kForce(true)));
   }
   if (other_marks_.empty() || !settings_.resume) return;
-  for (const Output& output : plan.outputs) own.insert(output.name);
+  // Only what the other job was writing is this one's to replace, and never an input.
+  std::set<std::string> covered;
+  for (const Location& mark : other_marks_) covered.merge(names_covered_by(mark));
+  const Ancestors inputs(inputs_);
+  std::set<std::string> own;
+  for (const Output& output : plan.outputs) {
+    const std::string top = *Path(output.name).begin();
+    if (covered.contains(top) && !inputs.includes(folder_ / output.name))
+      own.insert({top, output.name});
+  }
   for (std::vector<std::string>* names : {&destination.displaced, &destination.kept})
     std::erase_if(*names, [&](const std::string& name) { return own.contains(name); });
 }
 
-std::vector<Output> Job::outputs_left(const Plan& plan) {
+std::vector<Output> Job::outputs_left(const Plan& plan, const Destination& destination) {
   if (!settings_.resume || other_marks_.empty()) return plan.outputs;
   const auto place = [&](const Output& output) { return folder_ / output.name; };
   std::vector<Output> there = plan.outputs;
+  const std::set displaced(destination.displaced.begin(), destination.displaced.end());
   // An index is always written again, so that it still comes last.
   std::erase_if(there, [&](const Output& output) {
-    return is_index_file(output.name) || !is_file(place(output)) ||
-           stamp_of(place(output)).size_bytes != output.size_bytes;
+    return is_index_file(output.name) || displaced.contains(output.name) ||
+           !is_file(place(output)) || stamp_of(place(output)).size_bytes != output.size_bytes;
   });
   const ExecutionReport compared =
       write_share(there, place, {.only_compares = true, .processes = processes_});
@@ -270,7 +279,7 @@ void Job::write_in_place(const Plan& plan, const Destination& destination,
   upload_.emplace(folder_ / mark.take_text(),
                   /*is_kept=*/settings_.resume || !processes_.is_alone() || !other_marks_.empty() ||
                       !destination.displaced.empty());
-  const std::vector<Output> outputs = outputs_left(plan);
+  const std::vector<Output> outputs = outputs_left(plan, destination);
   in_turn("the start", [&] {
     std::set<Location> old;
     for (const std::string& name : destination.displaced) old.insert(folder_ / name);
@@ -281,17 +290,26 @@ void Job::write_in_place(const Plan& plan, const Destination& destination,
     return Packet();
   });
 
+  // A lone file of weights needs no index to look whole, so it stands for one.
+  const bool has_lone_file = std::ranges::count_if(plan.outputs, &Output::holds_weights) == 1;
+  const auto is_last = [&](const Output& output) {
+    return is_index_file(output.name) || (has_lone_file && output.holds_weights);
+  };
   std::vector<Output> data;
   std::vector<Output> indexes;
-  for (const Output& output : outputs)
-    (is_index_file(output.name) ? indexes : data).push_back(output);
+  for (const Output& output : outputs) (is_last(output) ? indexes : data).push_back(output);
   ExecutionOptions options = execution_;
   options.on_created = std::bind_front(&Upload::add, &*upload_);
   record(write_share(data, place, options));
   watch_.require_unchanged();
-  for (const Output& index : indexes) record(write_share({index}, place, options));
-  if (report_.is_verified) folder_.store().refresh();
-  run_check(check, folder_);
+  try {
+    for (const Output& index : indexes) record(write_share({index}, place, options));
+    if (report_.is_verified) folder_.store().refresh();
+    run_check(check, folder_);
+  } catch (const Error&) {
+    upload_->withdraw(mapped(indexes, place));
+    throw;
+  }
 }
 
 ExecutionReport Job::write_share(const std::vector<Output>& outputs, const Placer& place,

@@ -48,7 +48,7 @@ class Job {
   /// Finds the marks of other jobs. With `resume`, their files are no longer in the way.
   void take_over_upload(const Plan& plan, Destination& destination);
   /// The outputs that the job which is resumed has not written, or not with the same bytes.
-  std::vector<Output> outputs_left(const Plan& plan);
+  std::vector<Output> outputs_left(const Plan& plan, const Destination& destination);
   void write_in_place(const Plan& plan, const Destination& destination, const OutputCheck& check);
   /// Writes this rank's share of `outputs`, waits for the other ranks, and adds up all reports.
   ExecutionReport write_share(const std::vector<Output>& outputs, const Placer& place,

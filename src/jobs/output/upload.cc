@@ -25,6 +25,17 @@ void Upload::add(const Location& file) {
   files_.push_back(file);
 }
 
+void Upload::withdraw(std::span<const Location> files) const {
+  try {
+    require_mark(mark_);
+    for (const Location& file : std::views::reverse(files)) {
+      if (std::ranges::count(files_, file) > 0) remove_tree(file);
+    }
+  } catch (const Error&) {
+    return;  // The mark stays.
+  }
+}
+
 void Upload::commit() {
   require_mark(mark_);
   remove_tree(mark_);

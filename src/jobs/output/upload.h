@@ -16,6 +16,8 @@ class Upload {
 
   /// Call this just before a file appears. Throws if another job has taken the output over.
   void add(const Location& file);
+  /// Removes those of `files` that this job has made, even if the others are kept. It never throws.
+  void withdraw(std::span<const Location> files) const;
   /// Removes the mark, after which readers take the output for whole.
   void commit();
 
