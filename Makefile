@@ -139,10 +139,18 @@ format: $(VENV)/.installed
 	$(BIN)/ruff format
 	@$(BIN)/clang-format -i $(CXX_FILES)
 
-bench: build-all build/servers/.installed
+# The command of version 0.1.0, which the benchmark compares with.
+RELEASED := build/released
+$(RELEASED)/build/reshard:
+	@scripts/require-tools git
+	mkdir -p $(RELEASED)
+	git archive ec48992 | tar -x -C $(RELEASED)
+	$(MAKE) -C $(RELEASED) build
+
+bench: build-all build/servers/.installed $(RELEASED)/build/reshard
 	@scripts/require-tools time
 	PYTHONPATH=python $(BIN)/python -m bench --reshard build/reshard --work build/bench \
-		--chart docs/speed.svg $(BENCH_FLAGS)
+		--released $(RELEASED)/build/reshard --chart docs/speed.svg $(BENCH_FLAGS)
 
 # The wheel is built from the sdist, which shows that the sdist is complete.
 dist:

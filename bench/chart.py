@@ -1,4 +1,4 @@
-"""Draws each job's time as a share of that of `cp -r`."""
+"""Draws each job's time as a share of that of `cp -r && sync`."""
 
 from collections.abc import Sequence
 from html import escape
@@ -21,9 +21,9 @@ def svg(ratios: Sequence[tuple[str, float]]) -> str:
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{bottom + _MARGIN}" '
         'font-family="sans-serif" font-size="13">',
         '<rect width="100%" height="100%" fill="white"/>',
-        _text(_MARGIN, 24, "Time over that of cp -r, with checksums on; shorter is faster"),
+        _text(_MARGIN, 24, "Time over that of cp -r && sync, with checksums on; shorter is faster"),
         f'<path d="M{at_cp:.0f} {_TOP - 4}V{bottom}" stroke="{_FAINT}" stroke-dasharray="3"/>',
-        _text(at_cp, _TOP - 8, "cp -r", "middle", _FAINT),
+        _text(at_cp, _TOP - 8, "cp -r && sync", "middle", _FAINT),
     ]
     for row, (title, ratio) in enumerate(ratios):
         y = _TOP + row * _ROW_HEIGHT

@@ -173,7 +173,6 @@ ROWS = Input("rows-bf16", llama_shapes(layers=22))
 COLUMNS = replace(ROWS, name="columns-bf16", shard_dim=1)
 ROWS_FP32 = replace(ROWS, name="rows-fp32", dtype="float32")
 TRAINING = Input("training-bf16", llama_shapes(layers=5), with_optimizer=True)
-LARGE = Input("large-bf16", llama_shapes(layers=112))
 TENFOLD = Input("tenfold-sparse", llama_shapes(layers=247), sparse=True)
 ONE_TENSOR = Input("one-tensor-sparse", {"weight": (50_000, 50_000)}, sparse=True)
 MEGATRON_TP1 = replace(ROWS, name="megatron-tp1", megatron=Grid(tp=1))
@@ -203,7 +202,6 @@ _DCP = (
     COLUMNS,
     ROWS_FP32,
     TRAINING,
-    LARGE,
     TENFOLD,
     ONE_TENSOR,
 )

@@ -12,8 +12,8 @@ MAX_PEAK_BYTES = 64 * 2**20
 # Bytes read over the input's size. Headers and the command's libraries are read too.
 MAX_READ_RATIO = 1.05
 LIVE_RANKS = 2
-# For every merge and reshard against `cp -r`. Shown beside the target, and not enforced.
-GOAL_RATIO = 0.7
+# For every merge and reshard without a sync, against `cp -r`.
+MAX_CP_RATIO = 0.7
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,6 @@ class Baseline:
 
 
 CP = Baseline("cp -r", ("cp", "-r"))
-CP_AND_SYNC = Baseline("cp -r && sync", ("sh", "-c", 'cp -r "$0" "$1" && sync -f "$1"'))
 # For every comparison with a baseline that leaves its output in the page cache.
 NO_SYNC = "--no-sync"
 ACCELERATE = Baseline(
@@ -67,7 +66,6 @@ class MegatronJob:
     input: inputs.Input
     # The new degree, or None for a Hugging Face folder.
     tp: int | None
-    max_ratio: float = 1.3
     max_script_runs: int = 3
 
 
@@ -82,8 +80,6 @@ class ZeroJob:
     min_speedup: float
     # Rewrites for this many ranks, in place of merging the master weights.
     dp: int | None = None
-    # A rewrite's time over that of `cp -r`.
-    max_copy_ratio: float = 1.2
     max_tool_runs: int = 2
 
 
@@ -97,8 +93,6 @@ class LiveJob:
     call: Literal["load", "save"]
     sync_files: bool = False
     max_ratio: float = 1.0
-    # Shown beside the target, and not enforced.
-    goal_ratio: float | None = None
     max_runs: int = 5
 
     @property
@@ -117,18 +111,6 @@ class ReadJob:
     # The options of `convert` that make a second checkpoint, to compare with.
     other_layout: tuple[str, ...] = ()
     max_ratio: float = 1.0
-
-
-@dataclass(frozen=True)
-class ColdJob:
-    """One `convert` from the disk to the disk, against `cp -r` and `sync`."""
-
-    name: str
-    title: str
-    input: inputs.Input
-    dp: int
-    max_ratio: float = 1.1
-    max_runs: int = 3
 
 
 @dataclass(frozen=True)
@@ -192,7 +174,6 @@ AnyJob = (
     | RespellJob
     | ArithmeticJob
     | LargeArithmeticJob
-    | ColdJob
     | LatencyJob
     | ReadJob
     | MegatronJob
@@ -200,15 +181,15 @@ AnyJob = (
     | LiveJob
 )
 
-DURABLE = SpeedTarget(CP_AND_SYNC, 0.9)
+_LIKE_CP = SpeedTarget(CP, MAX_CP_RATIO)
 
 JOBS: tuple[AnyJob, ...] = (
-    Job("rows", "row shards to safetensors", inputs.ROWS, SpeedTarget(CP, 1.0)),
-    Job("columns", "column shards to safetensors", inputs.COLUMNS, SpeedTarget(CP, 1.2)),
-    Job("torch", "row shards to `torch.save`", inputs.ROWS, SpeedTarget(CP, 1.2), format="torch"),
-    Job("cast", "fp32 to bf16", inputs.ROWS_FP32, SpeedTarget(CP, 1.2), dtype="bfloat16"),
+    Job("rows", "row shards to safetensors", inputs.ROWS, _LIKE_CP),
+    Job("columns", "column shards to safetensors", inputs.COLUMNS, _LIKE_CP),
+    Job("torch", "row shards to `torch.save`", inputs.ROWS, _LIKE_CP, format="torch"),
+    Job("cast", "fp32 to bf16", inputs.ROWS_FP32, _LIKE_CP, dtype="bfloat16"),
     Job("accelerate", "row shards to safetensors", inputs.ROWS, SpeedTarget(ACCELERATE, 0.1)),
-    LiveJob("dcp-load", f"`dcp.load` on {LIVE_RANKS} ranks", inputs.ROWS, "load", goal_ratio=0.5),
+    LiveJob("dcp-load", f"`dcp.load` on {LIVE_RANKS} ranks", inputs.ROWS, "load"),
     LiveJob("dcp-save", f"`dcp.save` on {LIVE_RANKS} ranks, no sync", inputs.ROWS, "save"),
     LiveJob(
         "dcp-save-sync",
@@ -216,9 +197,9 @@ JOBS: tuple[AnyJob, ...] = (
         inputs.ROWS,
         "save",
         sync_files=True,
-        max_runs=3,
+        max_ratio=0.7,
     ),
-    Job("convert", "DCP with AdamW, 4 to 3 ranks", inputs.TRAINING, SpeedTarget(CP, 1.2), dp=3),
+    Job("convert", "DCP with AdamW, 4 to 3 ranks", inputs.TRAINING, _LIKE_CP, dp=3),
     MegatronJob("tp-split", "Megatron, TP 1 to 4", inputs.MEGATRON_TP1, tp=4),
     MegatronJob("tp-merge", "Megatron, TP 4 to 2", inputs.MEGATRON_TP4, tp=2),
     MegatronJob(
@@ -268,15 +249,12 @@ JOBS: tuple[AnyJob, ...] = (
         ("diff",),
         ("--to", "hf"),
     ),
-    Job("durable", "row shards to safetensors, durable", inputs.ROWS, DURABLE),
-    Job("durable-convert", "DCP with AdamW, 4 to 3 ranks, durable", inputs.TRAINING, DURABLE, dp=3),
     Job("threads", "column shards on 256 threads", inputs.COLUMNS, threads="256"),
     Job(
         "threads-convert", "DCP, 4 to 3 ranks on 256 threads", inputs.TRAINING, dp=3, threads="256"
     ),
     LatencyJob("latency", "row shards, 2 ms for each read", inputs.ROWS),
     # Last, because they push the other inputs out of the page cache.
-    ColdJob("cold", "DCP, 4 to 3 ranks, cold and synced", inputs.LARGE, dp=3),
     Job("one-tensor", "one tensor, sparse input", inputs.ONE_TENSOR),
     Job("tenfold", "ten times the size, sparse input", inputs.TENFOLD),
     LargeArithmeticJob(

@@ -1,34 +1,23 @@
 """The results as Markdown, and the machine that gave them."""
 
-import math
 import os
 import platform
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-from bench import buckets, scale
-from bench.jobs import MAX_PEAK_BYTES, MAX_READ_RATIO, RespellJob
+from bench import buckets, durable, scale
 from bench.measure import Run, Series
 from bench.runner import Comparison, Result
 
-_COLUMNS = (
-    "Job",
-    "Input",
-    "reshard",
-    "Baseline",
-    "Time ratio",
-    "Target",
-    f"Peak memory (≤ {MAX_PEAK_BYTES // 2**20} MiB)",
-    "Result",
-)
+_COLUMNS = ("Job", "Input", "reshard", "Baseline", "Time ratio", "Peak memory")
 _SCRIPT_COLUMNS = (
     "Job",
     "reshard",
     "`torch.load`, `cat`, `save`",
     "Time ratio",
     "The script's peak memory",
-    f"reshard's bytes read / input (≤ {MAX_READ_RATIO})",
+    "reshard's bytes read / input",
 )
 
 
@@ -40,30 +29,22 @@ def _time(series: Series) -> str:
 
 
 def _comparison_cells(result: Result, against: Comparison) -> list[str]:
-    goal = f" (goal {against.goal_ratio})" if against.goal_ratio else ""
-    return [
-        f"`{against.label}` {_time(against.baseline)}",
-        f"{result.ratio(against):.3f}",
-        f"≤ {round(against.max_ratio, 3)}{goal}" if math.isfinite(against.max_ratio) else "",
-    ]
+    return [f"`{against.label}` {_time(against.baseline)}", f"{result.ratio(against):.2f}"]
+
+
+def _memory(size_bytes: int | None) -> str:
+    return "" if size_bytes is None else f"{size_bytes / 2**20:,.0f} MiB"
 
 
 def _cells(result: Result) -> list[str]:
-    job = result.job
     # With two baselines, each of these cells has two lines.
-    lines = [_comparison_cells(result, against) for against in result.comparisons] or [["", "", ""]]
-    comparison = ["<br>".join(column) for column in zip(*lines, strict=True)]
-    peak_bytes = result.reshard.peak_bytes
-    if isinstance(job, RespellJob) and job.max_planning_seconds:
-        comparison[-1] = f"≤ {job.max_planning_seconds} s, with any memory"
-    missed = " and ".join(result.missed_targets)
+    lines = [_comparison_cells(result, against) for against in result.comparisons] or [["", ""]]
     return [
-        job.title,
-        f"{job.input.size_bytes / 1e9:.3g} GB",
+        result.job.title,
+        f"{result.job.input.size_bytes / 1e9:.3g} GB",
         _time(result.reshard),
-        *comparison,
-        f"{peak_bytes / 2**20:.1f} MiB" if peak_bytes else "",
-        f"**missed {missed}**" if missed else "met",
+        *("<br>".join(column) for column in zip(*lines, strict=True)),
+        _memory(result.reshard.peak_bytes),
     ]
 
 
@@ -73,7 +54,7 @@ def _script_cells(result: Result, script: Series) -> list[str]:
         _time(result.reshard),
         _time(script),
         f"{result.reshard.median_seconds / script.median_seconds:.3f}",
-        f"{(script.peak_bytes or 0) / 2**20:.0f} MiB",
+        _memory(script.peak_bytes),
         f"{result.read_ratio:.3f}",
     ]
 
@@ -90,25 +71,43 @@ def tables(results: Sequence[Result]) -> str:
     return text
 
 
+def durable_table(rows: Sequence[durable.Row]) -> str:
+    columns = (
+        "Job",
+        "Input",
+        "reshard",
+        "Ratio to `cp -r && sync`",
+        "Ratio to the bare copy",
+        "Page cache taken (`cp`)",
+        "Peak memory",
+    )
+    cells = [
+        [
+            one.title,
+            f"{one.size_bytes / 1e9:.1f} GB, {'cold' if one.is_cold else 'warm'}",
+            _time(one.reshard),
+            f"{one.ratio(one.cp):.2f}",
+            f"{one.ratio(one.bare):.2f}",
+            f"{_memory(one.cache_bytes[0])} ({_memory(one.cache_bytes[1])})",
+            _memory(one.reshard.peak_bytes),
+        ]
+        for one in rows
+    ]
+    return _table(columns, cells)
+
+
 def _cost(series: Series) -> str:
-    return f"{series.median_seconds:.2f} s, {(series.peak_bytes or 0) / 2**20:.0f} MiB"
-
-
-def _verdict(is_met: bool) -> str:
-    return "met" if is_met else "**missed**"
+    return f"{series.median_seconds:.2f} s, {_memory(series.peak_bytes)}"
 
 
 def growth_table(growths: Sequence[scale.Growth]) -> str:
-    limit = f"(≤ {scale.MAX_GROWTH})"
-    columns = ("Job", "At a tenth", "In full", f"Time {limit}", f"Memory {limit}", "Result")
+    columns = ("Job", "At a tenth", "In full", "Version 0.1.0", "Time ratio")
     cells = [
         [
             one.title,
             _cost(one.tenth),
             _cost(one.whole),
-            f"{one.time_factor:.1f}",
-            f"{one.memory_factor:.1f}",
-            _verdict(one.is_met),
+            *([_cost(one.released), f"{one.release_ratio:.2f}"] if one.released else ["", ""]),
         ]
         for one in growths
     ]
@@ -120,19 +119,22 @@ def opening_table(opening: scale.Opening) -> str:
         "Metadata of that DCP",
         "`reshard inspect`",
         "`pickle.load`",
-        f"Time ratio (≤ {scale.MAX_OPEN_TIME_RATIO})",
-        f"Memory ratio (≤ {scale.MAX_OPEN_MEMORY_RATIO})",
-        "Result",
+        "Time ratio",
+        "Memory ratio",
     )
     cells = [
         f"{opening.metadata_bytes / 1e6:.0f} MB",
         _cost(opening.reshard),
         _cost(Series.of([opening.python])),
-        f"{opening.time_ratio:.3f}",
-        f"{opening.memory_ratio:.3f}",
-        _verdict(opening.is_met),
+        f"{opening.time_ratio:.2f}",
+        f"{opening.memory_ratio:.2f}",
     ]
     return _table(columns, [cells])
+
+
+def verify_table(runs: dict[str, Run]) -> str:
+    columns = (f"{scale.VERIFIED_RANKS:,} ranks and 100 tensors", "`verify`")
+    return _table(columns, [[title, _cost(Series.of([run]))] for title, run in runs.items()])
 
 
 def bucket_table(rows: Sequence[buckets.Row], large: Run | None) -> str:
@@ -140,11 +142,10 @@ def bucket_table(rows: Sequence[buckets.Row], large: Run | None) -> str:
         "Job",
         "reshard",
         "s5cmd",
-        "Time ratio (< 1)",
-        f"Slowdown by the delay (≤ {buckets.MAX_SLOWDOWN})",
-        "Reads",
-        f"Peak memory (≤ {buckets.MAX_PEAK_BYTES // 2**20} MiB)",
-        "Result",
+        "Time ratio",
+        "Slowdown by the delay",
+        "Read requests",
+        "Peak memory",
     )
     cells = [
         [
@@ -153,26 +154,16 @@ def bucket_table(rows: Sequence[buckets.Row], large: Run | None) -> str:
             _time(one.by_s5cmd),
             f"{one.ratio:.2f}",
             f"{one.slowdown:.2f}",
-            f"{one.reads} (≤ {one.most_reads})",
-            f"{one.peak_bytes / 2**20:.0f} MiB",
-            _verdict(one.is_met),
+            str(one.reads),
+            _memory(one.peak_bytes),
         ]
         for one in rows
     ]
     if large:
-        memory = f"{large.peak_bytes / 2**20:.0f} MiB"
-        verdict = _verdict(large.peak_bytes <= buckets.MAX_PEAK_BYTES)
-        cells.append(["ten times the size", f"{large.seconds:.1f} s", *[""] * 4, memory, verdict])
+        cells.append(
+            ["ten times the size", f"{large.seconds:.0f} s", *[""] * 4, _memory(large.peak_bytes)]
+        )
     return _table(columns, cells)
-
-
-def ratios_to_cp(results: Sequence[Result]) -> list[tuple[str, float]]:
-    return [
-        (result.job.title, result.ratio(against))
-        for result in results
-        for against in result.comparisons
-        if against.label.startswith("cp -r")
-    ]
 
 
 def _cpu_name() -> str:

@@ -12,15 +12,13 @@ from bench import inputs
 from bench.errors import BenchError
 from bench.jobs import (
     CP,
-    CP_AND_SYNC,
-    GOAL_RATIO,
     LAYOUTS,
+    MAX_CP_RATIO,
     MAX_PEAK_BYTES,
     MAX_READ_RATIO,
     NO_SYNC,
     AnyJob,
     ArithmeticJob,
-    ColdJob,
     Job,
     LargeArithmeticJob,
     LatencyJob,
@@ -30,7 +28,7 @@ from bench.jobs import (
     RespellJob,
     ZeroJob,
 )
-from bench.measure import Command, Run, Series, alternate, bytes_read_by, run_once, size_below
+from bench.measure import Command, Series, alternate, bytes_read_by, run_once, size_below
 
 
 @dataclass(frozen=True)
@@ -38,7 +36,6 @@ class Comparison:
     label: str
     baseline: Series
     max_ratio: float
-    goal_ratio: float | None = None
 
 
 @dataclass(frozen=True)
@@ -83,8 +80,7 @@ def _measure(job: Job, reshard: Path, checkpoint: Path, out: Path, runs: int) ->
     else:
         verb, checker = ["merge", *_option("--format", job.format)], "check_output"
         checked = _option("--dtype", job.dtype)
-    is_durable = job.speed is not None and job.speed.baseline == CP_AND_SYNC
-    options = [*_option("--threads", job.threads), *([] if is_durable else [NO_SYNC])]
+    options = [*_option("--threads", job.threads), NO_SYNC]
     command = [str(reshard), *verb, *folders, "--quiet", *options, *checked]
     if not job.speed:
         return Result(job, Series.of([run_once(command)]))
@@ -96,8 +92,7 @@ def _measure(job: Job, reshard: Path, checkpoint: Path, out: Path, runs: int) ->
 
     run_once(command)
     subprocess.run([sys.executable, "-m", f"bench.{checker}", *folders, *checked], check=True)
-    goal = GOAL_RATIO if baseline == CP else None
-    return Result(job, ours, (Comparison(baseline.label, theirs, job.speed.max_ratio, goal),))
+    return Result(job, ours, (Comparison(baseline.label, theirs, job.speed.max_ratio),))
 
 
 def _measure_megatron(
@@ -122,7 +117,7 @@ def _measure_megatron(
     subprocess.run(
         [sys.executable, "-m", "bench.check_megatron", by_script, by_reshard], check=True
     )
-    comparison = Comparison(CP.label, copies, job.max_ratio, GOAL_RATIO)
+    comparison = Comparison(CP.label, copies, MAX_CP_RATIO)
     return Result(job, ours, (comparison,), Series.of(script_runs), read_bytes / input_bytes)
 
 
@@ -148,9 +143,7 @@ def _measure_zero(job: ZeroJob, reshard: Path, checkpoint: Path, out: Path, runs
     copy: Command = [*CP.command, checkpoint]
     contenders = [command, copy] if job.dp else [command]
     ours, *copies = alternate([[*one, out] for one in contenders], out, runs)
-    comparisons = [
-        Comparison(CP.label, series, job.max_copy_ratio, GOAL_RATIO) for series in copies
-    ]
+    comparisons = [Comparison(CP.label, series, MAX_CP_RATIO) for series in copies]
 
     # Apart from the others, whose timings its memory would disturb.
     by_tool, by_reshard = out / "deepspeed", out / "reshard"
@@ -267,29 +260,8 @@ def _measure_live(job: LiveJob, checkpoint: Path, out: Path, runs: int) -> Resul
         [sys.executable, "-m", "bench.time_ranks", *arguments, *options], text=True
     )
     ours, theirs = map(Series, zip(*json.loads(printed.splitlines()[-1]), strict=True))
-    comparison = Comparison(job.baseline_label, theirs, job.max_ratio, job.goal_ratio)
+    comparison = Comparison(job.baseline_label, theirs, job.max_ratio)
     return Result(job, ours, (comparison,))
-
-
-def _run_cold(command: Command, checkpoint: Path, out: Path) -> Run:
-    shutil.rmtree(out, ignore_errors=True)
-    os.sync()
-    for path in checkpoint.iterdir():
-        with open(path, "rb") as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    return run_once(command)
-
-
-def _measure_cold(job: ColdJob, reshard: Path, checkpoint: Path, out: Path, runs: int) -> Result:
-    copy: Command = [*CP_AND_SYNC.command, checkpoint, out]
-    command: Command = [reshard, "convert", checkpoint, out, "--dp", str(job.dp)]
-    copies, ours = [], []
-    for _ in range(min(runs, job.max_runs)):
-        copies.append(_run_cold(copy, checkpoint, out))
-        ours.append(_run_cold(command, checkpoint, out))
-    run_once([reshard, "diff", checkpoint, out])
-    comparison = Comparison(CP_AND_SYNC.label, Series.of(copies), job.max_ratio)
-    return Result(job, Series.of(ours), (comparison,))
 
 
 def _measure_latency(
@@ -316,8 +288,6 @@ def run_job(job: AnyJob, reshard: Path, work: Path, runs: int) -> Result:
     try:
         if isinstance(job, LiveJob):
             return _measure_live(job, checkpoint, out, runs)
-        if isinstance(job, ColdJob):
-            return _measure_cold(job, reshard, checkpoint, out, runs)
         if isinstance(job, LatencyJob):
             return _measure_latency(job, reshard, checkpoint, out, runs)
         if isinstance(job, RespellJob):

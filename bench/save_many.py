@@ -186,7 +186,7 @@ def save_moe(folder: Path, layers: int, experts: int = 480) -> Weights:
     return weights
 
 
-SAVERS: dict[str, Callable[[Path, int], Weights]] = {
+SAVERS: dict[str, Callable[..., Weights]] = {
     "dcp": save_dcp,
     "zero3": save_zero3,
     "megatron": save_megatron_grid,
@@ -199,9 +199,11 @@ def main() -> None:
     parser.add_argument("kind", choices=SAVERS)
     parser.add_argument("size", type=int, help="its ranks or layers")
     parser.add_argument("folder", type=Path, help="gets checkpoint/ and weights.safetensors")
+    parser.add_argument("--tensors", type=int, help="for dcp and zero3 (default 1000)")
     args = parser.parse_args()
+    options = {"tensors": args.tensors} if args.tensors else {}
     (args.folder / "checkpoint").mkdir()
-    weights = SAVERS[args.kind](args.folder / "checkpoint", args.size)
+    weights = SAVERS[args.kind](args.folder / "checkpoint", args.size, **options)
     save_file(weights, args.folder / "weights.safetensors")
 
 

@@ -15,6 +15,15 @@ OPEN_FILES = 256
 MAX_GROWTH = 15
 MAX_OPEN_TIME_RATIO = 0.1
 MAX_OPEN_MEMORY_RATIO = 0.25
+#: For the jobs that have one, the limit on their time over that of version 0.1.0.
+MAX_RELEASE_RATIOS = {
+    ("dcp", "merge"): 1 / 3,
+    ("dcp", "convert"): 1 / 3,
+    ("zero3", "convert"): 1 / 5,
+}
+MAX_PEAK_BYTES = 300 * 2**20
+VERIFIED_RANKS = 10_000
+MAX_VERIFY_PEAK_BYTES = 256 * 2**20
 
 _MOST_RUNS = 3
 _LARGEST_INPUT_BYTES = 3 * 10**9
@@ -75,6 +84,13 @@ class Growth:
     title: str
     tenth: Series
     whole: Series
+    #: The whole job in version 0.1.0, and the limit on the ratio of the times.
+    released: Series | None = None
+    max_release_ratio: float = 1
+
+    @property
+    def release_ratio(self) -> float:
+        return self.whole.median_seconds / self.released.median_seconds if self.released else 0
 
     @property
     def time_factor(self) -> float:
@@ -86,7 +102,9 @@ class Growth:
 
     @property
     def is_met(self) -> bool:
-        return max(self.time_factor, self.memory_factor) <= MAX_GROWTH
+        is_linear = max(self.time_factor, self.memory_factor) <= MAX_GROWTH
+        is_small = (self.whole.peak_bytes or 0) <= MAX_PEAK_BYTES
+        return is_linear and is_small and self.release_ratio <= self.max_release_ratio
 
 
 @dataclass(frozen=True)
@@ -120,7 +138,16 @@ def _timed(command: Command, out: Path, runs: int) -> Series:
     return Series.of(timed)
 
 
-def measure_growth(case: Case, reshard: Path, work: Path, runs: int) -> list[Growth]:
+def measure_growth(
+    case: Case, reshard: Path, work: Path, runs: int, released: Path | None
+) -> list[Growth]:
+    def against_release(growth: Growth, verb: str, *options: str) -> Growth:
+        limit = MAX_RELEASE_RATIOS.get((case.kind, verb))
+        if not (released and limit):
+            return growth
+        series = _timed([released, verb, *paths, *options], out, runs)
+        return replace(growth, released=series, max_release_ratio=limit)
+
     out, merges, reshards = work / "out", [], []
     try:
         for size, layout in zip(case.sizes, case.layouts, strict=True):
@@ -132,12 +159,23 @@ def measure_growth(case: Case, reshard: Path, work: Path, runs: int) -> list[Gro
                 _timed([reshard, "convert", *paths, NO_SYNC, *layout.split()], out, runs)
             )
             run_once([reshard, "diff", *paths])
+        merge = Growth(f"{case.title}: `merge`", merges[0], merges[1])
+        convert = Growth(f"the same: `convert {case.layouts[1]}`", reshards[0], reshards[1])
+        return [
+            against_release(merge, "merge"),
+            against_release(convert, "convert", *case.layouts[1].split()),
+        ]
     finally:
         shutil.rmtree(out, ignore_errors=True)
-    return [
-        Growth(f"{case.title}: `merge`", *merges),
-        Growth(f"the same: `convert {case.layouts[1]}`", *reshards),
-    ]
+
+
+def measure_verify(kind: str, reshard: Path, work: Path, is_small: bool) -> Run:
+    """Verifies a checkpoint of very many ranks and a hundred tensors."""
+    ranks = VERIFIED_RANKS // (100 if is_small else 1)
+    saver = ["bench.save_many", kind, str(ranks), "--tensors=100"]
+    folder = work / "inputs" / f"verify-{kind}-{ranks}"
+    inputs.saved_once(folder, saver, _LARGEST_INPUT_BYTES)
+    return run_once([reshard, "verify", folder / "checkpoint"])
 
 
 def measure_opening(case: Case, reshard: Path, work: Path, runs: int) -> Opening:

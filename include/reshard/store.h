@@ -75,6 +75,9 @@ class RESHARD_API Store {
 
     /// Tells a new file its final size before the first write. It may claim the room for that.
     virtual void allocate(int64_t /*size_bytes*/) {}
+    /// Like `write`, but past any cache if the store can. The bytes will soon be synced, and will
+    /// not be read again.
+    virtual void write_direct(int64_t offset, std::string_view bytes) { write(offset, bytes); }
     /// Starts flushing what was written so far, so that a later `sync` is short.
     virtual void start_writeback() {}
     /// Waits until what was written would survive a power cut.

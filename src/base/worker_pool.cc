@@ -9,8 +9,10 @@ namespace reshard {
 namespace {
 
 constexpr std::chrono::milliseconds kTickInterval{50};
-constexpr int kMostUsualThreads = 8;
-constexpr int kMostWaitingThreads = 32;
+/// The budget has room for no more workers than this.
+constexpr int kMostThreads = 32;
+/// This many requests at a time keep a local disk busy.
+constexpr int kThreadsForDisk = 8;
 /// The memory for the buffers of all workers.
 constexpr int64_t kWorkersBudget = int64_t{32} << 20;
 
@@ -100,19 +102,26 @@ class IdleWatch {
 
 }  // namespace
 
-// Past a few threads the storage is the limit. Even one core gains from two, as one waits.
+// Even one core gains from two, as one waits.
 WorkerPool::WorkerPool(const Context& context, std::function<void()> tick)
     : context_(context),
       threads_(context.settings().threads),
       most_threads_(threads_),
       tick_(std::move(tick)) {
   if (threads_ <= 0) {
-    threads_ = std::clamp(usable_cores(), 2, kMostUsualThreads);
     // Each worker holds a few file descriptors.
-    most_threads_ =
-        std::clamp(static_cast<int>(open_file_limit() / 8), threads_, kMostWaitingThreads);
+    most_threads_ = std::clamp(static_cast<int>(open_file_limit() / 8), 2, kMostThreads);
+    threads_ = std::clamp(usable_cores(), 2, most_threads_);
   }
   useful_threads_ = threads_;
+}
+
+int64_t WorkerPool::buffer_share() const {
+  return context_.buffer_budget() / std::min(threads_, kThreadsForDisk);
+}
+
+void WorkerPool::expect_waiting() {
+  useful_threads_ = std::clamp(kThreadsForDisk, useful_threads_, most_threads_);
 }
 
 void WorkerPool::run(std::span<const Task> tasks, int64_t bytes_per_worker) {

@@ -21,8 +21,9 @@ class WorkerPool {
   explicit WorkerPool(const Context& context, std::function<void()> tick = [] {});
 
   const Context& context() const { return context_; }
-  /// The number of threads that the pool starts with.
-  int threads() const { return threads_; }
+  /// One worker's share of the job's buffers. With many threads it shrinks no further, as small
+  /// buffers make small reads. Steps that fill it then run on fewer workers.
+  int64_t buffer_share() const;
   /// The number of threads that the pool may grow to. Every `worker` index is below it.
   int most_threads() const { return most_threads_; }
 
@@ -31,6 +32,9 @@ class WorkerPool {
   /// `bytes_per_worker` lowers the number of workers, even if the job has asked for more.
   void run(std::span<const Task> tasks, int64_t bytes_per_worker = 0);
   void run(const Task& task, int64_t bytes_per_worker = 0) { run({&task, 1}, bytes_per_worker); }
+
+  /// Says that the next steps will mostly wait for the storage, so that more threads start at once.
+  void expect_waiting();
 
   /// Throws if the work is being stopped. A long step should call it now and then.
   void throw_if_stopping() const;

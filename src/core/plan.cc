@@ -28,7 +28,8 @@ size_t Layout::append(Tensor tensor, std::string name) {
 
 Output Output::of(std::string name, Layout layout) {
   const int64_t size_bytes = layout.size_bytes();
-  return {std::move(name), size_bytes, [layout = std::move(layout)] { return layout; }};
+  return {std::move(name), size_bytes,
+          [shared = std::make_shared<const Layout>(std::move(layout))] { return *shared; }};
 }
 
 Output Output::of_text(std::string name, std::string text) {

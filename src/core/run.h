@@ -37,6 +37,24 @@ struct Placement {
   std::vector<Unopened>* unopened = nullptr;
 };
 
+/// Where a row-major range of elements goes: its element `i` lands at `offset + i × stride`. The
+/// other fields are those of Placement.
+struct RangePlacement {
+  int64_t offset = 0;
+  int64_t stride = 0;
+  std::span<const Step> steps;
+  std::vector<Unopened>* unopened = nullptr;
+
+  /// The same places as those of a box with one axis.
+  static RangePlacement of(const Placement& placement) {
+    return {placement.offset, placement.strides[0], placement.steps, placement.unopened};
+  }
+  /// The places from element `count` on.
+  RangePlacement after(int64_t count) const {
+    return {offset + (count * stride), stride, steps, unopened};
+  }
+};
+
 /// A strided copy from one source to a target. All offsets and strides are in bytes.
 struct Run {
   struct Axis {

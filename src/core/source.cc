@@ -51,6 +51,8 @@ class RangeSource final : public Source {
 
 }  // namespace
 
+bool Extent::is_remote() const { return file != nullptr && file->is_remote(); }
+
 std::string Source::read(int64_t offset, int64_t size) const {
   require_range(*this, offset, size, "a header");
   std::string bytes(size, '\0');

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <string>
 
 #include "base/buffer.h"
@@ -11,10 +12,29 @@
 namespace reshard {
 
 struct Computation;
+class Error;
+class Source;
+
+/// Some bytes of a file.
+struct Extent {
+  const Source* file = nullptr;  ///< Null if they lie in none.
+  int64_t begin = 0;
+  int64_t end = 0;
+
+  int64_t size_bytes() const { return end - begin; }
+  bool is_remote() const;
+  auto operator<=>(const Extent&) const = default;
+};
 
 /// A sequence of bytes of known size. Threads share it, and each reads through its own Reader.
 class Source : public std::enable_shared_from_this<Source> {
  public:
+  /// What a reader found when it checked an item by itself.
+  struct ItemCheck {
+    bool has_crc = false;
+    const Error* mismatch = nullptr;
+  };
+
   /// One thread's access to a source.
   class Reader {
    public:
@@ -23,6 +43,8 @@ class Source : public std::enable_shared_from_this<Source> {
     virtual void read(int64_t offset, Bytes into) = 0;
     /// The CRC-32 that the container records for the whole source. Requires `has_crc()`.
     virtual uint32_t stored_crc() { return 0; }
+    /// A source of small items reads each one whole, and checks it. This is the last read's result.
+    virtual std::optional<ItemCheck> last_check() const { return std::nullopt; }
   };
 
   /// Where the bytes lie, so that reads can be put in disk order.
@@ -39,6 +61,8 @@ class Source : public std::enable_shared_from_this<Source> {
   virtual std::string name() const = 0;
   virtual int64_t size_bytes() const = 0;
   virtual FilePosition file_position() const { return {}; }
+  /// For a source of small items, where the one that has the byte at `offset` lies.
+  virtual Extent item_at(int64_t /*offset*/) const { return {}; }
   /// Whether this is a file for which each read is a slow request.
   virtual bool is_remote() const { return false; }
   virtual bool has_crc() const { return false; }
@@ -70,17 +94,6 @@ std::unique_ptr<Source::Reader> make_reader(Read read, std::function<uint32_t()>
   };
   return std::make_unique<Adapter>(std::move(read), std::move(crc));
 }
-
-/// Some bytes of a file.
-struct Extent {
-  const Source* file = nullptr;  ///< Null if they lie in none.
-  int64_t begin = 0;
-  int64_t end = 0;
-
-  int64_t size_bytes() const { return end - begin; }
-  bool is_remote() const { return file != nullptr && file->is_remote(); }
-  auto operator<=>(const Extent&) const = default;
-};
 
 using SourcePtr = std::shared_ptr<const Source>;
 

@@ -32,6 +32,18 @@ class Stored final : public Recipe {
     visit(std::move(run));
   }
 
+  void visit_range(int64_t begin, int64_t end, const RangePlacement& placement,
+                   const RunVisitor& visit) const override {
+    if (!is_row_major_) return Recipe::visit_range(begin, end, placement, visit);
+    const int64_t width = width_of(dtype());
+    visit({.source = source_.get(),
+           .stored_dtype = dtype(),
+           .source_offset = offset_bytes_ + (begin * width),
+           .target_offset = placement.offset,
+           .axes = {{end - begin, width, placement.stride}},
+           .steps = {placement.steps.begin(), placement.steps.end()}});
+  }
+
  private:
   void set_strides(const Dims& strides) {
     const int64_t width = width_of(dtype());
@@ -41,6 +53,8 @@ class Stored final : public Recipe {
       if (stride < 0) throw Malformed("a tensor has the negative strides {}", to_string(strides));
       end = checked_add(end, checked_multiply(shape()[axis] - 1, stride));
       strides_bytes_.push_back(stride);
+      if (shape()[axis] > 1 && strides[axis] != numel_of(std::span(shape()).subspan(axis + 1)))
+        is_row_major_ = false;
     }
     if (offset_bytes_ < 0 || end > source_->size_bytes()) {
       throw Malformed("a tensor of shape {} spans bytes {} to {} of a storage that has {}",
@@ -51,12 +65,15 @@ class Stored final : public Recipe {
   SourcePtr source_;
   int64_t offset_bytes_;
   Dims strides_bytes_;
+  bool is_row_major_ = true;
 };
 
 class Deferred final : public Recipe {
  public:
   Deferred(DType dtype, Dims shape, std::function<Tensor()> open, Extent item)
-      : Recipe(dtype, std::move(shape)), item_(item), open_(std::move(open)) {}
+      : Recipe(dtype, std::move(shape)), item_(item), open_(std::move(open)) {
+    set_involves_deferred();
+  }
 
   void visit_runs(const Box& box, const Placement& placement,
                   const RunVisitor& visit) const override {
@@ -111,6 +128,19 @@ void Recipe::inherit_from(std::span<const Tensor> inputs) {
   for (const Tensor& input : inputs) {
     if (problem_ == nullptr) problem_ = input.problem();
     involves_replicas_ = involves_replicas_ || input.recipe().involves_replicas();
+    involves_deferred_ = involves_deferred_ || input.recipe().involves_deferred();
+  }
+}
+
+void Recipe::visit_range(int64_t begin, int64_t end, const RangePlacement& placement,
+                         const RunVisitor& visit) const {
+  Placement of_box{placement.offset,
+                   dense_strides(shape(), placement.stride),
+                   {placement.steps.begin(), placement.steps.end()},
+                   placement.unopened};
+  for (const Box& box : boxes_of_range(shape(), begin, end)) {
+    visit_runs(box, of_box, visit);
+    of_box.offset += box.numel() * placement.stride;
   }
 }
 
@@ -178,13 +208,8 @@ void Tensor::visit_runs(const Box& box, const Placement& placement, const RunVis
 
 void Tensor::visit_range(int64_t begin, int64_t end, int64_t target_offset, const RunVisitor& visit,
                          std::vector<Unopened>* unopened) const {
-  const int64_t width = width_of(dtype());
-  Placement placement{
-      .offset = target_offset, .strides = dense_strides(shape(), width), .unopened = unopened};
-  for (const Box& box : boxes_of_range(shape(), begin, end)) {
-    visit_runs(box, placement, visit);
-    placement.offset += box.numel() * width;
-  }
+  if (begin < end)
+    recipe_->visit_range(begin, end, {target_offset, width_of(dtype()), {}, unopened}, visit);
 }
 
 }  // namespace reshard

@@ -9,6 +9,7 @@ namespace reshard {
 
 class Operands;
 struct Piece;
+class PieceTable;
 struct Replica;
 
 /// Works out `count` elements of a result from the same elements of each operand. All of them are
@@ -37,6 +38,8 @@ class Tensor {
   static Tensor zeros(DType dtype, Dims shape);
   /// Assembles a tensor from pieces that cover `shape` exactly once. Empty pieces are ignored.
   static Tensor from_pieces(DType dtype, Dims shape, std::vector<Piece> pieces);
+  /// The same for pieces that have no Tensor of their own. Requires a rank above zero.
+  static Tensor from_table(DType dtype, Dims shape, std::unique_ptr<const PieceTable> pieces);
   static Tensor concatenate(std::span<const Tensor> parts, size_t axis);
   /// A tensor that calls `open` when its elements are first needed, for a header that costs a read.
   /// If `item` says where `open` will read, many such tensors can be opened in disk order.
@@ -113,6 +116,20 @@ struct Piece {
   Box box() const { return {origin, tensor.shape()}; }
 };
 
+/// The pieces of one tensor, in any form. None is empty, and all lie within the tensor's shape.
+class PieceTable {
+ public:
+  virtual ~PieceTable() = default;
+
+  virtual size_t size() const = 0;
+  virtual std::span<const int64_t> origin(size_t piece) const = 0;
+  virtual std::span<const int64_t> shape(size_t piece) const = 0;
+  /// Reports the runs that fill a box of one piece.
+  virtual void visit_runs(size_t piece, const Box& box, const Placement& placement,
+                          const RunVisitor& visit) const = 0;
+  virtual std::span<const Tensor> tensors() const { return {}; }
+};
+
 /// Reports the stored bytes behind a run. That is the run itself, unless it is computed.
 void visit_stored(const Run& run, const std::function<void(const Run&)>& visit);
 
@@ -140,10 +157,16 @@ class Recipe {
   /// Reports the runs that fill `box`, which is not empty and lies within the shape.
   virtual void visit_runs(const Box& box, const Placement& placement,
                           const RunVisitor& visit) const = 0;
+  /// Reports the runs for the row-major elements `begin` to `end`, of which there is at least one.
+  /// A recipe overrides this if it can do so without cutting the range into boxes.
+  virtual void visit_range(int64_t begin, int64_t end, const RangePlacement& placement,
+                           const RunVisitor& visit) const;
   virtual std::span<const Tensor> inputs() const { return {}; }
   virtual std::span<const Replica> replicas() const { return {}; }
   /// Whether this recipe has replicas, or is made from a tensor that has.
   bool involves_replicas() const { return involves_replicas_; }
+  /// Whether this recipe is deferred, or is made from a tensor that is.
+  bool involves_deferred() const { return involves_deferred_; }
   const Error* problem() const { return problem_; }
   /// Opens a deferred tensor now. It does nothing for other recipes.
   virtual void open() const {}
@@ -153,15 +176,17 @@ class Recipe {
   virtual const Tensor* unrounded() const { return nullptr; }
 
  protected:
-  /// Takes over the inputs' problem and whether they involve replicas. Constructors call it, since
+  /// Takes over the inputs' problem and what they involve. Constructors call it, since
   /// asking on demand would visit a thousand pieces for each of a thousand slices.
   void inherit_from(std::span<const Tensor> inputs);
   void set_problem(const Error& problem) { problem_ = &problem; }
   void set_involves_replicas() { involves_replicas_ = true; }
+  void set_involves_deferred() { involves_deferred_ = true; }
 
  private:
   DType dtype_;
   bool involves_replicas_ = false;
+  bool involves_deferred_ = false;
   Dims shape_;
   const Error* problem_ = nullptr;
 };

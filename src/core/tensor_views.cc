@@ -34,6 +34,15 @@ class Sliced final : public View {
     for (size_t axis = 0; axis < box.rank(); ++axis) shifted.origin[axis] += origin_[axis];
     base().visit_runs(shifted, placement, visit);
   }
+  void visit_range(int64_t begin, int64_t end, const RangePlacement& placement,
+                   const RunVisitor& visit) const override {
+    // Whole rows are a range of the base too.
+    if (shape().empty() ||
+        !std::ranges::equal(std::span(shape()).subspan(1), std::span(base().shape()).subspan(1)))
+      return Recipe::visit_range(begin, end, placement, visit);
+    const int64_t first = origin_[0] * numel_of(std::span(shape()).subspan(1));
+    base().recipe().visit_range(first + begin, first + end, placement, visit);
+  }
   const Dims* slice_origin() const override { return &origin_; }
 
  private:
@@ -90,6 +99,10 @@ class Reshaped final : public View {
     Request request{box, placement, visit, Box::whole(base().shape()), placement};
     request.inner_placement.strides.resize(base().rank());
     translate(request, 0, placement.offset);
+  }
+  void visit_range(int64_t begin, int64_t end, const RangePlacement& placement,
+                   const RunVisitor& visit) const override {
+    base().recipe().visit_range(begin, end, placement, visit);
   }
 
  private:

@@ -89,7 +89,26 @@ class LocalFile final : public Store::File {
     }
   }
 
+  // O_DIRECT takes only whole pages. What it leaves, or refuses, goes through the page cache.
+  void write_direct(int64_t offset, std::string_view bytes) override {
+    static const size_t kPageBytes = ::sysconf(_SC_PAGESIZE);
+    const bool is_aligned = (offset | reinterpret_cast<uintptr_t>(bytes.data())) % kPageBytes == 0;
+    const size_t whole_pages = bytes.size() - (bytes.size() % kPageBytes);
+    ssize_t count = 0;
+    if (is_aligned && whole_pages > 0 && !lacks_direct_ && set_direct(true)) {
+      count =
+          uninterrupted([&] { return ::pwrite(descriptor_, bytes.data(), whole_pages, offset); });
+      if (count < 0 && means_unsupported(errno)) {
+        lacks_direct_ = true;
+        count = 0;
+      }
+      check(count, "write it");
+    }
+    if (count < std::ssize(bytes)) write(offset + count, bytes.substr(count));
+  }
+
   void write(int64_t offset, std::string_view bytes) override {
+    set_direct(false);
     while (!bytes.empty()) {
       const ssize_t count =
           uninterrupted([&] { return ::pwrite(descriptor_, bytes.data(), bytes.size(), offset); });
@@ -143,12 +162,25 @@ class LocalFile final : public Store::File {
   bool may_stay_open() const override { return descriptor_ < open_file_limit() / 2; }
 
  private:
+  /// Returns false if the file system refuses.
+  bool set_direct(bool is_direct) {
+    if (is_direct == is_direct_) return true;
+    if (::fcntl(descriptor_, F_SETFL, is_direct ? O_DIRECT : 0) == 0) {
+      is_direct_ = is_direct;
+    } else {
+      lacks_direct_ = true;
+    }
+    return is_direct == is_direct_;
+  }
+
   void check(int64_t result, std::string_view action) const {
     if (result < 0) throw cannot(path_, action, last_error());
   }
 
   std::string path_;
   int descriptor_;
+  bool is_direct_ = false;
+  bool lacks_direct_ = false;
 };
 
 class LocalStore final : public Store {

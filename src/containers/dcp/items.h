@@ -27,6 +27,7 @@ class DistcpFile {
  public:
   explicit DistcpFile(SourcePtr file) : file_(std::move(file)) {}
 
+  const Source& source() const { return *file_; }
   bool holds(const ItemPlace& place) const {
     return place.offset + place.size_bytes <= file_->size_bytes();
   }

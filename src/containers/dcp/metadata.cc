@@ -97,8 +97,10 @@ class Parser {
     const std::optional<size_t> position = position_of(kItemKey.at(item.key).text());
     if (!position) return;
     const ItemPlace place{
-        file_called(kItemFile.at(item.value).text()), kItemOffset.at(item.value).integer(),
-        kItemLength.at(item.value).integer(), is_zstd(kItemTransforms.get(item.value))};
+        .file = static_cast<uint32_t>(file_called(kItemFile.at(item.value).text())),
+        .is_zstd = is_zstd(kItemTransforms.get(item.value)),
+        .offset = kItemOffset.at(item.value).integer(),
+        .size_bytes = kItemLength.at(item.value).integer()};
     if (place.offset < 0 || place.size_bytes < 0) throw Malformed("an item has a negative extent");
     int64_t& least_bytes = result_.files[place.file].least_bytes;
     least_bytes = std::max(least_bytes, checked_add(place.offset, place.size_bytes));
@@ -212,8 +214,10 @@ class Parser {
 };
 
 Value unpickle_file(const Location& path, Arena& arena) {
-  Buffer buffer;
-  return unpickle_records(read_file(path, kLargestPickle, buffer), arena,
+  constexpr int64_t kPickleWindowBytes = int64_t{4} << 20;
+  const SourcePtr file = open_file(path, kLargestPickle);
+  // A pickle refers back to earlier places, and in a remote file each would cost a request.
+  return unpickle_records(*file, file->is_remote() ? file->size_bytes() : kPickleWindowBytes, arena,
                           std::array{kChunk, kIndex, kPlace});
 }
 

@@ -10,10 +10,10 @@ namespace reshard {
 
 /// Where an item lies in a .distcp file.
 struct ItemPlace {
-  size_t file = 0;
+  uint32_t file = 0;
+  bool is_zstd = false;
   int64_t offset = 0;
   int64_t size_bytes = 0;
-  bool is_zstd = false;
 };
 
 struct DcpMetadata {

@@ -6,6 +6,7 @@
 #include "base/prefetcher.h"
 #include "base/text.h"
 #include "containers/dcp/items.h"
+#include "containers/dcp/small_items.h"
 #include "engine/read/batches.h"
 #include "storage/input_file.h"
 
@@ -68,7 +69,7 @@ void merge_metadata(DcpMetadata& all, Positions& positions, DcpMetadata more,
     }
     for (size_t i = 0; i < entry.chunks.size(); ++i) {
       auto [box, place] = entry.chunks[i];
-      place.file += first_file;
+      place.file += static_cast<uint32_t>(first_file);
       known.chunks.add(box, place);
     }
   }
@@ -94,7 +95,9 @@ class Reader {
     for (const DcpMetadata::File& file : metadata_->files) {
       paths_.push_back(path_inside(folder, file.name, metadata_paths_[0].string()));
     }
-    chunks_ = std::make_shared<DcpChunks>(metadata_, paths_, open_data_files(folder));
+    const std::vector<std::shared_ptr<DistcpFile>> files = open_data_files(folder);
+    chunks_ = std::make_shared<DcpChunks>(metadata_, paths_, files);
+    small_items_ = std::make_shared<SmallItems>(metadata_, files);
   }
 
   const std::set<std::string>& globals() const { return metadata_->globals; }
@@ -102,11 +105,15 @@ class Reader {
   DcpContents contents(bool with_tensors = true) const {
     DcpContents contents{.origin = origin()};
     const bool is_lenient = problems_ != nullptr && with_tensors;
+    std::map<size_t, Tensor> of_small_items;
+    if (with_tensors) of_small_items = tensors_of_small_items();
     std::vector<std::vector<HeldPiece>> opened;
-    if (is_lenient) opened = open_all_pieces();
+    if (is_lenient) opened = open_other_pieces(of_small_items);
     for (size_t i = 0; i < metadata_->entries.size(); ++i) {
       const DcpMetadata::Entry& entry = metadata_->entries[i];
-      if (entry.dtype && with_tensors) {
+      if (of_small_items.contains(i)) {
+        contents.leaves.push_back({entry.path, of_small_items.at(i)});
+      } else if (entry.dtype && with_tensors) {
         const auto make = [&] {
           return is_lenient ? chunks_->join(entry, std::move(opened[i]))
                             : chunks_->tensor_of(entry);
@@ -174,12 +181,32 @@ class Reader {
     return files;
   }
 
-  /// Opens the pieces of every entry. A piece that fails to open is replaced by zeros.
-  std::vector<std::vector<HeldPiece>> open_all_pieces() const {
+  /// The tensors by the number of their entry. Where problems are collected, one with a damaged
+  /// item is left to the caller, who finds the problem piece by piece.
+  std::map<size_t, Tensor> tensors_of_small_items() const {
+    std::map<size_t, Tensor> tensors;
+    std::vector<size_t> entries;
+    for (size_t i = 0; i < metadata_->entries.size(); ++i) {
+      if (std::optional<Tensor> tensor = small_items_->tensor_of(i)) {
+        tensors.emplace(i, std::move(*tensor));
+        entries.push_back(i);
+      }
+    }
+    if (problems_ != nullptr && !entries.empty()) {
+      for (const size_t entry : small_items_->find_damaged(entries, context_)) tensors.erase(entry);
+    }
+    return tensors;
+  }
+
+  /// Opens the pieces of each entry that is not among `done`. A piece that fails to open is
+  /// replaced by zeros.
+  std::vector<std::vector<HeldPiece>> open_other_pieces(
+      const std::map<size_t, Tensor>& done) const {
     std::vector<std::vector<HeldPiece>> all;
     std::vector<Tensor> tensors;
     for (const DcpMetadata::Entry& entry : metadata_->entries) {
-      all.push_back(entry.dtype ? chunks_->pieces_of(entry) : std::vector<HeldPiece>());
+      const bool is_wanted = entry.dtype && !done.contains(all.size());
+      all.push_back(is_wanted ? chunks_->pieces_of(entry) : std::vector<HeldPiece>());
       for (const HeldPiece& held : all.back()) tensors.push_back(held.piece.tensor);
     }
     WorkerPool pool(context_);
@@ -218,6 +245,7 @@ class Reader {
   std::shared_ptr<const DcpMetadata> metadata_;
   std::vector<Location> paths_;
   std::shared_ptr<const DcpChunks> chunks_;
+  std::shared_ptr<const SmallItems> small_items_;
 };
 
 /// A folder that was saved into twice can hold files that the metadata no longer name.

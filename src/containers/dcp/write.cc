@@ -16,44 +16,97 @@ Texts texts_of(const KeyPath& path, size_t count) {
   return texts;
 }
 
-/// A value, or one chunk of a tensor.
-struct Item {
-  const Leaf* leaf = nullptr;
-  size_t entry = 0;
-  Box box;
+/// Cuts the leaves into items, and lays out each rank's file. Tensors are cut by rows. Values,
+/// scalars and empty tensors go to rank 0.
+class DataFiles {
+ public:
+  /// Adds each item's place to `metadata`, which has an entry for each leaf.
+  DataFiles(StateDict leaves, int64_t ranks, DcpMetadata& metadata)
+      : leaves_(std::move(leaves)), ranks_(ranks) {
+    for (size_t leaf = 0; leaf < leaves_.size(); ++leaf) add(leaf, metadata.entries[leaf].chunks);
+  }
+
+  /// The ranks that have items come first, so there is no gap among their files.
+  size_t count() const { return files_.size(); }
+  int64_t size_bytes(size_t rank) const { return files_[rank].size_bytes; }
+
+  Layout lay_out(size_t rank) const {
+    Layout layout;
+    for (const size_t i : files_[rank].leaves) {
+      const Tensor* tensor = leaves_[i].tensor();
+      if (tensor == nullptr) {
+        append_value(layout, leaves_[i]);
+        continue;
+      }
+      const Tensor chunk = tensor->slice(box_of(*tensor, rank));
+      append_like(layout, zips_.at({chunk.dtype(), chunk.shape()}), chunk, dotted(leaves_[i].path));
+    }
+    return layout;
+  }
+
+ private:
+  struct File {
+    std::vector<uint32_t> leaves;
+    int64_t size_bytes = 0;
+  };
+
+  static void append_value(Layout& layout, const Leaf& leaf) {
+    const Document value = leaf.value();
+    TorchSaver().append_to(layout, value.root);
+  }
+
+  /// Appends `zip`, the item of another tensor of this dtype and shape, with `chunk` in its place.
+  static void append_like(Layout& layout, const Layout& zip, const Tensor& chunk,
+                          const std::string& name) {
+    const int64_t start = layout.size_bytes();
+    for (const Entry& entry : zip.entries()) {
+      const bool is_data = !entry.crc_fields.empty();
+      const size_t added = is_data ? layout.append(chunk, name) : layout.append(entry.tensor, "");
+      for (const int64_t field : entry.crc_fields) layout.add_crc_field(added, start + field);
+    }
+  }
+
+  static bool is_cut(const Tensor& tensor) { return tensor.rank() > 0 && tensor.numel() > 0; }
+
+  Box box_of(const Tensor& tensor, size_t rank) const {
+    const Box whole = Box::whole(tensor.shape());
+    return is_cut(tensor) ? whole.chunk(0, ranks_, static_cast<int64_t>(rank)) : whole;
+  }
+
+  void add(size_t leaf, DcpMetadata::Chunks& chunks) {
+    const auto add_item = [&](size_t rank, const Box& box, int64_t size_bytes) {
+      if (rank == files_.size()) files_.emplace_back();
+      File& file = files_[rank];
+      chunks.add(box, {.file = static_cast<uint32_t>(rank),
+                       .offset = file.size_bytes,
+                       .size_bytes = size_bytes});
+      file.leaves.push_back(static_cast<uint32_t>(leaf));
+      file.size_bytes = checked_add(file.size_bytes, size_bytes);
+    };
+    const Tensor* tensor = leaves_[leaf].tensor();
+    if (tensor == nullptr) {
+      Layout value;
+      append_value(value, leaves_[leaf]);
+      return add_item(0, {}, value.size_bytes());
+    }
+    if (const Error* problem = tensor->problem()) throw Error(*problem);
+    const int64_t rows = is_cut(*tensor) ? tensor->shape()[0] : 1;
+    const size_t holders = divide_up(rows, divide_up(rows, ranks_));
+    chunks.reserve(holders, tensor->rank());
+    for (size_t rank = 0; rank < holders; ++rank) {
+      const Box box = box_of(*tensor, rank);
+      const auto [zip, is_new] = zips_.try_emplace({tensor->dtype(), box.shape});
+      if (is_new) append_dcp_item(zip->second, Tensor::zeros(tensor->dtype(), box.shape), "");
+      add_item(rank, box, zip->second.size_bytes());
+    }
+  }
+
+  StateDict leaves_;
+  int64_t ranks_;
+  std::vector<File> files_;
+  /// Chunks of one dtype and shape have the same zip around them, so that is laid out once.
+  std::map<std::pair<DType, Dims>, Layout> zips_;
 };
-
-Layout lay_out_items(std::span<const Item> items) {
-  Layout layout;
-  for (const Item& item : items) {
-    if (const Tensor* tensor = item.leaf->tensor()) {
-      append_dcp_item(layout, tensor->slice(item.box), dotted(item.leaf->path));
-    } else {
-      const Document value = item.leaf->value();
-      TorchSaver().append_to(layout, value.root);
-    }
-  }
-  return layout;
-}
-
-/// The items of each rank that has any. Values, scalars and empty tensors go to rank 0.
-std::map<int64_t, std::vector<Item>> items_by_rank(const StateDict& leaves, int64_t ranks) {
-  std::map<int64_t, std::vector<Item>> items;
-  for (size_t entry = 0; entry < leaves.size(); ++entry) {
-    const Tensor* tensor = leaves[entry].tensor();
-    const Box whole = Box::whole(tensor != nullptr ? tensor->shape() : Dims());
-    if (whole.rank() == 0 || whole.is_empty()) {
-      items[0].push_back({&leaves[entry], entry, whole});
-      continue;
-    }
-    for (int64_t rank = 0; rank < ranks; ++rank) {
-      Box box = whole.chunk(0, ranks, rank);
-      if (box.is_empty()) break;
-      items[rank].push_back({&leaves[entry], entry, std::move(box)});
-    }
-  }
-  return items;
-}
 
 DcpMetadata entries_for(const StateDict& leaves) {
   DcpMetadata metadata;
@@ -113,32 +166,13 @@ void append_dcp_item(Layout& layout, const Tensor& tensor, std::string_view name
 }
 
 std::vector<Output> plan_dcp(const StateDict& leaves, int64_t ranks, const std::string& prefix) {
-  const auto saved = std::make_shared<const StateDict>(leaves);
-  DcpMetadata metadata = entries_for(*saved);
+  DcpMetadata metadata = entries_for(leaves);
+  const auto files = std::make_shared<const DataFiles>(leaves, ranks, metadata);
   std::vector<Output> outputs;
-  // The metadata need every offset before any file is laid out, so each item is measured now.
-  // Chunks of one dtype and shape have the same size, and are measured once.
-  std::map<std::pair<DType, Dims>, int64_t> known_sizes;
-  const auto size_of = [&](const Item& item) {
-    const Tensor* tensor = item.leaf->tensor();
-    if (tensor == nullptr || tensor->problem() != nullptr)
-      return lay_out_items({&item, 1}).size_bytes();
-    int64_t& known = known_sizes[{tensor->dtype(), item.box.shape}];
-    if (known == 0) known = lay_out_items({&item, 1}).size_bytes();
-    return known;
-  };
-  for (auto& [rank, items] : items_by_rank(*saved, ranks)) {
-    int64_t offset = 0;
-    for (const Item& item : items) {
-      const int64_t size_bytes = size_of(item);
-      metadata.entries[item.entry].chunks.add(item.box,
-                                              {metadata.files.size(), offset, size_bytes});
-      offset = checked_add(offset, size_bytes);
-    }
+  for (size_t rank = 0; rank < files->count(); ++rank) {
     metadata.files.push_back({formatted("__{}_0.distcp", rank)});
-    outputs.push_back(
-        {prefix + metadata.files.back().name, offset,
-         [keep_alive = saved, own = std::move(items)] { return lay_out_items(own); }});
+    outputs.push_back({prefix + metadata.files.back().name, files->size_bytes(rank),
+                       [files, rank] { return files->lay_out(rank); }});
   }
   outputs.push_back(Output::of_text(prefix + ".metadata", pickle_dcp_metadata(metadata)));
   return outputs;

@@ -1,9 +1,10 @@
-// Pickles the .metadata file of a DCP.
-#include <map>
+// Pickles the .metadata file of a DCP. It writes opcodes directly, since a tree of values for a
+// million chunks would take a gigabyte.
+#include <unordered_map>
 
 #include "base/text.h"
 #include "containers/dcp/metadata.h"
-#include "containers/pickle/pickle.h"
+#include "containers/pickle/writer.h"
 
 namespace reshard {
 namespace {
@@ -12,120 +13,147 @@ constexpr std::string_view kMetadataModule = "torch.distributed.checkpoint.metad
 constexpr std::string_view kFileSystemModule = "torch.distributed.checkpoint.filesystem";
 constexpr std::string_view kShardedModule = "torch.distributed._shard.sharded_tensor.metadata";
 
-using Fields = std::initializer_list<std::pair<std::string_view, Value>>;
-
-/// Builds the Metadata object. Equal names and sizes are made once, so the memo can share them.
-class Builder {
+class MetadataPickler {
  public:
-  explicit Builder(const DcpMetadata& metadata) : metadata_(metadata) {}
+  explicit MetadataPickler(const DcpMetadata& metadata) : metadata_(metadata) {}
 
-  Value build() {
-    const Value entries = arena_.dict();
-    const Value paths = arena_.dict();
-    for (const DcpMetadata::Entry& entry : metadata_.entries) {
-      arena_.insert(entries, text(entry.key),
-                    entry.dtype ? add_tensor(entry, *entry.dtype) : add_value(entry));
-      arena_.insert(paths, text(entry.key), path_of(entry));
-    }
-    return instance(
-        kMetadataModule, "Metadata",
-        {{"state_dict_metadata", entries}, {"planner_data", paths}, {"storage_data", places_}});
+  std::string run() && {
+    instance(kMetadataModule, "Metadata", [&] {
+      dict_field("state_dict_metadata", &MetadataPickler::add_description);
+      dict_field("planner_data", &MetadataPickler::add_path);
+      dict_field("storage_data", &MetadataPickler::add_places);
+    });
+    return std::move(out_).finish();
   }
 
  private:
-  Value add_tensor(const DcpMetadata::Entry& entry, DType dtype) {
-    const Value chunks = arena_.list();
-    for (size_t i = 0; i < entry.chunks.size(); ++i) {
-      const auto [box, place] = entry.chunks[i];
-      add_place({{"fqn", text(entry.key)},
-                 {"index", arena_.integer(std::ssize(chunks.items()))},
-                 {"offset", size(box.origin)}},
-                place);
-      arena_.append(chunks, instance(kMetadataModule, "ChunkStorageMetadata",
-                                     {{"offsets", size(box.origin)}, {"sizes", size(box.shape)}}));
-    }
-    return instance(
-        kMetadataModule, "TensorStorageMetadata",
-        {{"properties", properties(dtype)}, {"size", size(entry.shape)}, {"chunks", chunks}});
+  using enum Opcode;
+  using Entry = DcpMetadata::Entry;
+
+  /// Writes a field whose value is a dict, to which `add_pairs` adds for each entry.
+  void dict_field(std::string_view name, void (MetadataPickler::*add_pairs)(const Entry&)) {
+    text(name);
+    out_.emit(kEmptyDict, kMark);
+    for (const Entry& entry : metadata_.entries) (this->*add_pairs)(entry);
+    out_.emit(kSetItems);
   }
 
-  Value add_value(const DcpMetadata::Entry& entry) {
-    add_place({{"fqn", text(entry.key)}, {"index", {}}}, entry.chunks.place(0));
-    return blank(kMetadataModule, "BytesStorageMetadata");
+  void add_description(const Entry& entry) {
+    text(entry.key);
+    if (!entry.dtype) return blank(kMetadataModule, "BytesStorageMetadata");
+    instance(kMetadataModule, "TensorStorageMetadata", [&, dtype = *entry.dtype] {
+      text("properties");
+      properties(dtype);
+      size_field("size", entry.shape);
+      text("chunks");
+      out_.emit(kEmptyList, kMark);
+      for (size_t i = 0; i < entry.chunks.size(); ++i) {
+        instance(kMetadataModule, "ChunkStorageMetadata", [&] {
+          size_field("offsets", entry.chunks.origin(i));
+          size_field("sizes", entry.chunks.shape(i));
+        });
+      }
+      out_.emit(kAppends);
+    });
   }
 
-  void add_place(Fields index, const ItemPlace& place) {
-    arena_.insert(places_, instance(kMetadataModule, "MetadataIndex", index),
-                  instance(kFileSystemModule, "_StorageInfo",
-                           {{"relative_path", text(metadata_.files[place.file].name)},
-                            {"offset", arena_.integer(place.offset)},
-                            {"length", arena_.integer(place.size_bytes)}}));
-  }
-
-  Value properties(DType dtype) {
-    const Value object = blank(kShardedModule, "TensorProperties");
-    const Value layout =
-        arena_.call(global("torch.serialization", "_get_layout"), {text("torch.strided")});
-    const Value contiguous =
-        arena_.call(global(kShardedModule, "MEM_FORMAT_ENCODING"), {arena_.integer(0)});
-    Arena::set_state(object, arena_.tuple({global("torch", name_of(dtype)), layout,
-                                           /*requires_grad=*/Arena::boolean(false), contiguous,
-                                           /*pin_memory=*/Arena::boolean(false)}));
-    return object;
-  }
-
-  Value path_of(const DcpMetadata::Entry& entry) {
-    std::vector<Value> keys;
+  void add_path(const Entry& entry) {
+    text(entry.key);
+    out_.emit(kMark);
     for (const Key& key : entry.path) {
-      keys.push_back(key.kind == Key::Kind::kListPosition
-                         ? arena_.integer(parse_count(key.text).value_or(0))
-                         : text(key.text));
+      key.kind == Key::Kind::kListPosition ? out_.integer(parse_count(key.text).value_or(0))
+                                           : text(key.text);
     }
-    return arena_.tuple(keys);
+    out_.emit(kTuple);
   }
 
-  Value blank(std::string_view module_name, std::string_view name) {
-    return arena_.object(Object::Made::kByNew, global(module_name, name), arena_.tuple({}));
+  void add_places(const Entry& entry) {
+    for (size_t i = 0; i < entry.chunks.size(); ++i) {
+      instance(kMetadataModule, "MetadataIndex", [&] {
+        text_field("fqn", entry.key);
+        if (entry.dtype) {
+          integer_field("index", static_cast<int64_t>(i));
+          size_field("offset", entry.chunks.origin(i));
+        } else {
+          text("index");
+          out_.emit(kNone);
+        }
+      });
+      const ItemPlace& place = entry.chunks.place(i);
+      instance(kFileSystemModule, "_StorageInfo", [&] {
+        text_field("relative_path", metadata_.files[place.file].name);
+        integer_field("offset", place.offset);
+        integer_field("length", place.size_bytes);
+      });
+    }
   }
-  Value instance(std::string_view module_name, std::string_view name, Fields fields) {
-    const Value object = blank(module_name, name);
-    std::vector<Value> keys_and_values;
-    for (const auto& [key, value] : fields)
-      keys_and_values.insert(keys_and_values.end(), {text(key), value});
-    Arena::set_state(object, arena_.dict());
-    arena_.extend(object.object().state, keys_and_values);
-    return object;
+
+  /// Its state is the dtype, the layout, requires_grad, the memory format and pin_memory.
+  void properties(DType dtype) {
+    blank(kShardedModule, "TensorProperties");
+    out_.emit(kMark);
+    global("torch", name_of(dtype));
+    global("torch.serialization", "_get_layout");
+    text("torch.strided");
+    out_.emit(kTuple1, kReduce, kNewFalse);
+    global(kShardedModule, "MEM_FORMAT_ENCODING");
+    out_.integer(0);
+    out_.emit(kTuple1, kReduce, kNewFalse, kTuple, kBuild);
   }
-  Value text(std::string_view content) {
-    Value& known = texts_[content];
-    if (known.is_none()) known = arena_.string(content);
-    return known;
+
+  void blank(std::string_view module_name, std::string_view name) {
+    global(module_name, name);
+    out_.emit(kEmptyTuple, kNewObj);
   }
-  Value global(std::string_view module_name, std::string_view name) {
-    Value& known = globals_[name];
-    if (known.is_none()) known = arena_.global(module_name, name);
-    return known;
+  template <typename WriteFields>
+  void instance(std::string_view module_name, std::string_view name,
+                const WriteFields& write_fields) {
+    blank(module_name, name);
+    out_.emit(Opcode::kEmptyDict, Opcode::kMark);
+    write_fields();
+    out_.emit(Opcode::kSetItems, Opcode::kBuild);
   }
-  Value size(const Dims& dims) {
-    Value& known = sizes_[dims];
-    if (known.is_none())
-      known = arena_.call(global("torch", "Size"), {arena_.integers(dims, Value::Kind::kTuple)});
-    return known;
+
+  void text_field(std::string_view name, std::string_view value) {
+    text(name);
+    text(value);
+  }
+  void integer_field(std::string_view name, int64_t value) {
+    text(name);
+    out_.integer(value);
+  }
+  void size_field(std::string_view name, std::span<const int64_t> dims) {
+    text(name);
+    global("torch", "Size");
+    out_.emit(kMark);
+    for (const int64_t number : dims) out_.integer(number);
+    out_.emit(kTuple, kTuple1, kReduce);
+  }
+
+  void text(std::string_view content) {
+    const auto [known, is_new] = texts_.try_emplace(content);
+    if (!is_new) return out_.recall(known->second);
+    out_.string(content);
+    known->second = out_.memoize();
+  }
+  void global(std::string_view module_name, std::string_view name) {
+    const auto [known, is_new] = globals_.try_emplace(name);
+    if (!is_new) return out_.recall(known->second);
+    out_.global(module_name, name);
+    known->second = out_.memoize();
   }
 
   const DcpMetadata& metadata_;
-  Arena arena_;
-  Value places_ = arena_.dict();
-  std::map<std::string_view, Value> texts_;
-  std::map<std::string_view, Value> globals_;
-  std::map<Dims, Value> sizes_;
+  PickleWriter out_;
+  /// The memo index of each string and global that has been written.
+  std::unordered_map<std::string_view, size_t> texts_;
+  std::unordered_map<std::string_view, size_t> globals_;
 };
 
 }  // namespace
 
 std::string pickle_dcp_metadata(const DcpMetadata& metadata) {
-  Builder builder(metadata);
-  return pickle(builder.build());
+  return MetadataPickler(metadata).run();
 }
 
 }  // namespace reshard

@@ -4,8 +4,7 @@
 #include <unordered_map>
 
 #include "base/text.h"
-#include "containers/binary.h"
-#include "containers/pickle/opcodes.h"
+#include "containers/pickle/writer.h"
 
 namespace reshard {
 namespace {
@@ -30,30 +29,16 @@ class Pickler {
   explicit Pickler(const PersistentSaver& save_persistent) : save_persistent_(save_persistent) {}
 
   std::string run(Value root) && {
-    emit<uint8_t>(kProto, 2);
     write(root);
-    emit(kStop);
-    return std::move(bytes_);
+    return std::move(out_).finish();
   }
 
  private:
-  void emit(Opcode opcode) { bytes_ += static_cast<char>(opcode); }
-  template <typename Operand>
-  void emit(Opcode opcode, std::integral auto operand) {
-    emit(opcode);
-    append_field<Operand>(bytes_, operand);
-  }
-  void emit_index(Opcode small, Opcode large, size_t index) {
-    index <= UINT8_MAX ? emit<uint8_t>(small, index) : emit<uint32_t>(large, index);
-  }
-  void memoize(Value value) {
-    memo_[value.identity()] = memo_size_;
-    emit_index(kBinPut, kLongBinPut, memo_size_++);
-  }
+  void memoize(Value value) { memo_[value.identity()] = out_.memoize(); }
 
   void write(Value value) {
     if (const auto known = memo_.find(value.identity()); known != memo_.end()) {
-      return emit_index(kBinGet, kLongBinGet, known->second);
+      return out_.recall(known->second);
     }
     if (++depth_ > kDeepestNesting) {
       throw Malformed("a value is nested more than {} deep", kDeepestNesting);
@@ -64,22 +49,23 @@ class Pickler {
 
   void write_new(Value value) {
     switch (value.kind()) {
-      case Kind::kNone: return emit(kNone);
-      case Kind::kBool: return emit(value.boolean() ? kNewTrue : kNewFalse);
-      case Kind::kInteger: return write_integer(value.integer());
+      case Kind::kNone: return out_.emit(kNone);
+      case Kind::kBool: return out_.emit(value.boolean() ? kNewTrue : kNewFalse);
+      case Kind::kInteger: return out_.integer(value.integer());
       case Kind::kFloat:
-        return emit<uint64_t>(kBinFloat, __builtin_bswap64(std::bit_cast<uint64_t>(value.real())));
+        return out_.emit<uint64_t>(kBinFloat,
+                                   __builtin_bswap64(std::bit_cast<uint64_t>(value.real())));
       case Kind::kList:
-        emit(kEmptyList);
+        out_.emit(kEmptyList);
         memoize(value);
         return write_items(value.items(), kAppends);
       case Kind::kDict:
-        emit(kEmptyDict);
+        out_.emit(kEmptyDict);
         memoize(value);
         return write_pairs(value.pairs());
       case Kind::kObject: return write_object(value);
-      case Kind::kBigInteger: write_big_integer(value.text()); break;
-      case Kind::kString: write_string(value.text()); break;
+      case Kind::kBigInteger: out_.big_integer(value.text()); break;
+      case Kind::kString: out_.string(value.text()); break;
       case Kind::kTuple: write_items(value.items(), kTuple); break;
       case Kind::kGlobal: write_global(value); break;
       case Kind::kStorage: write_storage(value.storage()); break;
@@ -92,34 +78,20 @@ class Pickler {
     memoize(value);
   }
 
-  void write_integer(int64_t number) {
-    if (std::in_range<uint8_t>(number)) return emit<uint8_t>(kBinInt1, number);
-    if (std::in_range<int32_t>(number)) return emit<int32_t>(kBinInt, number);
-    emit<uint8_t>(kLong1, sizeof number);
-    append_field<int64_t>(bytes_, number);
-  }
-  void write_big_integer(std::string_view bytes) {
-    emit_index(kLong1, kLong4, bytes.size());
-    bytes_ += bytes;
-  }
-  void write_string(std::string_view text) {
-    emit<uint32_t>(kBinUnicode, text.size());
-    bytes_ += text;
-  }
   void write_items(std::span<const Value> items, Opcode closing) {
-    if (items.empty()) return closing == kTuple ? emit(kEmptyTuple) : void();
-    emit(kMark);
+    if (items.empty()) return closing == kTuple ? out_.emit(kEmptyTuple) : void();
+    out_.emit(kMark);
     for (const Value item : items) write(item);
-    emit(closing);
+    out_.emit(closing);
   }
   void write_pairs(std::span<const Pair> pairs) {
     if (pairs.empty()) return;
-    emit(kMark);
+    out_.emit(kMark);
     for (const Pair& pair : pairs) {
       write(pair.key);
       write(pair.value);
     }
-    emit(kSetItems);
+    out_.emit(kSetItems);
   }
 
   void write_global(Value global) {
@@ -132,8 +104,7 @@ class Pickler {
       return write(builtin("getattr", {scratch_.global(global.module_name(), name.substr(0, dot)),
                                        scratch_.string(name.substr(dot + 1))}));
     }
-    emit(kGlobal);
-    bytes_ += formatted("{}\n{}\n", global.module_name(), name);
+    out_.global(global.module_name(), name);
   }
 
   void write_object(Value value) {
@@ -142,10 +113,10 @@ class Pickler {
     if (object.made == Object::Made::kByNewWithKeywords) {
       write(object.arguments.at(0));
       write(object.arguments.at(1));
-      emit(kNewObjEx);
+      out_.emit(kNewObjEx);
     } else {
       write(object.arguments);
-      emit(object.made == Object::Made::kByCall ? kReduce : kNewObj);
+      out_.emit(object.made == Object::Made::kByCall ? kReduce : kNewObj);
     }
     memoize(value);
     if (const Object::Contents* contents = object.contents) {
@@ -154,14 +125,14 @@ class Pickler {
     }
     if (object.has_state) {
       write(object.state);
-      emit(kBuild);
+      out_.emit(kBuild);
     }
   }
 
   void write_storage(const Storage& storage) {
     if (!save_persistent_) throw Malformed("a tensor stands where only plain values can be saved");
     write(save_persistent_(storage));
-    emit(kBinPersId);
+    out_.emit(kBinPersId);
   }
 
   Value builtin(std::string_view name, std::initializer_list<Value> arguments) {
@@ -174,9 +145,8 @@ class Pickler {
   }
 
   const PersistentSaver& save_persistent_;
-  std::string bytes_;
+  PickleWriter out_;
   std::unordered_map<const void*, size_t> memo_;
-  size_t memo_size_ = 0;
   int depth_ = 0;
   Arena scratch_;
 };

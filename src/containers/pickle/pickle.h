@@ -46,8 +46,10 @@ class RecordField {
 };
 
 /// Works like `unpickle`, but most objects of these classes become a tuple of the listed fields. A
-/// torch.Size in such a field becomes a tuple too.
-Value unpickle_records(std::string_view bytes, Arena& arena, std::span<const RecordClass> classes);
+/// torch.Size in such a field becomes a tuple too. The file is read through a window of about
+/// `window_bytes`.
+Value unpickle_records(const Source& file, int64_t window_bytes, Arena& arena,
+                       std::span<const RecordClass> classes);
 
 /// What loading the arena's pickles with Python would import, as "module.name".
 std::set<std::string> global_names(const Arena& arena);

@@ -10,15 +10,25 @@ using enum Opcode;
 // Inlining all the steps halves its time.
 [[gnu::flatten]] std::optional<Value> RecordReader::read(const RecordClass& type,
                                                          PickleCursor& cursor, size_t& memo_size) {
-  cursor_ = cursor;
+  const std::string_view bytes = cursor.rest().substr(0, kLongestRecord);
+  cursor_ = PickleCursor(bytes);
   memo_size_ = memo_size;
-  count_memoized();
-  if (!accept_memoized(kEmptyDict) || !cursor_.accept(kMark) || !read_fields(type) ||
-      !cursor_.accept(kBuild))
+  try {
+    count_memoized();
+    if (!accept_memoized(kEmptyDict) || !cursor_.accept(kMark) || !read_fields(type) ||
+        !cursor_.accept(kBuild))
+      return std::nullopt;
+  } catch (const PickleCutShort&) {
     return std::nullopt;
-  cursor = cursor_;
+  }
+  cursor.take(bytes.size() - cursor_.rest().size());
   memo_size = memo_size_;
   return arena_.tuple(fields_);
+}
+
+void RecordReader::forget_bytes() {
+  last_records_.clear();
+  known_values_.clear();
 }
 
 RecordReader::LastRecord& RecordReader::last_record_of(const RecordClass& type) {

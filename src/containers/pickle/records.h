@@ -12,12 +12,17 @@ namespace reshard {
 
 class RecordReader {
  public:
+  /// A longer object is not read as a record.
+  static constexpr size_t kLongestRecord = 8192;
+
   RecordReader(Arena& arena, const PickleMemo& memo) : arena_(arena), memo_(memo) {}
 
   /// Reads the object after a NEWOBJ as a tuple of fields, and adds its memo entries to
   /// `memo_size`. If the object has any other form, returns nothing and leaves `cursor` and
   /// `memo_size` unchanged.
   std::optional<Value> read(const RecordClass& type, PickleCursor& cursor, size_t& memo_size);
+  /// Call this when the bytes that earlier cursors pointed to are gone.
+  void forget_bytes();
 
  private:
   struct Field {

@@ -12,21 +12,29 @@ using Made = Object::Made;
 
 class Unpickler {
  public:
-  Unpickler(std::string_view bytes, Arena& arena, const PersistentLoader& load_persistent,
-            std::span<const RecordClass> classes = {})
-      : bytes_(bytes),
+  Unpickler(std::string_view bytes, Arena& arena, PersistentLoader load_persistent)
+      : size_(bytes.size()),
         cursor_(bytes),
+        cursor_end_(size_),
         arena_(arena),
-        load_persistent_(load_persistent),
+        load_persistent_(std::move(load_persistent)) {}
+  Unpickler(const Source& file, size_t window_bytes, Arena& arena,
+            std::span<const RecordClass> classes)
+      : size_(file.size_bytes()),
+        file_(file.open()),
+        window_bytes_(window_bytes),
+        arena_(arena),
         classes_(classes) {}
 
   std::string_view rest() const { return cursor_.rest(); }
 
   Value run() {
-    for (auto opcode = read<Opcode>(); opcode != Opcode::kStop; opcode = read<Opcode>()) {
+    for (;;) {
+      look_ahead(RecordReader::kLongestRecord);
+      const auto opcode = read<Opcode>();
+      if (opcode == Opcode::kStop) return pop();
       step(opcode);
     }
-    return pop();
   }
 
  private:
@@ -106,15 +114,29 @@ class Unpickler {
                     position() - 1, static_cast<int>(opcode));
   }
 
-  size_t position() const { return bytes_.size() - rest().size(); }
-  std::string_view take(size_t size) { return cursor_.take(size); }
+  size_t position() const { return cursor_end_ - rest().size(); }
+  /// Slides the window so that the next `count` bytes are in it, as far as the file has them.
+  void look_ahead(size_t count) {
+    if (rest().size() >= count || cursor_end_ == size_ || is_reading_again_) return;
+    const size_t begin = position();
+    cursor_end_ = begin + std::min(size_ - begin, std::max(count, window_bytes_));
+    const Bytes window = buffer_.take(static_cast<int64_t>(cursor_end_ - begin));
+    file_->read(static_cast<int64_t>(begin), window);
+    window_ = {window.data(), window.size()};
+    cursor_ = PickleCursor(window_);
+    record_reader_.forget_bytes();
+  }
+  std::string_view take(size_t size) {
+    if (size <= size_) look_ahead(size);
+    return cursor_.take(size);
+  }
   template <typename T>
   T read() {
     return cursor_.read<T>();
   }
   std::string_view read_line() {
-    const std::string_view line = take(rest().find('\n'));
-    take(1);
+    const std::string_view line = cursor_.take(rest().find('\n'));
+    cursor_.take(1);
     return line;
   }
 
@@ -194,7 +216,7 @@ class Unpickler {
 
   void memoize(size_t index) {
     // Writers number the memo in order, so a far index would only be a way to exhaust memory.
-    if (index > bytes_.size()) throw Malformed("the pickle's memo index {} is out of range", index);
+    if (index > size_) throw Malformed("the pickle's memo index {} is out of range", index);
     memo_.set(index, top());
     memo_size_ = std::max(memo_size_, index + 1);
   }
@@ -232,8 +254,16 @@ class Unpickler {
   /// Rereads a record opcode by opcode to fill in its memo entries, once a later opcode needs one.
   void read_again(Record& record) {
     if (record.type.is_none()) return;
-    const PickleCursor cursor =
-        std::exchange(cursor_, PickleCursor(bytes_.substr(record.position)));
+    std::string copy;
+    std::string_view bytes;
+    if (const size_t window_begin = cursor_end_ - window_.size(); record.position >= window_begin) {
+      bytes = window_.substr(record.position - window_begin);
+    } else {
+      copy.resize(std::min(RecordReader::kLongestRecord, size_ - record.position));
+      file_->read(record.position, copy);
+      bytes = copy;
+    }
+    const PickleCursor cursor = std::exchange(cursor_, PickleCursor(bytes));
     const size_t memo_size = std::exchange(memo_size_, record.first_memo_index);
     is_reading_again_ = true;
     push(arena_.object(Made::kByNew, std::exchange(record.type, {}), arena_.tuple({})));
@@ -252,7 +282,7 @@ class Unpickler {
     }
     // Python 2 passes an OrderedDict its pairs, where Python 3 sets them afterwards.
     copied_pairs_ += arguments.at(0).items().size();
-    if (copied_pairs_ > bytes_.size())
+    if (copied_pairs_ > size_)
       throw Malformed("its containers repeat each other beyond any real use");
     const Value mapping = arena_.call(callable, {});
     for (const Value pair : arguments.at(0).items()) arena_.insert(mapping, pair.at(0), pair.at(1));
@@ -267,10 +297,17 @@ class Unpickler {
     push(load_persistent_(pop()));
   }
 
-  std::string_view bytes_;
-  PickleCursor cursor_;
+  size_t size_;
+  /// A file is read through a window. Without one, the cursor has all the bytes.
+  std::unique_ptr<Source::Reader> file_;
+  size_t window_bytes_ = 0;
+  Buffer buffer_;
+  std::string_view window_;
+  PickleCursor cursor_{""};
+  /// The position in the pickle at which the cursor's bytes end.
+  size_t cursor_end_ = 0;
   Arena& arena_;
-  const PersistentLoader& load_persistent_;
+  PersistentLoader load_persistent_;
   std::vector<Value> stack_;
   std::vector<size_t> marks_;
   PickleMemo memo_;
@@ -304,8 +341,9 @@ Value RecordField::at(Value record) const {
   return value;
 }
 
-Value unpickle_records(std::string_view bytes, Arena& arena, std::span<const RecordClass> classes) {
-  return Unpickler(bytes, arena, {}, classes).run();
+Value unpickle_records(const Source& file, int64_t window_bytes, Arena& arena,
+                       std::span<const RecordClass> classes) {
+  return Unpickler(file, window_bytes, arena, classes).run();
 }
 
 std::set<std::string> global_names(const Arena& arena) {

@@ -25,6 +25,7 @@ inline constexpr int64_t kEnd64Bytes = 56;
 inline constexpr int64_t kLocatorBytes = 20;
 inline constexpr int64_t kEndBytes = 22;
 
+inline constexpr int64_t kLocalCrcAt = 14;
 inline constexpr int64_t kEntryCrcAt = 16;
 
 inline constexpr uint16_t kStored = 0;

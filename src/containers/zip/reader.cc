@@ -154,7 +154,8 @@ void ZipReader::read_directory(const Directory& directory) {
                      .crc = field_at<uint32_t>(rest, kEntryCrcAt),
                      .stored_bytes = field_at<uint32_t>(rest, 20),
                      .size_bytes = field_at<uint32_t>(rest, 24),
-                     .header_offset = field_at<uint32_t>(rest, 42)};
+                     .header_offset = field_at<uint32_t>(rest, 42),
+                     .entry_offset = directory.offset + (rest.data() - bytes.data())};
     apply_zip64_extra(rest.substr(kEntryBytes + name_bytes, extra_bytes), record);
     if ((field_at<uint16_t>(rest, 8) & 1) != 0) throw Malformed("{} is encrypted", record.name);
     records_.push_back(std::move(record));

@@ -14,6 +14,8 @@ struct ZipRecord {
   int64_t stored_bytes = 0;
   int64_t size_bytes = 0;
   int64_t header_offset = 0;
+  /// Where the record's entry in the directory starts.
+  int64_t entry_offset = 0;
 };
 
 /// A zip's directory. Damage throws Malformed while it is opened, and Error later.

@@ -51,6 +51,7 @@ class ItemOpener {
   std::vector<Unopened> find(std::span<const Tensor> tensors) {
     std::vector<std::vector<Unopened>> found(pool_.most_threads());
     pool_.run({std::ssize(tensors), [&](int64_t i, int worker) {
+                 if (!tensors[i].recipe().involves_deferred()) return;
                  const Dims& shape = tensors[i].shape();
                  const Placement place{.strides = dense_strides(shape), .unopened = &found[worker]};
                  attempt(
@@ -108,6 +109,7 @@ class ItemOpener {
 
 Extent extent_of(const Run& run) {
   if (run.source->is_sequential()) return {};
+  if (const Extent item = run.source->item_at(run.source_offset); item.file != nullptr) return item;
   const auto [file, offset] = run.source->file_position();
   Extent extent{file, offset + run.source_offset, offset + run.source_offset};
   extent.end += kUsualHeaderBytes + run.source_width();

@@ -46,11 +46,16 @@ ChecksumTracker::Ranges ChecksumTracker::claim(Record& entry, int64_t begin, int
 
 std::optional<uint32_t> ChecksumTracker::record(const Source& source, Source::Reader& reader,
                                                 int64_t offset, std::string_view bytes) {
-  std::unique_lock lock(mutex_);
+  if (const std::optional<Source::ItemCheck> check = reader.last_check()) {
+    if (check->mismatch != nullptr) report(*check->mismatch);
+    (check->has_crc ? bytes_of_checked_items_ : bytes_without_sum_) += std::ssize(bytes);
+    return std::nullopt;
+  }
   if (!source.has_crc()) {
     if (source.file_position().file != nullptr) bytes_without_sum_ += std::ssize(bytes);
     return std::nullopt;
   }
+  std::unique_lock lock(mutex_);
   Record& entry = records_[&source];
   if (!entry.keep_alive) entry.keep_alive = source.shared_from_this();
   entry.read_bytes += std::ssize(bytes);
@@ -79,10 +84,12 @@ std::optional<uint32_t> ChecksumTracker::record(const Source& source, Source::Re
 void ChecksumTracker::check(const Source& source, Source::Reader& reader, uint32_t crc) const {
   const uint32_t stored = reader.stored_crc();
   if (stored == crc) return;
-  const Error mismatch =
-      damaged("{}: CRC mismatch: the file records {:08x}, but its data give {:08x}", source.name(),
-              stored, crc)
-          .with_cause(Cause::kChecksum);
+  report(damaged("{}: CRC mismatch: the file records {:08x}, but its data give {:08x}",
+                 source.name(), stored, crc)
+             .with_cause(Cause::kChecksum));
+}
+
+void ChecksumTracker::report(const Error& mismatch) const {
   if (!on_mismatch_) throw Error(mismatch);
   on_mismatch_(mismatch);
 }
@@ -175,7 +182,7 @@ void ChecksumTracker::merge(const Source& source, const Record& other) {
 
 int64_t ChecksumTracker::checked_bytes() const {
   const std::scoped_lock lock(mutex_);
-  int64_t total = 0;
+  int64_t total = bytes_of_checked_items_;
   for (const auto& [source, entry] : records_) {
     if (entry.summed_bytes == source->size_bytes()) total += entry.summed_bytes;
   }

@@ -2,6 +2,7 @@
 // may come from any thread, in any order, and more than once.
 #pragma once
 
+#include <atomic>
 #include <map>
 #include <mutex>
 #include <optional>
@@ -57,11 +58,13 @@ class ChecksumTracker {
   static Ranges unclaimed(const Record& entry, int64_t begin, int64_t end);
   static Ranges claim(Record& entry, int64_t begin, int64_t end);
   void check(const Source& source, Source::Reader& reader, uint32_t crc) const;
+  void report(const Error& mismatch) const;
 
   std::function<void(const Error&)> on_mismatch_;
   mutable std::mutex mutex_;
   std::unordered_map<const Source*, Record> records_;
-  int64_t bytes_without_sum_ = 0;
+  std::atomic<int64_t> bytes_without_sum_ = 0;
+  std::atomic<int64_t> bytes_of_checked_items_ = 0;
 };
 
 }  // namespace reshard

@@ -60,7 +60,7 @@ class Scanner {
     Buffer buffer;
   };
 
-  int64_t largest_block_bytes() const { return context_.buffer_budget() / 2 / pool_.threads(); }
+  int64_t largest_block_bytes() const { return pool_.buffer_share() / 2; }
   ReadPattern pattern_of(const Item& item) const;
   void read(std::span<const Block> blocks, WorkerState& worker, const Visitor& visit);
   void read_blocks(Block whole, const ReadPattern& pattern, int64_t step, WorkerState& worker,

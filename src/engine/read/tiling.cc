@@ -24,6 +24,7 @@ std::vector<size_t> inside_out(const Run& run, int64_t Run::Axis::* stride) {
 
 bool needs_tiles(const Run& run) {
   if (run.source->is_sequential()) return true;
+  if (run.numel() * run.source_width() <= kWindowBytes) return false;
   const Run ordered = in_target_order(run);
   int64_t block_bytes = run.source_width();
   int64_t widest_inner_stride = 0;
@@ -37,9 +38,11 @@ bool needs_tiles(const Run& run) {
 }
 
 int64_t interleaving_of(const Run& run) {
-  const Run::Axis outer = in_target_order(run).axes.front();
-  return std::max<int64_t>(1,
-                           outer.count * outer.target_stride / (run.numel() * run.target_width()));
+  int64_t span_bytes = 0;
+  for (const Run::Axis& axis : run.axes) {
+    if (axis.count > 1) span_bytes = std::max(span_bytes, axis.count * axis.target_stride);
+  }
+  return std::max<int64_t>(1, span_bytes / (run.numel() * run.target_width()));
 }
 
 Tiling::Tiling(Run run, int64_t tile_bytes) : run_(std::move(run)) {

@@ -14,6 +14,7 @@ namespace {
 
 /// Outputs are taken in waves of about this many entries, to bound what their headers occupy.
 constexpr size_t kEntriesPerWave = 20000;
+constexpr size_t kMostFilesPerWave = 256;
 
 class Execution {
  public:
@@ -23,8 +24,7 @@ class Execution {
         options_(options),
         total_bytes_(plan.size_bytes()),
         pool_(context, [this] { context_.report_progress(done_bytes_, total_bytes_); }) {
-    sizes_.largest_buffer = std::bit_floor<uint64_t>(
-        std::max<int64_t>(context_.buffer_budget() / pool_.threads(), 4096));
+    sizes_.largest_buffer = std::bit_floor<uint64_t>(std::max<int64_t>(pool_.buffer_share(), 4096));
     sizes_.fixed_window = options.window_bytes;
   }
 
@@ -40,6 +40,7 @@ class Execution {
         write(wave, [&] { schedule.run(workers_, done_bytes_); });
       } else {
         const Schedule schedule(wave, sizes_, pool_);
+        if (schedule.has_direct_writes()) pool_.expect_waiting();
         write(wave, [&] {
           run_reads(schedule.tasks(workers_, done_bytes_), pool_,
                     {.bytes_per_worker = schedule.bytes_per_worker()});
@@ -66,7 +67,8 @@ class Execution {
   void for_each_wave(const Placer& place, const std::function<void(std::deque<OutputFile>&)>& act) {
     for (auto output = plan_.outputs.begin(); output != plan_.outputs.end();) {
       std::deque<OutputFile> wave;
-      for (size_t entries = 0; output != plan_.outputs.end() && entries < kEntriesPerWave;
+      for (size_t entries = 0; output != plan_.outputs.end() && entries < kEntriesPerWave &&
+                               wave.size() < kMostFilesPerWave;
            ++output) {
         entries += wave.emplace_back(place(*output), output->lay_out(), file_options(*output))
                        .entries()

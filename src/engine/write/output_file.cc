@@ -12,6 +12,8 @@ namespace {
 
 /// A flush is started each time that this much more has been written to a file.
 constexpr int64_t kWritebackBytes = int64_t{8} << 20;
+/// After this many flushes, what has reached the disk is dropped from the page cache.
+constexpr int64_t kWritebacksPerDrop = 8;
 
 bool holds_fields(const Patches& patches, Store::File& file) {
   return std::ranges::all_of(patches, [&](const auto& patch) {
@@ -81,6 +83,10 @@ bool OutputFile::create() {
     blank_fields_ = patches();  // No CRC has been summed yet, so all are zero.
     return false;
   }
+  for (size_t i = 0; i < entries().size(); ++i) {
+    for (const int64_t field : entries()[i].crc_fields) fields_.emplace_back(field, i);
+  }
+  std::ranges::sort(fields_);
   const FileHandle file = create_empty();
   file->allocate(size_bytes());
   file->close();
@@ -107,8 +113,7 @@ int64_t OutputFile::element_start(int64_t offset) const {
 }
 
 int64_t OutputFile::write_window(int64_t begin, int64_t end, Worker& worker) {
-  begin = element_start(begin);
-  end = element_start(end);
+  end = std::min(end, size_bytes());
   int64_t written = 0;
   for (size_t i = entry_at(begin); i < entries().size() && entries()[i].offset < end; ++i) {
     if (!states_[i].is_tiled) continue;
@@ -120,13 +125,39 @@ int64_t OutputFile::write_window(int64_t begin, int64_t end, Worker& worker) {
 
 int64_t OutputFile::write_range(int64_t begin, int64_t end, Worker& worker) {
   if (begin >= end || (options_.only_compares && had_wrong_bytes_)) return 0;
-  const Bytes buffer = worker.buffer(end - begin);
-  fill(begin, buffer, worker);
-  put(begin, {buffer.data(), buffer.size()}, worker);
+  // Elements are gathered whole. If the first one is cut, it starts just before a page of memory.
+  constexpr int64_t kLargestPage = 65536;
+  const int64_t first = element_start(begin);
+  const int64_t last =
+      element_start(end - 1) + width_of(entries()[entry_at(end - 1)].tensor.dtype());
+  const int64_t lead = first < begin ? kLargestPage : 0;
+  const Bytes buffer = worker.buffer(lead + last - begin);
+  gather(first, buffer.subspan(lead - (begin - first)), worker);
+  const Bytes window = buffer.subspan(lead, end - begin);
+  add_to_sums(begin, {window.data(), window.size()}, worker.gatherer());
+  fill_known_fields(begin, window);
+  put(begin, {window.data(), window.size()}, worker);
   return end - begin;
 }
 
+/// A field follows its entry, so the CRC is mostly known by now. That saves writing the page again.
+void OutputFile::fill_known_fields(int64_t begin, Bytes window) {
+  const int64_t last = begin + std::ssize(window) - std::ssize(CrcField());
+  for (auto field = std::ranges::lower_bound(fields_, std::pair(begin, size_t{0}));
+       field != fields_.end() && field->first <= last; ++field) {
+    const auto [offset, entry] = *field;
+    if (states_[entry].summed_bytes < entries()[entry].tensor.size_bytes()) continue;
+    std::ranges::copy(crc_of_entry(entry), &window[offset - begin]);
+    ++states_[entry].filled_fields;
+  }
+}
+
 void OutputFile::fill(int64_t begin, Bytes into, Worker& worker) {
+  gather(begin, into, worker);
+  add_to_sums(begin, {into.data(), into.size()}, worker.gatherer());
+}
+
+void OutputFile::gather(int64_t begin, Bytes into, Worker& worker) const {
   const int64_t end = begin + std::ssize(into);
   std::vector<Run> runs;
   for (size_t i = entry_at(begin), last = entry_at(end - 1); i <= last; ++i) {
@@ -138,11 +169,13 @@ void OutputFile::fill(int64_t begin, Bytes into, Worker& worker) {
                              [&](Run run) { runs.push_back(std::move(run)); });
   }
   worker.gatherer().gather_all(std::move(runs), into.data());
+}
 
-  const std::string_view bytes(into.data(), into.size());
+void OutputFile::add_to_sums(int64_t begin, std::string_view bytes, const Gatherer& gatherer) {
+  const int64_t end = begin + std::ssize(bytes);
   for (size_t i = entry_at(begin); i < entries().size() && entries()[i].offset < end; ++i) {
     const int64_t from = std::max(begin, entries()[i].offset);
-    add_to_sum(i, from, bytes.substr(from - begin, entries()[i].end() - from), &worker.gatherer());
+    add_to_sum(i, from, bytes.substr(from - begin, entries()[i].end() - from), &gatherer);
   }
 }
 
@@ -168,6 +201,7 @@ Store::Mode OutputFile::mode() const {
 }
 
 void OutputFile::put(int64_t offset, std::string_view bytes, Worker& worker) {
+  if (is_direct() && !is_reused_) return worker.file(path_, mode()).write_direct(offset, bytes);
   // Calls that fill aligned blocks let the page cache use its large pages.
   while (!bytes.empty()) {
     const std::string_view block = bytes.substr(0, kWindowBytes - (offset % kWindowBytes));
@@ -177,8 +211,10 @@ void OutputFile::put(int64_t offset, std::string_view bytes, Worker& worker) {
       Store::File& file = worker.file(path_, mode());
       file.write(offset, block);
       const int64_t before = written_bytes_.fetch_add(std::ssize(block));
-      if (options_.syncs && (before % kWritebackBytes) + std::ssize(block) >= kWritebackBytes)
+      if (options_.syncs && (before % kWritebackBytes) + std::ssize(block) >= kWritebackBytes) {
         file.start_writeback();
+        if ((before / kWritebackBytes + 1) % kWritebacksPerDrop == 0) file.drop_cache();
+      }
     }
     offset += std::ssize(block);
     bytes.remove_prefix(block.size());
@@ -198,6 +234,7 @@ void OutputFile::add_to_sum(size_t entry, int64_t offset, std::string_view bytes
   if (!options_.sums_everything && entries()[entry].crc_fields.empty()) return;
   const uint32_t crc = gatherer != nullptr ? gatherer->crc_of_gathered(bytes) : crc_of(bytes);
   states_[entry].crc ^= crc_share(crc, entries()[entry].end() - offset - std::ssize(bytes));
+  states_[entry].summed_bytes += std::ssize(bytes);
 }
 
 CrcField OutputFile::crc_of_entry(size_t entry) const {
@@ -208,7 +245,9 @@ Patches OutputFile::patches() const {
   Patches patches;
   for (size_t i = 0; i < entries().size(); ++i) {
     const auto crc = crc_of_entry(i);
-    if (crc == CrcField() && !is_reused_) continue;
+    const bool is_filled =
+        crc == CrcField() || states_[i].filled_fields == entries()[i].crc_fields.size();
+    if (is_filled && !is_reused_) continue;
     for (const int64_t field : entries()[i].crc_fields) patches.emplace_back(field, crc);
   }
   std::ranges::sort(patches);
@@ -224,7 +263,10 @@ void OutputFile::finish() {
     write_fields(patches(), *file);
     if (options_.most_permissions) file->restrict_to(*options_.most_permissions);
   }
-  if (options_.syncs) file->sync();
+  if (options_.syncs) {
+    file->sync();
+    if (size_bytes() >= kLeastDirectBytes) file->drop_cache();
+  }
   file->close();
 }
 

@@ -61,7 +61,15 @@ class OutputFile {
   const std::vector<Entry>& entries() const { return layout_.entries(); }
 
   /// Makes `write_window` skip an entry, which `write_tile` or `write_part` will write instead.
-  void set_tiled(size_t entry) { states_[entry].is_tiled = true; }
+  void set_tiled(size_t entry) {
+    states_[entry].is_tiled = true;
+    has_tiles_ = true;
+  }
+  /// Whether windows go past the page cache. Tiles do not fill whole pages, and a file that took
+  /// both kinds of writes would make each wait for the other.
+  bool is_direct() const {
+    return options_.syncs && !has_tiles_ && size_bytes() >= kLeastDirectBytes;
+  }
 
   /// Creates the file in its final size. One that a killed job has left is reused instead: it is
   /// compared with what it should hold, and written only where it differs.
@@ -69,12 +77,12 @@ class OutputFile {
   bool create();
   /// Whether the file was reused, and already had all the right data.
   bool was_kept() const { return is_reused_ && !had_wrong_bytes_; }
-  /// Writes a range of the file. Both ends move back to an element's start, so any cut will do.
+  /// Writes a range of the file, which may start and end within an element.
   int64_t write_window(int64_t begin, int64_t end, Worker& worker);
   int64_t write_tile(size_t entry, Run tile, Worker& worker);
   /// Writes bytes that the caller has gathered at `offset` within an entry.
   void write_part(size_t entry, int64_t offset, std::string_view bytes, Worker& worker);
-  /// Fills in the CRC fields, once all else is written.
+  /// Fills in the remaining CRC fields, once all else is written.
   void finish();
   /// Checks that the disk holds what was written.
   void read_back(Worker& worker, const std::function<void()>& between_reads) const;
@@ -102,11 +110,19 @@ class OutputFile {
  private:
   struct State {
     bool is_tiled = false;
+    /// How many of the entry's CRC fields were filled in before their window was written.
+    std::atomic<uint8_t> filled_fields = 0;
     std::atomic<uint32_t> crc = 0;
+    std::atomic<int64_t> summed_bytes = 0;
   };
+
+  static constexpr int64_t kLeastDirectBytes = int64_t{4} << 20;
 
   Patches patches() const;
   int64_t write_range(int64_t begin, int64_t end, Worker& worker);
+  void gather(int64_t begin, Bytes into, Worker& worker) const;
+  void add_to_sums(int64_t begin, std::string_view bytes, const Gatherer& gatherer);
+  void fill_known_fields(int64_t begin, Bytes window);
   void put(int64_t offset, std::string_view bytes, Worker& worker);
   Store::Mode mode() const;
   bool holds(int64_t offset, std::string_view bytes, Worker& worker) const;
@@ -115,6 +131,9 @@ class OutputFile {
   Layout layout_;
   Options options_;
   std::vector<State> states_;
+  /// The offset of each CRC field, in order, with the entry whose CRC it takes.
+  std::vector<std::pair<int64_t, size_t>> fields_;
+  bool has_tiles_ = false;
   bool is_reused_ = false;
   std::atomic<bool> had_wrong_bytes_ = false;
   std::atomic<int64_t> written_bytes_ = 0;

@@ -21,13 +21,15 @@ class EqualShares final : public Recipe {
 
   void visit_runs(const Box& box, const Placement& placement,
                   const RunVisitor& visit) const override {
-    Box part = box;
-    Placement inner = placement;
-    for (int64_t at = box.origin[0]; at < box.end(0); at += part.shape[0]) {
-      part.origin[0] = offset_ + (at % share_);
-      part.shape[0] = std::min(share_ - (at % share_), box.end(0) - at);
-      inner.offset = placement.offset + ((at - box.origin[0]) * placement.strides[0]);
-      (*slices_)[at / share_].visit_runs(part, inner, visit);
+    visit_range(box.origin[0], box.end(0), RangePlacement::of(placement), visit);
+  }
+  void visit_range(int64_t begin, int64_t end, const RangePlacement& placement,
+                   const RunVisitor& visit) const override {
+    for (int64_t at = begin, count = 0; at < end; at += count) {
+      const int64_t first = offset_ + (at % share_);
+      count = std::min(share_ - (at % share_), end - at);
+      (*slices_)[at / share_].recipe().visit_range(first, first + count,
+                                                   placement.after(at - begin), visit);
     }
   }
   std::span<const Tensor> inputs() const override { return *slices_; }
@@ -38,10 +40,53 @@ class EqualShares final : public Recipe {
   int64_t share_;
 };
 
+/// The reverse: one rank's slice in stage 3, which has its padded share of each parameter.
+class SliceOfShares final : public Recipe {
+ public:
+  /// `offsets` has the start of each parameter's share within the slice.
+  SliceOfShares(std::span<const Tensor> parameters, Dims offsets, int64_t numel, int64_t rank)
+      : Recipe(parameters.front().dtype(), {numel}),
+        parameters_(parameters.begin(), parameters.end()),
+        offsets_(std::move(offsets)),
+        rank_(rank),
+        padding_(Tensor::zeros(dtype(), {numel})) {
+    offsets_.push_back(numel);
+    inherit_from(parameters_);
+  }
+
+  void visit_runs(const Box& box, const Placement& placement,
+                  const RunVisitor& visit) const override {
+    visit_range(box.origin[0], box.end(0), RangePlacement::of(placement), visit);
+  }
+  void visit_range(int64_t begin, int64_t end, const RangePlacement& placement,
+                   const RunVisitor& visit) const override {
+    size_t i = std::ranges::upper_bound(offsets_, begin) - offsets_.begin() - 1;
+    for (int64_t at = begin; at < end; ++i) {
+      const int64_t share = offsets_[i + 1] - offsets_[i];
+      const int64_t first = (share * rank_) + at - offsets_[i];
+      const int64_t count = std::min(offsets_[i + 1], end) - at;
+      const int64_t held = std::clamp<int64_t>(parameters_[i].numel() - first, 0, count);
+      if (held > 0)
+        parameters_[i].recipe().visit_range(first, first + held, placement.after(at - begin),
+                                            visit);
+      if (held < count)
+        padding_.recipe().visit_range(held, count, placement.after(at + held - begin), visit);
+      at += count;
+    }
+  }
+  std::span<const Tensor> inputs() const override { return parameters_; }
+
+ private:
+  std::vector<Tensor> parameters_;
+  Dims offsets_;
+  int64_t rank_;
+  Tensor padding_;
+};
+
 }  // namespace
 
 Partition::Partition(Dims numels, const Dims& gaps, int64_t ranks, bool is_stage3)
-    : numels_(std::move(numels)), ranks_(ranks), is_stage3_(is_stage3) {
+    : numels_(std::move(numels)), is_stage3_(is_stage3) {
   if (!gaps.empty() && (gaps.size() != numels_.size() || std::ranges::min(gaps) < 0))
     throw Malformed("its alignment gaps do not fit its parameters");
   for (size_t i = 0; i < numels_.size(); ++i) {
@@ -96,18 +141,20 @@ std::vector<Tensor> Partition::join_shares(std::span<const Tensor> slices) const
 
 Tensor Partition::slice_of(std::span<const Tensor> parameters, int64_t rank) const {
   const DType dtype = parameters.front().dtype();
+  for (const Tensor& parameter : parameters) {
+    if (parameter.dtype() != dtype && parameter.numel() > 0)
+      throw Malformed("{} cannot lie in a flat tensor of {}", parameter.describe(), name_of(dtype));
+  }
+  if (is_stage3_)
+    return Tensor(std::make_shared<SliceOfShares>(parameters, offsets_, slice_numel_, rank));
   std::vector<Piece> pieces;
   int64_t filled = 0;
   const auto pad_to = [&](int64_t end) {
     if (end > filled) pieces.push_back({{filled}, Tensor::zeros(dtype, {end - filled})});
   };
   for (size_t i = 0; i < numels_.size(); ++i) {
-    const int64_t share = divide_up(numels_[i], ranks_);
-    const int64_t first =
-        is_stage3_ ? share * rank : std::max<int64_t>(0, (rank * slice_numel_) - offsets_[i]);
-    const auto [begin, length] = is_stage3_
-                                     ? std::pair(offsets_[i], std::min(share, numels_[i] - first))
-                                     : fragment(i, rank);
+    const int64_t first = std::max<int64_t>(0, (rank * slice_numel_) - offsets_[i]);
+    const auto [begin, length] = fragment(i, rank);
     if (length <= 0) continue;
     pad_to(begin);
     pieces.push_back({{begin}, parameters[i].flatten().narrow(0, first, length)});

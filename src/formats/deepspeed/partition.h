@@ -32,7 +32,6 @@ class Partition {
   Dims numels_;
   /// Where each parameter starts: in the whole flat tensor, or in stage 3 in each rank's slice.
   Dims offsets_;
-  int64_t ranks_;
   bool is_stage3_;
   int64_t total_ = 0;
   int64_t slice_numel_ = 0;

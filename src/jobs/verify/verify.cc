@@ -34,6 +34,13 @@ std::vector<Tensor> tensors_of(const Checkpoint& model) {
   return tensors;
 }
 
+/// Where the record lies that a run reads.
+Source::FilePosition record_of(const Run& run) {
+  const Extent item = run.source->item_at(run.source_offset);
+  return item.file != nullptr ? Source::FilePosition{item.file, item.begin}
+                              : run.source->file_position();
+}
+
 bool can_be_rounded(const Parameter& one) {
   return is_floating(one.master->dtype()) && is_floating(one.weight->dtype()) &&
          one.master->shape() == one.weight->shape();
@@ -169,14 +176,13 @@ class Verifier {
       tensor.visit_all([](const Run&) {});
     });
     is_whole_ = is_whole_ && opens;
-    if (opens) tensor.visit_all_stored([&](const Run& run) { mark(*run.source); });
+    if (opens) tensor.visit_all_stored([&](const Run& run) { mark(record_of(run)); });
     return opens;
   }
 
   /// Marks a record as scanned, and returns whether it was not marked before. It goes by the
   /// position, since the two views open the same record as different sources.
-  bool mark(const Source& source) {
-    const Source::FilePosition position = source.file_position();
+  bool mark(Source::FilePosition position) {
     return position.file != nullptr &&
            touched_[position.file->name()].insert(position.offset).second;
   }
@@ -256,7 +262,8 @@ class Verifier {
     std::vector<Scanner::Item> records;
     for (const StoredFile& file : stored) {
       for (const SourcePtr& record : file.records) {
-        if (record->has_crc() && mark(*record)) records.push_back({Tensor::bytes_of(record)});
+        if (record->has_crc() && mark(record->file_position()))
+          records.push_back({Tensor::bytes_of(record)});
       }
     }
     records = processes_.share_of(std::move(records),
@@ -270,7 +277,7 @@ class Verifier {
   bool is_touched(const Tensor& tensor) {
     bool is_all_touched = true;
     tensor.visit_all([&](const Run& run) {
-      const auto [file, offset] = run.source->file_position();
+      const auto [file, offset] = record_of(run);
       if (file != nullptr && !touched_[file->name()].contains(offset)) is_all_touched = false;
     });
     return is_all_touched;

@@ -1,5 +1,6 @@
 #include <map>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "containers/torch/rebuild.h"
 #include "containers/torch/save.h"
@@ -97,9 +98,8 @@ class ModelWriter {
       const Tensor& weight = *parameter.weight;
       const Parameter* owner = owners.emplace(weight.identity(), &parameter).first->second;
       const bool is_buffer = owner->kind == Kind::kBuffer;
-      weights.push_back({parameter.name, job_.is_stage3() && !is_buffer
-                                             ? Tensor::zeros(weight.dtype(), {0})
-                                             : weight});
+      weights.push_back(
+          {parameter.name, job_.is_stage3() && !is_buffer ? placeholder(weight.dtype()) : weight});
       if (is_buffer) {
         arena_.append(buffers, arena_.string(parameter.name));
       } else if (owner != &parameter) {
@@ -118,6 +118,11 @@ class ModelWriter {
         job_.zero_stage >= 2 && !frozen_shapes.pairs().empty() && !excludes_frozen(source_);
     set("frozen_param_shapes", lists_frozen ? frozen_shapes : Value());
     set("frozen_param_fragments", lists_frozen ? frozen_pieces : Value());
+  }
+
+  /// Stage 3 lists each parameter as an empty tensor. One record serves all of them.
+  Tensor placeholder(DType dtype) {
+    return placeholders_.try_emplace(dtype, Tensor::zeros(dtype, {0})).first->second;
   }
 
   Tensor frozen_piece(const Tensor& weight) const {
@@ -165,6 +170,7 @@ class ModelWriter {
   Arena& arena_ = saver_.arena();
   Value size_class_ = arena_.global("torch", "Size");
   Value root_;
+  std::map<DType, Tensor> placeholders_;
 };
 
 void add_layer_files(std::span<const Checkpoint> ranks, int64_t tensor_rank, int64_t tensor_ranks,
@@ -217,6 +223,16 @@ void add_expert_files(const Checkpoint& rank, int64_t model_rank, std::vector<Ou
 Layout lay_out_model_file(const Checkpoint& rank, std::span<const Flat> flats,
                           const ResumingJob& job, int64_t data_rank) {
   return ModelWriter(rank, job, data_rank).lay_out(flats);
+}
+
+bool has_frozen_weights(const Checkpoint& rank) {
+  std::unordered_set<const void*> trained;
+  for (const Parameter& one : rank.parameters) {
+    if (one.weight && !one.optimizer_name.empty()) trained.insert(one.weight->identity());
+  }
+  return std::ranges::any_of(rank.parameters, [&](const Parameter& one) {
+    return one.weight && one.kind != Kind::kBuffer && !trained.contains(one.weight->identity());
+  });
 }
 
 std::vector<Output> layer_and_expert_files(std::span<const Checkpoint> ranks,

@@ -184,9 +184,16 @@ void add_rank_files(const std::shared_ptr<const Ranks>& ranks, int64_t model_ran
     };
     plan.outputs.push_back({tag / name, lay_out().size_bytes(), lay_out});
   };
+  const bool repeats_model_file = !has_frozen_weights(ranks->models[model_rank]);
+  std::optional<Output> repeated;
   for (int64_t data_rank = 0; data_rank < job.data_ranks; ++data_rank) {
     const RankName name{model_rank, data_rank};
-    if (job.is_stage3()) {
+    if (job.is_stage3() && data_rank > 0 && repeats_model_file) {
+      if (!repeated)
+        repeated = Output::of("", lay_out_model_file(ranks->models[model_rank],
+                                                     ranks->flats[model_rank], job, data_rank));
+      plan.outputs.emplace_back(*repeated).name = tag / name.model_file();
+    } else if (job.is_stage3()) {
       add(name.model_file(), data_rank, lay_out_model_file);
     } else if (data_rank == 0) {
       add(RankName{model_rank}.model_file(), 0, lay_out_model_file);

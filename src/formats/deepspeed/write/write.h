@@ -43,6 +43,8 @@ std::vector<Flat> flats_of(const Checkpoint& rank, std::vector<OptimizerGroup> g
 /// Lays out a *_model_states.pt file. `data_rank` matters only in stage 3.
 Layout lay_out_model_file(const Checkpoint& rank, std::span<const Flat> flats,
                           const ResumingJob& job, int64_t data_rank);
+/// If it has none, the model files of stage 3 are the same from data rank 1 on.
+bool has_frozen_weights(const Checkpoint& rank);
 
 /// Lays out the *_optim_states.pt file of one data-parallel rank.
 Layout lay_out_optimizer_file(const Checkpoint& rank, std::span<const Flat> flats,
