@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 JOBS ?= $(shell nproc)
 CXX_FILES = $(shell find include src python tests examples -name '*.cc' -o -name '*.h')
 
-.PHONY: build demo test matrix architectures families families-page transformers-table previous sanitize fuzz lint stubs format bench dist clean
+.PHONY: build demo test matrix architectures families families-page transformers-table previous sanitize fuzz lint stubs options-page format bench dist clean
 
 build:
 	@scripts/require-tools compiler cmake
@@ -134,6 +134,10 @@ lint: $(VENV)/.installed
 stubs: build-all
 	PYTHONPATH=python $(BIN)/python scripts/write_stubs.py | \
 		$(BIN)/ruff format --stdin-filename _keywords.pyi > python/reshard/_keywords.pyi
+
+# And this, which writes the manual's list of options.
+options-page: build-all
+	PYTHONPATH=python $(BIN)/python scripts/write_options_page.py build/reshard > docs/options.md
 
 format: $(VENV)/.installed
 	$(BIN)/ruff format
