@@ -1,6 +1,6 @@
 """Copies a folder as fast as the disk takes it. That is the limit for any durable job.
 
-Threads read through the page cache, and write with O_DIRECT into files whose room is reserved.
+Threads write with O_DIRECT into files whose room is reserved. With --cold they read that way too.
 """
 
 import mmap
@@ -25,13 +25,13 @@ def _copy(blocks: Iterator[Block]) -> None:
         os.pwrite(target, memoryview(memory)[: count + -count % mmap.PAGESIZE], offset)
 
 
-def main(source_folder: Path, target_folder: Path) -> None:
+def main(source_folder: Path, target_folder: Path, is_cold: bool) -> None:
     blocks: list[Block] = []
     sizes = {}
     for path in filter(Path.is_file, sorted(source_folder.rglob("*"))):
         copy = target_folder / path.relative_to(source_folder)
         copy.parent.mkdir(parents=True, exist_ok=True)
-        source = os.open(path, os.O_RDONLY)
+        source = os.open(path, os.O_RDONLY | (os.O_DIRECT if is_cold else 0))
         target = os.open(copy, os.O_WRONLY | os.O_CREAT | os.O_DIRECT, 0o666)
         sizes[target] = size_bytes = os.fstat(source).st_size
         os.posix_fallocate(target, 0, size_bytes + mmap.PAGESIZE)
@@ -44,4 +44,4 @@ def main(source_folder: Path, target_folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(*map(Path, sys.argv[1:]))
+    main(Path(sys.argv[-2]), Path(sys.argv[-1]), "--cold" in sys.argv)

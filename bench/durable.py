@@ -99,7 +99,6 @@ def measure(case: Case, reshard: Path, work: Path, runs: int) -> list[Row]:
     """Gives a row for an input in the page cache, and one for an input that is not."""
     checkpoint, out, unsynced = inputs.cached(case.input, work), work / "out", work / "other-layout"
     job: Command = [reshard, *case.verb.split(), "--quiet"]
-    contenders = [job, _CP_AND_SYNC, _BARE_COPY]
     orders, rows = random.Random(0), []
     try:
         # The rows without a sync check these bytes against the frameworks.
@@ -108,6 +107,7 @@ def measure(case: Case, reshard: Path, work: Path, runs: int) -> list[Row]:
         run_once(["diff", "-r", out, unsynced])
         shutil.rmtree(unsynced)
         for is_cold in (False, True):
+            contenders = [job, _CP_AND_SYNC, [*_BARE_COPY, *(["--cold"] if is_cold else [])]]
             columns: list[list[Run]] = [[] for _ in contenders]
             cache_bytes = [0 for _ in contenders]
             for _ in range(min(runs, _MOST_RUNS)):

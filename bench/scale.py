@@ -8,7 +8,7 @@ from pathlib import Path
 
 from bench import inputs
 from bench.jobs import NO_SYNC
-from bench.measure import Command, Run, Series, alternate, run_once
+from bench.measure import Command, Run, Series, alternate, run_once, touch_free_memory
 
 OPEN_FILES = 256
 # From a tenth of the size. A little over ten, since large tables leave the processor's caches.
@@ -134,6 +134,7 @@ def _timed(command: Command, out: Path, runs: int) -> Series:
     timed = []
     for _ in range(min(runs, _MOST_RUNS)):
         shutil.rmtree(out, ignore_errors=True)
+        touch_free_memory(_LARGEST_INPUT_BYTES)
         timed.append(run_once(limited))
     return Series.of(timed)
 

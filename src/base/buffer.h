@@ -7,6 +7,8 @@ namespace reshard {
 
 /// The usual size of a read or write. It stays in a core's cache between the two.
 inline constexpr int64_t kWindowBytes = int64_t{256} << 10;
+/// The size of a direct read or write. It waits for the disk, and so must be larger.
+inline constexpr int64_t kHugePageBytes = int64_t{2} << 20;
 /// Reads of about this size are efficient, so windows and blocks grow until their pieces reach it.
 inline constexpr int64_t kEfficientReadBytes = int64_t{32} << 10;
 /// About how much memory a decompressor needs for its own window.

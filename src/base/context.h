@@ -60,6 +60,10 @@ class Context : public std::enable_shared_from_this<Context> {
   bool has_remote_store() const { return has_remote_store_; }
   void refresh_stores();
 
+  /// A durable job sets this before it writes. Its input then does not enter the page cache.
+  void set_reads_direct(bool is_direct) { reads_direct_ = is_direct; }
+  bool reads_direct() const { return reads_direct_; }
+
   void throw_if_cancelled() const;
   /// Reports progress, and throws if the job is cancelled. Call it only on the job's own thread.
   void report_progress(int64_t done_bytes, int64_t total_bytes) const;
@@ -76,6 +80,7 @@ class Context : public std::enable_shared_from_this<Context> {
   RemoteBudget remote_budget_;
   std::string id_;
   std::atomic<bool> has_remote_store_ = false;
+  std::atomic<bool> reads_direct_ = false;
   /// The stores by their URL schemes. Local files have the empty scheme.
   std::map<std::string, Location::Mount> mounts_;
   OpenFiles open_files_;

@@ -24,17 +24,45 @@ void attempt(StoredFile& stored, const std::function<void()>& action) {
   }
 }
 
+/// Keeps the tensors that have elements, and the integers. Any other value would hold its file's
+/// whole tree in memory, and there may be ten thousand files.
+StateDict worth_checking(StateDict leaves) {
+  StateDict kept;
+  for (Leaf& leaf : leaves) {
+    if (const Tensor* tensor = leaf.tensor()) {
+      if (tensor->numel() > 0) kept.push_back(std::move(leaf));
+    } else if (const Value value = leaf.value().root; value.is(Value::Kind::kInteger)) {
+      kept.push_back({std::move(leaf.path), [number = value.integer()] {
+                        const auto arena = std::make_shared<Arena>();
+                        return Document{arena, arena->integer(number)};
+                      }});
+    }
+  }
+  kept.shrink_to_fit();
+  return kept;
+}
+
 void add_torch_file(const SourcePtr& file, std::string_view head, StoredFile& stored) {
   attempt(stored, [&] {
     TorchFile torch(stored.path, TorchFile::Root::kAny);
     stored.globals = global_names(*torch.keep(torch.root()).arena);
-    stored.leaves = torch.leaves_in(torch.root());
+    stored.leaves = worth_checking(torch.leaves_in(torch.root()));
   });
   if (!head.starts_with(zip::kLocalMagic)) return;
   const ZipReader archive(file);
   for (const ZipRecord& record : archive.records()) {
-    attempt(stored, [&] { stored.records.push_back(archive.open(record)); });
-    if (contains(record.name, "/data/")) stored.storage_crcs.push_back(record.crc);
+    attempt(stored, [&] {
+      constexpr int64_t kLargestNote = 256;
+      SourcePtr source = archive.open(record);
+      if (!source->has_crc()) return;
+      // Each zip has some notes, such as its version. To check one costs less than to keep it.
+      if (record.size_bytes <= kLargestNote && !contains(record.name, "/data/")) {
+        archive.read(record, kLargestNote);
+      } else {
+        stored.records.push_back(std::move(source));
+      }
+    });
+    if (contains(record.name, "/data/") && record.crc != 0) stored.storage_crcs.push_back(record.crc);
   }
 }
 

@@ -12,9 +12,9 @@ namespace reshard {
 /// One file, or the files of one DCP, as far as they can be read. This is for checking them.
 struct StoredFile {
   Location path;
-  /// The contents under the file's own keys. What is missing or damaged of a DCP reads as zeros.
+  /// The tensors and integers under the file's own keys. What is missing or damaged of a DCP reads as zeros.
   StateDict leaves;
-  /// The records of a zip.
+  /// The records of a zip whose CRC is still to be checked.
   std::vector<SourcePtr> records;
   /// The CRCs of the records that hold tensor data.
   std::vector<uint32_t> storage_crcs;

@@ -10,6 +10,12 @@ int64_t Run::numel() const {
   return numel;
 }
 
+int64_t Run::source_end() const {
+  int64_t end = source_offset + source_width();
+  for (const Axis& axis : axes) end += (axis.count - 1) * axis.source_stride;
+  return end;
+}
+
 void Run::simplify(int64_t Axis::* stride) {
   std::erase_if(axes, [](const Axis& axis) { return axis.count == 1; });
   std::ranges::sort(axes, std::greater(), stride);

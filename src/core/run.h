@@ -73,6 +73,8 @@ struct Run {
   int64_t source_width() const { return width_of(stored_dtype); }
   int64_t target_width() const { return width_of(steps.empty() ? stored_dtype : steps.back().to); }
   int64_t numel() const;
+  /// The offset in the source just past the last byte that is read.
+  int64_t source_end() const;
 
   /// Orders the axes by falling `stride`, drops those of one element and fuses neighbours that
   /// advance together. At least one axis remains.

@@ -11,6 +11,7 @@
 
 #include "base/text.h"
 #include "storage/files.h"
+#include "storage/direct_reader.h"
 
 namespace reshard {
 namespace {
@@ -59,8 +60,8 @@ int flags_for(Store::Mode mode) {
 
 class LocalFile final : public Store::File {
  public:
-  LocalFile(std::string path, int flags, uint32_t permissions)
-      : path_(std::move(path)),
+  LocalFile(std::string path, int flags, uint32_t permissions, std::shared_ptr<DirectReader> direct_reader = nullptr)
+      : path_(std::move(path)), direct_reader_(std::move(direct_reader)),
         descriptor_(
             uninterrupted([&] { return ::open(path_.c_str(), flags | O_CLOEXEC, permissions); })) {
     check(descriptor_, (flags & O_EXCL) != 0 ? "create it" : "open it");
@@ -69,6 +70,7 @@ class LocalFile final : public Store::File {
   LocalFile& operator=(const LocalFile&) = delete;
   ~LocalFile() override {
     if (descriptor_ >= 0) ::close(descriptor_);
+    if (direct_descriptor_ >= 0) ::close(direct_descriptor_);
   }
 
   FileStatus status() const override {
@@ -87,6 +89,19 @@ class LocalFile final : public Store::File {
       offset += count;
       into = into.subspan(count);
     }
+  }
+
+  // What is cached is quicker to take from there, and small reads gain from the kernel's readahead.
+  void read_direct(int64_t offset, std::span<char> into) const override {
+    size_t done = 0;
+    if (direct_reader_ && std::ssize(into) >= kEfficientReadBytes && is_known_to_be_uncached(descriptor_, offset, std::ssize(into))) {
+      // Threads share this file, so its own descriptor cannot change its mode.
+      std::call_once(direct_is_opened_, [&] {
+        direct_descriptor_ = ::open(formatted("/proc/self/fd/{}", descriptor_).c_str(), O_RDONLY | O_DIRECT | O_CLOEXEC);
+      });
+      if (direct_descriptor_ >= 0) done = direct_reader_->read(direct_descriptor_, offset, into);
+    }
+    read(offset + static_cast<int64_t>(done), into.subspan(done));
   }
 
   // O_DIRECT takes only whole pages. What it leaves, or refuses, goes through the page cache.
@@ -178,7 +193,10 @@ class LocalFile final : public Store::File {
   }
 
   std::string path_;
+  std::shared_ptr<DirectReader> direct_reader_;
   int descriptor_;
+  mutable std::once_flag direct_is_opened_;
+  mutable int direct_descriptor_ = -1;
   bool is_direct_ = false;
   bool lacks_direct_ = false;
 };
@@ -204,7 +222,7 @@ class LocalStore final : public Store {
   }
 
   std::unique_ptr<File> open(const std::string& path, Mode mode, uint32_t permissions) override {
-    return std::make_unique<LocalFile>(path, flags_for(mode), permissions);
+    return std::make_unique<LocalFile>(path, flags_for(mode), permissions, direct_reader_);
   }
 
   void remove(const std::string& path) override {
@@ -248,6 +266,9 @@ class LocalStore final : public Store {
     if (code || space.capacity == 0) return std::nullopt;
     return static_cast<int64_t>(std::min<uintmax_t>(space.available, INT64_MAX));
   }
+
+ private:
+  std::shared_ptr<DirectReader> direct_reader_ = std::make_shared<DirectReader>();
 };
 
 }  // namespace

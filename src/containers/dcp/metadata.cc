@@ -81,30 +81,38 @@ class Parser {
       if (position != positions_.end()) result_.entries[position->second].path = key_path_of(keys);
     }
     stored_.resize(entries.size());
-    for (const Pair& item : root.at("storage_data").pairs()) add_item(item);
+    const std::span<const Pair> items = root.at("storage_data").pairs();
+    // Most entries have about as many items as the others.
+    for (std::vector<Stored>& of_entry : stored_) of_entry.reserve(items.size() / stored_.size());
+    for (const Pair& item : items) add_item(item);
     fill_all(entries);
     std::erase_if(result_.entries, [](const auto& entry) { return entry.path.empty(); });
     return std::move(result_);
   }
 
  private:
+  /// A pair of `storage_data`, and the number of its file.
   struct Stored {
-    std::span<const Value> origin;
-    ItemPlace place;
+    const Pair* item = nullptr;
+    uint32_t file = 0;
+    bool is_zstd = false;
+
+    std::span<const Value> origin() const { return numbers_in(kItemOrigin.get(item->key)); }
+    ItemPlace place() const {
+      return {file, is_zstd, kItemOffset.at(item->value).integer(), kItemLength.at(item->value).integer()};
+    }
   };
 
   void add_item(const Pair& item) {
     const std::optional<size_t> position = position_of(kItemKey.at(item.key).text());
     if (!position) return;
-    const ItemPlace place{
-        .file = static_cast<uint32_t>(file_called(kItemFile.at(item.value).text())),
-        .is_zstd = is_zstd(kItemTransforms.get(item.value)),
-        .offset = kItemOffset.at(item.value).integer(),
-        .size_bytes = kItemLength.at(item.value).integer()};
+    const Stored stored{&item, static_cast<uint32_t>(file_called(kItemFile.at(item.value).text())),
+                        is_zstd(kItemTransforms.get(item.value))};
+    const ItemPlace place = stored.place();
     if (place.offset < 0 || place.size_bytes < 0) throw Malformed("an item has a negative extent");
     int64_t& least_bytes = result_.files[place.file].least_bytes;
     least_bytes = std::max(least_bytes, checked_add(place.offset, place.size_bytes));
-    stored_[*position].push_back({numbers_in(kItemOrigin.get(item.key)), place});
+    stored_[*position].push_back(stored);
   }
 
   /// Finds an entry by its key. The next one is tried first, since ranks list their items in order.
@@ -163,7 +171,7 @@ class Parser {
   static void fill(DcpMetadata::Entry& entry, Value description, std::vector<Stored> stored) {
     if (description.type_name() == "BytesStorageMetadata") {
       if (stored.empty()) throw Malformed("no file is given for it");
-      entry.chunks.add({}, stored[0].place);
+      entry.chunks.add({}, stored[0].place());
       return;
     }
     const Value properties = description.at("properties");
@@ -188,7 +196,7 @@ class Parser {
       const Stored* item = find(stored, origin, /*guess=*/entry.chunks.size());
       if (item == nullptr)
         throw Malformed("there is a gap: no file is given for its chunk {}", to_string(box));
-      entry.chunks.add(box, item->place);
+      entry.chunks.add(box, item->place());
     }
   }
 
@@ -196,7 +204,7 @@ class Parser {
                             size_t guess) {
     const auto matches = [&](size_t i) {
       return i < sorted.size() &&
-             std::ranges::equal(sorted[i].origin, origin, {}, &Value::integer, &Value::integer);
+             std::ranges::equal(sorted[i].origin(), origin, {}, &Value::integer, &Value::integer);
     };
     if (!matches(guess) || matches(guess - 1))
       guess =

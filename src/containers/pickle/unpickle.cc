@@ -317,7 +317,7 @@ class Unpickler {
   /// The global that last named each of `classes_`, which is quicker to compare than a name.
   std::vector<Value> types_ = std::vector<Value>(classes_.size());
   RecordReader record_reader_{arena_, memo_};
-  std::deque<Record> records_;
+  std::vector<Record> records_;
   bool is_reading_again_ = false;
 };
 

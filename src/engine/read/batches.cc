@@ -111,10 +111,7 @@ Extent extent_of(const Run& run) {
   if (run.source->is_sequential()) return {};
   if (const Extent item = run.source->item_at(run.source_offset); item.file != nullptr) return item;
   const auto [file, offset] = run.source->file_position();
-  Extent extent{file, offset + run.source_offset, offset + run.source_offset};
-  extent.end += kUsualHeaderBytes + run.source_width();
-  for (const Run::Axis& axis : run.axes) extent.end += (axis.count - 1) * axis.source_stride;
-  return extent;
+  return {file, offset + run.source_offset, offset + run.source_end() + kUsualHeaderBytes};
 }
 
 void read_in_batches(std::span<const Extent> extents, Buffer& buffer,

@@ -50,6 +50,12 @@ bool try_to_append(Run& run, const Run& next) {
   return continues;
 }
 
+/// Whether a run is small, and its source can as well be read together with what lies around it.
+bool can_share_a_read(const Run& run) {
+  const Source& source = *run.source;
+  return run.source_end() - run.source_offset <= kLargestSkippedGap && source.has_crc() && !source.is_sequential();
+}
+
 }  // namespace
 
 Gatherer::Gatherer(ChecksumTracker* tracker, int64_t scratch_bytes)
@@ -125,10 +131,34 @@ void Gatherer::gather_all(std::vector<Run> runs, char* target) {
     if (left.first.file != nullptr || right.first.file != nullptr) return left < right;
     return lies_before(runs[left.second], runs[right.second]);
   });
-  std::vector<Extent> extents(order.size());
-  std::ranges::transform(order, extents.begin(), &std::pair<Extent, size_t>::first);
-  read_in_batches(extents, batch_,
-                  [&](size_t i) { gather(std::move(runs[order[i].second]), target); });
+  // Small neighbours in one record share a read, since the work for its CRC is the same for each.
+  std::vector<Extent> extents;
+  std::vector<SharedRead> reads;
+  std::vector<Run*> sorted(order.size());
+  for (size_t i = 0; i < order.size(); ++i) {
+    const Run& run = *(sorted[i] = &runs[order[i].second]);
+    const int64_t end = run.source_end();
+    if (i > 0 && run.source == sorted[i - 1]->source && run.source_offset - reads.back().end <= kLargestSkippedGap &&
+        std::max(end, reads.back().end) - reads.back().begin <= scratch_bytes_ && can_share_a_read(run) && can_share_a_read(*sorted[i - 1])) {
+      reads.back().runs = {reads.back().runs.data(), reads.back().runs.size() + 1};
+      reads.back().end = std::max(reads.back().end, end);
+      extents.back().end = std::max(extents.back().end, order[i].first.end);
+    } else {
+      reads.push_back({{&sorted[i], 1}, run.source_offset, end});
+      extents.push_back(order[i].first);
+    }
+  }
+  read_in_batches(extents, batch_, [&](size_t i) { gather(reads[i], target); });
+}
+
+void Gatherer::gather(const SharedRead& shared, char* target) {
+  if (shared.runs.size() == 1) return gather(std::move(*shared.runs[0]), target);
+  const Bytes scratch = scratch_.take(scratch_bytes_);
+  read(*shared.runs[0]->source, shared.begin, scratch.first(shared.end - shared.begin));
+  for (Run* run : shared.runs) {
+    run->source_offset -= shared.begin;
+    copy_strided(std::move(*run), scratch.data(), target);
+  }
 }
 
 uint32_t Gatherer::crc_of_gathered(std::string_view bytes) const {

@@ -36,6 +36,14 @@ class Gatherer {
   void sum(const Source& source, int64_t offset, int64_t size);
 
  private:
+  /// Runs of one source, and the bytes of it that they span.
+  struct SharedRead {
+    std::span<Run*> runs;
+    int64_t begin = 0;
+    int64_t end = 0;
+  };
+
+  void gather(const SharedRead& shared, char* target);
   void gather_through_scratch(Run run, size_t outer_axes, int64_t span_bytes, char* target);
   void read(const Source& source, int64_t offset, Bytes into);
 

@@ -14,8 +14,6 @@ constexpr int64_t kMostSparseRows = 4096;
 
 /// Guesses that a formula reads the same share of each operand as it computes of its result.
 void add_operands(const Run& run, const Computation& computation, Reads& reads) {
-  int64_t end = run.source_offset + run.source_width();
-  for (const Run::Axis& axis : run.axes) end += (axis.count - 1) * axis.source_stride;
   for (const Tensor& operand : computation.operands) {
     const auto place = [&](int64_t offset) {
       return static_cast<int64_t>(static_cast<long double>(offset) * operand.numel() /
@@ -24,7 +22,7 @@ void add_operands(const Run& run, const Computation& computation, Reads& reads) 
     if (operand.size_bytes() <= kLargestWholeOperand && !computation.is_elementwise) {
       reads.add(operand, 0, operand.numel());
     } else {
-      reads.add(operand, place(run.source_offset), std::min(place(end) + 1, operand.numel()));
+      reads.add(operand, place(run.source_offset), std::min(place(run.source_end()) + 1, operand.numel()));
     }
   }
 }

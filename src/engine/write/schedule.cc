@@ -8,8 +8,6 @@ namespace reshard {
 namespace {
 
 constexpr int64_t kTransposedTileBytes = int64_t{4} << 20;
-/// A direct write waits for the disk, so it must be larger to be efficient.
-constexpr int64_t kDirectWindowBytes = int64_t{2} << 20;
 /// This bounds memory, since all runs of a window are held at once.
 constexpr int64_t kMostRunsPerWindow = 32768;
 
@@ -86,7 +84,7 @@ void Schedule::add(OutputFile& file, const BufferSizes& sizes,
   }
   const auto pieces = static_cast<uint64_t>(std::clamp(mean_interleaving, 1.0, 65536.0));
   const auto run_bytes = std::bit_floor<uint64_t>(std::min(file.size_bytes() / runs, kWindowBytes));
-  const uint64_t usual_bytes = file.is_direct() ? kDirectWindowBytes : kWindowBytes;
+  const uint64_t usual_bytes = file.is_direct() ? kHugePageBytes : kWindowBytes;
   const auto ideal = static_cast<int64_t>(
       std::min(std::max(usual_bytes, kEfficientReadBytes * std::bit_ceil(pieces)),
                kMostRunsPerWindow * run_bytes));

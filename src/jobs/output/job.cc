@@ -87,6 +87,7 @@ void Job::execute(const Plan& plan, DestinationFinder find_destination, const Ou
   // The old files are gone once the new ones are in place, so those must survive a crash.
   execution_.sync = settings_.sync || execution_.read_back || !destination.displaced.empty();
   execution_.processes = processes_;
+  context_.set_reads_direct(execution_.sync);
   if (settings_.resume && other_marks_.empty() && is_already_written(plan, destination)) {
     run_check(check, folder_);
     if (!settings_.dry_run && processes_.is_leader()) Staging::remove_abandoned(folder_);

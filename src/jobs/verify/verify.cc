@@ -183,8 +183,12 @@ class Verifier {
   /// Marks a record as scanned, and returns whether it was not marked before. It goes by the
   /// position, since the two views open the same record as different sources.
   bool mark(Source::FilePosition position) {
-    return position.file != nullptr &&
-           touched_[position.file->name()].insert(position.offset).second;
+    if (position.file == nullptr) return false;
+    std::vector<int64_t>& offsets = touched_[position.file->name()];
+    const auto place = std::ranges::lower_bound(offsets, position.offset);
+    if (place != offsets.end() && *place == position.offset) return false;
+    offsets.insert(place, position.offset);
+    return true;
   }
 
   /// `was_named` is false if the checkpoint was found by a search, and not named by the user.
@@ -262,7 +266,7 @@ class Verifier {
     std::vector<Scanner::Item> records;
     for (const StoredFile& file : stored) {
       for (const SourcePtr& record : file.records) {
-        if (record->has_crc() && mark(record->file_position()))
+        if (mark(record->file_position()))
           records.push_back({Tensor::bytes_of(record)});
       }
     }
@@ -278,7 +282,7 @@ class Verifier {
     bool is_all_touched = true;
     tensor.visit_all([&](const Run& run) {
       const auto [file, offset] = record_of(run);
-      if (file != nullptr && !touched_[file->name()].contains(offset)) is_all_touched = false;
+      if (file != nullptr && !std::ranges::binary_search(touched_[file->name()], offset)) is_all_touched = false;
     });
     return is_all_touched;
   }
@@ -311,8 +315,8 @@ class Verifier {
   bool must_be_whole_ = false;
   /// The last reason why something could not be read.
   std::optional<Error> last_error_;
-  /// The offsets of the records in each file that a scan reads.
-  std::map<std::string, std::set<int64_t>> touched_;
+  /// The offsets of the records in each file that a scan reads, in order.
+  std::map<std::string, std::vector<int64_t>> touched_;
 };
 
 }  // namespace
