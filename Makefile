@@ -124,9 +124,9 @@ fuzz:
 lint: $(VENV)/.installed
 	@scripts/require-tools compiler cmake
 	cmake -B build/lint $(TEST_FLAGS) -DRESHARD_UNITY=OFF
-	$(BIN)/ruff format --check
-	$(BIN)/ruff check
-	$(BIN)/mypy
+	$(BIN)/ruff format --check --no-cache
+	$(BIN)/ruff check --no-cache
+	$(BIN)/mypy --cache-dir build/mypy
 	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 	@printf '%s\n' $(filter %.cc,$(CXX_FILES)) | xargs -P $(JOBS) -n 1 $(BIN)/clang-tidy -p build/lint --quiet
 

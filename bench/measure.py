@@ -87,7 +87,7 @@ def touch_free_memory(size_bytes: int) -> None:
 
 
 def alternate(commands: Sequence[Command], out: Path, runs: int) -> list[Series]:
-    """Times the commands in turn, in a new order for each round. Each may write the folder `out`."""
+    """Times the commands in turn, in a new order for each round. Each may write `out`."""
     # These untimed runs bring the input and the programs into the page cache.
     output_bytes = 0
     for command in commands:

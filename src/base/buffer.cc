@@ -18,14 +18,15 @@ size_t mapped_bytes(int64_t size_bytes) {
 
 void* allocate_pages(int64_t size_bytes) {
   if (size_bytes <= kLargeBuffer) return ::operator new(size_bytes, kPageAlignment);
-  void* memory =
-      ::mmap(nullptr, mapped_bytes(size_bytes), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  void* memory = ::mmap(nullptr, mapped_bytes(size_bytes), PROT_READ | PROT_WRITE,
+                        MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (memory == MAP_FAILED) throw std::bad_alloc();
   // Huge pages save most of the page faults, and double the speed of direct I/O. The part that is
   // left over gets small pages, so that no more is resident than was asked for.
   const size_t whole_bytes = size_bytes / kHugePageBytes * kHugePageBytes;
   ::madvise(memory, whole_bytes, MADV_HUGEPAGE);
-  ::madvise(static_cast<char*>(memory) + whole_bytes, mapped_bytes(size_bytes) - whole_bytes, MADV_NOHUGEPAGE);
+  ::madvise(static_cast<char*>(memory) + whole_bytes, mapped_bytes(size_bytes) - whole_bytes,
+            MADV_NOHUGEPAGE);
   return memory;
 }
 

@@ -62,7 +62,8 @@ void add_torch_file(const SourcePtr& file, std::string_view head, StoredFile& st
         stored.records.push_back(std::move(source));
       }
     });
-    if (contains(record.name, "/data/") && record.crc != 0) stored.storage_crcs.push_back(record.crc);
+    if (contains(record.name, "/data/") && record.crc != 0)
+      stored.storage_crcs.push_back(record.crc);
   }
 }
 

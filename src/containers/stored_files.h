@@ -12,7 +12,8 @@ namespace reshard {
 /// One file, or the files of one DCP, as far as they can be read. This is for checking them.
 struct StoredFile {
   Location path;
-  /// The tensors and integers under the file's own keys. What is missing or damaged of a DCP reads as zeros.
+  /// The tensors and integers under the file's own keys. What is missing or damaged of a DCP reads
+  /// as zeros.
   StateDict leaves;
   /// The records of a zip whose CRC is still to be checked.
   std::vector<SourcePtr> records;

@@ -19,7 +19,8 @@ size_t read_through(Bytes buffer, int descriptor, int64_t offset, Bytes into) {
     const int64_t at = offset + static_cast<int64_t>(done);
     const int64_t lead = at % page;
     const int64_t wanted = std::min(round_up(lead + std::ssize(rest), page), std::ssize(buffer));
-    const int64_t count = std::min(::pread(descriptor, buffer.data(), wanted, at - lead) - lead, std::ssize(rest));
+    const int64_t count =
+        std::min(::pread(descriptor, buffer.data(), wanted, at - lead) - lead, std::ssize(rest));
     if (count <= 0) break;
     std::ranges::copy(buffer.subspan(lead, count), rest.begin());
     done += count;
@@ -48,7 +49,8 @@ size_t DirectReader::read(int descriptor, int64_t offset, Bytes into) {
     buffer = std::move(spare_.back());
     spare_.pop_back();
   }
-  const size_t done = read_through(buffer.take(kHugePageBytes + page_bytes()), descriptor, offset, into);
+  const size_t done =
+      read_through(buffer.take(kHugePageBytes + page_bytes()), descriptor, offset, into);
   const std::scoped_lock lock(mutex_);
   spare_.push_back(std::move(buffer));
   return done;

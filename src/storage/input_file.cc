@@ -62,7 +62,8 @@ class InputFile final : public Source {
       if (copied == std::ssize(into)) return;
       if (file->is_remote()) return remote.read(*file, offset + copied, into.subspan(copied));
       if (!opened) opened = file->handle();
-      if (file->path_.context().reads_direct()) return opened->read_direct(offset + copied, into.subspan(copied));
+      if (file->path_.context().reads_direct())
+        return opened->read_direct(offset + copied, into.subspan(copied));
       opened->read(offset + copied, into.subspan(copied));
     });
   }

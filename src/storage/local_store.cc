@@ -10,8 +10,8 @@
 #include <random>
 
 #include "base/text.h"
-#include "storage/files.h"
 #include "storage/direct_reader.h"
+#include "storage/files.h"
 
 namespace reshard {
 namespace {
@@ -60,8 +60,10 @@ int flags_for(Store::Mode mode) {
 
 class LocalFile final : public Store::File {
  public:
-  LocalFile(std::string path, int flags, uint32_t permissions, std::shared_ptr<DirectReader> direct_reader = nullptr)
-      : path_(std::move(path)), direct_reader_(std::move(direct_reader)),
+  LocalFile(std::string path, int flags, uint32_t permissions,
+            std::shared_ptr<DirectReader> direct_reader = nullptr)
+      : path_(std::move(path)),
+        direct_reader_(std::move(direct_reader)),
         descriptor_(
             uninterrupted([&] { return ::open(path_.c_str(), flags | O_CLOEXEC, permissions); })) {
     check(descriptor_, (flags & O_EXCL) != 0 ? "create it" : "open it");
@@ -94,10 +96,12 @@ class LocalFile final : public Store::File {
   // What is cached is quicker to take from there, and small reads gain from the kernel's readahead.
   void read_direct(int64_t offset, std::span<char> into) const override {
     size_t done = 0;
-    if (direct_reader_ && std::ssize(into) >= kEfficientReadBytes && is_known_to_be_uncached(descriptor_, offset, std::ssize(into))) {
+    if (direct_reader_ && std::ssize(into) >= kEfficientReadBytes &&
+        is_known_to_be_uncached(descriptor_, offset, std::ssize(into))) {
       // Threads share this file, so its own descriptor cannot change its mode.
       std::call_once(direct_is_opened_, [&] {
-        direct_descriptor_ = ::open(formatted("/proc/self/fd/{}", descriptor_).c_str(), O_RDONLY | O_DIRECT | O_CLOEXEC);
+        direct_descriptor_ = ::open(formatted("/proc/self/fd/{}", descriptor_).c_str(),
+                                    O_RDONLY | O_DIRECT | O_CLOEXEC);
       });
       if (direct_descriptor_ >= 0) done = direct_reader_->read(direct_descriptor_, offset, into);
     }
@@ -106,9 +110,9 @@ class LocalFile final : public Store::File {
 
   // O_DIRECT takes only whole pages. What it leaves, or refuses, goes through the page cache.
   void write_direct(int64_t offset, std::string_view bytes) override {
-    static const size_t kPageBytes = ::sysconf(_SC_PAGESIZE);
-    const bool is_aligned = (offset | reinterpret_cast<uintptr_t>(bytes.data())) % kPageBytes == 0;
-    const size_t whole_pages = bytes.size() - (bytes.size() % kPageBytes);
+    static const size_t kPageSize = ::sysconf(_SC_PAGESIZE);
+    const bool is_aligned = (offset | reinterpret_cast<uintptr_t>(bytes.data())) % kPageSize == 0;
+    const size_t whole_pages = bytes.size() - (bytes.size() % kPageSize);
     ssize_t count = 0;
     if (is_aligned && whole_pages > 0 && !lacks_direct_ && set_direct(true)) {
       count =

@@ -70,6 +70,21 @@ TEST(ColumnScatter, CuttingByColumnsReadsEachByteOnce) {
   }
 }
 
+TEST(ColumnScatter, DirectWritesOfWholePagesGiveTheSameBytes) {
+  for (int seed = 0; seed < 2; ++seed) {
+    Random random(seed);
+    const int64_t columns = 2 * random.between(700, 1500);
+    const Dims shape{(int64_t{9} << 20) / kWidth / columns, columns};
+    const std::string noise = random.bytes(65521);
+    std::string bytes;
+    while (std::ssize(bytes) < numel_of(shape) * kWidth) bytes += noise;
+    bytes.resize(numel_of(shape) * kWidth);
+    const ScratchFolder folder({.threads = 3});
+    folder.execute(plan_for(Tensor::literal(kType, shape, bytes), 2), {.sync = true});
+    ASSERT_TRUE(files_in(folder.path()) == files_for(bytes, shape, 2)) << "seed " << seed;
+  }
+}
+
 TEST(ColumnScatter, RowsLongerThanTheBufferStillComeOutRight) {
   const Dims shape{5, 60};
   const std::string bytes = Random(1).bytes(numel_of(shape) * kWidth);

@@ -82,6 +82,27 @@ Output crowded_output(std::string name, const std::function<Tensor()>& make_tens
           }};
 }
 
+TEST(Executor, DirectWindowsMayCutElementsAndCrcFields) {
+  Random random(0);
+  const std::string noise = random.bytes(4096);
+  for (const int64_t before_window_end : {0, 1, 3, 4, 5}) {
+    ModelFile file;
+    for (int i = 0; i < 3; ++i) {
+      // Each CRC field starts this close to the end of a window.
+      const int64_t room =
+          kHugePageBytes - before_window_end - (i == 0 ? 0 : 4 - before_window_end);
+      file.add_header(random.bytes(8 + (room % 8)));
+      std::string bytes;
+      while (std::ssize(bytes) < room) bytes += noise;
+      bytes.resize(room - 8 - (room % 8));
+      file.add_with_crc({Tensor::literal(kInt64, {std::ssize(bytes) / 8}, bytes), bytes});
+    }
+    const ScratchFolder folder({.threads = 3});
+    folder.execute({{Output::of("file", file.layout)}}, {.sync = true});
+    ASSERT_TRUE(files_in(folder.path()) == (Files{{"file", file.bytes}})) << before_window_end;
+  }
+}
+
 TEST(Executor, OutputDependsOnNeitherThreadsNorWindowsNorTheStore) {
   for (int seed = 0; seed < 150; ++seed) {
     Random random(seed);

@@ -20,7 +20,7 @@ def convert_on_own_node(folder, environment, outputs):
     assert reshard.verify("run", distributed=True)["ok"]
     if dist.get_rank() == 1:
         os.truncate("run/optimizer_0/__1_0.distcp", 100)
-    with pytest.raises(reshard.DamagedError, match="__1_0.distcp"):
+    with pytest.raises(reshard.DamagedError, match=r"__1_0.distcp"):
         reshard.convert("run", folder / "bad", dp=5, distributed=True)
     for name, words in {"trainer_state.json": "has step 1", "latest": "another file"}.items():
         Path("run", name).write_text(f'{{"global_step": {1 + dist.get_rank()}}}')

@@ -1,4 +1,4 @@
-"""A new bucket in MinIO. botocore fills and reads it, so that no check relies on reshard's client."""
+"""A new bucket in MinIO. botocore fills and reads it, so no check relies on our client."""
 
 import functools
 import uuid

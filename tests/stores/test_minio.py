@@ -21,7 +21,7 @@ LLAMA = REPOSITORY / "examples/llama-fsdp"
 
 
 def sample_of_cases():
-    """Some of each family, and those whose bytes are not read in order. RESHARD_MATRIX asks for all."""
+    """Some of each family, and those that are not read in order. RESHARD_MATRIX asks for all."""
     cases = [one for one in list_cases() if "model" in one.parts and "args" not in one.description]
     if os.environ.get("RESHARD_MATRIX") == "all":
         return cases

@@ -180,7 +180,7 @@ def test_resume_replaces_only_what_the_mark_covers(mock):
         mock.objects[f"/bucket/{folder}/.reshard-unfinished-0"] = b"model.safetensors\n"
     mock.objects["/bucket/out/config.json"] = b"{}"
     before = dict(mock.objects)
-    with pytest.raises(api.ExistsError, match="config.json"):
+    with pytest.raises(api.ExistsError, match=r"config.json"):
         api.convert(IN, OUT, to="hf", resume=True)
     with pytest.raises(api.ExistsError, match="never changed"):
         api.convert(IN, IN, to="hf", dtype="bf16", resume=True, force=True)

@@ -17,7 +17,7 @@ _SIGNED = re.compile(r"[?&](sig|signature|token|awsaccesskeyid|x-(amz|goog)-[\w-
 
 
 def store_for(url: str, known: ObjectStore | None, upload_bytes: int) -> ObjectStore | None:
-    """The store for a URL's scheme, if there is one. `known` is an earlier result for that scheme."""
+    """The store for a URL's scheme, or None. `known` is an earlier one for that scheme."""
     scheme, path = split_url(url)
     if scheme not in _SCHEMES:
         return None

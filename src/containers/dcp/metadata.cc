@@ -99,7 +99,8 @@ class Parser {
 
     std::span<const Value> origin() const { return numbers_in(kItemOrigin.get(item->key)); }
     ItemPlace place() const {
-      return {file, is_zstd, kItemOffset.at(item->value).integer(), kItemLength.at(item->value).integer()};
+      return {file, is_zstd, kItemOffset.at(item->value).integer(),
+              kItemLength.at(item->value).integer()};
     }
   };
 

@@ -53,7 +53,8 @@ bool try_to_append(Run& run, const Run& next) {
 /// Whether a run is small, and its source can as well be read together with what lies around it.
 bool can_share_a_read(const Run& run) {
   const Source& source = *run.source;
-  return run.source_end() - run.source_offset <= kLargestSkippedGap && source.has_crc() && !source.is_sequential();
+  return run.source_end() - run.source_offset <= kLargestSkippedGap && source.has_crc() &&
+         !source.is_sequential();
 }
 
 }  // namespace
@@ -138,8 +139,10 @@ void Gatherer::gather_all(std::vector<Run> runs, char* target) {
   for (size_t i = 0; i < order.size(); ++i) {
     const Run& run = *(sorted[i] = &runs[order[i].second]);
     const int64_t end = run.source_end();
-    if (i > 0 && run.source == sorted[i - 1]->source && run.source_offset - reads.back().end <= kLargestSkippedGap &&
-        std::max(end, reads.back().end) - reads.back().begin <= scratch_bytes_ && can_share_a_read(run) && can_share_a_read(*sorted[i - 1])) {
+    if (i > 0 && run.source == sorted[i - 1]->source &&
+        run.source_offset - reads.back().end <= kLargestSkippedGap &&
+        std::max(end, reads.back().end) - reads.back().begin <= scratch_bytes_ &&
+        can_share_a_read(run) && can_share_a_read(*sorted[i - 1])) {
       reads.back().runs = {reads.back().runs.data(), reads.back().runs.size() + 1};
       reads.back().end = std::max(reads.back().end, end);
       extents.back().end = std::max(extents.back().end, order[i].first.end);

@@ -22,7 +22,8 @@ void add_operands(const Run& run, const Computation& computation, Reads& reads) 
     if (operand.size_bytes() <= kLargestWholeOperand && !computation.is_elementwise) {
       reads.add(operand, 0, operand.numel());
     } else {
-      reads.add(operand, place(run.source_offset), std::min(place(run.source_end()) + 1, operand.numel()));
+      reads.add(operand, place(run.source_offset),
+                std::min(place(run.source_end()) + 1, operand.numel()));
     }
   }
 }

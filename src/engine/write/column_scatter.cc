@@ -1,5 +1,7 @@
 #include "engine/write/column_scatter.h"
 
+#include <algorithm>
+
 #include "kernels/strided_copy.h"
 
 namespace reshard {
@@ -46,36 +48,54 @@ std::vector<ColumnScatter> ColumnScatter::claim(
   std::erase_if(scatters, [&](const ColumnScatter& scatter) {
     return scatter.shares_.size() < 2 || scatter.row_bytes() > buffer_bytes / 2;
   });
-  for (ColumnScatter& scatter : scatters) {
-    const int64_t block_bytes =
-        std::min(kWindowBytes * std::ssize(scatter.shares_), buffer_bytes / 2);
-    scatter.rows_at_once_ = std::max<int64_t>(1, block_bytes / scatter.row_bytes());
-    for (const Share& share : scatter.shares_) share.file->set_tiled(share.entry);
-  }
+  for (ColumnScatter& scatter : scatters) scatter.choose_blocks(buffer_bytes);
   return scatters;
+}
+
+void ColumnScatter::choose_blocks(int64_t buffer_bytes) {
+  const int64_t block_bytes = std::min(kWindowBytes * std::ssize(shares_), buffer_bytes / 2);
+  rows_at_once_ = std::max<int64_t>(1, block_bytes / row_bytes());
+  int64_t rows_per_page = 0;
+  for (const Share& share : shares_)
+    rows_per_page = std::max(rows_per_page,
+                             divide_up(kPageBytes, share.box.shape[1] * width_of(whole_.dtype())));
+  constexpr int64_t kLeastPagesPerShare = 8;
+  if (rows_at_once_ >= kLeastPagesPerShare * rows_per_page &&
+      std::ranges::all_of(shares_, &OutputFile::is_direct, &Share::file))
+    further_rows_ = rows_per_page;
+  for (const Share& share : shares_)
+    further_rows_ > 0 ? share.file->set_pages_taken(share.entry)
+                      : share.file->set_tiled(share.entry);
 }
 
 int64_t ColumnScatter::write(int64_t step, Worker& worker) const {
   const int64_t columns = whole_.shape()[1];
   const int64_t width = width_of(whole_.dtype());
   const int64_t first_row = step * rows_at_once_;
-  const int64_t rows = std::min(rows_at_once_, whole_.shape()[0] - first_row);
+  const int64_t rows = std::min(rows_at_once_ + further_rows_, whole_.shape()[0] - first_row);
   const int64_t block_bytes = rows * columns * width;
-  const Bytes buffer = worker.buffer(2 * block_bytes);
-  char* const packed = buffer.data() + block_bytes;
+  const Bytes buffer = worker.buffer(buffer_bytes());
   worker.gatherer().gather_range(whole_, first_row * columns, (first_row + rows) * columns,
                                  buffer.data());
+  char* const to_write = &buffer[round_up(block_bytes, kPageBytes) + kPageBytes];
 
   int64_t written = 0;
   for (const auto& [file, entry, box] : shares_) {
     const int64_t share_bytes = box.shape[1] * width;
+    const int64_t entry_offset = file->entries()[entry].offset;
+    const int64_t start = entry_offset + (first_row * share_bytes);
+    const int64_t unit = further_rows_ > 0 ? kPageBytes : 1;
+    const int64_t begin = round_up(start, unit);
+    const int64_t end = std::min(round_up(start + (rows_at_once_ * share_bytes), unit),
+                                 file->skipped_in(entry).second);
+    if (begin >= end) continue;
     copy_strided({.stored_dtype = DType::kUInt8,
                   .source_offset = box.origin[1] * width,
                   .axes = {{rows, columns * width, share_bytes}, {share_bytes, 1, 1}}},
-                 buffer.data(), packed);
-    file->write_part(entry, first_row * share_bytes,
-                     {packed, static_cast<size_t>(rows * share_bytes)}, worker);
-    written += rows * share_bytes;
+                 buffer.data(), to_write - (begin - start));
+    file->write_part(entry, begin - entry_offset, {to_write, static_cast<size_t>(end - begin)},
+                     worker);
+    written += end - begin;
   }
   return written;
 }

@@ -18,7 +18,9 @@ class ColumnScatter {
 
   int64_t steps() const { return divide_up(whole_.shape()[0], rows_at_once_); }
   /// The memory for a block of rows, and for packing one file's share of it.
-  int64_t buffer_bytes() const { return 2 * rows_at_once_ * row_bytes(); }
+  int64_t buffer_bytes() const {
+    return 2 * (rows_at_once_ + further_rows_) * row_bytes() + (2 * kPageBytes);
+  }
   /// Writes block number `step` to all files, and returns the number of bytes written.
   int64_t write(int64_t step, Worker& worker) const;
 
@@ -30,11 +32,15 @@ class ColumnScatter {
   };
 
   explicit ColumnScatter(Tensor whole) : whole_(std::move(whole)) {}
+  void choose_blocks(int64_t buffer_bytes);
   int64_t row_bytes() const { return whole_.size_bytes() / whole_.shape()[0]; }
 
   Tensor whole_;
   std::vector<Share> shares_;
   int64_t rows_at_once_ = 1;
+  /// For direct writes, each share of a block is moved on to the next page of its file. That takes
+  /// this many rows of the next block. It is zero otherwise.
+  int64_t further_rows_ = 0;
 };
 
 }  // namespace reshard

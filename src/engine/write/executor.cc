@@ -15,6 +15,8 @@ namespace {
 /// Outputs are taken in waves of about this many entries, to bound what their headers occupy.
 constexpr size_t kEntriesPerWave = 20000;
 constexpr size_t kMostFilesPerWave = 256;
+/// Strided reads pass through scratch memory, and direct ones gain from being large.
+constexpr int64_t kDirectScratchBytes = int64_t{1} << 20;
 
 class Execution {
  public:
@@ -39,8 +41,9 @@ class Execution {
         StreamSchedule schedule(wave, sizes_, pool_, options_.on_created);
         write(wave, [&] { schedule.run(workers_, done_bytes_); });
       } else {
+        has_direct_files_ = std::ranges::any_of(wave, &OutputFile::is_direct);
+        if (has_direct_files_) pool_.expect_waiting();
         const Schedule schedule(wave, sizes_, pool_);
-        if (schedule.has_direct_writes()) pool_.expect_waiting();
         write(wave, [&] {
           run_reads(schedule.tasks(workers_, done_bytes_), pool_,
                     {.bytes_per_worker = schedule.bytes_per_worker()});
@@ -88,9 +91,10 @@ class Execution {
 
   /// Makes new workers. Each wave needs that, since workers point to sources that end with it.
   void reset_workers() {
-    const int64_t scratch_bytes = sizes_.fixed_window > 0
-                                      ? std::max<int64_t>(sizes_.fixed_window, 16)
-                                      : std::min(kWindowBytes, sizes_.largest_buffer);
+    const int64_t scratch_bytes =
+        sizes_.fixed_window > 0 ? std::max<int64_t>(sizes_.fixed_window, 16)
+                                : std::min(has_direct_files_ ? kDirectScratchBytes : kWindowBytes,
+                                           sizes_.largest_buffer);
     const int64_t open_files =
         std::clamp<int64_t>(open_file_limit() / 4 / pool_.most_threads(), 1, 8);
     workers_.clear();
@@ -138,6 +142,7 @@ class Execution {
   std::atomic<int64_t> done_bytes_ = 0;
   WorkerPool pool_;
   BufferSizes sizes_;
+  bool has_direct_files_ = false;
   ChecksumTracker tracker_;
   ReplicaChecks replicas_;
   std::deque<Worker> workers_;

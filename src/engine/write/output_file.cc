@@ -112,13 +112,21 @@ int64_t OutputFile::element_start(int64_t offset) const {
   return offset - ((offset - entry.offset) % width_of(entry.tensor.dtype()));
 }
 
+std::pair<int64_t, int64_t> OutputFile::skipped_in(size_t entry) const {
+  const Entry& one = entries()[entry];
+  if (states_[entry].are_pages_taken)
+    return {round_up(one.offset, kPageBytes), one.end() / kPageBytes * kPageBytes};
+  return {one.offset, states_[entry].is_tiled ? one.end() : one.offset};
+}
+
 int64_t OutputFile::write_window(int64_t begin, int64_t end, Worker& worker) {
   end = std::min(end, size_bytes());
   int64_t written = 0;
   for (size_t i = entry_at(begin); i < entries().size() && entries()[i].offset < end; ++i) {
-    if (!states_[i].is_tiled) continue;
-    written += write_range(begin, entries()[i].offset, worker);
-    begin = entries()[i].end();
+    const auto [first, last] = skipped_in(i);
+    if (first >= last) continue;
+    written += write_range(begin, std::min(first, end), worker);
+    begin = std::max(begin, last);
   }
   return written + write_range(begin, end, worker);
 }

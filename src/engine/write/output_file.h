@@ -33,6 +33,9 @@ class Worker {
   std::list<std::pair<Location, FileHandle>> files_;  ///< The most recently used comes first.
 };
 
+/// A direct write covers whole pages of this size.
+inline constexpr int64_t kPageBytes = 4096;
+
 using CrcField = std::array<char, sizeof(uint32_t)>;
 /// The offset and the bytes of each CRC field of a file, in order.
 using Patches = std::vector<std::pair<int64_t, CrcField>>;
@@ -65,6 +68,11 @@ class OutputFile {
     states_[entry].is_tiled = true;
     has_tiles_ = true;
   }
+  /// The same for only those pages of the file that lie wholly within an entry, which the caller
+  /// will write whole. The file can then still be direct.
+  void set_pages_taken(size_t entry) { states_[entry].are_pages_taken = true; }
+  /// The part of the file that windows skip within an entry. It may be empty.
+  std::pair<int64_t, int64_t> skipped_in(size_t entry) const;
   /// Whether windows go past the page cache. Tiles do not fill whole pages, and a file that took
   /// both kinds of writes would make each wait for the other.
   bool is_direct() const {
@@ -110,6 +118,7 @@ class OutputFile {
  private:
   struct State {
     bool is_tiled = false;
+    bool are_pages_taken = false;
     /// How many of the entry's CRC fields were filled in before their window was written.
     std::atomic<uint8_t> filled_fields = 0;
     std::atomic<uint32_t> crc = 0;

@@ -1,7 +1,6 @@
 // Decides how each entry of some files is made, and turns that into tasks.
 #pragma once
 
-#include <algorithm>
 #include <deque>
 
 #include "engine/read/tiling.h"
@@ -26,9 +25,6 @@ class Schedule {
   std::vector<ReadTask> tasks(std::deque<Worker>& workers, std::atomic<int64_t>& done_bytes) const;
   /// About the most memory that one worker will use.
   int64_t bytes_per_worker() const;
-  bool has_direct_writes() const {
-    return std::ranges::any_of(windows_, [](const Windows& one) { return one.file->is_direct(); });
-  }
 
  private:
   /// How an entry is best read.

@@ -266,8 +266,7 @@ class Verifier {
     std::vector<Scanner::Item> records;
     for (const StoredFile& file : stored) {
       for (const SourcePtr& record : file.records) {
-        if (mark(record->file_position()))
-          records.push_back({Tensor::bytes_of(record)});
+        if (mark(record->file_position())) records.push_back({Tensor::bytes_of(record)});
       }
     }
     records = processes_.share_of(std::move(records),
@@ -282,7 +281,8 @@ class Verifier {
     bool is_all_touched = true;
     tensor.visit_all([&](const Run& run) {
       const auto [file, offset] = record_of(run);
-      if (file != nullptr && !std::ranges::binary_search(touched_[file->name()], offset)) is_all_touched = false;
+      if (file != nullptr && !std::ranges::binary_search(touched_[file->name()], offset))
+        is_all_touched = false;
     });
     return is_all_touched;
   }
