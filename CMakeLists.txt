@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.20)
-project(reshard VERSION 0.1.0 LANGUAGES CXX)
+project(reshard VERSION 0.2.0 LANGUAGES CXX)
 
 option(RESHARD_TESTS "Build the C++ tests" OFF)
 option(RESHARD_PYTHON "Build the Python module" OFF)

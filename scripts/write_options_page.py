@@ -47,7 +47,7 @@ def help_of(executable: Path, command: str) -> str:
 def options_in(help_text: str) -> list[Option]:
     section = help_text.partition("\nOptions:\n")[2].partition("\n\n")[0]
     return [
-        Option(flags.replace("{false}", ""), meaning)
+        Option(flags, meaning)
         for flags, meaning in OPTION.findall(section)
         if "--help" not in flags
     ]

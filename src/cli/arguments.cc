@@ -21,6 +21,14 @@ or diff a difference; 2 for any error.)";
 constexpr const char* kCompletionsExamples = R"(Example:
   reshard completions bash > ~/.local/share/bash-completion/completions/reshard)";
 
+/// Prints the help without the "{false}" that CLI11 puts behind a flag such as --no-sync.
+class HelpFormatter : public CLI::Formatter {
+ public:
+  std::string make_option_name(const CLI::Option* option, bool is_positional) const override {
+    return replaced(CLI::Formatter::make_option_name(option, is_positional), "{false}", "");
+  }
+};
+
 /// Adds the --rules of `inspect`. With a file it means what it does for the other commands. Without
 /// one it asks for the rules to be printed.
 void add_inspect_rules(CLI::App& app, const OptionRow& row, Request& request) {
@@ -54,7 +62,7 @@ void add_option(CLI::App& app, const OptionRow& row, Request& request) {
   using Type = OptionValue::Type;
   const std::string flags = join(row.flags(), ",");
   if (row.value.type == Type::kFlag) {
-    // The help would show a negated flag with "{false}" behind it.
+    // A flag that only has a negative form is an ordinary one to CLI11.
     const bool is_negated = flags.starts_with('!');
     const auto take = [row, is_negated, &request](int64_t count) {
       row.set(request, (count > 0) != is_negated ? "true" : "false");
@@ -110,6 +118,7 @@ std::optional<std::string> parse_arguments(int argc, const char* const* argv, Re
   CLI::App app(
       "Merge, convert and verify model checkpoints, without PyTorch and without running pickles.",
       "reshard");
+  app.formatter(std::make_shared<HelpFormatter>());
   app.footer(kExamples);
   app.set_version_flag("--version", "reshard " RESHARD_VERSION, "Print the version");
   app.require_subcommand(0, 1);

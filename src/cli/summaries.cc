@@ -99,6 +99,8 @@ std::string table_of(const Inspection::PartSummary& part) {
   return text;
 }
 
+bool has_kept_all(const JobReport& report) { return report.kept_files == std::ssize(report.files); }
+
 std::string outcome_of(const JobReport& report) {
   std::vector<std::string> clauses;
   if (report.checked_bytes > 0)
@@ -106,7 +108,7 @@ std::string outcome_of(const JobReport& report) {
   if (report.unchecked_bytes > 0)
     clauses.push_back(human_bytes(report.unchecked_bytes) + " was unchecked");
   std::string text = clauses.empty() ? "" : formatted("of the input, {}\n", join(clauses, " and "));
-  if (report.kept_files > 0)
+  if (report.kept_files > 0 && !has_kept_all(report))
     text +=
         formatted("kept {} that an earlier job had finished\n", counted(report.kept_files, "file"));
   return text + (report.is_verified ? "verified: the output reads back as the source\n" : "");
@@ -166,6 +168,8 @@ std::string summarize(const JobReport& report) {
   const std::string what = formatted("{} ({}) to {}", counted(report.tensors, "tensor"),
                                      human_bytes(report.size_bytes), printable(where));
   if (!report.is_dry_run) {
+    if (has_kept_all(report))
+      return formatted("an earlier job has already written {}\n{}", what, outcome_of(report));
     const double rate = static_cast<double>(report.size_bytes) / report.seconds;
     return formatted("wrote {} in {:.2f} s, {}/s\n{}", what, report.seconds,
                      human_bytes(static_cast<int64_t>(rate)), outcome_of(report));

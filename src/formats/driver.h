@@ -130,6 +130,8 @@ struct Target {
   bool keeps_model_ranks = false;
   /// Whether it is one torch.save file, which takes the output's name if that is a file's.
   bool is_one_file = false;
+  /// Whether its framework runs a model in one type, so that users cannot choose one by name.
+  bool has_one_dtype = false;
   /// Reads the resuming job's config file. It is null if --like cannot name such a file.
   Settings (*read_job_config)(const Location&) = nullptr;
   /// Checks the user's casts, and adds those that the format needs. It may be null.

@@ -185,7 +185,8 @@ std::vector<OptionRow> all_options() {
       {"dry_run", kWriters | kMergeWeights, flag(&JobSettings::dry_run),
        "Check the headers and list the output; write nothing"},
       {"memory", kJobs, size(&JobSettings::memory_bytes), "For a job with a URL (default 512MiB)"},
-      {"threads", kJobs, threads(), "Default: one for each core, from 2 to 8"},
+      {"threads", kJobs, threads(),
+       "Default: one for each core, and more while they wait for storage, at most 32"},
   };
 }
 

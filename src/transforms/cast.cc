@@ -31,7 +31,11 @@ class Caster {
  public:
   Caster(Checkpoint& checkpoint, const Selection& selection, const CastPolicy& policy,
          const Renamer& new_name)
-      : checkpoint_(checkpoint), selection_(selection), kind_(policy.kind), new_name_(new_name) {
+      : checkpoint_(checkpoint),
+        selection_(selection),
+        kind_(policy.kind),
+        has_one_dtype_(policy.has_one_dtype),
+        new_name_(new_name) {
     if (kind_ == Kind::kEverything) return;
     const Settings config = transformers::config_of(checkpoint, policy.base);
     float32_.emplace(checkpoint, config);
@@ -183,12 +187,18 @@ class Caster {
 
   void report() {
     Notes& notes = checkpoint_.notes;
-    notes.list(message("kept in float32, as the framework does ({} casts them)", option::kDtypeOf),
+    const auto suggesting = [&](Message fact, const Message& remedy) {
+      if (!has_one_dtype_) fact += remedy;
+      return fact;
+    };
+    notes.list(suggesting("kept in float32, as the framework does",
+                          message(" ({} casts them)", option::kDtypeOf)),
                kept_float32_);
     notes.list("did not cast what belongs to quantized layers", kept_quantized_);
     if (has_kept_moments_)
-      notes.add(message("the optimizer's state keeps its type ({} casts it)",
-                        option::kDtypeOf(std::pair("state.*", "TYPE"))));
+      notes.add(
+          suggesting("the optimizer's state keeps its type",
+                     message(" ({} casts it)", option::kDtypeOf(std::pair("state.*", "TYPE")))));
     for (const DTypeOverride& one : selection_.dtype_of) {
       if (!matched_globs_.contains(one.glob))
         notes.warn(message("{} '{}' matched no name", option::kDtypeOf, one.glob));
@@ -198,6 +208,7 @@ class Caster {
   Checkpoint& checkpoint_;
   const Selection& selection_;
   Kind kind_;
+  bool has_one_dtype_;
   const Renamer& new_name_;
   std::optional<Float32Tensors> float32_;
   /// The names of the head and the embedding, if they are one weight that may be stored twice.

@@ -20,6 +20,8 @@ struct CastPolicy {
   Kind kind = Kind::kWeights;
   /// The base model, whose config.json is used if the checkpoint has none. It may be null.
   const Checkpoint* base = nullptr;
+  /// Whether the target refuses a type for single tensors, so that no note may suggest one.
+  bool has_one_dtype = false;
 };
 
 inline bool asks_for_cast(const Selection& selection) {

@@ -152,6 +152,7 @@ def test_resume_after_a_finished_job_changes_nothing(reshard, cases, job):
     times = {path: path.stat().st_mtime_ns for path in Path("out").rglob("*")}
     report = reshard.json(*command)
     assert (report["kept_files"], report["removed"]) == (len(report["files"]), [])
+    assert reshard(*command).stdout.startswith("an earlier job has already written")
     assert {path: path.stat().st_mtime_ns for path in Path("out").rglob("*")} == times
 
 

@@ -66,6 +66,8 @@ def test_an_adapters_base_is_suggested_and_not_followed(reshard, hub):
     merge = ("convert", "adapter", "out", "--merge-adapter")
     reshard.refuses(*merge, saying=["--like hf://org/model"])
     reshard.refuses(*merge, "--like", "org/model", saying=["give hf://org/model"])
+    Path("org/model").mkdir(parents=True)
+    assert "hf://" not in reshard.refuses(*merge, saying=["the folder of org/model"])
     assert not hub.requests
     reshard(*merge, "--like", MODEL)
     reshard("convert", "adapter", "local", "--merge-adapter", "--like", "base")

@@ -120,6 +120,7 @@ FormatDriver deepspeed_driver() {
                         kSubGroupSize, kRoundRobin},
             .like_optimizer = PartsToRead::Need::kYes,
             .keeps_model_ranks = true,
+            .has_one_dtype = true,
             .read_job_config = read_config,
             .fit_casts = fit_casts,
             .adapt = adapt_to_deepspeed,

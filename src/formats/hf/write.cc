@@ -100,7 +100,7 @@ class FolderWriter {
              kind_of_side_file(file.filename()) == kProcessor;
     };
     if (std::ranges::none_of(used_, can_encode))
-      warn_of_missing("tokenizer", "some models then load one that encodes nothing");
+      warn_of_missing("tokenizer", "transformers may load an empty tokenizer and raise no error");
     add_weights("model.safetensors", options_.max_shard_bytes.value_or(kDefaultShardBytes));
   }
 
@@ -219,7 +219,7 @@ class FolderWriter {
     if (options_.like) std::ranges::copy(options_.like->side_files, std::back_inserter(used_));
     if (const std::vector<std::string> names = names_left_behind(checkpoint_, used_);
         !names.empty())
-      result_.notes.add("left out the checkpoint's", names);
+      result_.notes.add("left out these files of the run", names);
     result_.notes.list("left out what is saved with the tensors", top_keys(checkpoint_.extras));
   }
 

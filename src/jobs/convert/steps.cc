@@ -142,7 +142,7 @@ Checkpoint filter_and_cast(Selection selection, const WriteOptions& options, con
                              (target.holds == Holds::kMastersWithOptimizer && source.optimizer);
   const CastPolicy policy{
       keeps_masters ? CastPolicy::Kind::kMixedPrecision : CastPolicy::Kind::kWeights,
-      options.translation().like};
+      options.translation().like, target.has_one_dtype};
   return select_parameters(std::move(source), selection, policy);
 }
 

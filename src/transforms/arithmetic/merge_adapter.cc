@@ -8,6 +8,7 @@
 #include "state/adapter_config.h"
 #include "state/names.h"
 #include "state/parameters.h"
+#include "storage/files.h"
 #include "transforms/arithmetic/adapted_base.h"
 #include "transforms/arithmetic/adapter_parts.h"
 #include "transforms/arithmetic/dequantize.h"
@@ -246,7 +247,8 @@ Checkpoint base_for(const Checkpoint& run, const Checkpoint* like, const Setting
     const std::string_view named = settings.text("base_model_name_or_path");
     Message hint = message("pass {} with the folder of {}", option::kLike,
                            named.empty() ? "the base model" : named);
-    if (looks_like_model_id(named))
+    // A relative path such as "models/base" has the same form as a name on the Hub.
+    if (looks_like_model_id(named) && !is_folder(run.origin.path.context().locate(named)))
       hint += message(", or {}", option::kLike(formatted("hf://{}", named)));
     throw usage_error("{}: it holds an adapter without its base", run.origin.path).with_hint(hint);
   }

@@ -214,8 +214,9 @@ class Preparation {
       if (!is_word_embedding(parameter.name)) continue;
       editor_.set_count("padded_vocab_size", padded);
       if (padded != rows) {
-        notes_.add(formatted("the vocabulary has {} rows for {}, a multiple of {} × TP", padded,
-                             rows, multiple));
+        notes_.add(formatted("{} the embedding from {} to {} rows, a multiple of {} × TP",
+                             padded > rows ? "padded" : "cut the padding of", rows, padded,
+                             multiple));
       }
       if (!size && !is_dist_ && model_.origin.degrees.tp != grid_.tp) {
         notes_.warn(
