@@ -145,6 +145,10 @@ TEST(Unpickle, ClaimedSizesReserveNothing) {
   EXPECT_TRUE(is_malformed("memo", [] { loaded("Nr\377\377\377\177."); }));
 }
 
+TEST(Unpickle, AnIntegerHasNoMoreDigitsThanPythonReads) {
+  EXPECT_TRUE(is_malformed("digits", [] { loaded("L" + std::string(5000, '1') + "\n."); }));
+}
+
 TEST(Unpickle, DamageIsRefusedOrGivesSomeOtherValue) {
   const auto rewrite = [](const std::string& bytes) { pickle(loaded(bytes).root); };
   expect_truncations_refused(std::string(kProtocol2), rewrite);

@@ -5,6 +5,7 @@ import os
 import resource
 import struct
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -53,7 +54,34 @@ def zstd_bomb():
         place.transform_descriptors = ["stream.zstd/1"]
 
 
+def repeating_metadata(edit):
+    """A pickle stores a value once, however many entries `edit` gives it to."""
+    save_dcp({"w": torch.ones(1)}, "in")
+    with edited_metadata("in") as metadata:
+        entry = metadata.state_dict_metadata["w"]
+        ((index, place),) = metadata.storage_data.items()
+        names = [str(number) for number in range(5000)]
+        metadata.state_dict_metadata = dict.fromkeys(names, entry)
+        metadata.storage_data = {replace(index, fqn=name): place for name in names}
+        edit(metadata, entry, names)
+
+
+def share_chunks(_metadata, entry, _names):
+    entry.chunks *= 10**5
+
+
+def share_shape(_metadata, entry, _names):
+    entry.chunks = [replace(entry.chunks[0], offsets=(0,) * 10**5, sizes=(0,) * 10**5)] * 4
+
+
+def share_path(metadata, _entry, names):
+    metadata.planner_data = dict.fromkeys(names, ("k" * 10**5,) * 60)
+
+
 BOMBS = {
+    "shared chunks": lambda: repeating_metadata(share_chunks),
+    "shared shape": lambda: repeating_metadata(share_shape),
+    "shared path": lambda: repeating_metadata(share_path),
     "nested pickle": lambda: save_pickle(
         b"}" + text(b"w") + SCALAR + b"s" + text(b"x") + b")" + b"\x85" * 10**6 + b"s"
     ),

@@ -31,13 +31,34 @@ constexpr RecordField kItemTransforms(kPlace, "transform_descriptors");
 constexpr RecordField kChunkOrigin(kChunk, "offsets");
 constexpr RecordField kChunkShape(kChunk, "sizes");
 
+// A pickle can refer to one long value from many places, at two bytes each. So all that is read
+// once for each entry or chunk has a limit on its length.
+
+void require_short_name(size_t bytes) {
+  constexpr size_t kLongestName = 4096;
+  if (bytes > kLongestName)
+    throw Malformed("a name is longer than the limit of {} bytes", kLongestName);
+}
+
+/// Entries could share one list of chunks. A chunk of its own takes far more than eight bytes.
+void require_own_chunks(Value root, int64_t file_bytes) {
+  int64_t chunks = 0;
+  for (const Pair& entry : root.at("state_dict_metadata").pairs()) {
+    if (const Value listed = entry.value.get("chunks"); listed.is_sequence())
+      chunks += std::ssize(listed.items());
+  }
+  if (chunks > file_bytes / 8) throw Malformed("its chunks repeat each other beyond any real use");
+}
+
 /// The numbers in a torch.Size or a plain sequence. None has no numbers.
 std::span<const Value> numbers_in(Value size) {
   if (size.is_none()) return {};
-  return (size.is(Value::Kind::kObject) && size.type_name() == "Size"
-              ? size.object().arguments.at(0)
-              : size)
-      .items();
+  const bool is_torch_size = size.is(Value::Kind::kObject) && size.type_name() == "Size";
+  const std::span<const Value> numbers =
+      (is_torch_size ? size.object().arguments.at(0) : size).items();
+  if (numbers.size() > kMaxRank)
+    throw Malformed("a tensor has more than the limit of {} axes", kMaxRank);
+  return numbers;
 }
 
 void assign(Dims& dims, std::span<const Value> numbers) {
@@ -55,10 +76,12 @@ KeyPath key_path_of(Value keys) {
   if (keys.items().empty() || keys.items().size() > kDeepestNesting) {
     throw Malformed("a key has a path of {} parts", keys.items().size());
   }
+  size_t bytes = 0;
   for (const Value key : keys.items()) {
     path.push_back(key.is(Value::Kind::kInteger)
                        ? Key{std::to_string(key.integer()), Key::Kind::kListPosition}
                        : Key{std::string(key.text())});
+    require_short_name(bytes += path.back().text.size());
   }
   return path;
 }
@@ -77,6 +100,7 @@ class Parser {
       result_.entries.push_back({.key = key, .path = {{key}}});
     }
     for (const auto& [key, keys] : root.get("planner_data").fields()) {
+      require_short_name(key.text().size());
       const auto position = positions_.find(key.text());
       if (position != positions_.end()) result_.entries[position->second].path = key_path_of(keys);
     }
@@ -118,6 +142,7 @@ class Parser {
 
   /// Finds an entry by its key. The next one is tried first, since ranks list their items in order.
   std::optional<size_t> position_of(std::string_view key) {
+    require_short_name(key.size());
     if (next_position_ >= result_.entries.size() || result_.entries[next_position_].key != key) {
       const auto found = positions_.find(key);
       if (found == positions_.end()) return std::nullopt;
@@ -127,6 +152,7 @@ class Parser {
   }
 
   size_t file_called(std::string_view name) {
+    require_short_name(name.size());
     if (!result_.files.empty() && result_.files.back().name == name)
       return result_.files.size() - 1;
     const auto [file, is_new] = file_numbers_.try_emplace(name, result_.files.size());
@@ -178,7 +204,7 @@ class Parser {
     const Value properties = description.at("properties");
     const std::optional<Value> dtype = properties.find("dtype");
     entry.dtype = dtype_of(dtype ? *dtype : properties.object().state.at(0));
-    entry.shape = description.at("size").dims();
+    entry.shape = mapped(numbers_in(description.at("size")), &Value::integer);
     checked_numel(entry.shape);
 
     if (!std::ranges::is_sorted(stored, comes_before, &Stored::origin))
@@ -226,8 +252,11 @@ Value unpickle_file(const Location& path, Arena& arena) {
   constexpr int64_t kPickleWindowBytes = int64_t{4} << 20;
   const SourcePtr file = open_file(path, kLargestPickle);
   // A pickle refers back to earlier places, and in a remote file each would cost a request.
-  return unpickle_records(*file, file->is_remote() ? file->size_bytes() : kPickleWindowBytes, arena,
-                          std::array{kChunk, kIndex, kPlace});
+  const int64_t window_bytes = file->is_remote() ? file->size_bytes() : kPickleWindowBytes;
+  const Value root =
+      unpickle_records(*file, window_bytes, arena, std::array{kChunk, kIndex, kPlace});
+  require_own_chunks(root, file->size_bytes());
+  return root;
 }
 
 }  // namespace

@@ -3,9 +3,16 @@
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
+#include <bit>
+
 namespace reshard {
 
 using enum Opcode;
+
+RecordReader::RecordReader(Arena& arena, const PickleMemo& memo, size_t pickle_bytes)
+    : arena_(arena),
+      memo_(memo),
+      slots_(std::min<size_t>(std::bit_ceil(pickle_bytes / 64), 1 << 15)) {}
 
 // Inlining all the steps halves its time.
 [[gnu::flatten]] std::optional<Value> RecordReader::read(const RecordClass& type,
@@ -147,10 +154,9 @@ void RecordReader::count_memoized() {
 
 template <typename Make>
 Value RecordReader::shared(std::string_view begin, const Make& make) {
-  constexpr size_t kSlots = 1 << 15;
-  if (known_values_.empty()) known_values_.resize(kSlots);
+  if (known_values_.empty()) known_values_.resize(slots_);
   const std::string_view opcodes = begin.substr(0, begin.size() - cursor_.rest().size());
-  auto& known = known_values_[XXH3_64bits(opcodes.data(), opcodes.size()) % kSlots];
+  auto& known = known_values_[XXH3_64bits(opcodes.data(), opcodes.size()) & (slots_ - 1)];
   if (known.first != opcodes) known = {opcodes, make()};
   return known.second;
 }

@@ -15,7 +15,7 @@ class RecordReader {
   /// A longer object is not read as a record.
   static constexpr size_t kLongestRecord = 8192;
 
-  RecordReader(Arena& arena, const PickleMemo& memo) : arena_(arena), memo_(memo) {}
+  RecordReader(Arena& arena, const PickleMemo& memo, size_t pickle_bytes);
 
   /// Reads the object after a NEWOBJ as a tuple of fields, and adds its memo entries to
   /// `memo_size`. If the object has any other form, returns nothing and leaves `cursor` and
@@ -65,6 +65,8 @@ class RecordReader {
   std::vector<LastRecord> last_records_;
   /// The cache of `shared`, indexed by the hash of the opcodes. A collision evicts the older value.
   std::vector<std::pair<std::string_view, Value>> known_values_;
+  /// The size of that cache. It is a power of two, and a short pickle has a small one.
+  size_t slots_;
 };
 
 }  // namespace reshard

@@ -171,6 +171,10 @@ class Unpickler {
 
   /// Protocol 1 spells out its booleans, and the integers that need more than 32 bits.
   void push_decimal(std::string_view line) {
+    // Python has the same limit. Within it, a line always fits in the window.
+    constexpr size_t kMostDigits = 4300;
+    if (line.size() > kMostDigits)
+      throw Malformed("an integer is longer than the limit of {} digits", kMostDigits);
     if (line == "00" || line == "01") return push(Arena::boolean(line == "01"));
     if (line.ends_with('L')) line.remove_suffix(1);
     int64_t number = 0;
@@ -316,8 +320,8 @@ class Unpickler {
   std::span<const RecordClass> classes_;
   /// The global that last named each of `classes_`, which is quicker to compare than a name.
   std::vector<Value> types_ = std::vector<Value>(classes_.size());
-  RecordReader record_reader_{arena_, memo_};
   std::vector<Record> records_;
+  RecordReader record_reader_{arena_, memo_, size_};
   bool is_reading_again_ = false;
 };
 
