@@ -17,6 +17,13 @@ std::string yaml_float(double number) {
   return text;
 }
 
+/// Whether a key needs no quotes, since no reader would take it for anything but this text.
+bool is_plain_key(std::string_view key) {
+  const std::string word = lowercase(key);
+  return word.find_first_of("_abcdefghijklmnopqrstuvwxyz") == 0 &&
+         !is_one_of(word, {"null", "true", "yes", "on", "false", "no", "off"});
+}
+
 class YamlBuilder {
  public:
   YamlBuilder() {
@@ -34,13 +41,16 @@ class YamlBuilder {
     add(root, 0);
     std::string text;
     const auto take = [](void* target, unsigned char* bytes, size_t size) {
-      static_cast<std::string*>(target)->append(bytes, bytes + size);
-      return 1;
+      auto& so_far = *static_cast<std::string*>(target);
+      so_far.append(bytes, bytes + size);
+      return std::ssize(so_far) <= kLargestYaml ? 1 : 0;
     };
     yaml_emitter_set_output(&emitter_, take, &text);
-    if (yaml_emitter_dump(&emitter_, &document_) == 0 || yaml_emitter_close(&emitter_) == 0)
-      throw Malformed("it cannot be written as YAML: {}", emitter_.problem);
-    return text;
+    if (yaml_emitter_dump(&emitter_, &document_) != 0 && yaml_emitter_close(&emitter_) != 0)
+      return text;
+    if (std::ssize(text) > kLargestYaml)
+      throw Malformed("as YAML it would exceed the limit of {}", human_bytes(kLargestYaml));
+    throw Malformed("it cannot be written as YAML: {}", emitter_.problem);
   }
 
  private:
@@ -52,10 +62,9 @@ class YamlBuilder {
   }
 
   int add(Value value, int depth) {
-    // A few aliases can stand for very many values.
-    constexpr int kDeepest = 64;
-    constexpr int64_t kMostValues = 1 << 20;
-    if (depth > kDeepest || ++values_ > kMostValues) throw Malformed("it is too large for YAML");
+    if (depth > kDeepestYaml) throw Malformed("YAML is nested more than {} deep", kDeepestYaml);
+    if (++values_ > kMostYamlValues)
+      throw Malformed("as YAML it would exceed the limit of {} values", kMostYamlValues);
     if (value.is_none()) return add_scalar("null");
     if (value.is(Value::Kind::kBool)) return add_scalar(value.boolean() ? "true" : "false");
     if (value.is(Value::Kind::kInteger)) return add_scalar(std::to_string(value.integer()));
@@ -70,7 +79,8 @@ class YamlBuilder {
     }
     const int dict = yaml_document_add_mapping(&document_, nullptr, YAML_ANY_MAPPING_STYLE);
     for (const auto& [key, item] : value.pairs()) {
-      const int name = key.is(Value::Kind::kString) ? add_scalar(key.text()) : add(key, depth + 1);
+      const bool is_plain = key.is(Value::Kind::kString) && is_plain_key(key.text());
+      const int name = is_plain ? add_scalar(key.text()) : add(key, depth + 1);
       yaml_document_append_mapping_pair(&document_, dict, name, add(item, depth + 1));
     }
     return dict;

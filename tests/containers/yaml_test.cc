@@ -2,8 +2,9 @@
 
 #include <gtest/gtest.h>
 
-#include "base/error.h"
+#include "base/text.h"
 #include "containers/json.h"
+#include "support/failures.h"
 
 namespace reshard {
 namespace {
@@ -26,9 +27,16 @@ TEST(Yaml, TagsAreNeverActedOn) {
   EXPECT_EQ(as_json("!!python/object/apply:os.system [ls]"), R"(["ls"])");
 }
 
-TEST(Yaml, AnAliasSharesItsValueAndSoCannotGrow) {
+TEST(Yaml, AnAliasSharesItsValue) {
   const Document document = parse_yaml("a: &one [1, 2]\nb: [*one, *one]");
   EXPECT_EQ(document.root.at("b").at(1).identity(), document.root.at("a").identity());
+}
+
+TEST(Yaml, NothingIsWrittenThatIsTooLargeToReadBack) {
+  Arena arena;
+  Value value = arena.string(join(std::vector<std::string>(100'000, "a"), "\n"));
+  for (int depth = 0; depth < 150; ++depth) value = arena.dict({{"a", value}});
+  EXPECT_TRUE(is_malformed("limit", [&] { to_yaml(value); }));
 }
 
 TEST(Yaml, BadTextIsRefused) {

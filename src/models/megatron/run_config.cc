@@ -125,7 +125,8 @@ bool add_gemma(std::string_view class_name, const Settings& fields, ArgsEditor& 
   if (class_name.starts_with("Gemma2")) args.set_count("window_attn_skip_freq", 2);
   if (!class_name.starts_with("Gemma3")) return true;
   const Dims period = fields.get("interleaved_attn_pattern").dims();
-  args.set_count("window_attn_skip_freq", std::reduce(period.begin(), period.end()));
+  args.set_count("window_attn_skip_freq",
+                 std::accumulate(period.begin(), period.end(), int64_t{0}, checked_add));
   args.set("window_size", args.arena().integers({fields.required_count("window_size") - 1, 0}));
   args.set(kLocalRotaryBaseKey, fields.get("rotary_base").at(0));
   args.set("rotary_base", fields.get("rotary_base").at(1));

@@ -14,7 +14,7 @@ namespace {
 void add_run_config(Checkpoint& checkpoint, const Location& path) {
   const Settings config(read_yaml(path), path.string());
   if (!config.document().root.is_mapping()) throw damaged("{}: it is not a YAML mapping", path);
-  if (const std::optional<Document> args = args_from_run_config(config))
+  if (const auto args = reading(path, [&] { return args_from_run_config(config); }))
     checkpoint.set_extra("args", *args);
   if (path.filename() == kRunConfigName) checkpoint.templates[kRunConfigName] = config.document();
 }

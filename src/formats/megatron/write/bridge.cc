@@ -211,7 +211,7 @@ std::string run_config_for(const Checkpoint& model, const Checkpoint* job, Notes
                                   {"fully_parallel_save", true},
                                   {"dist_ckpt_optim_fully_reshardable", true}})
     saving = arena.with(saving, key, Arena::boolean(flag));
-  return to_yaml(arena.with(root, "checkpoint", saving));
+  return reading(kRunConfigName, [&] { return to_yaml(arena.with(root, "checkpoint", saving)); });
 }
 
 }  // namespace
