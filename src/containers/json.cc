@@ -17,7 +17,19 @@ namespace {
 namespace rj = rapidjson;
 
 constexpr size_t kDeepestNesting = 200;
-constexpr int64_t kLargestFile = int64_t{512} << 20;
+
+/// A config is read many times and is written back, so it has a lower limit than a tokenizer or a
+/// log.
+int64_t most_bytes_of(const Location& path) {
+  const bool is_config = is_one_of(
+      path.filename(),
+      {"config.json", "adapter_config.json", "hf_quant_config.json", "lora_train_meta.json"});
+  return int64_t{is_config ? 32 : 512} << 20;
+}
+
+void require_depth(size_t depth) {
+  if (depth > kDeepestNesting) throw Malformed("JSON is nested more than {} deep", kDeepestNesting);
+}
 
 // NOLINTBEGIN(*-identifier-naming,*-shadowing-base-method): RapidJSON calls these by their names.
 
@@ -56,9 +68,31 @@ class SourceStream {
 
 using TextStream = rj::AutoUTFInputStream<unsigned, SourceStream>;
 
+/// Takes the parser's events, and only watches their depth.
+class DepthGuard : public rj::BaseReaderHandler<rj::UTF8<>, DepthGuard> {
+ public:
+  bool StartObject() { return StartArray(); }
+  bool StartArray() {
+    require_depth(++depth_);
+    return true;
+  }
+  bool EndObject(unsigned count) { return EndArray(count); }
+  bool EndArray(unsigned /*count*/) {
+    --depth_;
+    return true;
+  }
+
+ private:
+  size_t depth_ = 0;
+};
+
 /// Makes Values of the parser's events.
 class Builder : public rj::BaseReaderHandler<rj::UTF8<>, Builder> {
  public:
+  /// `most_indentation` limits the sum of the depths of all values. Writing them back with
+  /// indentation takes memory in proportion to that, however compact the text was.
+  explicit Builder(int64_t most_indentation = INT64_MAX) : most_indentation_(most_indentation) {}
+
   Document document() const { return {arena_, values_.front()}; }
 
   bool Null() { return add({}); }
@@ -89,8 +123,7 @@ class Builder : public rj::BaseReaderHandler<rj::UTF8<>, Builder> {
   }
   bool StartObject() { return StartArray(); }
   bool StartArray() {
-    if (++depth_ > kDeepestNesting)
-      throw Malformed("JSON is nested more than {} deep", kDeepestNesting);
+    require_depth(++depth_);
     return true;
   }
   bool EndArray(unsigned count) {
@@ -104,6 +137,10 @@ class Builder : public rj::BaseReaderHandler<rj::UTF8<>, Builder> {
 
  private:
   bool add(Value value) {
+    indentation_ += static_cast<int64_t>(depth_);
+    if (indentation_ > most_indentation_)
+      throw Malformed("with indentation it would exceed the limit of {}",
+                      human_bytes(most_indentation_));
     values_.push_back(value);
     return true;
   }
@@ -117,6 +154,8 @@ class Builder : public rj::BaseReaderHandler<rj::UTF8<>, Builder> {
   std::shared_ptr<Arena> arena_ = std::make_shared<Arena>();
   std::vector<Value> values_;
   size_t depth_ = 0;
+  int64_t indentation_ = 0;
+  int64_t most_indentation_;
 };
 
 // NOLINTEND(*-identifier-naming,*-shadowing-base-method)
@@ -135,7 +174,7 @@ void parse(Stream& stream, Handler& handler, const SourceStream* file = nullptr)
 
 template <typename Handler>
 void parse_file(const Location& path, Handler& handler) {
-  SourceStream bytes(open_file(path, kLargestFile));
+  SourceStream bytes(open_file(path, most_bytes_of(path)));
   TextStream text(bytes);
   reading(path, [&] { parse<rj::AutoUTF<unsigned>>(text, handler, &bytes); });
 }
@@ -194,14 +233,14 @@ Document parse_json(std::string_view text) {
 }
 
 Document read_json(const Location& path) {
-  Builder builder;
+  Builder builder(most_bytes_of(path));
   parse_file(path, builder);
   return builder.document();
 }
 
 void check_json(const Location& path) {
-  rj::BaseReaderHandler<> ignore_all;
-  parse_file(path, ignore_all);
+  DepthGuard guard;
+  parse_file(path, guard);
 }
 
 std::string decode_text(std::string_view bytes) {

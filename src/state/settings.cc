@@ -9,6 +9,10 @@ using Kind = Value::Kind;
 Settings Settings::from_json(const Location& path) {
   Document document = read_json(path);
   if (!document.root.is_mapping()) throw damaged("{}: it is not a JSON object", path);
+  // Each look-up goes through all keys, and some jobs make a few for each tensor.
+  constexpr size_t kMostKeys = 10'000;
+  if (document.root.pairs().size() > kMostKeys)
+    throw unsupported("{}: it has more than the limit of {} settings", path, kMostKeys);
   return {std::move(document), path.string()};
 }
 

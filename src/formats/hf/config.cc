@@ -51,12 +51,11 @@ void ModelConfig::set_dtype(DType dtype) { root_ = with_dtype(root_, name_of(dty
 
 /// transformers 5 reads "dtype", and transformers 4 reads "torch_dtype".
 Value ModelConfig::with_dtype(Value config, std::string_view dtype, bool is_root) {
-  Value result = config;
+  Value result = arena_->dict();
   for (const auto& [key, value] : config.pairs()) {
-    if (value.is_mapping() && key.text().ends_with("config") &&
-        !key.is_string("quantization_config")) {
-      result = arena_->with(result, key.text(), with_dtype(value, dtype, false));
-    }
+    const bool is_section = value.is_mapping() && key.text().ends_with("config") &&
+                            !key.is_string("quantization_config");
+    arena_->insert(result, key, is_section ? with_dtype(value, dtype, false) : value);
   }
   const Value current = config.get("dtype");
   const Value former = config.get("torch_dtype");

@@ -1,7 +1,6 @@
 #include "transforms/arithmetic/lora_config.h"
 
 #include <cmath>
-#include <regex>
 
 #include "base/text.h"
 
@@ -31,37 +30,34 @@ bool changes_base(std::string_view start) {
                              [&](const char* name) { return lowercase(start).starts_with(name); });
 }
 
-std::vector<std::string_view> texts_in(Value list) {
-  return list.is_sequence() ? mapped(list.items(), &Value::text) : std::vector<std::string_view>();
+/// The texts in the list under `key`. Anything but a list has none.
+std::vector<std::string_view> texts_in(const Settings& settings, std::string_view key) {
+  const Value list = settings.get(key);
+  if (!list.is_sequence()) return {};
+  return reading(formatted("{}: {}", settings.where(), key),
+                 [&] { return mapped(list.items(), &Value::text); });
 }
 
-/// Matches as peft does: the pattern must match the whole name, or all of it after a dot.
-bool matches_end(std::string_view pattern, const std::string& name) {
-  constexpr size_t kLongest = 1000;
-  if (pattern.find_first_of("\\^$*+?()[]{}|") == std::string_view::npos) {
-    const size_t start = name.size() - pattern.size();
-    return pattern.size() <= name.size() && (start == 0 || name[start - 1] == '.') &&
-           std::ranges::equal(
-               pattern, std::string_view(name).substr(start),
-               [](char wanted, char found) { return wanted == '.' || wanted == found; });
+/// Whether one of `ends` is the name, or all of it after a dot.
+bool ends_in_any(std::string_view name, const std::set<std::string_view>& ends) {
+  while (!ends.contains(name)) {
+    if (!contains(name, ".")) return false;
+    name.remove_prefix(name.find('.') + 1);
   }
-  if (pattern.size() > kLongest || name.size() > kLongest)
-    throw Malformed("a pattern or a name has more than {} characters", kLongest);
-  try {
-    // This mode never backtracks, so no pattern can take exponential time.
-    const auto mode = std::regex::ECMAScript | std::regex_constants::__polynomial;
-    return std::regex_match(name, std::regex(formatted("(.*\\.)?({})", pattern), mode));
-  } catch (const std::regex_error&) {
-    throw Malformed("'{}' is not a regular expression that can be read", pattern);
-  }
+  return true;
 }
 
-/// peft ties modules only under these two names. `names` is a list, or a regular expression.
-bool names_tied_module(Value names) {
+/// peft ties modules only under these two names. The setting is a list, or a regular expression.
+bool names_tied_module(const Settings& settings, std::string_view key) {
   return std::ranges::any_of(std::array{"embed_tokens", "lm_head"}, [&](const char* tied) {
-    if (names.is(Value::Kind::kString)) return matches_end(names.text(), tied);
-    return std::ranges::any_of(
-        texts_in(names), [&](std::string_view name) { return ends_in_component(name, tied); });
+    if (settings.get(key).is(Value::Kind::kString)) {
+      return reading(settings.where(), [&] {
+        return ModulePatterns(std::array{settings.text(key)}).find(tied).has_value();
+      });
+    }
+    return std::ranges::any_of(texts_in(settings, key), [&](std::string_view name) {
+      return ends_in_component(name, tied);
+    });
   });
 }
 
@@ -86,6 +82,7 @@ LoraConfig::LoraConfig(Settings settings, std::span<const std::string> ignored, 
         .with_hint(message("if that does not change what the adapter computes, pass {}",
                            option::kIgnoreSetting(std::string(field))));
   }
+  index_names();
   const std::string_view start = settings_.text("init_lora_weights");
   if (is_one_of(lowercase(start), {"", "gaussian", "eva", "orthogonal"}) ||
       (has_own_base && changes_base(start)) || is_ignored("init_lora_weights"))
@@ -96,26 +93,50 @@ LoraConfig::LoraConfig(Settings settings, std::span<const std::string> ignored, 
                          option::kIgnoreSetting("init_lora_weights")));
 }
 
-Settings LoraConfig::setting_for(const std::string& target, std::string_view patterns,
-                                 std::string_view key) const {
+void LoraConfig::index_names() {
+  const auto patterns_in = [&](std::string_view key) {
+    const auto pattern_of = [](const Pair& pair) { return pair.key.text(); };
+    return reading(formatted("{}: {}", settings_.where(), key),
+                   [&] { return ModulePatterns(mapped(settings_.get(key).fields(), pattern_of)); });
+  };
+  rank_patterns_ = patterns_in("rank_pattern");
+  alpha_patterns_ = patterns_in("alpha_pattern");
+  for (const std::string_view name : texts_in(settings_, "target_modules")) modules_.insert(name);
+  for (const std::string_view name : texts_in(settings_, "target_parameters"))
+    parameters_.insert(name);
+  // Each tensor is compared with each entry of these two.
+  constexpr size_t kMostEntries = 10'000;
+  const std::vector<std::string_view> saved = texts_in(settings_, "modules_to_save");
+  if (saved.size() > kMostEntries ||
+      settings_.get("trainable_token_indices").fields().size() > kMostEntries) {
+    throw unsupported("{}: {} names more than the limit of {} modules", settings_.where(),
+                      saved.size() > kMostEntries ? "modules_to_save" : "trainable_token_indices",
+                      kMostEntries);
+  }
+  saved_whole_ = mapped(saved, [](std::string_view end) { return formatted("{}.", end); });
+  if (!settings_.is_set("ensure_weight_tying")) return;
+  ties_copies_ =
+      settings_.is_set("modules_to_tie") || names_tied_module(settings_, "modules_to_save");
+  ties_factors_ = !ties_copies_ && (settings_.is_set("target_modules_to_tie") ||
+                                    names_tied_module(settings_, "target_modules"));
+}
+
+Settings LoraConfig::setting_for(const std::string& target, const ModulePatterns& patterns,
+                                 std::string_view patterns_key, std::string_view key) const {
   const auto arena = std::make_shared<Arena>();
-  Value found = arena->retain(settings_.document()).get(key);
-  reading(settings_.where(), [&] {
-    for (const auto& [pattern, value] : settings_.get(patterns).fields()) {
-      if (!matches_end(pattern.text(), target)) continue;
-      found = value;
-      return;
-    }
-  });
+  const Value root = arena->retain(settings_.document());
+  const auto position = reading(settings_.where(), [&] { return patterns.find(target); });
+  const Value found = position ? root.get(patterns_key).fields()[*position].value : root.get(key);
   return {{arena, arena->dict({{key, found}})}, settings_.where()};
 }
 
 int64_t LoraConfig::rank_of(const std::string& target) const {
-  return setting_for(target, "rank_pattern", "r").required_count("r");
+  return setting_for(target, rank_patterns_, "rank_pattern", "r").required_count("r");
 }
 
 double LoraConfig::scale_of(const std::string& target) const {
-  const auto alpha = setting_for(target, "alpha_pattern", "lora_alpha").number("lora_alpha");
+  const std::optional<double> alpha =
+      setting_for(target, alpha_patterns_, "alpha_pattern", "lora_alpha").number("lora_alpha");
   if (!alpha || !std::isfinite(*alpha))
     throw damaged("{}: it has no lora_alpha", settings_.where());
   const auto rank = static_cast<double>(rank_of(target));
@@ -123,34 +144,16 @@ double LoraConfig::scale_of(const std::string& target) const {
 }
 
 bool LoraConfig::targets_parameter(std::string_view name) const {
-  return std::ranges::any_of(texts_in(settings_.get("target_parameters")),
-                             std::bind_front(ends_in_component, name));
+  return ends_in_any(name, parameters_);
 }
 
 bool LoraConfig::surely_targets(std::string_view module) const {
   return !settings_.has("layers_to_transform") && !settings_.is_set("exclude_modules") &&
-         !saves_whole(module) &&
-         std::ranges::any_of(texts_in(settings_.get("target_modules")),
-                             std::bind_front(ends_in_component, module));
+         !saves_whole(module) && ends_in_any(module, modules_);
 }
 
 bool LoraConfig::saves_whole(std::string_view name) const {
-  return std::ranges::any_of(texts_in(settings_.get("modules_to_save")), [&](std::string_view end) {
-    return contains(formatted("{}.", name), formatted("{}.", end));
-  });
-}
-
-bool LoraConfig::ties_copies() const {
-  return settings_.is_set("ensure_weight_tying") &&
-         (settings_.is_set("modules_to_tie") ||
-          names_tied_module(settings_.get("modules_to_save")));
-}
-
-bool LoraConfig::ties_factors() const {
-  return settings_.is_set("ensure_weight_tying") && !ties_copies() &&
-         (settings_.is_set("target_modules_to_tie") || reading(settings_.where(), [&] {
-            return names_tied_module(settings_.get("target_modules"));
-          }));
+  return std::ranges::any_of(saved_whole_, std::bind_front(contains, formatted("{}.", name)));
 }
 
 std::string_view LoraConfig::class_ending() const {

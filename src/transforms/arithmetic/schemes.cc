@@ -11,29 +11,48 @@ namespace {
 
 /// The settings for weights in each group of a config of compressed-tensors.
 std::vector<Settings> weight_groups_in(const Settings& settings) {
+  constexpr size_t kMostGroups = 100'000;
+  const std::span<const Pair> listed = settings.get("config_groups").fields();
+  if (listed.size() > kMostGroups)
+    throw unsupported("{}: it has more than the limit of {} config_groups", settings.where(),
+                      kMostGroups);
   std::vector<Settings> groups;
-  for (const auto& [name, group] : settings.get("config_groups").fields()) {
-    const Settings weights =
-        settings.section("config_groups").section(name.text()).section("weights");
-    if (!weights.document().root.is_none()) groups.push_back(weights);
+  for (const auto& [name, group] : listed) {
+    if (const Value weights = group.get("weights"); !weights.is_none())
+      groups.emplace_back(Document{settings.document().arena, weights}, settings.where());
   }
   return groups;
 }
 
-/// The blocks that a config names for the scales of its weights.
+/// The blocks that a config names for the scales of its weights, each of them once.
 std::vector<BlockShape> stated_blocks(const Settings& settings) {
   std::vector<BlockShape> blocks;
-  const auto add = [&](Value sizes) {
-    if (!sizes.is_sequence()) return;
-    const Dims dims = sizes.dims();
-    if (dims.size() == 2 && dims[0] > 0 && dims[1] > 0) blocks.push_back({dims[0], dims[1]});
+  std::set<Dims> known;
+  const auto add = [&](const Dims& dims) {
+    if (dims.size() != 2 || dims[0] <= 0 || dims[1] <= 0 || !known.insert(dims).second) return;
+    if (std::max(dims[0], dims[1]) > INT32_MAX)
+      throw Malformed("a block of {} is larger than any weight", to_string(dims));
+    // Each weight tries all of them.
+    constexpr size_t kMostBlocks = 1000;
+    if (known.size() > kMostBlocks)
+      throw Malformed("it has more than the limit of {} sizes of blocks", kMostBlocks);
+    blocks.push_back({dims[0], dims[1]});
   };
-  add(settings.get("weight_block_size"));
+  const auto add_listed = [&](Value sizes) { add(sizes.is_sequence() ? sizes.dims() : Dims()); };
+  add_listed(settings.get("weight_block_size"));
   for (const Settings& group : weight_groups_in(settings)) {
-    add(group.get("block_structure"));
-    if (group.number("group_size") > 0) blocks.push_back({1, group.required_count("group_size")});
+    add_listed(group.get("block_structure"));
+    if (group.number("group_size") > 0) add({1, group.required_count("group_size")});
   }
   return blocks;
+}
+
+/// Whether a config says that each weight in integers has zero points.
+bool demands_zero_points(const Settings& settings) {
+  return settings.has("config_groups") &&
+         std::ranges::all_of(weight_groups_in(settings), [](const Settings& group) {
+           return group.has("symmetric") && !group.is_set("symmetric");
+         });
 }
 
 /// The size of a block on one axis, if the number of blocks leaves no doubt about it.
@@ -93,8 +112,11 @@ std::string scheme_name(const Settings& settings) {
   return format.empty() ? std::string(method) : formatted("{} ({})", method, format);
 }
 
-QuantizedWeights::QuantizedWeights(std::span<const NamedTensor> weights, Settings settings)
-    : settings_(std::move(settings)), is_known_(is_known_scheme(settings_)) {
+QuantizedWeights::QuantizedWeights(std::span<const NamedTensor> weights, const Settings& settings)
+    : is_known_(is_known_scheme(settings)),
+      is_fbgemm_(settings.text("quant_method") == "fbgemm_fp8"),
+      needs_zeros_(demands_zero_points(settings)) {
+  if (is_known_) stated_ = reading(settings.where(), [&] { return stated_blocks(settings); });
   for (const auto& [name, tensor] : weights) tensors_.emplace(name, tensor);
 }
 
@@ -111,17 +133,16 @@ Tensor QuantizedWeights::take(const std::string& name) {
 
 BlockShape QuantizedWeights::block_for(const std::string& name, const Dims& shape,
                                        const Dims& grid) const {
-  const std::vector<BlockShape> stated = stated_blocks(settings_);
-  for (const BlockShape& block : stated) {
+  for (const BlockShape& block : stated_) {
     if (block.grid_for(shape) == grid) return block;
   }
   const size_t rank = shape.size();
   if (grid.size() == rank) {
-    const auto rows = evident_block(shape[rank - 2], grid[rank - 2], stated.empty());
-    const auto columns = evident_block(shape[rank - 1], grid[rank - 1], stated.empty());
+    const auto rows = evident_block(shape[rank - 2], grid[rank - 2], stated_.empty());
+    const auto columns = evident_block(shape[rank - 1], grid[rank - 1], stated_.empty());
     if (rows && columns) return {*rows, *columns};
   }
-  if (!stated.empty() || grid.size() != rank)
+  if (!stated_.empty() || grid.size() != rank)
     throw Malformed("scales of the shape {} do not fit {}", to_string(grid), to_string(shape));
   throw ambiguous("the shapes do not tell the size of the blocks in which '{}' is quantized", name)
       .with_hint("put the model's config.json, with its quantization_config, beside the weights");
@@ -157,8 +178,7 @@ std::optional<NamedTensor> QuantizedWeights::decode_fp8(const std::string& name,
   }
   std::erase_if(names, [&](const std::string& one) { return find(one) == nullptr; });
   // FBGEMM scales stacked experts along axes of its own.
-  if (names.size() != 1 || (codes.rank() > 2 && settings_.text("quant_method") == "fbgemm_fp8"))
-    return std::nullopt;
+  if (names.size() != 1 || (codes.rank() > 2 && is_fbgemm_)) return std::nullopt;
   if (const Tensor* zeros = find(name + "_zero_point")) {
     if (std::ranges::count(read_numbers(*zeros), 0) != zeros->numel()) return std::nullopt;
     take(name + "_zero_point");
@@ -191,10 +211,7 @@ std::optional<NamedTensor> QuantizedWeights::decode_int4(const std::string& name
   Tensor scales = take(name + "_scale");
   if (scales.numel() == 1) scales = scales.reshape(Dims(packed.rank(), 1));
   const BlockShape block = block_for(name, values.shape(), scales.shape());
-  const bool needs_zeros = std::ranges::all_of(weight_groups_in(settings_), [](const auto& group) {
-    return group.has("symmetric") && !group.is_set("symmetric");
-  });
-  if (find(name + "_zero_point") != nullptr || (needs_zeros && settings_.has("config_groups"))) {
+  if (find(name + "_zero_point") != nullptr || needs_zeros_) {
     const Tensor zeros = take(name + "_zero_point");
     const int64_t rows = scales.shape()[0];
     if (zeros.dtype() != DType::kInt32 || zeros.rank() != 2)
@@ -208,6 +225,9 @@ std::optional<NamedTensor> QuantizedWeights::decode_int4(const std::string& name
 
 Tensor QuantizedWeights::decode_bitsandbytes(const std::string& name, const Tensor& packed,
                                              const Tensor& state) {
+  constexpr int64_t kLargestState = int64_t{64} << 10;
+  if (state.size_bytes() > kLargestState)
+    throw Malformed("its quant_state has more than the limit of {}", human_bytes(kLargestState));
   const Settings facts(parse_json(read_bytes(state)), formatted("the state of '{}'", name));
   const Dims shape = facts.get("shape").dims();
   Tensor scales = take(name + ".absmax");

@@ -18,7 +18,7 @@ std::string scheme_name(const Settings& settings);
 class QuantizedWeights {
  public:
   /// `settings` are the `quantization_config`, and may be empty.
-  QuantizedWeights(std::span<const NamedTensor> weights, Settings settings);
+  QuantizedWeights(std::span<const NamedTensor> weights, const Settings& settings);
 
   /// If `name` is that of the codes of a known scheme, gives the plain weight and its name.
   std::optional<NamedTensor> decode(const std::string& name);
@@ -34,8 +34,11 @@ class QuantizedWeights {
   std::optional<NamedTensor> decode_int4(const std::string& name, const Tensor& packed);
   Tensor decode_bitsandbytes(const std::string& name, const Tensor& packed, const Tensor& state);
 
-  Settings settings_;
   bool is_known_;
+  bool is_fbgemm_;
+  bool needs_zeros_;
+  /// The sizes of blocks that the config names.
+  std::vector<BlockShape> stated_;
   std::unordered_map<std::string, Tensor> tensors_;
   std::unordered_set<std::string> used_;
 };
