@@ -6,6 +6,7 @@
 #include "base/text.h"
 #include "state/names.h"
 #include "state/parameters.h"
+#include "transforms/name_patterns.h"
 
 namespace reshard {
 namespace {
@@ -48,37 +49,19 @@ Checkpoint only_part(const Checkpoint& checkpoint, Part part, Notes& notes) {
   throw not_found("{}: there are no weights in it", where).with_cause(Cause::kNoWeights);
 }
 
-/// The name that a renaming gives, if it matches. Each '*' but the last takes as little as it can.
-std::optional<std::string> renamed_by(const Renaming& renaming, std::string_view name) {
-  const std::vector<std::string> from = split(renaming.from, '*');
-  const std::vector<std::string> to = split(renaming.to, '*');
-  if (from.size() == 1) return name == from[0] ? std::optional(renaming.to) : std::nullopt;
-  if (!name.starts_with(from[0]) || !name.substr(from[0].size()).ends_with(from.back()))
-    return std::nullopt;
-  name = name.substr(from[0].size(), name.size() - from[0].size() - from.back().size());
-  std::string result = to[0];
-  for (size_t star = 1; star < from.size(); ++star) {
-    const bool is_last = star + 1 == from.size();
-    const size_t end = is_last ? name.size() : name.find(from[star]);
-    if (end == std::string_view::npos) return std::nullopt;
-    if (star < to.size()) result.append(name.substr(0, end)).append(to[star]);
-    if (!is_last) name.remove_prefix(end + from[star].size());
-  }
-  return result;
-}
-
-void require_sound(const Renaming& renaming) {
-  const auto& [from, to] = renaming;
-  if (!from.empty() && !to.empty() && std::ranges::count(to, '*') <= std::ranges::count(from, '*'))
-    return;
-  throw usage_error("{} needs two names, and the second cannot have more '*' than the first",
-                    option::kRename(std::pair(from, to)));
-}
+std::string_view as_view(const std::string& text) { return text; }
 
 class Selector {
  public:
   Selector(const Selection& selection, const Checkpoint& checkpoint)
-      : selection_(selection), final_names_(checkpoint.final_names) {
+      : selection_(selection),
+        final_names_(checkpoint.final_names),
+        include_(option::kInclude, mapped(selection.include, as_view), kGlobSpecials),
+        exclude_(option::kExclude, mapped(selection.exclude, as_view), kGlobSpecials),
+        renamings_(
+            option::kRename,
+            mapped(selection.renamings, [](const Renaming& one) { return as_view(one.from); }),
+            "*") {
     std::ranges::for_each(selection.renamings, require_sound);
   }
 
@@ -96,8 +79,9 @@ class Selector {
     const std::string stored_name = name_for(stored_parameter);
     std::string name = name_for(parameter);
     const std::array names{stored_name, name, stored_parameter, parameter};
-    const bool is_included = matches(selection_.include, names) || selection_.include.empty();
-    if (matches(selection_.exclude, names) || !is_included) {
+    const bool is_included =
+        matches(selection_.include, include_, names) || selection_.include.empty();
+    if (matches(selection_.exclude, exclude_, names) || !is_included) {
       left_out_.push_back(std::move(name));
       return std::nullopt;
     }
@@ -153,7 +137,8 @@ class Selector {
         used_.insert(&given);
       }
     }
-    for (const Renaming& renaming : selection_.renamings) {
+    for (const size_t position : renamings_.candidates_for(name)) {
+      const Renaming& renaming = selection_.renamings[position];
       const std::optional<std::string> result =
           name.empty() ? std::nullopt : renamed_by(renaming, name);
       if (!result) continue;
@@ -168,18 +153,24 @@ class Selector {
   }
 
  private:
-  bool matches(const std::vector<std::string>& globs, std::span<const std::string> names) {
+  bool matches(const std::vector<std::string>& globs, const PatternIndex& index,
+               std::span<const std::string> names) {
     bool any = false;
-    for (const std::string& glob : globs) {
-      if (std::ranges::none_of(names, std::bind_front(matches_glob, std::cref(glob)))) continue;
-      used_.insert(&glob);
-      any = true;
+    for (const std::string& name : names) {
+      for (const size_t position : index.candidates_for(name)) {
+        if (!matches_glob(globs[position], name)) continue;
+        used_.insert(&globs[position]);
+        any = true;
+      }
     }
     return any;
   }
 
   const Selection& selection_;
   const std::set<std::string>& final_names_;
+  PatternIndex include_;
+  PatternIndex exclude_;
+  PatternIndex renamings_;
   std::vector<std::string> left_out_;
   std::unordered_map<std::string, std::string> stored_names_;
   std::set<const std::string*> used_;
