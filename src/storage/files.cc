@@ -103,7 +103,10 @@ bool is_within(const Location& path, const Location& folder) {
 }
 
 std::vector<std::string> list_folder(const Location& folder) {
+  constexpr int64_t kMostNames = 1'000'000;
   std::vector<std::string> names = folder.store().list(folder.path());
+  if (std::ssize(names) > kMostNames)
+    throw unsupported("{}: it has more than the limit of {} names", folder, kMostNames);
   std::ranges::sort(names, natural_less);
   return names;
 }

@@ -7,7 +7,8 @@ namespace reshard {
 namespace {
 
 constexpr std::string_view kMarkPrefix = ".reshard-unfinished-";
-constexpr int64_t kLargestMark = int64_t{256} << 20;
+constexpr int64_t kLargestMark = int64_t{64} << 20;
+constexpr int64_t kMostCoveredNames = 1'000'000;
 /// No output has its files in deeper folders than this.
 constexpr int kDeepestOutput = 3;
 
@@ -25,8 +26,16 @@ std::set<std::string> top_level_names(const Plan& plan) {
 
 std::set<std::string> names_covered_by(const Location& mark) {
   try {
-    const std::vector<std::string> names = split(read_file(mark, kLargestMark), '\n');
-    return {names.begin(), names.end()};
+    const std::string text = read_file(mark, kLargestMark);
+    if (std::ranges::count(text, '\n') > kMostCoveredNames)
+      throw unsupported("{}: it lists more than the limit of {} names", mark, kMostCoveredNames);
+    std::set<std::string> names;
+    for (std::string& name : split(text, '\n')) {
+      // Git may have changed the line endings of a copy.
+      if (name.ends_with('\r')) name.pop_back();
+      names.insert(std::move(name));
+    }
+    return names;
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::kNotFound) throw;
     return {};  // Its job has just finished.
@@ -54,8 +63,8 @@ std::optional<Error> unfinished_upload_of(const Location& folder, std::set<std::
     std::vector<Location> marks;
     try {
       marks = marks_over(at, names);
-    } catch (const Error&) {
-      if (depth == 0 && !is_local) throw;
+    } catch (const Error& error) {
+      if (depth == 0 && (!is_local || error.kind() == ErrorKind::kUnsupported)) throw;
       break;  // A folder above the checkpoint may well be closed to the user.
     }
     if (!marks.empty()) {

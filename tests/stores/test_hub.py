@@ -1,6 +1,7 @@
 """hf://, with a real model and with a mock that fails."""
 
 import itertools
+import json
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from safetensors import safe_open
 
 import reshard as api
 from arithmetic.models import adapted, build
+from reshard._stores import base
 from stores import mock_service
 from stores.mock_service import Response
 from stores.real_bucket import files_in
@@ -101,3 +103,21 @@ def test_a_failure_is_named_without_secrets(reshard, hub, url, response, words):
 
 def test_the_hub_is_not_written_to(reshard, hub):
     reshard.refuses("merge", "base", f"{MODEL}/new", saying=["can only be read"])
+
+
+def test_an_endless_listing_is_given_up_at_the_limit(hub, monkeypatch):
+    monkeypatch.setattr(constants, "ENDPOINT", hub.endpoint)
+    monkeypatch.setattr(base, "MOST_NAMES", 1000)
+
+    def page_for(request):
+        if "/tree/" not in request.path:
+            return None
+        number = len(hub.requests)
+        files = [{"type": "file", "path": f"{number}-{n}", "size": 1, "oid": ""} for n in range(99)]
+        link = f'<{hub.endpoint}{request.path}?cursor={number}>; rel="next"'
+        return Response(body=json.dumps(files).encode(), headers={"Link": link})
+
+    hub.fault = page_for
+    with pytest.raises(api.UnsupportedError, match=f"{MODEL}.*more than 1,000 names"):
+        api.inspect(MODEL)
+    assert len(hub.requests) < 15

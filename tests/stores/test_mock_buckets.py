@@ -14,7 +14,7 @@ import torch
 
 import reshard as api
 from checks import REPOSITORY, TIMEOUT_S
-from reshard._stores import bucket, s3
+from reshard._stores import base, bucket, s3
 from stores.mock_service import error
 from stores.real_bucket import files_in
 
@@ -219,6 +219,13 @@ def test_what_others_keep_in_the_folder_above_does_no_harm(mock, key):
     mock.objects[f"/bucket/{key}"] = b"other\n"
     mock.fault = lambda one: error(404, "NoSuchKey") if one.path == f"/bucket/{key}" else None
     assert api.merge("s3://bucket/runs/in", "out")["tensors"] > 0
+
+
+def test_a_folder_has_a_limit_on_its_names(mock, monkeypatch):
+    monkeypatch.setattr(base, "MOST_NAMES", 100)
+    mock.objects |= {f"/bucket/full/{number}": b"" for number in range(101)}
+    with pytest.raises(api.UnsupportedError, match=r"s3://bucket/full: .* more than 100 names"):
+        api.inspect("s3://bucket/full")
 
 
 def test_force_replaces_an_output_but_never_the_input(mock):

@@ -95,6 +95,8 @@ class Buckets(ObjectStore):
 
     def _list(self, folder: str) -> Listing:
         client, prefix = self._client_and_key(folder)
+        # obstore gives a folder's names only all at once, so their limit is checked afterwards. Its
+        # streamed listing would go through all folders below this one too.
         found: Any = obstore.list_with_delimiter(client, prefix or None)
         # Some tools stand for a folder with an empty object of its name.
         files = {

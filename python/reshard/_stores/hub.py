@@ -3,6 +3,7 @@
 import logging
 import posixpath
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,14 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
     http_stream_backoff,
 )
 
-from reshard._errors import FileSystemError, NotFoundError, ReshardError, UsageError
+from reshard._errors import (
+    FileSystemError,
+    NotFoundError,
+    ReshardError,
+    UnsupportedError,
+    UsageError,
+)
+from reshard._stores import base
 from reshard._stores.base import FOLDER, DeniedError, Entry, Listing, ObjectStore
 
 #: How often a body is asked for if it keeps breaking off. The client retries all else by itself.
@@ -38,7 +46,12 @@ logging.getLogger("huggingface_hub.utils._http").addFilter(_hide_secrets)
 class _Snapshot:
     repository: str
     commit: str
-    sizes: dict[str, int]
+    #: The listing of each folder, by its path within the repository.
+    folders: dict[str, Listing]
+
+
+class _TooManyNamesError(Exception):
+    pass
 
 
 class Hub(ObjectStore):
@@ -55,12 +68,7 @@ class Hub(ObjectStore):
 
     def _list(self, folder: str) -> Listing:
         snapshot, inner = self._resolve(folder)
-        listing = {}
-        for file, size_bytes in snapshot.sizes.items():
-            if not inner or file.startswith(f"{inner}/"):
-                name, _, below = posixpath.relpath(f"/{file}", f"/{inner}").partition("/")
-                listing[name] = FOLDER if below else Entry(False, size_bytes, snapshot.commit)
-        return listing
+        return snapshot.folders.get(inner, {})
 
     def _head(self, path: str) -> Entry | None:
         folder, name = posixpath.split(path)
@@ -69,7 +77,8 @@ class Hub(ObjectStore):
     def _read(self, path: str, tag: str, offset: int, into: memoryview) -> None:
         snapshot, file = self._resolve(path)
         cached = try_to_load_from_cache(snapshot.repository, file, revision=snapshot.commit)
-        if isinstance(cached, str) and Path(cached).stat().st_size == snapshot.sizes[file]:
+        entry = self._head(path)
+        if isinstance(cached, str) and entry and Path(cached).stat().st_size == entry.size_bytes:
             with open(cached, "rb") as stream:
                 stream.seek(offset)
                 if stream.readinto(into) == len(into):
@@ -114,6 +123,9 @@ class Hub(ObjectStore):
     def _explain(self, error: Exception, path: str, action: str) -> ReshardError:
         response: Any = getattr(error, "response", None)
         status = getattr(response, "status_code", None)
+        if isinstance(error, _TooManyNamesError):
+            reason = f"the repository has more than {base.MOST_NAMES:,} names"
+            return self.error(UnsupportedError, path, reason)
         if isinstance(error, errors.HFValidationError):
             return self.error(UsageError, path, "it is not the name of a model")
         if isinstance(error, errors.LocalEntryNotFoundError):
@@ -137,12 +149,27 @@ def _online_snapshot(repository: str, revision: str) -> _Snapshot:
     api = HfApi()
     commit = str(api.model_info(repository, revision=revision, timeout=60).sha)
     tree = api.list_repo_tree(repository, recursive=True, revision=commit)
-    sizes = {one.path: one.size for one in tree if isinstance(one, RepoFile)}
-    return _Snapshot(repository, commit, sizes)
+    files = ((one.path, one.size) for one in tree if isinstance(one, RepoFile))
+    return _snapshot_of(repository, commit, files)
 
 
 def _cached_snapshot(repository: str, revision: str) -> _Snapshot:
     folder = Path(HfApi().snapshot_download(repository, revision=revision, local_files_only=True))
     files = (file for file in folder.rglob("*") if file.is_file())
-    sizes = {file.relative_to(folder).as_posix(): file.stat().st_size for file in files}
-    return _Snapshot(repository, folder.name, sizes)
+    sizes = ((file.relative_to(folder).as_posix(), file.stat().st_size) for file in files)
+    return _snapshot_of(repository, folder.name, sizes)
+
+
+def _snapshot_of(repository: str, commit: str, files: Iterable[tuple[str, int]]) -> _Snapshot:
+    """Takes each file's path and size. It asks for no more of them once they exceed the limit."""
+    folders: dict[str, Listing] = {}
+    for count, (path, size_bytes) in enumerate(files, 1):
+        entry, is_known = Entry(False, size_bytes, commit), False
+        while not is_known:
+            path, _, name = path.rpartition("/")
+            is_known = path in folders or not path
+            folders.setdefault(path, {})[name] = entry
+            entry = FOLDER
+        if count + len(folders) > base.MOST_NAMES:
+            raise _TooManyNamesError
+    return _Snapshot(repository, commit, folders)
