@@ -2,6 +2,7 @@
 
 #include "bindings.h"
 #include "compat/zero_checkpoint.h"
+#include "containers/json.h"
 #include "containers/torch/file.h"
 
 namespace reshard::python {
@@ -122,6 +123,10 @@ nb::dict fp32_weights(const Path& checkpoint, bool exclude_frozen) {
 
 void bind_deepspeed(nb::module_& module) {
   module.def("read_torch_dict", read_torch_dict);
+  module.def("decode_text", [](const nb::bytes& data) {
+    const std::string text = decode_text({data.c_str(), data.size()});
+    return nb::bytes(text.data(), text.size());
+  });
   module.def("zero_fp32_weights", fp32_weights);
   module.def(
       "zero_files",

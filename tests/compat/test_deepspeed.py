@@ -5,6 +5,7 @@ import inspect
 import json
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -389,6 +390,13 @@ def test_what_deepspeed_drops_or_refuses_is_read(cases, name):
     assert got.keys() == cases.expected(f"deepspeed/{name}").keys()
     want = cases.expected(f"deepspeed/{name}", "master")
     assert_same_tensors({name: got[name] for name in want}, want)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_latest_may_be_saved_as_windows_saves_text(saved, tmp_path, encoding):
+    latest = shutil.copytree(saved("zero1-dp2-fp32"), tmp_path / "in") / "latest"
+    latest.write_bytes(f"{latest.read_text()} \r\n".encode(encoding))
+    assert_same_tensors(get_fp32(latest.parent), get_fp32(saved("zero1-dp2-fp32")))
 
 
 def test_a_dtype_is_torchs_or_its_name(saved, tmp_path):

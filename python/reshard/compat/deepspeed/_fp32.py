@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import os
 from typing import TYPE_CHECKING, Any
 
@@ -28,6 +27,7 @@ class _Float32:
 
 _FLOAT32 = _Float32()
 _OUTPUT_DTYPES = ("float32", "fp32", "float16", "fp16", "bfloat16", "bf16")
+_LONGEST_TAG = 4096
 
 
 class UnreadTensor:
@@ -112,7 +112,7 @@ def _tag_folder(checkpoint_dir: StrPath, tag: str | None) -> str:
     latest = os.path.join(checkpoint_dir, "latest")
     if tag is None and os.path.isfile(latest):
         with open(latest, "rb") as file:
-            tag = os.fsdecode(file.read().removeprefix(codecs.BOM_UTF8).strip())
+            tag = os.fsdecode(_core.decode_text(file.read(_LONGEST_TAG)).strip())
     folder = os.path.join(checkpoint_dir, tag) if tag else os.fspath(checkpoint_dir)
     if not os.path.isdir(folder):
         raise NoFolderError(f"{folder}: there is no such folder")
