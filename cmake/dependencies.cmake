@@ -64,6 +64,9 @@ add_library(reshard_dependencies INTERFACE)
 target_include_directories(reshard_dependencies SYSTEM INTERFACE ${include_folders})
 target_link_libraries(reshard_dependencies INTERFACE
   "${deflate_LIBRARY}" "${yaml_LIBRARY}" "${z_LIBRARY}" "${zstd_LIBRARY}" Threads::Threads)
-target_link_options(reshard_dependencies INTERFACE LINKER:--exclude-libs,ALL)
+# Clang's sanitizers are archives too, and must stay visible to replace the allocator of libstdc++.
+if(NOT RESHARD_FUZZ)
+  target_link_options(reshard_dependencies INTERFACE LINKER:--exclude-libs,ALL)
+endif()
 # A shared library from conda-forge must still be found once the command is installed.
 set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)

@@ -18,8 +18,12 @@ target_link_libraries(families_page PRIVATE reshard_library)
 set_target_properties(families_page PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
 
 # Built here too, so that they are held to the same warnings and linters.
-add_library(fuzz_entry OBJECT fuzz/fuzz.cc)
+file(GLOB fuzz_sources CONFIGURE_DEPENDS fuzz/*.cc)
+add_library(fuzz_entry OBJECT ${fuzz_sources})
+target_include_directories(fuzz_entry PRIVATE .)
 target_link_libraries(fuzz_entry PRIVATE reshard_library)
+target_compile_options(fuzz_entry PRIVATE -O0)
+compile_in_units(fuzz_entry)
 add_executable(first_rows "${PROJECT_SOURCE_DIR}/examples/cpp/first_rows.cc")
 target_link_libraries(first_rows PRIVATE reshard_library)
 

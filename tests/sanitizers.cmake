@@ -1,6 +1,5 @@
 # Builds the sources again with sanitizers. None of these targets is built by default.
 
-sources_of(lower_sources "${lower_layers}")
 sources_of(library_sources "${lower_layers}|${middle_layers}|${upper_layers}")
 sources_of(command_sources "options|cli")
 
@@ -26,9 +25,15 @@ endfunction()
 
 if(RESHARD_FUZZ)
   set(sanitized_optimization -O1)
-  set(parser_sources ${lower_sources} "${PROJECT_SOURCE_DIR}/src/models/rules/file.cc")
-  add_sanitized(reshard_fuzz EXECUTABLE fuzzer,address,undefined
-    ${parser_sources} "${PROJECT_SOURCE_DIR}/tests/fuzz/fuzz.cc")
+  sources_of(parser_sources "${lower_layers}|state|models")
+  foreach(name name_patterns arithmetic/formulas arithmetic/lora_config arithmetic/module_patterns
+      arithmetic/schemes)
+    list(APPEND parser_sources "${PROJECT_SOURCE_DIR}/src/transforms/${name}.cc")
+  endforeach()
+  file(GLOB fuzz_sources CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/tests/fuzz/*.cc")
+  add_sanitized(reshard_fuzz EXECUTABLE fuzzer,address,undefined ${parser_sources} ${fuzz_sources})
+  target_compile_options(reshard_fuzz PRIVATE
+    "-fsanitize-ignorelist=${PROJECT_SOURCE_DIR}/tests/fuzz/ignored.txt")
 endif()
 
 if(RESHARD_TESTS)
