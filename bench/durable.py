@@ -107,7 +107,11 @@ def measure(case: Case, reshard: Path, work: Path, runs: int) -> list[Row]:
         run_once(["diff", "-r", out, unsynced])
         shutil.rmtree(unsynced)
         for is_cold in (False, True):
-            contenders = [job, _CP_AND_SYNC, [*_BARE_COPY, *(["--cold"] if is_cold else [])]]
+            contenders: list[Command] = [
+                job,
+                _CP_AND_SYNC,
+                [*_BARE_COPY, *(["--cold"] if is_cold else [])],
+            ]
             columns: list[list[Run]] = [[] for _ in contenders]
             cache_bytes = [0 for _ in contenders]
             for _ in range(min(runs, _MOST_RUNS)):

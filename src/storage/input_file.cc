@@ -62,7 +62,7 @@ class InputFile final : public Source {
       if (copied == std::ssize(into)) return;
       if (file->is_remote()) return remote.read(*file, offset + copied, into.subspan(copied));
       if (!opened) opened = file->handle();
-      if (file->path_.context().reads_direct())
+      if (file->should_read_direct(std::ssize(into)))
         return opened->read_direct(offset + copied, into.subspan(copied));
       opened->read(offset + copied, into.subspan(copied));
     });
@@ -96,6 +96,12 @@ class InputFile final : public Source {
   }
 
  private:
+  /// A job that goes over a file many times needs the page cache after all.
+  bool should_read_direct(int64_t size_bytes) const {
+    return path_.context().reads_direct() &&
+           (direct_bytes_ += size_bytes) <= stamp_.size_bytes + (stamp_.size_bytes / 4);
+  }
+
   /// Fills the front of `into` as far as it is in memory, and returns the number of bytes.
   int64_t copy_from_read_aheads(int64_t offset, Bytes into) const {
     const std::shared_lock lock(mutex_);
@@ -109,6 +115,7 @@ class InputFile final : public Source {
   Location path_;
   FileStamp stamp_;
   bool is_remote_;
+  mutable std::atomic<int64_t> direct_bytes_ = 0;
   mutable std::shared_mutex mutex_;
   /// Each is listed with its offset.
   mutable std::set<std::pair<int64_t, const ReadAhead*>> read_aheads_;
