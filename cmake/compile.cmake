@@ -5,6 +5,13 @@
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 # GCC spends a tenth of its time on collecting garbage unless it is given more room.
 add_compile_options($<$<CXX_COMPILER_ID:GNU>:--param=ggc-min-heapsize=786432>)
+# From version 13 on, GCC for x86 sets these flags only at -O2 and above. It would then refuse the
+# precompiled header in the layers that are optimized less.
+include(CheckCXXCompilerFlag)
+check_cxx_compiler_flag(-munroll-only-small-loops has_small_loops_flag)
+if(has_small_loops_flag)
+  add_compile_options(-munroll-only-small-loops -mvzeroupper)
+endif()
 # -O3 pays only in the loops over elements.
 set_source_files_properties(src/kernels/compare.cc src/kernels/elementwise.cc
   src/kernels/strided_copy.cc PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
