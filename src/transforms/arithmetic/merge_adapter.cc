@@ -32,7 +32,7 @@ Settings adapter_settings(const Checkpoint& run, const Checkpoint* like) {
     return {*made, "lora_train_meta.json"};
   throw ambiguous("{}: there is no adapter_config.json, and the tensors do not tell alpha",
                   run.origin.path)
-      .with_hint("put that file beside the weights");
+      .with_hint("put that file beside the weights; peft's LoraConfig.save_pretrained writes it");
 }
 
 /// Whether peft has put the outputs first in stacks that are laid out so. Release 0.18 has not.
