@@ -18,8 +18,9 @@ set_source_files_properties(src/kernels/compare.cc src/kernels/elementwise.cc
 # A fused multiply and add would round otherwise on processors that have it.
 set_source_files_properties(src/kernels/arithmetic.cc
   PROPERTIES COMPILE_OPTIONS "-ffp-contract=off;$<$<CONFIG:Release>:-O3>")
-# The formulas run for each window and row, unlike the rest of their layer.
-set_source_files_properties(src/transforms/arithmetic/formulas.cc
+# The formulas and the digests run for each window, unlike the rest of their layer. Also, GCC cannot
+# compile newer releases of xxHash at -Og.
+set_source_files_properties(src/transforms/arithmetic/formulas.cc src/jobs/inspect/digest.cc
   PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O2>)
 # This file must be the first to include fmt.
 set_source_files_properties(src/base/formatted.cc
