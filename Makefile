@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 JOBS ?= $(shell nproc)
 CXX_FILES = $(shell find include src python tests examples -name '*.cc' -o -name '*.h')
 
-.PHONY: build demo test matrix architectures families families-page transformers-table previous sanitize fuzz lint stubs options-page format bench dist clean
+.PHONY: build demo test matrix architectures families families-page transformers-table previous sanitize fuzz lint stubs options-page format bench dist release-check clean
 
 build:
 	@scripts/require-tools compiler cmake
@@ -57,8 +57,8 @@ pytest_in = $(call python_in,$(1)) -m pytest -q --numprocesses $(JOBS) --maxproc
 	touch $@
 
 # MinIO, for the tests of buckets, and s5cmd, which the benchmark compares with.
-build/servers/.installed: scripts/install_servers.py | $(VENV)/.installed
-	$(BIN)/python $< $(@D)
+build/servers/.installed: | $(VENV)/.installed
+	$(BIN)/python scripts/install_from_conda_forge.py $(@D) minio-server s5cmd
 	touch $@
 
 test: build-all $(VENV)/.compiled build/servers/.installed
@@ -156,12 +156,52 @@ bench: build-all build/servers/.installed $(RELEASED)/build/reshard
 	PYTHONPATH=python $(BIN)/python -m bench --reshard build/reshard --work build/bench \
 		--released $(RELEASED)/build/reshard --chart docs/speed.svg $(BENCH_FLAGS)
 
+DIST_BIN := $(CURDIR)/build/dist-venv/bin
 # The wheel is built from the sdist, which shows that the sdist is complete.
-dist:
-	@scripts/require-tools compiler cmake python
-	test -x build/dist-venv/bin/pyproject-build || \
-		{ python3 -m venv build/dist-venv && build/dist-venv/bin/pip install --quiet build; }
-	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) build/dist-venv/bin/pyproject-build --outdir dist
+BUILD_DIST = CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) "$(DIST_BIN)/pyproject-build"
+
+build/dist-venv/.installed:
+	@scripts/require-tools python
+	python3 -m venv $(@D)
+	$(@D)/bin/pip install --quiet build
+	touch $@
+
+# conda-forge's compiler for one version of glibc, and libraries that can be linked statically. It
+# has no static libdeflate, so that is Debian's. The compiler would have each binary look for its
+# libraries in this folder, which the last step prevents.
+build/glibc-%/.installed: | build/dist-venv/.installed
+	@command -v apt-get >/dev/null || { echo "make dist GLIBC=$* needs Debian or Ubuntu"; exit 1; }
+	"$(DIST_BIN)/pip" install --quiet auditwheel patchelf "$$(grep '^py-rattler==' requirements-dev.txt)"
+	"$(DIST_BIN)/python" scripts/install_from_conda_forge.py $(@D) sysroot_linux-64=$* \
+		gxx_impl_linux-64=14 cli11=2.3 fmt rapidjson xxhash yaml zlib zstd-static
+	scripts/unpack-debian-packages "$(CURDIR)/$(@D)/debian" libdeflate-dev
+	cp $(@D)/debian/usr/include/libdeflate.h $(@D)/include
+	cp $(@D)/debian/usr/lib/*/libdeflate.a $(@D)/lib
+	sed -i 's/%{!static:-rpath [^}]*}//' $(@D)/lib/gcc/*/*/specs
+	touch $@
+
+ifndef GLIBC
+dist: build/dist-venv/.installed
+	@scripts/require-tools compiler cmake
+	$(BUILD_DIST) --outdir dist
+else
+# A system with an old glibc also has an old libstdc++, so the wheel brings its own. auditwheel
+# gives the wheel its tag, and fails if either binary needs more than that tag promises.
+TOOLCHAIN := $(CURDIR)/build/glibc-$(GLIBC)
+dist: build/glibc-$(GLIBC)/.installed
+	@scripts/require-tools cmake
+	rm -rf build/untagged
+	CONDA_PREFIX="$(TOOLCHAIN)" CXX="$(TOOLCHAIN)/bin/x86_64-conda-linux-gnu-g++" \
+		LDFLAGS=-static-libstdc++ $(BUILD_DIST) --outdir build/untagged
+	PATH="$(DIST_BIN):$$PATH" auditwheel repair --only-plat --wheel-dir dist \
+		--plat manylinux_$(subst .,_,$(GLIBC))_x86_64 build/untagged/*.whl
+	mv build/untagged/*.tar.gz dist
+endif
+
+# Every way of installing, of which CI has time for only one. Each builds the project again.
+release-check: build-all build/servers/.installed
+	@scripts/require-tools git
+	RESHARD_INSTALLS=all $(BIN)/python -m pytest -q -m '' tests/install $(PYTEST_FLAGS)
 
 clean:
 	rm -rf build dist python/reshard/_core.*.so

@@ -2,6 +2,8 @@
 
 import importlib
 import re
+import shlex
+import sys
 
 from reshard._errors import UnsupportedError, UsageError
 from reshard._stores.base import ObjectStore
@@ -44,7 +46,9 @@ def _new_store(scheme: str, upload_bytes: int) -> ObjectStore:
         error = UnsupportedError(
             f"{scheme}://...: it needs the extra '{extra}', and {missing.name} is not installed"
         )
-        error.hint = f"run: pip install {packages}"
+        # The packages are named because pip cannot find the wheel or the clone again by itself.
+        # The `pip` on the PATH may belong to another environment.
+        error.hint = f"run: {shlex.quote(sys.executable)} -m pip install {packages}"
         raise error from None
     store: ObjectStore = getattr(module, class_name)(scheme, upload_bytes)
     return store
