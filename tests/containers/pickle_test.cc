@@ -149,6 +149,18 @@ TEST(Unpickle, AnIntegerHasNoMoreDigitsThanPythonReads) {
   EXPECT_TRUE(is_malformed("digits", [] { loaded("L" + std::string(5000, '1') + "\n."); }));
 }
 
+TEST(Unpickle, OnlyAnObjectWithoutArgumentsBecomesARecord) {
+  constexpr std::array<std::string_view, 1> kFields{"x"};
+  const std::array classes{RecordClass{"Point", kFields}};
+  const auto kind_with = [&](const std::string& arguments) {
+    Arena arena;
+    const std::string bytes = "cm\nPoint\n" + arguments + "\201}(\214\1xK\1ub.";
+    return unpickle_records(*borrowed_source(bytes), 1, arena, classes).kind();
+  };
+  EXPECT_EQ(kind_with(")"), kTuple);
+  EXPECT_EQ(kind_with("N\205"), kObject);
+}
+
 TEST(Unpickle, DamageIsRefusedOrGivesSomeOtherValue) {
   const auto rewrite = [](const std::string& bytes) { pickle(loaded(bytes).root); };
   expect_truncations_refused(std::string(kProtocol2), rewrite);

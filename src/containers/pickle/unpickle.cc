@@ -244,7 +244,9 @@ class Unpickler {
   }
 
   Value new_object(Value type, Value arguments) {
-    if (const RecordClass* known = record_class_of(type)) {
+    // A record has no place for arguments.
+    const bool is_plain = arguments.is(Kind::kTuple) && arguments.items().empty();
+    if (const RecordClass* known = is_plain ? record_class_of(type) : nullptr) {
       const Record record{type, static_cast<uint32_t>(position()),
                           static_cast<uint32_t>(memo_size_)};
       if (const std::optional<Value> fields = record_reader_.read(*known, cursor_, memo_size_)) {
