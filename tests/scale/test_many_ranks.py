@@ -128,6 +128,6 @@ def test_rank_files_are_opened_side_by_side(reshard, saver):
 def test_slow_storage_gets_more_reads_in_flight_unless_threads_are_given(reshard):
     weights = {"weight": torch.randn(16 << 20)}
     torch.save(weights, "in.pt")
-    assert tally(reshard, "pread", "merge", "in.pt", "out", fault="delay")[1] > 8
+    assert tally(reshard, "pread", "merge", "in.pt", "out", "--no-sync", fault="delay")[1] > 8
     assert_same_tensors(read_tensors("out"), weights)
     assert tally(reshard, "pread", "merge", "in.pt", "two", "--threads", 2, fault="delay")[1] == 2

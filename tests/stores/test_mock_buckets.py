@@ -241,7 +241,7 @@ def test_force_replaces_an_output_but_never_the_input(mock):
 
 
 def test_ctrl_c_aborts_the_open_upload(mock, executable):
-    save_dcp(mock, ranks=1, tensors=40)
+    save_dcp(mock, ranks=1, tensors=20)
 
     def interrupt(request):
         if request.query.get("partNumber") == "1":
@@ -249,7 +249,8 @@ def test_ctrl_c_aborts_the_open_upload(mock, executable):
             time.sleep(0.3)
 
     mock.fault = interrupt
-    process = subprocess.Popen([executable, "merge", IN, OUT, "--quiet"])
+    # A shell makes what it starts in the background ignore Ctrl-C.
+    process = subprocess.Popen(["env", "--default-signal=INT", executable, "merge", IN, OUT, "-q"])
     assert process.wait(TIMEOUT_S) == -signal.SIGINT
     assert (mock.below("/bucket/out"), mock.uploads) == ({}, {})
 
