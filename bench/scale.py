@@ -29,12 +29,12 @@ _MOST_RUNS = 3
 _LARGEST_INPUT_BYTES = 3 * 10**9
 # Prints the seconds and the bytes that the load alone takes, without Python and the imports.
 _PICKLE_LOAD = """
-import os, pickle, resource, sys, time
+import os, pickle, re, sys, time
 import torch.distributed.checkpoint
-before, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
+peak = lambda: int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024
+before, start = peak(), time.perf_counter()
 metadata = pickle.load(open(sys.argv[1], "rb"))
-seconds = time.perf_counter() - start
-print(seconds, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024, flush=True)
+print(time.perf_counter() - start, peak() - before, flush=True)
 os._exit(0)
 """
 _SAME_WEIGHTS = """

@@ -3,6 +3,7 @@
 #include <cctype>
 
 #include "base/text.h"
+#include "state/expression_weight.h"
 
 namespace reshard::deepspeed {
 namespace {
@@ -47,6 +48,7 @@ void Patterns::add(std::string_view pattern) {
     if (const std::optional<std::string> name = name_in(pattern)) {
       names_.emplace(*name, count_++);
     } else {
+      expression_weight(pattern);  // Refuses one that would take too long.
       expressions_.emplace_back(std::regex(std::string(pattern), kSyntax), count_++);
     }
   } catch (const std::regex_error&) {
