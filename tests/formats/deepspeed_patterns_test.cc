@@ -1,6 +1,6 @@
-#include "formats/deepspeed/patterns.h"
-
 #include <gtest/gtest.h>
+
+#include "formats/deepspeed/patterns.h"
 
 namespace reshard::deepspeed {
 namespace {
