@@ -155,7 +155,7 @@ class ArithmeticJob:
 
 @dataclass(frozen=True)
 class LargeArithmeticJob:
-    """One run of a job that computes and then quantizes, for its peak memory."""
+    """One run of a job that computes, for its peak memory."""
 
     name: str
     title: str
@@ -257,8 +257,6 @@ JOBS: tuple[AnyJob, ...] = (
     # Last, because they push the other inputs out of the page cache.
     Job("one-tensor", "one tensor, sparse input", inputs.ONE_TENSOR),
     Job("tenfold", "ten times the size, sparse input", inputs.TENFOLD),
-    LargeArithmeticJob(
-        "tenfold-lora", "the same: merge an adapter, to FP8", inputs.TENFOLD, "lora"
-    ),
-    LargeArithmeticJob("tenfold-average", "the same: average, to FP8", inputs.TENFOLD, "average"),
+    LargeArithmeticJob("tenfold-lora", "the same: merge an adapter", inputs.TENFOLD, "lora"),
+    LargeArithmeticJob("tenfold-average", "the same: average", inputs.TENFOLD, "average"),
 )

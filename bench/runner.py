@@ -1,6 +1,7 @@
 """Runs one job and judges it against its targets."""
 
 import json
+import math
 import os
 import shutil
 import subprocess
@@ -234,6 +235,19 @@ def _measure_arithmetic(
     return Result(job, ours, tuple(comparisons))
 
 
+def _save_zeros(shapes: inputs.Shapes, folder: Path) -> None:
+    """Saves a model of bfloat16 zeros as one sparse safetensors file."""
+    header, end = {}, 0
+    for name, shape in shapes.items():
+        begin, end = end, end + 2 * math.prod(shape)
+        header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [begin, end]}
+    text = json.dumps(header).encode()
+    folder.mkdir(parents=True)
+    with open(folder / "model.safetensors", "wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.truncate(file.tell() + end)
+
+
 def _measure_large_arithmetic(
     job: LargeArithmeticJob, reshard: Path, work: Path, out: Path
 ) -> Result:
@@ -244,10 +258,10 @@ def _measure_large_arithmetic(
         "average": ["average", base, base, base, base, out],
     }
     try:
-        shutil.copytree(inputs.cached(job.input, work), base, copy_function=os.link)
+        _save_zeros(job.input.shapes, base)
         helper: Command = [sys.executable, "-m", "bench.arithmetic", "lora", folder]
         run_once([*helper, "prepare", "--shapes", job.input.name])
-        run = run_once([reshard, *verbs[job.kind], "--to", "hf", "--quantize", "fp8", NO_SYNC])
+        run = run_once([reshard, *verbs[job.kind], "--to", "hf", NO_SYNC])
     finally:
         shutil.rmtree(folder, ignore_errors=True)
     return Result(job, Series.of([run]))

@@ -2,14 +2,20 @@
 
 #include <sys/mman.h>
 
+#include <cstddef>
 #include <new>
 
 namespace reshard {
 namespace {
 
-constexpr std::align_val_t kPageAlignment{4096};
 /// Larger buffers come straight from the system, since the allocator would keep them once freed.
 constexpr int64_t kLargeBuffer = int64_t{256} << 10;
+
+/// Only a whole window may be written directly, and so needs to start on a page. glibc cannot reuse
+/// a freed block for an aligned one of the same size, so aligning all would make the heap grow.
+std::align_val_t alignment_for(int64_t size_bytes) {
+  return std::align_val_t{size_bytes < kWindowBytes ? alignof(std::max_align_t) : 4096};
+}
 
 /// Linux gives huge pages only to a mapping whose size is a multiple of theirs.
 size_t mapped_bytes(int64_t size_bytes) {
@@ -17,7 +23,7 @@ size_t mapped_bytes(int64_t size_bytes) {
 }
 
 void* allocate_pages(int64_t size_bytes) {
-  if (size_bytes <= kLargeBuffer) return ::operator new(size_bytes, kPageAlignment);
+  if (size_bytes <= kLargeBuffer) return ::operator new(size_bytes, alignment_for(size_bytes));
   void* memory = ::mmap(nullptr, mapped_bytes(size_bytes), PROT_READ | PROT_WRITE,
                         MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (memory == MAP_FAILED) throw std::bad_alloc();
@@ -44,7 +50,7 @@ void Buffer::Free::operator()(char* memory) const {
   if (capacity > kLargeBuffer) {
     ::munmap(memory, mapped_bytes(capacity));
   } else {
-    ::operator delete(memory, kPageAlignment);
+    ::operator delete(memory, alignment_for(capacity));
   }
 }
 
