@@ -117,7 +117,7 @@ void Scanner::read_blocks(Block whole, const ReadPattern& pattern, int64_t step,
   }
 }
 
-void Scanner::scan(std::span<const Item> items, const Visitor& visit) {
+std::vector<Scanner::ReadPattern> Scanner::prepare(std::span<const Item> items) {
   std::vector<Tensor> tensors;
   for (const Item& item : items) tensors.insert(tensors.end(), item.begin(), item.end());
   for (const Tensor& tensor : tensors)
@@ -127,7 +127,11 @@ void Scanner::scan(std::span<const Item> items, const Visitor& visit) {
   pool_.run({std::ssize(items), [&](int64_t i, int /*worker*/) {
                attempt([&] { patterns[i] = pattern_of(items[i]); });
              }});
+  return patterns;
+}
 
+void Scanner::scan(std::span<const Item> items, const Visitor& visit) {
+  const std::vector<ReadPattern> patterns = prepare(items);
   std::deque<WorkerState> workers;
   while (std::ssize(workers) < pool_.most_threads()) workers.push_back({Gatherer(&tracker_)});
   std::vector<ReadTask> tasks;

@@ -62,6 +62,8 @@ class Scanner {
 
   int64_t largest_block_bytes() const { return pool_.buffer_share() / 2; }
   ReadPattern pattern_of(const Item& item) const;
+  /// Opens the items, counts their bytes, and finds how each is best read.
+  std::vector<ReadPattern> prepare(std::span<const Item> items);
   void read(std::span<const Block> blocks, WorkerState& worker, const Visitor& visit);
   void read_blocks(Block whole, const ReadPattern& pattern, int64_t step, WorkerState& worker,
                    const Visitor& visit);
