@@ -10,8 +10,6 @@
 namespace reshard {
 namespace {
 
-int64_t page_bytes() { return ::sysconf(_SC_PAGESIZE); }
-
 size_t read_through(Bytes buffer, int descriptor, int64_t offset, Bytes into) {
   const int64_t page = page_bytes();
   size_t done = 0;
@@ -29,6 +27,8 @@ size_t read_through(Bytes buffer, int descriptor, int64_t offset, Bytes into) {
 }
 
 }  // namespace
+
+int64_t page_bytes() { return ::sysconf(_SC_PAGESIZE); }
 
 bool is_known_to_be_uncached(int descriptor, int64_t offset, int64_t size_bytes) {
   // The C library has no wrapper for cachestat(2). Its number is the same on all processors.

@@ -110,9 +110,9 @@ class LocalFile final : public Store::File {
 
   // O_DIRECT takes only whole pages. What it leaves, or refuses, goes through the page cache.
   void write_direct(int64_t offset, std::string_view bytes) override {
-    static const size_t kPageSize = ::sysconf(_SC_PAGESIZE);
-    const bool is_aligned = (offset | reinterpret_cast<uintptr_t>(bytes.data())) % kPageSize == 0;
-    const size_t whole_pages = bytes.size() - (bytes.size() % kPageSize);
+    const size_t page = page_bytes();
+    const bool is_aligned = (offset | reinterpret_cast<uintptr_t>(bytes.data())) % page == 0;
+    const size_t whole_pages = bytes.size() - (bytes.size() % page);
     ssize_t count = 0;
     if (is_aligned && whole_pages > 0 && !lacks_direct_ && set_direct(true)) {
       count =

@@ -83,14 +83,20 @@ bool OutputFile::create() {
     blank_fields_ = patches();  // No CRC has been summed yet, so all are zero.
     return false;
   }
-  for (size_t i = 0; i < entries().size(); ++i) {
-    for (const int64_t field : entries()[i].crc_fields) fields_.emplace_back(field, i);
-  }
-  std::ranges::sort(fields_);
+  fields_ = crc_places();
   const FileHandle file = create_empty();
   file->allocate(size_bytes());
   file->close();
   return true;
+}
+
+CrcPlaces OutputFile::crc_places() const {
+  CrcPlaces places;
+  for (size_t i = 0; i < entries().size(); ++i) {
+    for (const int64_t field : entries()[i].crc_fields) places.emplace_back(field, i);
+  }
+  std::ranges::sort(places);
+  return places;
 }
 
 FileHandle OutputFile::create_empty() const {
@@ -188,12 +194,18 @@ void OutputFile::add_to_sums(int64_t begin, std::string_view bytes, const Gather
 }
 
 int64_t OutputFile::write_tile(size_t entry, Run tile, Worker& worker) {
+  return fill_tile(entry, std::move(tile), worker,
+                   [&](int64_t offset, std::string_view bytes) { put(offset, bytes, worker); });
+}
+
+int64_t OutputFile::fill_tile(size_t entry, Run tile, Worker& worker,
+                              const std::function<void(int64_t, std::string_view)>& place) {
   const PackedTile packed(std::move(tile));
   const Bytes buffer = worker.buffer(packed.size_bytes());
   worker.gatherer().gather(packed.run(), buffer.data());
   packed.scatter({buffer.data(), buffer.size()}, [&](int64_t offset, std::string_view bytes) {
     add_to_sum(entry, offset, bytes);
-    put(offset, bytes, worker);
+    place(offset, bytes);
   });
   return packed.size_bytes();
 }

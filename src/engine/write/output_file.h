@@ -40,6 +40,9 @@ using CrcField = std::array<char, sizeof(uint32_t)>;
 /// The offset and the bytes of each CRC field of a file, in order.
 using Patches = std::vector<std::pair<int64_t, CrcField>>;
 
+/// The offset of each CRC field of a file, in order, with the entry whose CRC it takes.
+using CrcPlaces = std::vector<std::pair<int64_t, size_t>>;
+
 /// Copies the CRC fields, or the parts of them, that fall within `bytes`, which lie at `offset`.
 void apply_patches(const Patches& patches, int64_t offset, Bytes bytes);
 
@@ -105,9 +108,11 @@ class OutputFile {
   FileHandle create_empty() const;
   /// Gathers the bytes from `begin` on, with zeros in the CRC fields, and adds them to the CRCs.
   void fill(int64_t begin, Bytes into, Worker& worker);
-  /// Adds bytes to their entry's CRC. Pass the `gatherer` that has just filled them, if any.
-  void add_to_sum(size_t entry, int64_t offset, std::string_view bytes,
-                  const Gatherer* gatherer = nullptr);
+  /// Gathers a tile, adds it to its entry's CRC, and passes each stretch to `place` with its offset
+  /// in the file. Returns the number of bytes.
+  int64_t fill_tile(size_t entry, Run tile, Worker& worker,
+                    const std::function<void(int64_t offset, std::string_view bytes)>& place);
+  CrcPlaces crc_places() const;
   /// The CRC of an entry, once all its bytes have been added.
   CrcField crc_of_entry(size_t entry) const;
   void set_kept(bool is_kept) {
@@ -130,6 +135,9 @@ class OutputFile {
   Patches patches() const;
   int64_t write_range(int64_t begin, int64_t end, Worker& worker);
   void gather(int64_t begin, Bytes into, Worker& worker) const;
+  /// Adds bytes to their entry's CRC. Pass the `gatherer` that has just filled them, if any.
+  void add_to_sum(size_t entry, int64_t offset, std::string_view bytes,
+                  const Gatherer* gatherer = nullptr);
   void add_to_sums(int64_t begin, std::string_view bytes, const Gatherer& gatherer);
   void fill_known_fields(int64_t begin, Bytes window);
   void put(int64_t offset, std::string_view bytes, Worker& worker);
@@ -140,8 +148,7 @@ class OutputFile {
   Layout layout_;
   Options options_;
   std::vector<State> states_;
-  /// The offset of each CRC field, in order, with the entry whose CRC it takes.
-  std::vector<std::pair<int64_t, size_t>> fields_;
+  CrcPlaces fields_;
   bool has_tiles_ = false;
   bool is_reused_ = false;
   std::atomic<bool> had_wrong_bytes_ = false;

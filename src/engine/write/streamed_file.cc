@@ -1,6 +1,5 @@
 #include "engine/write/streamed_file.h"
 
-#include "engine/read/tiling.h"
 #include "storage/input_file.h"
 #include "storage/local_store.h"
 
@@ -21,29 +20,26 @@ void Counter::wait_for(int64_t count, const WorkerPool& pool) {
 
 StreamedFile::StreamedFile(OutputFile& file, const WorkerPool& pool,
                            std::function<void(const Location&)> before_closing)
-    : file_(file), pool_(pool), before_closing_(std::move(before_closing)) {
+    : file_(file),
+      pool_(pool),
+      before_closing_(std::move(before_closing)),
+      fields_(file.crc_places()) {
   for (size_t i = 0; i < file.entries().size(); ++i) {
     if (file.is_tiled(i)) spools_.try_emplace(i);
-    for (const int64_t field : file.entries()[i].crc_fields) {
-      if (field < file.entries()[i].end()) throw std::logic_error("a CRC lies before its data");
-      fields_.emplace_back(field, i);
-    }
   }
-  std::ranges::sort(fields_);
+  for (const auto& [field, entry] : fields_) {
+    if (field < file.entries()[entry].end()) throw std::logic_error("a CRC lies before its data");
+  }
   if (file.options().only_compares) existing_ = open_file(file.path());
 }
 
 void StreamedFile::write_tile(size_t entry, Run tile, Worker& worker) {
   Spool& spool = spools_.at(entry);
   std::call_once(spool.is_open, [&] { spool.file = open_temporary_file(); });
-  const PackedTile packed(std::move(tile));
-  const Bytes buffer = worker.buffer(packed.size_bytes());
-  worker.gatherer().gather(packed.run(), buffer.data());
-  packed.scatter({buffer.data(), buffer.size()}, [&](int64_t offset, std::string_view bytes) {
-    file_.add_to_sum(entry, offset, bytes);
+  const auto to_spool = [&](int64_t offset, std::string_view bytes) {
     spool.file->write(offset - file_.entries()[entry].offset, bytes);
-  });
-  spool.written_bytes.add(packed.size_bytes());
+  };
+  spool.written_bytes.add(file_.fill_tile(entry, std::move(tile), worker, to_spool));
 }
 
 void StreamedFile::fill(int64_t begin, Bytes into, Worker& worker) {

@@ -53,8 +53,7 @@ class StreamedFile {
   OutputFile& file_;
   const WorkerPool& pool_;
   std::function<void(const Location&)> before_closing_;
-  /// The offset of each CRC field, with the entry that it is for, in order.
-  std::vector<std::pair<int64_t, size_t>> fields_;
+  CrcPlaces fields_;
   std::map<size_t, Spool> spools_;
   Counter passed_windows_;
   FileHandle handle_;
