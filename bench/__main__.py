@@ -13,7 +13,7 @@ from pathlib import Path
 
 from bench import buckets, chart, durable, inputs, report, scale
 from bench.errors import BenchError
-from bench.jobs import JOBS
+from bench.jobs import JOBS, LargeArithmeticJob
 from bench.measure import find_gnu_time
 from bench.runner import run_job
 
@@ -87,7 +87,8 @@ def _other_jobs(args: argparse.Namespace) -> Iterator[str]:
         jobs = [replace(job, input=job.input.small()) for job in jobs]
     # Making an input disturbs the machine, so that comes before the first timing.
     for job in jobs:
-        inputs.cached(job.input, args.work)
+        if not isinstance(job, LargeArithmeticJob):
+            inputs.cached(job.input, args.work)
     results = []
     for job in jobs:
         _announce(job.name)

@@ -293,13 +293,15 @@ def _measure_latency(
 
 
 def run_job(job: AnyJob, reshard: Path, work: Path, runs: int) -> Result:
-    checkpoint = inputs.cached(job.input, work)
     out = work / "out"
     shutil.rmtree(out, ignore_errors=True)
     outputs_by_kind = {ArithmeticJob: 5, ReadJob: 3, RespellJob: 3, MegatronJob: 2, ZeroJob: 2}
     outputs = outputs_by_kind.get(type(job), 1)
     inputs.require_free_space(work, outputs * job.input.size_bytes)
     try:
+        if isinstance(job, LargeArithmeticJob):
+            return _measure_large_arithmetic(job, reshard, work, out)
+        checkpoint = inputs.cached(job.input, work)
         if isinstance(job, LiveJob):
             return _measure_live(job, checkpoint, out, runs)
         if isinstance(job, LatencyJob):
@@ -308,8 +310,6 @@ def run_job(job: AnyJob, reshard: Path, work: Path, runs: int) -> Result:
             return _measure_respelling(job, reshard, work, out, runs)
         if isinstance(job, ArithmeticJob):
             return _measure_arithmetic(job, reshard, work, out, runs)
-        if isinstance(job, LargeArithmeticJob):
-            return _measure_large_arithmetic(job, reshard, work, out)
         if isinstance(job, ReadJob):
             return _measure_reading(job, reshard, work, out, runs)
         if isinstance(job, MegatronJob):
