@@ -11,6 +11,8 @@ inline constexpr int64_t kWindowBytes = int64_t{256} << 10;
 inline constexpr int64_t kHugePageBytes = int64_t{2} << 20;
 /// Reads of about this size are efficient, so windows and blocks grow until their pieces reach it.
 inline constexpr int64_t kEfficientReadBytes = int64_t{32} << 10;
+/// The memory that all threads of a job together may use for blocks of tensors.
+inline constexpr int64_t kBufferBudget = int64_t{16} << 20;
 /// About how much memory a decompressor needs for its own window.
 inline constexpr int64_t kDecompressorBytes = int64_t{4} << 20;
 

@@ -1,7 +1,5 @@
 #include "base/context.h"
 
-#include <random>
-
 #include "base/text.h"
 
 namespace reshard {
@@ -34,9 +32,8 @@ std::string scheme_of(std::string_view path) {
 Context::Context(JobSettings settings, Frontend frontend, std::shared_ptr<Store> local_files)
     : settings_(std::move(settings)),
       frontend_(std::move(frontend)),
-      remote_budget_(budget_for(settings_.memory_bytes.value_or(int64_t{512} << 20))) {
-  std::random_device random;
-  id_ = formatted("{:08x}{:08x}", random(), random());
+      remote_budget_(budget_for(settings_.memory_bytes.value_or(int64_t{512} << 20))),
+      id_(random_name()) {
   mounts_[""] = {"", std::move(local_files), this};
   for (const auto& [scheme, store] : settings_.stores)
     mounts_[lowercase(scheme)] = {scheme.empty() ? "" : scheme + ":/", store, this};

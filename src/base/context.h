@@ -45,8 +45,6 @@ class Context : public std::enable_shared_from_this<Context> {
 
   const JobSettings& settings() const { return settings_; }
   Speller speller() const { return frontend_.speller; }
-  /// The memory that all threads together may use for blocks of tensors.
-  int64_t buffer_budget() const { return buffer_budget_; }
   const RemoteBudget& remote_budget() const { return remote_budget_; }
   /// A random name that no other job has.
   const std::string& id() const { return id_; }
@@ -76,7 +74,6 @@ class Context : public std::enable_shared_from_this<Context> {
   JobSettings settings_;
   Frontend frontend_;
   std::thread::id thread_ = std::this_thread::get_id();
-  int64_t buffer_budget_ = int64_t{16} << 20;
   RemoteBudget remote_budget_;
   std::string id_;
   std::atomic<bool> has_remote_store_ = false;

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <array>
 #include <charconv>
+#include <random>
 
 #include "base/formatted.h"
 
@@ -213,6 +214,11 @@ std::string shell_quoted(std::string_view text) {
   };
   if (!text.empty() && std::ranges::all_of(text, is_plain)) return std::string(text);
   return "'" + join(split(text, '\''), R"('\'')") + "'";
+}
+
+std::string random_name() {
+  std::random_device random;
+  return formatted("{:08x}{:08x}", random(), random());
 }
 
 bool natural_less(std::string_view left, std::string_view right) {

@@ -63,4 +63,7 @@ std::string without_numbers(std::string_view text);
 /// Quotes text so that a shell takes it as one word and expands nothing in it.
 std::string shell_quoted(std::string_view text);
 
+/// Sixteen random hexadecimal digits, for a name that no other job has.
+std::string random_name();
+
 }  // namespace reshard

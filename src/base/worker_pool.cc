@@ -5,6 +5,8 @@
 
 #include <condition_variable>
 
+#include "base/buffer.h"
+
 namespace reshard {
 namespace {
 
@@ -117,7 +119,7 @@ WorkerPool::WorkerPool(const Context& context, std::function<void()> tick)
 }
 
 int64_t WorkerPool::buffer_share() const {
-  return context_.buffer_budget() / std::min(threads_, kThreadsForDisk);
+  return kBufferBudget / std::min(threads_, kThreadsForDisk);
 }
 
 void WorkerPool::expect_waiting() {

@@ -96,23 +96,6 @@ std::string to_string(const Box& box) {
   return "[" + text + "]";
 }
 
-bool overlap(const Box& left, const Box& right) {
-  for (size_t axis = 0; axis < left.rank(); ++axis) {
-    const int64_t begin = std::max(left.origin[axis], right.origin[axis]);
-    if (begin >= std::min(left.end(axis), right.end(axis))) return false;
-  }
-  return true;
-}
-
-Box intersection(const Box& left, const Box& right) {
-  Box common = left;
-  for (size_t axis = 0; axis < left.rank(); ++axis) {
-    common.origin[axis] = std::max(left.origin[axis], right.origin[axis]);
-    common.shape[axis] = std::min(left.end(axis), right.end(axis)) - common.origin[axis];
-  }
-  return common;
-}
-
 std::vector<Box> boxes_of_range(std::span<const int64_t> shape, int64_t begin, int64_t end) {
   if (shape.empty()) return std::vector<Box>(begin < end ? 1 : 0);
   const Dims strides = dense_strides(shape);

@@ -64,10 +64,6 @@ struct Box {
 /// Formats a box as "[0:2, 4:8]".
 std::string to_string(const Box& box);
 
-bool overlap(const Box& left, const Box& right);
-/// The part that two boxes have in common. They must overlap.
-Box intersection(const Box& left, const Box& right);
-
 /// The elements from `begin` to `end` in row-major order, as at most 2 × rank − 1 boxes. Each box
 /// is contiguous in that order, and follows the one before it.
 std::vector<Box> boxes_of_range(std::span<const int64_t> shape, int64_t begin, int64_t end);

@@ -7,8 +7,6 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include <random>
-
 #include "base/text.h"
 #include "storage/direct_reader.h"
 #include "storage/files.h"
@@ -281,8 +279,7 @@ std::unique_ptr<Store::File> open_temporary_file() {
   std::error_code code;
   const fs::path folder = fs::temp_directory_path(code);
   if (code) throw cannot("$TMPDIR", "use it", code);
-  std::random_device random;
-  const std::string path = folder / formatted("reshard-{:08x}{:08x}", random(), random());
+  const std::string path = folder / ("reshard-" + random_name());
   auto file = std::make_unique<LocalFile>(path, O_RDWR | O_CREAT | O_EXCL, S_IRUSR | S_IWUSR);
   ::unlink(path.c_str());
   return file;

@@ -154,8 +154,7 @@ Staging::Staging(Location folder) : folder_(std::move(folder)) {
 
 /// Returns false if another job took the new folder for abandoned before it was locked.
 bool Staging::try_to_start() {
-  std::random_device random;
-  staging_ = folder_ / formatted("{}{:08x}{:08x}", kPrefix, random(), random());
+  staging_ = folder_ / formatted("{}{}", kPrefix, random_name());
   make_folder(staging_);
   try {
     lock_ = open_handle(staging_ / kLock, Mode::kLock);

@@ -49,26 +49,6 @@ TEST(Box, ARangeBecomesFewBoxesThatFollowEachOther) {
   }
 }
 
-TEST(Box, AnIntersectionHoldsJustTheCommonElements) {
-  Random random(2);
-  for (int trial = 0; trial < 1000; ++trial) {
-    const Dims shape = random.shape();
-    const Box left = random.box_in(shape);
-    const Box right = random.box_in(shape);
-    SCOPED_TRACE(to_string(left) + to_string(right));
-    Dims common;
-    std::ranges::set_intersection(positions_of(left, shape), positions_of(right, shape),
-                                  std::back_inserter(common));
-    ASSERT_EQ(overlap(left, right), !common.empty());
-    if (common.empty()) continue;
-    ASSERT_EQ(positions_of(intersection(left, right), shape), common);
-  }
-}
-
-TEST(Box, AnEmptyBoxOverlapsNothing) {
-  EXPECT_FALSE(overlap({{2, 2}, {0, 1}}, Box::whole({4, 4})));
-}
-
 TEST(Box, ChunksAreThoseOfTorch) {
   const Box box{{10}, {5}};
   EXPECT_EQ(box.chunk(0, 4, 0), (Box{{10}, {2}}));

@@ -44,12 +44,12 @@ Scanner::ReadPattern Scanner::pattern_of(const Item& item) const {
     if (const Error* problem = tensor.problem()) throw Error(*problem);
     width = std::max(width, width_of(tensor.dtype()));
     const auto add_run = [&](const Run& run) {
-      const int64_t pieces = std::min(interleaving_of(run), context_.buffer_budget());
+      const int64_t pieces = std::min(interleaving_of(run), kBufferBudget);
       const bool is_one_stream = run.source->is_sequential() && pieces == 1;
       // Streams that lie side by side start again for each block, and a transposed view is read
       // in full for each.
       ideal_bytes =
-          std::max(ideal_bytes, needs_tiles(run) && !is_one_stream ? context_.buffer_budget()
+          std::max(ideal_bytes, needs_tiles(run) && !is_one_stream ? kBufferBudget
                                                                    : pieces * kEfficientReadBytes);
       pattern.is_sequential = pattern.is_sequential || run.source->is_sequential();
       ++runs;
@@ -64,8 +64,7 @@ Scanner::ReadPattern Scanner::pattern_of(const Item& item) const {
   pattern.buffer_bytes =
       std::ssize(item) *
       (pattern.is_sequential ? 2 * kDecompressorBytes : pattern.block_elements * width);
-  const int64_t size_bytes =
-      std::ssize(item) * std::min(item[0].numel(), context_.buffer_budget()) * width;
+  const int64_t size_bytes = std::ssize(item) * std::min(item[0].numel(), kBufferBudget) * width;
   const int64_t batch_bytes = std::max(size_bytes, runs * kBytesPerRun);
   if (!pattern.is_sequential && size_bytes < runs * kEfficientReadBytes &&
       batch_bytes <= largest_block_bytes())

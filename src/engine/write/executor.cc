@@ -26,7 +26,7 @@ class Execution {
         options_(options),
         total_bytes_(plan.size_bytes()),
         pool_(context, [this] { context_.report_progress(done_bytes_, total_bytes_); }) {
-    sizes_.largest_buffer = std::bit_floor<uint64_t>(std::max<int64_t>(pool_.buffer_share(), 4096));
+    sizes_.largest_buffer = std::bit_floor<uint64_t>(pool_.buffer_share());
     sizes_.fixed_window = options.window_bytes;
   }
 
