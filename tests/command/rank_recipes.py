@@ -51,6 +51,11 @@ def _save_per_rank(tree, folder):
     torch.save(tree, Path(folder, name))
 
 
+def save_with_idle_ranks(folder):
+    """One rank writes the one tensor. The others, and its second thread, leave empty files."""
+    dcp.save({"w": torch.arange(6.0)}, storage_writer=dcp.FileSystemWriter(folder, thread_count=2))
+
+
 def save_large(folder):
     dims = {"rows": 0, "columns": 1, "thin": 1, "long": 1, "middle": 1, "transposed": 1, "norm": 0}
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
@@ -126,6 +131,7 @@ def _save_local(folder, use_orig_params, tied=False, has_groups=False, dtype=tor
 def save_all(folder):
     save_large(folder)
     save_drifted(folder)
+    save_with_idle_ranks(folder / "idle")
     allow_fsdp1_on_cpu()
     for name, setup in LOCAL_SETUPS.items():
         _save_local(folder / name, **setup)

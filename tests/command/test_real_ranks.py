@@ -41,6 +41,22 @@ def test_large_shards_in_any_dimension_are_joined(reshard, saves, large, layout)
     assert_same_tensors(reshard.merged(saves / layout), large)
 
 
+def test_the_empty_files_of_idle_ranks_belong_to_the_save(reshard, saves):
+    shutil.copytree(saves / "idle", "in")
+    assert sum(path.stat().st_size == 0 for path in Path("in").iterdir()) == 5
+    assert reshard.json("verify", "in")["problems"] == []
+    assert reshard.json("inspect", "in")["ranks"] == 3
+    assert "left out" not in reshard("merge", "in", "out", "--source-ranks", 3).stderr
+    assert_same_tensors(read_tensors("out"), {"w": torch.arange(6.0)})
+
+
+def test_empty_files_beside_stale_ones_are_not_counted_as_ranks(reshard, saves):
+    shutil.copytree(saves / "dcp", "in")
+    Path("in/__3_0.distcp").write_bytes(b"from a save on five ranks")
+    Path("in/__4_0.distcp").touch()
+    assert reshard.json("inspect", "in")["ranks"] == 3
+
+
 @pytest.mark.parametrize("layout", ["dcp", "zstd", "per-rank"])
 @pytest.mark.parametrize("threads", [1, 5])
 def test_large_shards_are_cast_into_torch_shards(reshard, saves, large, layout, threads):

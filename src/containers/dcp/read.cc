@@ -248,15 +248,32 @@ class Reader {
   std::shared_ptr<const SmallItems> small_items_;
 };
 
-/// A folder that was saved into twice can hold files that the metadata no longer name.
-std::vector<std::string> stale_files(const std::vector<std::string>& names,
-                                     const DcpContents& contents) {
-  std::set<std::string> used;
-  for (const Location& file : contents.origin.files) used.insert(file.filename());
-  std::vector<std::string> stale;
-  std::ranges::copy_if(names, std::back_inserter(stale), [&](const std::string& name) {
-    return is_dcp_file(name) && !used.contains(name);
+/// Sorts out the files that the metadata do not name. torch leaves an empty one for each rank or
+/// thread that had nothing to write, and those join the origin. The others are returned. They are
+/// left from an earlier save into the same folder.
+std::vector<std::string> sort_out_unnamed_files(const Location& folder,
+                                                const std::vector<std::string>& names,
+                                                Origin& origin) {
+  std::set<std::string> named;
+  for (const Location& file : origin.files) named.insert(file.filename());
+  std::vector<std::string> unnamed;
+  std::ranges::copy_if(names, std::back_inserter(unnamed), [&](const std::string& name) {
+    return is_dcp_file(name) && !named.contains(name);
   });
+  const std::vector<Location> paths =
+      mapped(unnamed, [&](const std::string& name) { return folder / name; });
+  const std::vector<FileStamp> stamps = stamps_of(paths);
+  std::vector<std::string> stale;
+  for (size_t i = 0; i < unnamed.size(); ++i) {
+    if (stamps[i].size_bytes == 0 && match_numbered(kDataPattern, unnamed[i])) {
+      origin.files.push_back(paths[i]);
+    } else {
+      stale.push_back(unnamed[i]);
+    }
+  }
+  // Beside stale files, the empty ones may be of the earlier save too, and say nothing of this one.
+  if (stale.empty()) origin.ranks = std::max(origin.ranks, ranks_in(unnamed, kDataPattern));
+  if (origin.degrees.dp) origin.degrees.dp = origin.ranks;
   return stale;
 }
 
@@ -272,7 +289,8 @@ DcpContents read_dcp(const Location& folder) {
   const std::vector<std::string> names = list_folder(folder);
   if (has_only_safetensors(names)) return read_safetensors_shards(folder, names);
   DcpContents contents = Reader(folder, names).contents();
-  contents.notes.list("left out, as no metadata name them", stale_files(names, contents));
+  contents.notes.list("left out, as no metadata name them",
+                      sort_out_unnamed_files(folder, names, contents.origin));
   return contents;
 }
 
@@ -282,7 +300,7 @@ void read_dcp_leniently(StoredFile& stored, bool with_items) {
   std::vector<Error> problems;
   const Reader reader(stored.path, names, &problems);
   DcpContents contents = reader.contents(with_items);
-  for (const std::string& name : stale_files(names, contents))
+  for (const std::string& name : sort_out_unnamed_files(stored.path, names, contents.origin))
     stored.surplus.push_back(stored.path / name);
   stored.leaves = std::move(contents.leaves);
   stored.globals = reader.globals();
