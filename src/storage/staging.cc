@@ -139,6 +139,14 @@ bool is_index_file(const Path& file) {
          (name.starts_with("pytorch_model") && !contains(name, "-of-"));
 }
 
+void sync_names(const Location& folder, std::span<const Output> outputs) {
+  sync_parents(folder, mapped(outputs, &Output::name));
+  for (Location inner = canonical(folder); inner.path().has_relative_path();) {
+    inner = inner.parent_path();
+    sync_folder(inner);
+  }
+}
+
 Staging::Staging(Location folder) : folder_(std::move(folder)) {
   try {
     make_folders(folder_);
@@ -263,6 +271,7 @@ void Staging::commit(const std::function<std::vector<std::string>()>& displaced,
   can_undo_ = true;
   wait_for_turn();
   std::vector<std::string> changed = displaced();
+  if (sync) sync_journal();
   move_into_place(changed);
   if (sync) {
     changed.insert(changed.end(), entries_.begin(), entries_.end());
@@ -273,6 +282,13 @@ void Staging::commit(const std::function<std::vector<std::string>()>& displaced,
   }
   can_undo_ = keeps_files_ = false;
   made_folders_.clear();
+}
+
+/// A rename may reach the disk at any time. So all that the next job needs to undo it goes first.
+void Staging::sync_journal() const {
+  open_handle(staging_ / kJournal, Mode::kUpdate)->sync();
+  sync_parents(staging_ / kWhole, entries_);
+  sync_folder(staging_);
 }
 
 void Staging::move_into_place(std::span<const std::string> displaced) {

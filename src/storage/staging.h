@@ -17,6 +17,10 @@ namespace reshard {
 /// Whether this is a file, such as an index, whose presence makes a checkpoint look complete.
 bool is_index_file(const Path& file);
 
+/// Syncs each folder on the way to the outputs. A job that resumes another needs this, since it
+/// cannot tell which names the other one made and never synced.
+void sync_names(const Location& folder, std::span<const Output> outputs);
+
 /// A job's staging folder. Its destructor removes what was not committed, and folders made for it.
 class Staging {
  public:
@@ -57,6 +61,7 @@ class Staging {
   void require_renames() const;
   void make_folders(const Location& folder);
   void wait_for_turn() const;
+  void sync_journal() const;
   void move_into_place(std::span<const std::string> displaced);
   void discard() noexcept;
 

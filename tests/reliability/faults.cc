@@ -8,6 +8,7 @@
 //   FAULT_MARK    a file to create when the fault strikes
 //   FAULT_DELAY   in milliseconds; 2 by default
 //   FAULT_TALLY   a file that gets the number of calls, and the most that were delayed at once
+//   FAULT_TRACE   a file that gets a line for each fsync and rename, with the path
 #undef _FORTIFY_SOURCE
 
 #include <dlfcn.h>
@@ -23,6 +24,7 @@
 #include <cstdarg>
 #include <cstdio>
 #include <cstdlib>
+#include <filesystem>
 #include <string>
 
 namespace {
@@ -53,6 +55,13 @@ void delay() {
   const std::string milliseconds = setting("FAULT_DELAY");
   usleep(1000 * (milliseconds.empty() ? 2 : std::stoi(milliseconds)));
   --tally.waiting;
+}
+
+void trace(const char* call, const std::filesystem::path& path) {
+  if (FILE* file = std::fopen(setting("FAULT_TRACE").c_str(), "a")) {
+    std::fprintf(file, "%s %s\n", call, std::filesystem::weakly_canonical(path).c_str());
+    std::fclose(file);
+  }
 }
 
 enum class Outcome : uint8_t { kAsUsual, kShort, kFailed };
@@ -127,10 +136,14 @@ ssize_t pwrite(int file, const void* bytes, size_t size, off_t offset) {
 int fallocate(int file, int mode, off_t offset, off_t size) {
   return call("fallocate", file, mode, offset, size);
 }
-int fsync(int file) { return call("fsync", file); }
+int fsync(int file) {
+  trace("fsync", "/proc/self/fd/" + std::to_string(file));
+  return call("fsync", file);
+}
 int flock(int file, int operation) noexcept { return call("flock", file, operation); }
 int mkdir(const char* path, mode_t mode) noexcept { return call("mkdir", path, mode); }
 int rename(const char* from, const char* to) noexcept {
+  trace("rename", to);
   struct stat status{};
   const bool is_folder = lstat(from, &status) == 0 && S_ISDIR(status.st_mode);
   return is_folder && outcome_of("rename-folder") == Outcome::kFailed ? -1

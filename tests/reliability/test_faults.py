@@ -60,6 +60,13 @@ class Trial:
         result = self.reshard.run(*self.args, *more, env=os.environ | settings)
         return result if Path("struck").exists() else None
 
+    def trace(self, *more):
+        """Runs the job on `out` as it is. Returns each sync and rename as a call and a path."""
+        settings = {"FAULT_TRACE": "trace", "LD_PRELOAD": str(LIBRARY)}
+        self.reshard(*self.args, *more, env=os.environ | settings)
+        lines = [line.split(" ", 1) for line in Path("trace").read_text().splitlines()]
+        return [(call, Path(path)) for call, path in lines]
+
     def each(self, calls, fault, suffix="", **settings):
         for at in itertools.count(1):
             result = self.run(calls, f"{at}{suffix}", fault, **settings)
@@ -194,6 +201,23 @@ def test_resume_keeps_the_finished_files_and_mends_the_rest(reshard, job):
         assert snapshot("out") == trial.new
         assert staged <= {path.stat().st_ino for path in Path("out").rglob("*")}
     assert set(kept) == set(range(files + 1))
+
+
+def test_the_journal_is_on_the_disk_before_the_earlier_output_is_touched(reshard):
+    calls = Trial(reshard, "shards", replaces=True).trace()
+    before = itertools.takewhile(lambda call: "displaced" not in call[1].parts, calls)
+    synced = [path for call, path in before if call == "fsync"]
+    (journal,) = (path for path in synced if path.name == "commit")
+    assert {journal.parent, journal.parent / "whole"} <= set(synced)
+
+
+@pytest.mark.parametrize("was_killed", [False, True])
+def test_resume_syncs_the_names_that_the_job_before_it_made(reshard, was_killed):
+    trial = Trial(reshard, "folders", replaces=False)
+    if was_killed:
+        assert trial.run("rename", 2, "kill").returncode < 0
+    synced = {path for call, path in trial.trace("--resume") if call == "fsync"}
+    assert {Path("out", name).resolve().parent for name in trial.new} | {Path.cwd()} <= synced
 
 
 def test_resume_trusts_nothing_that_it_finds(reshard):

@@ -90,7 +90,9 @@ void Job::execute(const Plan& plan, DestinationFinder find_destination, const Ou
   context_.set_reads_direct(execution_.sync);
   if (settings_.resume && other_marks_.empty() && is_already_written(plan, destination)) {
     run_check(check, folder_);
-    if (!settings_.dry_run && processes_.is_leader()) Staging::remove_abandoned(folder_);
+    if (settings_.dry_run || !processes_.is_leader()) return;
+    if (execution_.sync && renames) sync_names(folder_, plan.outputs);
+    Staging::remove_abandoned(folder_);
     return;
   }
   accept_destination(destination);
@@ -216,6 +218,7 @@ void Job::write_staged(const Plan& plan, const OutputCheck& check) {
   if (!processes_.is_alone()) staging.keep_on_failure();
   processes_.exchange("staging", Packet().put_text(staging.name()));
   record(write_share(plan.outputs, std::bind_front(&Staging::path_for, &staging), execution_));
+  if (settings_.resume && execution_.sync) sync_names(folder_, {});
   run_check(check, staging.seal(plan.outputs));
 }
 
