@@ -75,7 +75,9 @@ class RESHARD_API Store {
 
     /// Tells a new file its final size before the first write. It may claim the room for that.
     virtual void allocate(int64_t /*size_bytes*/) {}
-    /// Like `read`, but what is not in a cache yet need not enter one.
+    /// Whether much of the file is in no cache, so that `read_direct` would lose little time.
+    virtual bool is_known_to_be_cold() const { return false; }
+    /// Like `read`, but past any cache if the store can.
     virtual void read_direct(int64_t offset, std::span<char> into) const { read(offset, into); }
     /// Like `write`, but past any cache if the store can. The bytes will soon be synced, and will
     /// not be read again.

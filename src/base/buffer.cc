@@ -1,6 +1,7 @@
 #include "base/buffer.h"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <cstddef>
 #include <new>
@@ -37,6 +38,8 @@ void* allocate_pages(int64_t size_bytes) {
 }
 
 }  // namespace
+
+int64_t page_bytes() { return ::sysconf(_SC_PAGESIZE); }
 
 Bytes Buffer::take(int64_t size_bytes) {
   if (size_bytes > (memory_ ? memory_.get_deleter().capacity : 0)) {

@@ -16,6 +16,9 @@ inline constexpr int64_t kBufferBudget = int64_t{16} << 20;
 /// About how much memory a decompressor needs for its own window.
 inline constexpr int64_t kDecompressorBytes = int64_t{4} << 20;
 
+/// The size of this system's pages, which is the unit of direct I/O.
+int64_t page_bytes();
+
 using Bytes = std::span<char>;
 
 /// Uninitialized memory that grows on demand, so that what a job never needs is never resident.

@@ -28,16 +28,14 @@ size_t read_through(Bytes buffer, int descriptor, int64_t offset, Bytes into) {
 
 }  // namespace
 
-int64_t page_bytes() { return ::sysconf(_SC_PAGESIZE); }
-
-bool is_known_to_be_uncached(int descriptor, int64_t offset, int64_t size_bytes) {
+bool is_cold(int descriptor, int64_t size_bytes) {
   // The C library has no wrapper for cachestat(2). Its number is the same on all processors.
   constexpr long kCachestat = 451;
-  const std::array<int64_t, 2> range{offset, size_bytes};
+  const std::array<int64_t, 2> range{0, size_bytes};
   std::array<int64_t, 5> counts{};
   if (::syscall(kCachestat, descriptor, range.data(), counts.data(), 0) != 0) return false;
   const int64_t cached_pages = counts[0];
-  return cached_pages < size_bytes / page_bytes();
+  return cached_pages * page_bytes() < size_bytes - (size_bytes / 8);
 }
 
 size_t DirectReader::read(int descriptor, int64_t offset, Bytes into) {

@@ -9,12 +9,9 @@
 
 namespace reshard {
 
-/// The size of this system's pages, which is the unit of direct I/O.
-int64_t page_bytes();
-
-/// Whether some of a range would have to come from the disk. False if the system does not tell,
-/// which needs Linux 6.5, and a file that the user owns or may write.
-bool is_known_to_be_uncached(int descriptor, int64_t offset, int64_t size_bytes);
+/// Whether more than an eighth of a file would have to come from the disk. False if the system does
+/// not tell, which needs Linux 6.5, and a file that the user owns or may write.
+bool is_cold(int descriptor, int64_t size_bytes);
 
 /// O_DIRECT reads only whole pages, so the bytes pass through a buffer. All threads of a job share
 /// a few of those.

@@ -62,7 +62,7 @@ class InputFile final : public Source {
       if (copied == std::ssize(into)) return;
       if (file->is_remote()) return remote.read(*file, offset + copied, into.subspan(copied));
       if (!opened) opened = file->handle();
-      if (file->should_read_direct(std::ssize(into)))
+      if (file->should_read_direct(*opened, std::ssize(into)))
         return opened->read_direct(offset + copied, into.subspan(copied));
       opened->read(offset + copied, into.subspan(copied));
     });
@@ -96,10 +96,13 @@ class InputFile final : public Source {
   }
 
  private:
-  /// A job that goes over a file many times needs the page cache after all.
-  bool should_read_direct(int64_t size_bytes) const {
-    return path_.context().reads_direct() &&
-           (direct_bytes_ += size_bytes) <= stamp_.size_bytes + (stamp_.size_bytes / 4);
+  bool should_read_direct(const Store::File& opened, int64_t size_bytes) const {
+    if (!path_.context().reads_direct()) return false;
+    // This is asked once for the whole file. A read from the cache makes the kernel fetch what
+    // follows it, so every later range would seem to be cached already.
+    std::call_once(cache_is_examined_, [&] { is_cold_ = opened.is_known_to_be_cold(); });
+    // A job that goes over a file many times needs the page cache after all.
+    return is_cold_ && (direct_bytes_ += size_bytes) <= stamp_.size_bytes + (stamp_.size_bytes / 4);
   }
 
   /// Fills the front of `into` as far as it is in memory, and returns the number of bytes.
@@ -115,6 +118,8 @@ class InputFile final : public Source {
   Location path_;
   FileStamp stamp_;
   bool is_remote_;
+  mutable std::once_flag cache_is_examined_;
+  mutable bool is_cold_ = false;
   mutable std::atomic<int64_t> direct_bytes_ = 0;
   mutable std::shared_mutex mutex_;
   /// Each is listed with its offset.

@@ -91,11 +91,12 @@ class LocalFile final : public Store::File {
     }
   }
 
-  // What is cached is quicker to take from there, and small reads gain from the kernel's readahead.
+  bool is_known_to_be_cold() const override { return is_cold(descriptor_, status().size_bytes); }
+
+  // Small reads gain from the kernel's readahead.
   void read_direct(int64_t offset, std::span<char> into) const override {
     size_t done = 0;
-    if (direct_reader_ && std::ssize(into) >= kEfficientReadBytes &&
-        is_known_to_be_uncached(descriptor_, offset, std::ssize(into))) {
+    if (direct_reader_ && std::ssize(into) >= kEfficientReadBytes) {
       // Threads share this file, so its own descriptor cannot change its mode.
       std::call_once(direct_is_opened_, [&] {
         direct_descriptor_ = ::open(formatted("/proc/self/fd/{}", descriptor_).c_str(),
@@ -250,6 +251,8 @@ class LocalStore final : public Store {
   bool remove_if_empty(const std::string& folder) override { return ::rmdir(folder.c_str()) == 0; }
 
   void sync_folder(const std::string& folder) override {
+    // There is no way to sync a folder that the user may pass through but not read.
+    if (::access(folder.c_str(), R_OK) != 0 && errno == EACCES) return;
     LocalFile(folder, O_RDONLY | O_DIRECTORY, 0).sync();
   }
 

@@ -57,8 +57,8 @@ void ColumnScatter::choose_blocks(int64_t buffer_bytes) {
   rows_at_once_ = std::max<int64_t>(1, block_bytes / row_bytes());
   int64_t rows_per_page = 0;
   for (const Share& share : shares_)
-    rows_per_page = std::max(rows_per_page,
-                             divide_up(kPageBytes, share.box.shape[1] * width_of(whole_.dtype())));
+    rows_per_page = std::max(
+        rows_per_page, divide_up(page_bytes(), share.box.shape[1] * width_of(whole_.dtype())));
   constexpr int64_t kLeastPagesPerShare = 8;
   if (rows_at_once_ >= kLeastPagesPerShare * rows_per_page &&
       std::ranges::all_of(shares_, &OutputFile::is_direct, &Share::file))
@@ -77,14 +77,14 @@ int64_t ColumnScatter::write(int64_t step, Worker& worker) const {
   const Bytes buffer = worker.buffer(buffer_bytes());
   worker.gatherer().gather_range(whole_, first_row * columns, (first_row + rows) * columns,
                                  buffer.data());
-  char* const to_write = &buffer[round_up(block_bytes, kPageBytes) + kPageBytes];
+  char* const to_write = &buffer[round_up(block_bytes, page_bytes()) + page_bytes()];
 
   int64_t written = 0;
   for (const auto& [file, entry, box] : shares_) {
     const int64_t share_bytes = box.shape[1] * width;
     const int64_t entry_offset = file->entries()[entry].offset;
     const int64_t start = entry_offset + (first_row * share_bytes);
-    const int64_t unit = further_rows_ > 0 ? kPageBytes : 1;
+    const int64_t unit = further_rows_ > 0 ? page_bytes() : 1;
     const int64_t begin = round_up(start, unit);
     const int64_t end = std::min(round_up(start + (rows_at_once_ * share_bytes), unit),
                                  file->skipped_in(entry).second);

@@ -121,7 +121,7 @@ int64_t OutputFile::element_start(int64_t offset) const {
 std::pair<int64_t, int64_t> OutputFile::skipped_in(size_t entry) const {
   const Entry& one = entries()[entry];
   if (states_[entry].are_pages_taken)
-    return {round_up(one.offset, kPageBytes), one.end() / kPageBytes * kPageBytes};
+    return {round_up(one.offset, page_bytes()), one.end() / page_bytes() * page_bytes()};
   return {one.offset, states_[entry].is_tiled ? one.end() : one.offset};
 }
 
@@ -221,7 +221,12 @@ Store::Mode OutputFile::mode() const {
 }
 
 void OutputFile::put(int64_t offset, std::string_view bytes, Worker& worker) {
-  if (is_direct() && !is_reused_) return worker.file(path_, mode()).write_direct(offset, bytes);
+  if (is_direct() && !is_reused_) {
+    Store::File& file = worker.file(path_, mode());
+    file.write_direct(offset, bytes);
+    // A store without direct I/O has put the bytes into its cache.
+    return flush_now_and_then(file, std::ssize(bytes));
+  }
   // Calls that fill aligned blocks let the page cache use its large pages.
   while (!bytes.empty()) {
     const std::string_view block = bytes.substr(0, kWindowBytes - (offset % kWindowBytes));
@@ -230,20 +235,24 @@ void OutputFile::put(int64_t offset, std::string_view bytes, Worker& worker) {
       if (options_.only_compares) return;
       Store::File& file = worker.file(path_, mode());
       file.write(offset, block);
-      const int64_t before = written_bytes_.fetch_add(std::ssize(block));
-      if (options_.syncs && (before % kWritebackBytes) + std::ssize(block) >= kWritebackBytes) {
-        file.start_writeback();
-        if ((before / kWritebackBytes + 1) % kWritebacksPerDrop == 0) file.drop_cache();
-      }
+      if (options_.syncs) flush_now_and_then(file, std::ssize(block));
     }
     offset += std::ssize(block);
     bytes.remove_prefix(block.size());
   }
 }
 
+void OutputFile::flush_now_and_then(Store::File& file, int64_t new_bytes) {
+  const int64_t before = written_bytes_.fetch_add(new_bytes);
+  if ((before % kWritebackBytes) + new_bytes < kWritebackBytes) return;
+  file.start_writeback();
+  if ((before / kWritebackBytes + 1) % kWritebacksPerDrop == 0) file.drop_cache();
+}
+
 bool OutputFile::holds(int64_t offset, std::string_view bytes, Worker& worker) const {
   const Bytes held = worker.spare_buffer(std::ssize(bytes));
-  worker.file(path_, mode()).read(offset, held);
+  const Store::File& file = worker.file(path_, mode());
+  options_.syncs ? file.read_direct(offset, held) : file.read(offset, held);
   // `bytes` has zeros where `finish` puts the CRCs.
   apply_patches(blank_fields_, offset, held);
   return bytes == std::string_view(held.data(), held.size());

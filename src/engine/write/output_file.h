@@ -33,9 +33,6 @@ class Worker {
   std::list<std::pair<Location, FileHandle>> files_;  ///< The most recently used comes first.
 };
 
-/// A direct write covers whole pages of this size.
-inline constexpr int64_t kPageBytes = 4096;
-
 using CrcField = std::array<char, sizeof(uint32_t)>;
 /// The offset and the bytes of each CRC field of a file, in order.
 using Patches = std::vector<std::pair<int64_t, CrcField>>;
@@ -141,6 +138,8 @@ class OutputFile {
   void add_to_sums(int64_t begin, std::string_view bytes, const Gatherer& gatherer);
   void fill_known_fields(int64_t begin, Bytes window);
   void put(int64_t offset, std::string_view bytes, Worker& worker);
+  /// Counts bytes that were just written, and keeps them from piling up in the page cache.
+  void flush_now_and_then(Store::File& file, int64_t new_bytes);
   Store::Mode mode() const;
   bool holds(int64_t offset, std::string_view bytes, Worker& worker) const;
 
