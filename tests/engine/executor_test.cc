@@ -156,6 +156,36 @@ TEST(Executor, LongRowsOfColumnShardsAreReadOnce) {
   EXPECT_EQ(left->read_bytes(), left->size_bytes());
 }
 
+TEST(Executor, AWindowTakesOneReadOfEachColumnShardThoughItCutsRows) {
+  constexpr int64_t kRows = 3000;
+  constexpr int64_t kRow = 301;
+  Random random(2);
+  const std::vector<std::string> shards{random.bytes(kRows * kRow), random.bytes(kRows * kRow)};
+  const auto left = fake_source(shards[0], {.crc = crc_of(shards[0])});
+  const std::vector<Tensor> parts{Tensor::dense(left, kUInt8, {kRows, kRow}),
+                                  Tensor::literal(kUInt8, {kRows, kRow}, shards[1])};
+  std::string expected;
+  for (int64_t i = 0; i < 2 * kRows; ++i) expected += shards[i % 2].substr(i / 2 * kRow, kRow);
+  EXPECT_TRUE(written(Tensor::concatenate(parts, 1)) == expected);
+  EXPECT_EQ(left->reads(), divide_up(std::ssize(expected), kWindowBytes));
+}
+
+TEST(Executor, ADurableJobComparesAndReadsAColdFileDirectlyToItsEnd) {
+  const ScratchFolder folder({.threads = 1});
+  const std::string bytes = Random(0).bytes(4 * kWindowBytes);
+  std::map<std::string, int> direct_reads;
+  folder.store().before_call = [&](std::string_view call, const std::string& path) {
+    if (call == "read_direct") ++direct_reads[Path(path).filename()];
+  };
+  put_file(folder / "in", bytes);
+  put_file(folder / "out", bytes);
+  folder.context().set_reads_direct(true);
+  Layout layout;
+  layout.append(Tensor::bytes_of(open_file(folder / "in")), "weight");
+  folder.execute({{Output::of("out", layout)}}, {.sync = true});
+  EXPECT_EQ(direct_reads, (std::map<std::string, int>{{"in", 4}, {"out", 4}}));
+}
+
 TEST(Executor, AStreamIsPassedOnceWhateverTheOrderOfItsViews) {
   const std::string bytes = Random(3).bytes(1200);
   const auto stream = fake_source(bytes, {.crc = crc_of(bytes), .is_sequential = true});

@@ -25,6 +25,7 @@ class FakeSource final : public Source {
   bool has_crc() const override { return traits_.crc.has_value(); }
   bool is_sequential() const override { return traits_.is_sequential; }
 
+  int64_t reads() const { return reads_; }
   int64_t read_bytes() const { return read_bytes_; }
   /// How often a stream would have been decompressed from its start.
   int64_t passes() const { return passes_; }
@@ -40,6 +41,7 @@ class FakeSource final : public Source {
       }
       if (offset < position_) ++source_.passes_;
       position_ = offset + std::ssize(into);
+      ++source_.reads_;
       source_.read_bytes_ += std::ssize(into);
     }
     uint32_t stored_crc() override { return source_.traits_.crc.value_or(0); }
@@ -51,6 +53,7 @@ class FakeSource final : public Source {
 
   std::string bytes_;
   Traits traits_;
+  mutable std::atomic<int64_t> reads_ = 0;
   mutable std::atomic<int64_t> read_bytes_ = 0;
   mutable std::atomic<int64_t> passes_ = 0;
 };

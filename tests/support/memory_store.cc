@@ -1,5 +1,7 @@
 #include "support/memory_store.h"
 
+#include <atomic>
+
 #include "storage/files.h"
 
 namespace reshard {
@@ -31,9 +33,18 @@ class MemoryStore::OpenFile final : public File {
 
   void read(int64_t offset, std::span<char> into) const override {
     store_.begin("read", key_);
+    was_read_ = true;
     const std::scoped_lock lock(store_.mutex_);
     if (offset + into.size() > node_->bytes.size()) throw damaged("{}: it shrank", key_);
     node_->bytes.copy(into.data(), into.size(), offset);
+  }
+
+  /// As with the kernel's readahead, one read makes the whole file seem cached.
+  bool is_known_to_be_cold() const override { return !was_read_; }
+
+  void read_direct(int64_t offset, std::span<char> into) const override {
+    store_.begin("read_direct", key_);
+    read(offset, into);
   }
 
   void write(int64_t offset, std::string_view bytes) override {
@@ -70,6 +81,7 @@ class MemoryStore::OpenFile final : public File {
   MemoryStore& store_;
   std::string key_;
   std::shared_ptr<Node> node_;
+  mutable std::atomic<bool> was_read_ = false;
   int own_locks_ = 0;
 };
 

@@ -50,11 +50,13 @@ bool try_to_append(Run& run, const Run& next) {
   return continues;
 }
 
-/// Whether a run is small, and its source can as well be read together with what lies around it.
+/// Whether a run can as well be read together with what lies around it in its source. That holds
+/// for a small one, and for one without gaps that passes through scratch memory anyway.
 bool can_share_a_read(const Run& run) {
-  const Source& source = *run.source;
-  return run.source_end() - run.source_offset <= kLargestSkippedGap && source.has_crc() &&
-         !source.is_sequential();
+  const int64_t span_bytes = run.source_end() - run.source_offset;
+  const bool is_dense = span_bytes == run.numel() * run.source_width();
+  return run.source->has_crc() && !run.source->is_sequential() &&
+         (span_bytes <= kLargestSkippedGap || (is_dense && !can_read_in_place(run)));
 }
 
 }  // namespace
@@ -132,7 +134,7 @@ void Gatherer::gather_all(std::vector<Run> runs, char* target) {
     if (left.first.file != nullptr || right.first.file != nullptr) return left < right;
     return lies_before(runs[left.second], runs[right.second]);
   });
-  // Small neighbours in one record share a read, since the work for its CRC is the same for each.
+  // Neighbours in one record share a read. Apart, each would wait for the disk and add to a CRC.
   std::vector<Extent> extents;
   std::vector<SharedRead> reads;
   std::vector<Run*> sorted(order.size());

@@ -7,6 +7,9 @@
 namespace reshard {
 namespace {
 
+/// With its further rows, a block of this size still takes only one direct read.
+constexpr int64_t kDirectBlockBytes = kHugePageBytes - (kHugePageBytes / 16);
+
 /// The matrix of which `tensor` is some columns, or null.
 const Tensor* whole_of(const Tensor& tensor) {
   if (tensor.recipe().slice_origin() == nullptr || tensor.rank() != 2 || tensor.numel() == 0)
@@ -53,19 +56,28 @@ std::vector<ColumnScatter> ColumnScatter::claim(
 }
 
 void ColumnScatter::choose_blocks(int64_t buffer_bytes) {
-  const int64_t block_bytes = std::min(kWindowBytes * std::ssize(shares_), buffer_bytes / 2);
+  const bool is_direct = std::ranges::all_of(shares_, &OutputFile::is_direct, &Share::file);
+  const int64_t ideal_bytes =
+      std::max(kWindowBytes * std::ssize(shares_), is_direct ? kDirectBlockBytes : 0);
+  const int64_t block_bytes = std::min(ideal_bytes, buffer_bytes / 2);
   rows_at_once_ = std::max<int64_t>(1, block_bytes / row_bytes());
   int64_t rows_per_page = 0;
   for (const Share& share : shares_)
     rows_per_page = std::max(
         rows_per_page, divide_up(page_bytes(), share.box.shape[1] * width_of(whole_.dtype())));
   constexpr int64_t kLeastPagesPerShare = 8;
-  if (rows_at_once_ >= kLeastPagesPerShare * rows_per_page &&
-      std::ranges::all_of(shares_, &OutputFile::is_direct, &Share::file))
+  if (rows_at_once_ >= kLeastPagesPerShare * rows_per_page && is_direct)
     further_rows_ = rows_per_page;
   for (const Share& share : shares_)
     further_rows_ > 0 ? share.file->set_pages_taken(share.entry)
                       : share.file->set_tiled(share.entry);
+}
+
+int64_t ColumnScatter::buffer_bytes() const {
+  int64_t widest = 0;
+  for (const Share& share : shares_) widest = std::max(widest, share.box.shape[1]);
+  const int64_t bytes_per_row = row_bytes() + (widest * width_of(whole_.dtype()));
+  return ((rows_at_once_ + further_rows_) * bytes_per_row) + (2 * page_bytes());
 }
 
 int64_t ColumnScatter::write(int64_t step, Worker& worker) const {

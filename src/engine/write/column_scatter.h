@@ -18,9 +18,7 @@ class ColumnScatter {
 
   int64_t steps() const { return divide_up(whole_.shape()[0], rows_at_once_); }
   /// The memory for a block of rows, and for packing one file's share of it.
-  int64_t buffer_bytes() const {
-    return 2 * (rows_at_once_ + further_rows_) * row_bytes() + (2 * page_bytes());
-  }
+  int64_t buffer_bytes() const;
   /// Writes block number `step` to all files, and returns the number of bytes written.
   int64_t write(int64_t step, Worker& worker) const;
 

@@ -15,8 +15,9 @@ namespace {
 /// Outputs are taken in waves of about this many entries, to bound what their headers occupy.
 constexpr size_t kEntriesPerWave = 20000;
 constexpr size_t kMostFilesPerWave = 256;
-/// Strided reads pass through scratch memory, and direct ones gain from being large.
-constexpr int64_t kDirectScratchBytes = int64_t{1} << 20;
+/// Strided reads pass through scratch memory, and direct ones gain from being large. This holds
+/// half a window, as one of two shards gives, with the rows that the window cuts.
+constexpr int64_t kDirectScratchBytes = (kHugePageBytes / 2) + kWindowBytes;
 
 class Execution {
  public:

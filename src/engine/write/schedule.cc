@@ -49,7 +49,7 @@ Schedule::Schedule(std::deque<OutputFile>& files, const BufferSizes& sizes, Work
       files, sizes.fixed_window > 0 ? sizes.fixed_window : sizes.largest_buffer,
       [&](size_t file, size_t entry) { return !patterns[file][entry].is_tiled; });
   for (const ColumnScatter& scatter : scatters_)
-    largest_buffer_ = std::max(largest_buffer_, scatter.buffer_bytes());
+    scatter_bytes_ = std::max(scatter_bytes_, scatter.buffer_bytes());
   for (size_t i = 0; i < files.size(); ++i) add(files[i], sizes, patterns[i]);
 }
 
@@ -93,7 +93,8 @@ void Schedule::add(OutputFile& file, const BufferSizes& sizes,
 
 /// Beside its buffer, a worker has scratch memory, a batch of small reads and a window's runs.
 int64_t Schedule::bytes_per_worker() const {
-  return 2 * (largest_buffer_ + kWindowBytes) + cached_bytes_;
+  return std::max(largest_buffer_, scatter_bytes_) + largest_buffer_ + (2 * kWindowBytes) +
+         cached_bytes_;
 }
 
 std::vector<ReadTask> Schedule::tasks(std::deque<Worker>& workers,

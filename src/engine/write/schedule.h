@@ -49,6 +49,7 @@ class Schedule {
 
   const WorkerPool& pool_;
   int64_t largest_buffer_ = kWindowBytes;
+  int64_t scatter_bytes_ = 0;
   int64_t cached_bytes_ = 0;
   std::vector<Windows> windows_;
   std::vector<ColumnScatter> scatters_;
