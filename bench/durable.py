@@ -15,7 +15,6 @@ MAX_CP_RATIO = 0.8
 MAX_BARE_RATIO = 1.1
 #: How much the page cache may grow, as a share of the bytes that a job writes.
 MAX_CACHE_RATIO = 0.1
-_MOST_RUNS = 5
 _CP_AND_SYNC = ("sh", "-c", 'cp -r "$0" "$1" && sync -f "$1"')
 _BARE_COPY = (sys.executable, "-I", "-S", Path(__file__).with_name("bare_copy.py"))
 
@@ -114,7 +113,7 @@ def measure(case: Case, reshard: Path, work: Path, runs: int) -> list[Row]:
             ]
             columns: list[list[Run]] = [[] for _ in contenders]
             cache_bytes = [0 for _ in contenders]
-            for _ in range(min(runs, _MOST_RUNS)):
+            for _ in range(runs):
                 for i in orders.sample(range(len(contenders)), len(contenders)):
                     run, cache_bytes[i] = _run(contenders[i], checkpoint, out, is_cold)
                     columns[i].append(run)
