@@ -42,7 +42,7 @@ void add_inspect_rules(CLI::App& app, const OptionRow& row, Request& request) {
     return true;
   };
   app.add_option("--rules", take, row.help)
-      ->type_name("[FILE]")
+      ->option_text("[FILE]")
       ->type_size(0, 1)
       ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
   app.get_option("CHECKPOINT")->required(false);
